@@ -1,0 +1,1 @@
+"""One module per job. These functions are the public Python API."""

@@ -1,0 +1,1 @@
+"""Probes, per-item scores and paired statistics."""

@@ -1,0 +1,1 @@
+"""Loading, placing, running, sampling and exporting models."""

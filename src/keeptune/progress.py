@@ -1,0 +1,69 @@
+"""Notes, warnings and progress bars. All go to standard error, so `--json` output stays clean."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+_console = Console(stderr=True, highlight=False, soft_wrap=True)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LOG_LINES = 20
+
+
+def literal(text: str, style: str = "") -> Text:
+    """Text that neither rich nor the terminal interprets, whatever a user's file put in it."""
+    return Text(_CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style=style)
+
+
+def note(message: str) -> None:
+    _console.print(literal(message))
+
+
+def warn(message: str) -> None:
+    _console.print(literal(f"Warning: {message}", "yellow"))
+
+
+def fail(message: str) -> None:
+    _console.print(literal(f"Error: {message}", "red"))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    if seconds < 90 * 60:
+        return f"{round(seconds / 60)} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a bar. Off a terminal, the bar is an occasional log line."""
+    if _console.is_terminal:
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        remaining = TimeRemainingColumn()
+        with Progress(*columns, remaining, console=_console, transient=True, redirect_stdout=False) as live:
+            task = live.add_task(literal(label).plain, total=total, completed=done)
+            yield lambda amount: live.advance(task, amount)
+        return
+
+    started = printed = time.monotonic()
+    count = done
+
+    def advance(amount: int) -> None:
+        nonlocal count, printed
+        count += amount
+        now = time.monotonic()
+        if now - printed < _SECONDS_BETWEEN_LOG_LINES or count == done:
+            return
+        printed = now
+        if total is None:
+            note(f"{label}: {count:,}")
+        else:
+            left = (now - started) * (total - count) / (count - done)
+            note(f"{label}: {count:,} of {total:,}, about {duration(left)} left")
+
+    yield advance

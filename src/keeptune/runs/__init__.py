@@ -1,0 +1,1 @@
+"""The run folder: its records, its format version and atomic writes."""

@@ -1,0 +1,188 @@
+"""The records that a run stores. Reports are built from these alone, never from a model.
+
+Losses are in nats per scored token. A change is after minus before, so forgetting is positive.
+"""
+
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT = 1
+
+Role = Literal["learn", "keep"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Flips(Record):
+    """Changes of correctness, counted apart because equal accuracy can hide both."""
+
+    right_to_wrong: int
+    wrong_to_right: int
+
+
+class Accuracy(Record):
+    """Rows answered exactly right, for probes that have answers."""
+
+    before: float
+    after: float
+    flips: Flips
+    p_value: float  # exact two-sided McNemar test
+
+
+class ProbeResult(Record):
+    role: Role
+    builtin: bool
+    items: int
+    tokens: int
+    loss_before: float
+    loss_after: float
+    change_interval: tuple[float, float]  # 95% paired bootstrap over items
+    thin: bool  # too few items or tokens for the interval to be trusted
+    token_flips: Flips  # of the likeliest next token
+    accuracy: Accuracy | None = None
+
+    @property
+    def change(self) -> float:
+        return self.loss_after - self.loss_before
+
+    @property
+    def perplexity_change(self) -> float:
+        """Relative: 0.02 is a rise of 2%."""
+        return perplexity_change(self.change)
+
+
+def perplexity_change(loss_change: float) -> float:
+    return math.expm1(min(loss_change, 700.0))
+
+
+class Verdict(Record):
+    """What a person reads first. The sentences hold figures and probe names, never row text."""
+
+    learning: Literal["learned", "not learned", "inconclusive", "unmeasured"]
+    retention: Literal["kept", "forgot", "inconclusive", "unmeasured"]
+    headline: str
+    learned: str
+    lost: str
+    advice: str
+
+
+class Budget(Record):
+    limit: float  # allowed relative rise of perplexity
+    outcome: Literal["within", "inconclusive", "over"]
+    passed: bool
+    reasons: list[str]
+
+
+class Fault(Record):
+    """Something in the pipeline that can pass for forgetting, or for success."""
+
+    kind: Literal["adapter", "tokenizer", "template", "precision", "unchanged"]
+    message: str
+
+
+class Training(Record):
+    data: str
+    methods: list[str]
+    lora: int  # rank; 0 is full fine-tuning
+    steps: int
+    batch_size: int
+    max_length: int
+    lr: float
+    seed: int
+    rows: int
+    tokens: int  # those that carried loss
+    seconds: float
+    device: str
+    precision: str
+
+
+class Export(Record):
+    form: Literal["merged", "adapter"]
+    dtype: str
+    reload_difference: float  # largest gap in log-probability between the trained and the reloaded model
+    prompt_separator: str | None = None  # what follows a prompt, where answers were trained with no template
+
+
+class Result(Record):
+    """What `tune` and `check` return, `--json` prints and `result.json` holds."""
+
+    format: int = FORMAT
+    command: Literal["tune", "check"]
+    base: str
+    tuned: str
+    verdict: Verdict
+    probes: dict[str, ProbeResult]
+    builtin: ProbeResult | None = None  # the built-in probes pooled
+    budget: Budget | None = None
+    faults: list[Fault] = []
+    warnings: list[str] = []
+    training: Training | None = None
+    export: Export | None = None
+
+
+class ItemScore(Record):
+    """One row of one probe, before and after. The per-token lists run over its scored tokens."""
+
+    probe: str
+    line: int
+    loss_before: list[float]
+    loss_after: list[float]
+    top_before: list[bool]  # was the token the model's likeliest?
+    top_after: list[bool]
+    right_before: bool | None = None  # None where the row has no answer
+    right_after: bool | None = None
+    # The rest is text, and is empty for the user's rows in a run made with `--no-text`.
+    pieces: list[str] = []  # the text of every token, scored or not; joined, they give the row
+    scored: list[bool] = []  # one per piece
+    answer_before: str | None = None  # what the model would say, up to its first wrong token
+    answer_after: str | None = None
+
+
+class StepLog(Record):
+    step: int  # from 1
+    lr: float
+    loss: float
+    extra: dict[str, float] = {}  # the loss that each method added, by its name
+    tokens: int
+    seconds: float
+
+
+class CurvePoint(Record):
+    """Loss change since the start, on a small fixed sample of one probe."""
+
+    step: int
+    probe: str
+    role: Role
+    change: float
+
+
+class Generation(Record):
+    probe: str
+    prompt: str
+    before: str
+    after: str
+
+
+class Evidence(Record):
+    """All that a report shows."""
+
+    result: Result
+    items: list[ItemScore] = []
+    log: list[StepLog] = []
+    curve: list[CurvePoint] = []
+    generations: list[Generation] = []
+
+
+class Manifest(Record):
+    """`run.json`: what makes this run the run it is."""
+
+    format: int = FORMAT
+    command: str
+    requested: dict[str, Any]  # the settings as given
+    settings: dict[str, Any]  # the same with every automatic choice resolved
+    inputs: dict[str, str]  # content hash by role
+    versions: dict[str, str]

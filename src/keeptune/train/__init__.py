@@ -1,0 +1,1 @@
+"""The one training loop, the method protocol and checkpoints."""
