@@ -1,0 +1,155 @@
+"""A builder per kind of content. Each takes a row's cells by role, and raises `RowFault` if they are unfit."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from keeptune.inputs.forms import chat
+from keeptune.inputs.forms.cells import Number, RowFault, as_text, is_blank, required_text, structured
+from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
+
+_TURNS_AS_JSON = re.compile(r"""\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
+_INDEX = re.compile(r"([0-9]{1,4})(?:\.0+)?")
+_LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One row's values, and the column that plays each role."""
+
+    values: Mapping[Any, Any]
+    columns: Mapping[str, Any]
+
+    def value(self, role: str) -> Any:
+        return self.values[self.columns[role]] if role in self.columns else None
+
+    def name(self, role: str) -> str:
+        return f"'{self.columns.get(role, role)}'"
+
+    def required(self, role: str) -> str:
+        return required_text(self.value(role), self.name(role))
+
+    def optional(self, role: str) -> str:
+        text = as_text(self.value(role), self.name(role))
+        return "" if is_blank(text) else text
+
+
+def text(cells: Cells) -> Text:
+    return Text(cells.required("text"))
+
+
+def cloze(cells: Cells) -> Cloze:
+    return Cloze(cells.required("context"), cells.required("continuation"))
+
+
+def labelled(cells: Cells) -> Labelled:
+    return Labelled(cells.required("text"), cells.required("label").strip(), cells.optional("pair") or None)
+
+
+def messages(cells: Cells) -> Conversation:
+    turns = chat.read_turns(cells.value("messages"), cells.name("messages"))
+    return chat.conversation(turns, cells.optional("system"), cells.value("tools"))
+
+
+def prompt_and_answer(cells: Cells) -> Conversation:
+    prompt = _turns(cells, "prompt") or [{"role": "user", "content": _prompt(cells)}]
+    answer = _turns(cells, "answer") or [{"role": "assistant", "content": cells.required("answer")}]
+    # In preference data, the chosen answer often repeats the prompt's turns.
+    turns = answer if answer[: len(prompt)] == prompt else prompt + answer
+    return chat.conversation(_history(cells) + turns, cells.optional("system"), cells.value("tools"))
+
+
+def _prompt(cells: Cells) -> str:
+    parts = [part for part in (cells.optional("prompt"), cells.optional("context")) if part]
+    return "\n\n".join(parts) or cells.required("prompt")
+
+
+def _turns(cells: Cells, role: str) -> list[chat.Message]:
+    """The turns in a prompt or answer that is itself a conversation, as TRL writes them."""
+    value = cells.value(role)
+    if isinstance(value, str):
+        if not _TURNS_AS_JSON.match(value):
+            return []
+        try:
+            value = structured(value, role)
+        except RowFault:
+            return []
+    if chat.is_turn(value):
+        value = [value]
+    if isinstance(value, list | tuple) and value and chat.is_turn(value[0]):
+        return chat.read_turns(value, cells.name(role))
+    return []
+
+
+def _history(cells: Cells) -> list[chat.Message]:
+    """Earlier exchanges, which Alpaca files for LLaMA-Factory hold as [prompt, answer] pairs."""
+    value, name = cells.value("history"), cells.name("history")
+    pairs = [] if is_blank(value) else structured(value, name)
+    if not isinstance(pairs, list | tuple):
+        raise RowFault(f"{name} is not a list of [prompt, answer] pairs; correct or rename it")
+    turns = []
+    for pair in pairs:
+        if chat.is_turn(pair):
+            turns += chat.read_turns([pair], name)
+        elif isinstance(pair, list | tuple) and len(pair) == 2:
+            turns += Conversation.of(*(required_text(part, f"a turn of {name}") for part in pair)).messages
+        else:
+            raise RowFault(f"{name} is not a list of [prompt, answer] pairs; correct or rename it")
+    return turns
+
+
+def choice(cells: Cells) -> Choice:
+    options, labels = _options(cells)
+    if len(options) < 2:
+        raise RowFault("there are fewer than two choices; add some or remove the row")
+    choices = [required_text(option, f"choice {number}") for number, option in enumerate(options, 1)]
+    query = "\n\n".join(part for part in (cells.optional("context"), cells.required("query")) if part)
+    return Choice(query, choices, _gold(cells, choices, labels))
+
+
+def _options(cells: Cells) -> tuple[list[Any], list[str]]:
+    """The choices, and their own labels if they have any."""
+    if "choices" not in cells.columns:
+        options = [cells.value(role) for role in cells.columns if role.startswith("choice ")]
+        while options and is_blank(options[-1]):
+            options.pop()
+        return options, []
+    name = cells.name("choices")
+    value = [] if is_blank(cells.value("choices")) else structured(cells.value("choices"), name)
+    if isinstance(value, Mapping):
+        texts, labels = value.get("text"), value.get("label")
+        if not (isinstance(texts, list) and isinstance(labels, list)):
+            texts, labels = list(value.values()), list(value)
+        return texts, [as_text(label, name) for label in labels]
+    if not isinstance(value, list | tuple):
+        raise RowFault(f'{name} is not a list; write ["first", "second", ...]')
+    return list(value), []
+
+
+def _gold(cells: Cells, choices: list[str], labels: list[str]) -> int:
+    gold, name = cells.required("gold").strip(), cells.name("gold")
+    position = None
+    if gold in labels:
+        position = labels.index(gold)
+    elif index := _INDEX.fullmatch(gold):
+        position = int(index[1])
+    elif letter := _LETTER.fullmatch(gold):
+        position = ord(letter[1].upper()) - ord("A")
+    matches = [number for number, option in enumerate(choices) if option.strip() == gold]
+
+    if position is not None and position < len(choices):
+        value = cells.value("gold")
+        may_be_text = isinstance(value, str) and not isinstance(value, Number)
+        if matches and position not in matches and may_be_text and name.lower() == "'answer'":
+            raise RowFault(
+                f"{name} is both one choice's text and another's position; "
+                "give positions in a column named gold"
+            )
+        return position
+    if matches:
+        return matches[0]
+    raise RowFault(
+        f"{name} names none of the {len(choices)} choices; "
+        "give the right one's index (the first is 0), its letter or its text"
+    )

@@ -1,0 +1,131 @@
+"""Which form a set of column names is, and which column plays each role in it."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from keeptune.errors import InputError
+from keeptune.inputs.forms import content
+from keeptune.inputs.rows import Content
+
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """Each role lists the column names that can play it, the likeliest first."""
+
+    build: Callable[[content.Cells], Content]
+    required: Mapping[str, Names]
+    optional: Mapping[str, Names] = field(default_factory=dict)
+
+
+_PROMPT = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs")
+_ANSWER = ("completion", "response", "output", "answer", "assistant", "solution", "target", "targets")
+_CONTEXT = ("input", "context")
+_CHAT = {"system": ("system", "system_prompt", "system_message"), "tools": ("tools", "functions")}
+_QUERY = ("query", "question", "prompt")
+_GOLD = ("gold", "answer", "label", "answerkey", "answer_key", "correct_answer", "correct")
+_LABEL = ("label", "labels")
+_TEXT = ("text", "sentence", "sentence1", "premise", "text1", "text_a", "question1")
+_PAIR = ("pair", "text_pair", "sentence2", "hypothesis", "text2", "text_b", "question2", "aspect")
+
+
+def _choice_column(index: int) -> Names:
+    letter, stems = "abcdefghij"[index], ("option", "option_", "choice", "choice_")
+    return (letter, *(f"{stem}{mark}" for stem in stems for mark in (letter, index + 1)))
+
+
+_CHOICE_COLUMNS = [(f"choice {index}", _choice_column(index)) for index in range(10)]
+
+# Most specific first: Alpaca files often carry a rendered `text` too, and chat files a `prompt`.
+FORMS = (
+    Form(content.messages, {"messages": ("messages", "conversations", "conversation")}, _CHAT),
+    Form(
+        content.choice,
+        {"query": _QUERY, "choices": ("choices", "options"), "gold": _GOLD},
+        {"context": ("context",)},
+    ),
+    Form(
+        content.choice,
+        {"query": _QUERY, **dict(_CHOICE_COLUMNS[:2]), "gold": _GOLD},
+        {**dict(_CHOICE_COLUMNS[2:]), "context": ("context",)},
+    ),
+    Form(
+        content.prompt_and_answer,
+        {"prompt": _PROMPT, "answer": _ANSWER},
+        {"context": _CONTEXT, "history": ("history",), **_CHAT},
+    ),
+    Form(content.cloze, {"context": ("context",), "continuation": ("continuation",)}),
+    Form(content.labelled, {"text": _TEXT, "label": _LABEL}, {"pair": _PAIR}),
+    Form(content.text, {"text": ("text", "content", "document")}),
+)
+KNOWN_NAMES = frozenset(
+    name for form in FORMS for names in (*form.required.values(), *form.optional.values()) for name in names
+)
+_ROLES_FOR_USERS = "text, prompt, answer, context, system, messages, tools, label, pair, query, choices, gold or continuation"
+_INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060]")
+_WORD_BREAK = re.compile(r"[\s_-]+")
+
+
+def plain_name(column: Any) -> str:
+    """A column's name without the case and spacing that people vary."""
+    return _WORD_BREAK.sub("_", _INVISIBLE.sub("", str(column)).strip().casefold())
+
+
+def check_roles(columns: Mapping[str, str]) -> None:
+    for role, column in columns.items():
+        if plain_name(role) not in KNOWN_NAMES:
+            raise InputError(
+                f"--column {role}={column}: '{role}' is not a role. Write --column ROLE=NAME, where NAME is "
+                f"the column in your file and ROLE is {_ROLES_FOR_USERS}."
+            )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A form, with the plain name of the column that plays each of its roles."""
+
+    form: Form
+    columns: tuple[tuple[str, str], ...]
+
+    @property
+    def required(self) -> Names:
+        return tuple(name for role, name in self.columns if role in self.form.required)
+
+
+def find_layout(names: Iterable[str], mapped: Mapping[str, str]) -> Layout | None:
+    """The first form that `names` fill and that has a use for all of `mapped`. All names are plain."""
+    present = set(names)
+    for form in _candidates(mapped):
+        layout = fill(form, present, mapped)
+        if layout and len(layout.required) == len(form.required):
+            return layout
+    return None
+
+
+def _candidates(mapped: Mapping[str, str]) -> Iterable[Form]:
+    if set(mapped) == {"text"}:
+        return [form for form in FORMS if form.build is content.text]
+    if {"prompt", "answer"} <= set(mapped) and "choices" not in mapped:
+        return [form for form in FORMS if form.build is content.prompt_and_answer]
+    return FORMS
+
+
+def fill(form: Form, present: set[str], mapped: Mapping[str, str]) -> Layout | None:
+    """Give each role its column, where there is one. None if the form has no role for a mapped column."""
+    free, waiting = present - set(mapped.values()), dict(mapped)
+    columns = []
+    for role, aliases in (*form.required.items(), *form.optional.items()):
+        chosen = [alias for alias in aliases if alias in waiting]
+        found = [alias for alias in aliases if alias in free]
+        # A mapped `input` is the prompt only where there is no instruction for it to follow.
+        if chosen and not (role == "prompt" and chosen == ["input"] and "instruction" in found):
+            name = waiting.pop(chosen[0])
+            if name in present:
+                columns.append((role, name))
+        elif found:
+            free.remove(found[0])
+            columns.append((role, found[0]))
+    return None if waiting else Layout(form, tuple(columns))
