@@ -1,0 +1,123 @@
+"""The README.md that travels with an exported model. It holds no row text and no local directory."""
+
+import json
+import re
+
+from keeptune.reporting import formats
+from keeptune.reporting.sharing import is_hub_id, without_directories
+from keeptune.runs.records import Result
+
+# Whatever opens markup, HTML, maths or a table cell, and the colon that makes an address a link.
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#]|:(?=//)")
+
+
+def model_card(result: Result) -> str:
+    hub_base = result.base if is_hub_id(result.base) else None
+    adapter = result.export is not None and result.export.form == "adapter"
+    result = without_directories(result)
+    source = f" on {_escape(result.training.data)}" if result.training else ""
+    parts = [
+        _front_matter(result, hub_base, adapter),
+        f"# {_escape(result.base.rpartition('/')[2])}, fine-tuned{source}",
+        f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} {_escape(result.base)}, made with keeptune."
+        f" {_escape(result.verdict.headline)}",
+        *(f"> **Fault ({fault.kind}):** {_escape(fault.message)}" for fault in result.faults),
+        *_measurements(result),
+        "## Training",
+        _table(
+            [["Setting", "Value"], *([label, _escape(value)] for label, value in formats.settings(result))]
+        ),
+        *_usage(result, hub_base, adapter),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _front_matter(result: Result, hub_base: str | None, adapter: bool) -> str:
+    tags = ["keeptune", *(["lora"] if result.training and result.training.lora else [])]
+    fields = {
+        **({"base_model": hub_base} if hub_base else {}),
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": tags,
+    }
+    # JSON is YAML, and its quoting is certain.
+    return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items()), "---"])
+
+
+def _measurements(result: Result) -> list[str]:
+    heading = "## What it learned and what it kept"
+    probes = formats.ordered_probes(result)
+    if not probes:
+        return [heading, "Neither learning nor forgetting was measured."]
+
+    verdict = result.verdict
+    sentences = [verdict.learned, verdict.lost]
+    if result.budget:
+        sentences.append(" ".join([formats.budget_line(result.budget), *result.budget.reasons]))
+    rows = [["Probe", "Role", "Rows", "Loss", "Change [95% interval]", "Perplexity", "Accuracy"]]
+    for name, probe in probes:
+        answers = ""
+        if accuracy := probe.accuracy:
+            answers = (
+                f"{accuracy.before:.0%} → {accuracy.after:.0%}"
+                f" ({accuracy.flips.right_to_wrong} lost, {accuracy.flips.wrong_to_right} gained)"
+            )
+        rows.append(
+            [
+                _escape(name),
+                probe.role,
+                f"{probe.items:,}{' (thin evidence)' if probe.thin else ''}",
+                f"{probe.loss_before:.3f} → {probe.loss_after:.3f}",
+                f"{formats.signed(probe.change)} {formats.interval(probe)}",
+                formats.percent(probe.perplexity_change),
+                answers,
+            ]
+        )
+    if not any(probe.accuracy for _, probe in probes):
+        rows = [row[:-1] for row in rows]
+    return [
+        heading,
+        "\n".join(f"- {_escape(sentence)}" for sentence in sentences if sentence),
+        _table(rows),
+        "Loss is in nats per token, on rows that were not trained on. A change is after minus before, so"
+        " learning is negative and forgetting is positive. Intervals are a paired bootstrap over rows."
+        " Abilities that no probe covers were not measured.",
+    ]
+
+
+def _usage(result: Result, hub_base: str | None, adapter: bool) -> list[str]:
+    imports = ["from transformers import AutoModelForCausalLM, AutoTokenizer"]
+    load = ["model = AutoModelForCausalLM.from_pretrained(path)"]
+    if adapter:
+        imports.insert(0, "from peft import PeftModel")
+        load = [
+            f"base = AutoModelForCausalLM.from_pretrained({json.dumps(hub_base or 'path/to/the/base/model')})",
+            "model = PeftModel.from_pretrained(base, path)",
+        ]
+    code = [
+        *imports,
+        "",
+        'path = "path/to/this/model"  # its folder, or its id on the hub',
+        "tokenizer = AutoTokenizer.from_pretrained(path)",
+        *load,
+    ]
+    parts = ["## Use", _python(code)]
+    if result.export and (separator := result.export.prompt_separator):
+        parts += [
+            "Answers were trained with no chat template. End each prompt as it ended in training:",
+            _python([f'inputs = tokenizer(prompt + {separator!r}, return_tensors="pt")']),
+        ]
+    return parts
+
+
+def _python(lines: list[str]) -> str:
+    return "\n".join(["```python", *lines, "```"])
+
+
+def _table(rows: list[list[str]]) -> str:
+    heading, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *body])
+
+
+def _escape(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", " ".join(formats.printable(text).split()))

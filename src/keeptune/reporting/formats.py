@@ -1,0 +1,118 @@
+"""Figures and orderings that the terminal, the pages and the model card must agree on."""
+
+import math
+import re
+from typing import Literal
+
+from keeptune.progress import duration
+from keeptune.runs.records import Budget, ProbeResult, Result, Role
+
+POOLED = "all built-in"
+
+Tone = Literal["good", "bad", "unsure", "flat"]
+
+# Control codes, the marks that reverse reading order, and halves of surrogate pairs, which UTF-8 cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def signed(value: float, digits: int = 3) -> str:
+    if not math.isfinite(value):
+        return "n/a"
+    return f"{value:+.{digits}f}" if round(value, digits) else f"{0:.{digits}f}"
+
+
+def percent(change: float) -> str:
+    """A relative change. A broken model's perplexity is shown as a factor, to keep the column narrow."""
+    if not math.isfinite(change):
+        return "n/a"
+    if change >= 9999:
+        return ">9999x"
+    if change >= 9:
+        return f"{1 + change:.0f}x"
+    return f"{signed(100 * change, 1)}%"
+
+
+def interval(probe: ProbeResult) -> str:
+    if probe.items < 2:
+        return "[one row]"  # resampling one row gives a point, which would read as certainty
+    low, high = probe.change_interval
+    return f"[{signed(low)}, {signed(high)}]"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tone(probe: ProbeResult) -> Tone:
+    """Only a change that the evidence supports earns a colour."""
+    low, high = probe.change_interval
+    if probe.thin:
+        return "flat"
+    return "bad" if low > 0 else "good" if high < 0 else "flat"
+
+
+def verdict_tone(result: Result) -> Tone:
+    verdict, budget = result.verdict, result.budget
+    if verdict.retention == "forgot" or (budget and not budget.passed):
+        return "bad"
+    if result.faults or verdict.retention == "inconclusive":
+        return "unsure"
+    if verdict.learning in ("not learned", "inconclusive"):
+        return "unsure"
+    return "good" if verdict.retention == "kept" else "flat"
+
+
+def budget_line(budget: Budget) -> str:
+    outcome = budget.outcome
+    return f"Budget of {100 * budget.limit:g}%: {outcome} ({'passed' if budget.passed else 'failed'})."
+
+
+def ordered_probes(result: Result) -> list[tuple[str, ProbeResult]]:
+    """What was to be learned, the user's keep files, the built-in probes, and those pooled."""
+    probes = sorted(result.probes.items(), key=lambda pair: (pair[1].role != "learn", pair[1].builtin))
+    return [*probes, (POOLED, result.builtin)] if result.builtin else probes
+
+
+def leading_probe(result: Result, role: Role) -> tuple[str, ProbeResult] | None:
+    """The one figure to set large: the worst of those that a verdict on this role rests on."""
+    probes = [
+        (name, probe)
+        for name, probe in ordered_probes(result)
+        if probe.role == role and (not probe.builtin or result.builtin in (None, probe))
+    ]
+    return max(probes, key=lambda pair: (not pair[1].thin, pair[1].change), default=None)
+
+
+def aligned_probes(results: list[Result]) -> list[tuple[str, list[ProbeResult | None]]]:
+    """Each probe with its figures in every run, or None where a run lacks it."""
+    runs = [dict(ordered_probes(result)) for result in results]
+    known = {name: probe for run in runs for name, probe in run.items()}
+    names = sorted(known, key=lambda name: (known[name].role != "learn", known[name].builtin, name == POOLED))
+    return [(name, [run.get(name) for run in runs]) for name in names]
+
+
+def settings(result: Result) -> list[tuple[str, str]]:
+    """How the model was trained and saved, as labels and values."""
+    rows = [("Base model", result.base)]
+    if training := result.training:
+        rows += [
+            ("Data", f"{training.data} ({count(training.rows, 'row')})"),
+            ("Method", " + ".join(training.methods) or "plain"),
+            ("Weights trained", f"LoRA, rank {training.lora}" if training.lora else "all"),
+            ("Steps", f"{training.steps:,}, of {count(training.batch_size, 'row')} each"),
+            ("Longest row", count(training.max_length, "token")),
+            ("Learning rate", f"{training.lr:g}"),
+            ("Tokens trained on", f"{training.tokens:,}"),
+            ("Seed", str(training.seed)),
+            ("Training time", f"{duration(training.seconds)} on {training.device}, {training.precision}"),
+        ]
+    if export := result.export:
+        rows += [
+            ("Saved as", f"{'an adapter' if export.form == 'adapter' else 'a full model'}, {export.dtype}"),
+            ("Reload check", f"log-probabilities differ by at most {export.reload_difference:.2g}"),
+        ]
+    return rows

@@ -1,0 +1,57 @@
+"""Take out of a run what its owner may not want to pass on: their text and their directories."""
+
+import os
+import re
+from pathlib import PureWindowsPath
+
+from keeptune.runs.records import Evidence, Result
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# The directories of an absolute path inside a sentence, up to the last separator.
+_DIRECTORIES = re.compile(r"""(?<![^\s'"`(=])(?:~|\.{1,2}|[A-Za-z]:)?[/\\](?:[^\s/\\'"`]+[/\\])+""")
+
+
+def is_hub_id(name: str) -> bool:
+    # `runs/music` has the form of a hub id, so the disk decides, as it does when transformers loads it.
+    return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name)  # noqa: PTH110 (Path.exists can raise)
+
+
+def base_name(path: str) -> str:
+    return PureWindowsPath(path).name or "."  # it splits at both kinds of separator
+
+
+def without_directories(result: Result) -> Result:
+    """Paths become base names, in messages too. Warnings go, because they can quote rows."""
+    short = {name: name if is_hub_id(name) else base_name(name) for name in (result.base, result.tuned)}
+    training = result.training
+    if training:
+        short[result.tuned] = base_name(result.tuned)
+        short[training.data] = base_name(training.data)
+        training = training.model_copy(update={"data": short[training.data]})
+
+    def scrub(message: str) -> str:
+        # Known paths first, since they may be relative or hold spaces.
+        for path in sorted(filter(None, short), key=len, reverse=True):
+            message = message.replace(path, short[path])
+        return _DIRECTORIES.sub("", message)
+
+    faults = [fault.model_copy(update={"message": scrub(fault.message)}) for fault in result.faults]
+    return result.model_copy(
+        update={
+            "base": short[result.base],
+            "tuned": short[result.tuned],
+            "training": training,
+            "faults": faults,
+            "warnings": [],
+        }
+    )
+
+
+def without_text(evidence: Evidence) -> Evidence:
+    """Only the built-in probes keep their text. All generations go: a tuned model can recite its data."""
+    public = {name for name, probe in evidence.result.probes.items() if probe.builtin}
+    blank = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
+    items = [item if item.probe in public else item.model_copy(update=blank) for item in evidence.items]
+    return Evidence(
+        result=without_directories(evidence.result), items=items, log=evidence.log, curve=evidence.curve
+    )

@@ -1,0 +1,140 @@
+"""What the terminal says at the end of a run, laid out for 80 columns.
+
+The layout is plain ASCII, so it survives a log file in any encoding.
+"""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from keeptune.progress import literal
+from keeptune.reporting import formats
+from keeptune.runs.records import ProbeResult, Result
+
+_STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "flat": ""}
+_UNITS = "Loss is in nats per token, lower is better; PPL is perplexity."
+_FLIPS = "Flips are answers that went right->wrong / wrong->right."
+_THIN = "* Thin evidence: too few rows or tokens to trust the interval."
+
+
+def summary(result: Result) -> RenderableType:
+    """The verdict, any faults, the probes' figures, and what to do next."""
+    verdict = result.verdict
+    blocks: list[RenderableType] = [_headline(result)]
+    if result.faults:
+        blocks.append(_labelled(_faults(result)))
+    if probes := formats.ordered_probes(result):
+        blocks.append(Group(_probe_table(probes), _notes([probe for _, probe in probes])))
+
+    lines = [(Text("Learned"), _text(verdict.learned)), (Text("Lost"), _text(verdict.lost))]
+    if budget := result.budget:
+        style = "red" if not budget.passed else "green" if budget.outcome == "within" else "yellow"
+        lines.append((Text("Budget"), _text(formats.budget_line(budget), style)))
+        lines += [(Text(), _text(reason)) for reason in budget.reasons]
+    lines.append((Text("Next"), _text(verdict.advice)))
+    return _spaced([*blocks, _labelled(lines)])
+
+
+def side_by_side(results: dict[str, Result]) -> RenderableType:
+    """Several runs on the same probes, a column each."""
+    lines = []
+    for name, result in results.items():
+        lines += [(_text(name), _headline(result)), *_faults(result)]
+    blocks: list[RenderableType] = [_labelled(lines)]
+
+    aligned = formats.aligned_probes(list(results.values()))
+    if not aligned:
+        return _spaced(blocks)
+    table = _table()
+    table.add_column("Change of loss", overflow="fold")
+    for name in results:
+        table.add_column(_text(name), justify="right", overflow="fold")
+        table.add_column("PPL", justify="right", no_wrap=True)
+    role = None
+    for name, probes in aligned:
+        present = [probe for probe in probes if probe]
+        if present[0].role != role:
+            role = present[0].role
+            table.add_row(Text("To learn" if role == "learn" else "To keep", "bold"))
+        cells = [Text("  ") + _name(name, any(probe.thin for probe in present))]
+        for probe in probes:
+            cells += [_margin(probe), _perplexity(probe)] if probe else [Text("-"), Text()]
+        table.add_row(*cells)
+    notes = [_UNITS, "Each change is given with the wider side of its 95% interval."]
+    if any(probe and probe.thin for _, probes in aligned for probe in probes):
+        notes.append(_THIN)
+    return _spaced([*blocks, Group(table, Text("\n".join(notes), "dim"))])
+
+
+def _probe_table(probes: list[tuple[str, ProbeResult]]) -> Table:
+    answered = any(probe.accuracy for _, probe in probes)
+    table = _table()
+    table.add_column("Probe", overflow="fold")
+    for heading in ["Loss", "Change [95% interval]", "PPL", *(["Flips"] if answered else [])]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for name, probe in probes:
+        change = Text(formats.signed(probe.change), _STYLES[formats.tone(probe)])
+        cells = [
+            _name(name, probe.thin),
+            Text(f"{probe.loss_before:.3f} -> {probe.loss_after:.3f}"),
+            Text.assemble(change, " ", (formats.interval(probe), "dim")),
+            _perplexity(probe),
+        ]
+        if accuracy := probe.accuracy:
+            cells.append(Text(f"{accuracy.flips.right_to_wrong}/{accuracy.flips.wrong_to_right}"))
+        table.add_row(*cells, style="bold" if probe.role == "learn" else "")
+    return table
+
+
+def _notes(probes: list[ProbeResult]) -> Text:
+    notes = [_UNITS]
+    if any(probe.accuracy for probe in probes):
+        notes.append(_FLIPS)
+    if any(probe.thin for probe in probes):
+        notes.append(_THIN)
+    return Text("\n".join(notes), "dim")
+
+
+def _margin(probe: ProbeResult) -> Text:
+    """Two whole intervals do not fit beside each other in 80 columns."""
+    low, high = probe.change_interval
+    margin = f"+/-{max(high - probe.change, probe.change - low):.3f}" if probe.items > 1 else "(one row)"
+    return Text.assemble((formats.signed(probe.change), _STYLES[formats.tone(probe)]), " ", (margin, "dim"))
+
+
+def _perplexity(probe: ProbeResult) -> Text:
+    return Text(formats.percent(probe.perplexity_change), _STYLES[formats.tone(probe)])
+
+
+def _name(name: str, thin: bool) -> Text:
+    return _text(name + ("*" if thin else ""))
+
+
+def _headline(result: Result) -> Text:
+    return _text(result.verdict.headline, f"bold {_STYLES[formats.verdict_tone(result)]}".strip())
+
+
+def _faults(result: Result) -> list[tuple[Text, Text]]:
+    return [(Text("FAULT", "red"), _text(fault.message, "red")) for fault in result.faults]
+
+
+def _text(text: str, style: str = "") -> Text:
+    return literal(formats.printable(text), style)
+
+
+def _table() -> Table:
+    return Table(box=None, pad_edge=False, header_style="dim")
+
+
+def _labelled(lines: list[tuple[Text, Text]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", overflow="fold")
+    grid.add_column(overflow="fold")
+    for label, sentence in lines:
+        if sentence:
+            grid.add_row(label, sentence)
+    return grid
+
+
+def _spaced(blocks: list[RenderableType]) -> Group:
+    return Group(*[part for block in blocks for part in (Text(), block)][1:])
