@@ -53,7 +53,9 @@ def _measurements(result: Result) -> list[str]:
     verdict = result.verdict
     sentences = [verdict.learned, verdict.lost]
     if result.budget:
-        sentences.append(" ".join([formats.budget_line(result.budget), *result.budget.reasons]))
+        sentences.append(
+            " ".join([f"Budget: {formats.budget_outcome(result.budget)}", *result.budget.reasons])
+        )
     rows = [["Probe", "Role", "Rows", "Loss", "Change [95% interval]", "Perplexity", "Accuracy"]]
     for name, probe in probes:
         answers = ""
@@ -79,7 +81,7 @@ def _measurements(result: Result) -> list[str]:
         heading,
         "\n".join(f"- {_escape(sentence)}" for sentence in sentences if sentence),
         _table(rows),
-        "Loss is in nats per token, on rows that were not trained on. A change is after minus before, so"
+        "Loss is in nats per token. A change is after minus before, so"
         " learning is negative and forgetting is positive. Intervals are a paired bootstrap over rows."
         " Abilities that no probe covers were not measured.",
     ]
@@ -90,8 +92,9 @@ def _usage(result: Result, hub_base: str | None, adapter: bool) -> list[str]:
     load = ["model = AutoModelForCausalLM.from_pretrained(path)"]
     if adapter:
         imports.insert(0, "from peft import PeftModel")
+        base = json.dumps(hub_base or "path/to/the/base/model")
         load = [
-            f"base = AutoModelForCausalLM.from_pretrained({json.dumps(hub_base or 'path/to/the/base/model')})",
+            f"base = AutoModelForCausalLM.from_pretrained({base})",
             "model = PeftModel.from_pretrained(base, path)",
         ]
     code = [

@@ -23,6 +23,8 @@ from keeptune.runs.records import CurvePoint, Evidence, Role, StepLog
 
 # After Okabe and Ito's colour-blind safe palette. The markers tell lines apart in black and white too.
 _COLOURS = ("#1f83c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a8a", "#9467bd")
+# Runs avoid blue and orange, which mean better and worse elsewhere on the page.
+_RUN_COLOURS = ("#9467bd", "#009e73", "#8a8a8a", "#cc79a7")
 _MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}
 _INK = "#010101"  # swapped for `currentColor`, so axes and labels follow the page's light or dark theme
 _MOST_POINTS = 300
@@ -59,7 +61,7 @@ def run_charts(evidence: Evidence) -> list[Chart]:
     """Learning and forgetting each get an axis: on one, forgetting would be a flat line."""
     log = evidence.log
     width = _bin_width(log)
-    smoothing = f"Each point is the mean of {width:,} steps." if width > 1 else "On each step's own batch."
+    smoothing = f"Each point is the mean of {width:,} steps." if width > 1 else "On each step’s own batch."
     added = sorted({name for entry in log for name in entry.extra})
     charts = [
         _chart("Learning", "Change of loss. Lower is more learned.", _curves(evidence.curve, "learn")),
@@ -76,9 +78,10 @@ def comparison_charts(runs: dict[str, Evidence]) -> list[Chart]:
     def means(role: Role) -> dict[str, Points]:
         return {name: _mean_curve(run.curve, role) for name, run in runs.items()}
 
+    forgetting = "Mean change over the keep probes. Higher is more forgotten."
     charts = [
-        _chart("Learning", "Change of loss. Lower is more learned.", means("learn")),
-        _chart("Forgetting", "Mean change over the keep probes. Higher is more forgotten.", means("keep")),
+        _chart("Learning", "Change of loss. Lower is more learned.", means("learn"), colours=_RUN_COLOURS),
+        _chart("Forgetting", forgetting, means("keep"), colours=_RUN_COLOURS),
     ]
     return [chart for chart in charts if chart]
 
@@ -115,7 +118,14 @@ def _binned(log: list[StepLog], method: str | None = None) -> Points:
     return [(fmean(step for step, _ in part), fmean(loss for _, loss in part)) for part in bins]
 
 
-def _chart(title: str, caption: str, lines: dict[str, Points], *, change: bool = True) -> Chart | None:
+def _chart(
+    title: str,
+    caption: str,
+    lines: dict[str, Points],
+    *,
+    change: bool = True,
+    colours: Sequence[str] = _COLOURS,
+) -> Chart | None:
     if not any(lines.values()):
         return None
     name = title.lower().replace(" ", "-")
@@ -125,7 +135,7 @@ def _chart(title: str, caption: str, lines: dict[str, Points], *, change: bool =
         figure = Figure(figsize=(4.4, 2.6))
         # Fixed margins, so that the steps of neighbouring charts line up.
         axes = figure.add_axes((0.12, 0.16, 0.85, 0.81))
-        for (label, points), colour, marker in zip(lines.items(), cycle(_COLOURS), cycle(_MARKERS)):
+        for (label, points), colour, marker in zip(lines.items(), cycle(colours), cycle(_MARKERS)):
             if not points:
                 continue
             marked = change or len(points) == 1

@@ -1,11 +1,10 @@
 """Choose the rows that a page quotes, and cut them to a readable size."""
 
 import math
-import os
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from keeptune.runs.records import Evidence, ItemScore, Role
 
@@ -146,7 +145,8 @@ def _preamble(prompts: list[str]) -> int:
     """The length of the whole lines that open every prompt, such as a chat template's system message."""
     if len(set(prompts)) < 2:
         return 0
-    return os.path.commonprefix(prompts).rfind("\n") + 1
+    lines = zip(*(prompt.split("\n")[:-1] for prompt in prompts), strict=False)
+    return sum(len(same[0]) + 1 for same in takewhile(lambda line: len(set(line)) == 1, lines))
 
 
 def _flip(item: ItemScore, preamble: int) -> Flip:

@@ -66,9 +66,14 @@ def verdict_tone(result: Result) -> Tone:
     return "good" if verdict.retention == "kept" else "flat"
 
 
-def budget_line(budget: Budget) -> str:
-    outcome = budget.outcome
-    return f"Budget of {100 * budget.limit:g}%: {outcome} ({'passed' if budget.passed else 'failed'})."
+def budget_outcome(budget: Budget) -> str:
+    limit = f"the limit of {100 * budget.limit:g}%"
+    finding = f"inconclusive at {limit}" if budget.outcome == "inconclusive" else f"{budget.outcome} {limit}"
+    return f"{'Passed' if budget.passed else 'Failed'}, {finding}."
+
+
+def budget_tone(budget: Budget) -> Tone:
+    return "bad" if not budget.passed else "good" if budget.outcome == "within" else "unsure"
 
 
 def ordered_probes(result: Result) -> list[tuple[str, ProbeResult]]:

@@ -32,6 +32,6 @@ class Scale:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        values = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+        values = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
         rounded = [round(float(value), 9) for value in values if self.low <= value <= self.high]
         return [(value, f"{value:+g}" if value else "0") for value in rounded]

@@ -50,7 +50,7 @@ def without_directories(result: Result) -> Result:
 def without_text(evidence: Evidence) -> Evidence:
     """Only the built-in probes keep their text. All generations go: a tuned model can recite its data."""
     public = {name for name, probe in evidence.result.probes.items() if probe.builtin}
-    blank = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
+    blank: dict[str, object] = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
     items = [item if item.probe in public else item.model_copy(update=blank) for item in evidence.items]
     return Evidence(
         result=without_directories(evidence.result), items=items, log=evidence.log, curve=evidence.curve

@@ -28,8 +28,8 @@ def summary(result: Result) -> RenderableType:
 
     lines = [(Text("Learned"), _text(verdict.learned)), (Text("Lost"), _text(verdict.lost))]
     if budget := result.budget:
-        style = "red" if not budget.passed else "green" if budget.outcome == "within" else "yellow"
-        lines.append((Text("Budget"), _text(formats.budget_line(budget), style)))
+        style = _STYLES[formats.budget_tone(budget)]
+        lines.append((Text("Budget"), _text(formats.budget_outcome(budget), style)))
         lines += [(Text(), _text(reason)) for reason in budget.reasons]
     lines.append((Text("Next"), _text(verdict.advice)))
     return _spaced([*blocks, _labelled(lines)])
@@ -69,9 +69,10 @@ def side_by_side(results: dict[str, Result]) -> RenderableType:
 def _probe_table(probes: list[tuple[str, ProbeResult]]) -> Table:
     answered = any(probe.accuracy for _, probe in probes)
     table = _table()
-    table.add_column("Probe", overflow="fold")
+    # Every column may fold: rich would squeeze the names out of a narrow terminal if only they could.
+    table.add_column("Probe", overflow="fold", max_width=24)
     for heading in ["Loss", "Change [95% interval]", "PPL", *(["Flips"] if answered else [])]:
-        table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column(heading, justify="right", overflow="fold")
     for name, probe in probes:
         change = Text(formats.signed(probe.change), _STYLES[formats.tone(probe)])
         cells = [
