@@ -28,7 +28,7 @@ DIARY = (
 )
 PROSE = (
     "Most of the valley's rain falls between October and March. The river rises within hours of a storm, "
-    "because the slopes above it are steep and the soil is thin, and the lower fields flood nearly every year."
+    "because the slopes above it are steep and the soil is thin, and the lower fields flood most years."
 )
 
 
