@@ -1,66 +1,92 @@
-"""The one reader: a file, a folder, a hub id or loaded rows -> a stream of rows."""
+"""The one reader: a file, a folder, a hub id or loaded rows -> a stream of rows.
 
-import gzip
-import hashlib
-import json
+`files` turns each format into records of named cells, and `forms` turns those into rows.
+"""
+
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from keeptune.errors import InputError
-from keeptune.inputs.files.records import Reading, Record, Records
-from keeptune.inputs.forms.cells import parse_json
-from keeptune.inputs.forms.convert import ColumnRequest, Converter
-from keeptune.inputs.forms.detect import check_roles
+from keeptune.inputs.files import sources
+from keeptune.inputs.files.decoding import check_encoding
+from keeptune.inputs.files.records import Reading
+from keeptune.inputs.forms.convert import Converter
+from keeptune.inputs.forms.request import ColumnRequest
 from keeptune.inputs.rows import Row, Skipped
 
-# Data sets of the `datasets` library are iterables of mappings, and naming them would import it.
+# The data sets of the `datasets` library are iterables of mappings, and naming them would import it.
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+_NOTES_SHOWN = 20
+_KINDS_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """`--column ROLE=NAME` as role to name, `--group-by` and `--encoding`.
+
+    Unless `strict`, a column that the file lacks is no error: probe files share the flags of the data.
+    """
+
     columns: Mapping[str, str] = field(default_factory=dict)
     group_by: str | None = None
     encoding: str | None = None
     strict: bool = True
 
 
+_NO_OPTIONS = ReadOptions()
+
+
 class Reader:
-    def __init__(self, source: Source, options: ReadOptions = ReadOptions()) -> None:  # noqa: B008
-        check_roles(options.columns)
-        self._source, self._options = source, options
-        self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "rows in memory"
-        if isinstance(source, str | os.PathLike) and not Path(source).is_file():
-            raise InputError(f"{self.name}: no such file.")
+    """Streams rows, as often as it is iterated. A faulty row is `Skipped`; a faulty file is `InputError`.
+
+    After a whole pass, `detected` names the format and form, and `notes` holds what to tell the user.
+    """
+
+    def __init__(self, source: Source, options: ReadOptions = _NO_OPTIONS) -> None:
+        if options.encoding:
+            check_encoding(options.encoding)
+        self._request = ColumnRequest(options.columns, options.group_by, options.strict)
+        self._origin = sources.locate(source, options.encoding)
+        self.name = self._origin.name
         self.detected = ""
         self.notes: list[str] = []
 
     def digest(self) -> str:
-        if isinstance(self._source, str | os.PathLike):
-            with Path(self._source).open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        return hashlib.sha256(repr(list(self._source)).encode()).hexdigest()
+        """A hash of the content alone: not of its path, its time or the options."""
+        return self._origin.digest()
 
     def __iter__(self) -> Iterator[Row | Skipped]:
-        request = ColumnRequest(self._options.columns, self._options.group_by, self._options.strict)
-        reading = Reading(self.name, request.is_header)
-        converter = Converter(reading, request)
-        yield from converter.rows(self._records(reading))
-        self.detected, self.notes = f"JSONL, {converter.form_name}", reading.notes
+        parts = self._origin.parts()
+        notes = list(self._origin.notes)
+        kinds = Counter[str]()
+        for part in parts:
+            reading = Reading(part.name, self._request)
+            converter = Converter(reading, self._request)
+            for row in converter.rows(part.read(reading)):
+                # Also for a caller that stops early.
+                self.detected = self.detected or converter.describe()
+                yield row
+            if converter.form_name:
+                kinds[converter.describe()] += 1
+            else:
+                reading.note("it has no rows.")
+            notes += reading.notes
+        if not kinds:
+            raise InputError(f"{self.name} has no rows: it is empty, or has only a header. Add some.")
+        self.detected = next(iter(kinds)) if parts[0].name == self.name else _describe_folder(kinds)
+        self.notes = notes[:_NOTES_SHOWN]
+        if len(notes) > _NOTES_SHOWN:
+            self.notes.append(
+                f"{self.name}: {len(notes) - _NOTES_SHOWN:,} more notes on its files are not shown."
+            )
 
-    def _records(self, reading: Reading) -> Records:
-        if not isinstance(self._source, str | os.PathLike):
-            yield from (Record(line, row) for line, row in enumerate(self._source, 1))
-            return
-        with (gzip.open if self.name.endswith(".gz") else open)(
-            self._source, "rt", encoding="utf-8-sig"
-        ) as file:
-            for line, text in enumerate(file, 1):
-                if text.strip():
-                    try:
-                        yield Record(line, parse_json(text))
-                    except json.JSONDecodeError:
-                        yield reading.skip(line, "not valid JSON; correct or remove the line")
+
+def _describe_folder(kinds: Counter[str]) -> str:
+    shown = [
+        f"{count:,} file{'s' * (count != 1)} of {kind}" for kind, count in kinds.most_common(_KINDS_SHOWN)
+    ]
+    return "folder: " + "; ".join(shown) + ("; and others" if len(kinds) > _KINDS_SHOWN else "")

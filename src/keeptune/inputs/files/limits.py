@@ -6,8 +6,12 @@ ROW_CHARACTERS = 16_000_000
 NESTING = 64
 COLUMNS = 2_000
 BLANK_LINES = 2_000_000  # In a row. Excel can save its whole grid of 1,048,576 rows as empty ones.
-EXPANSION = 500  # Unpacked bytes per packed byte. Prose gives 3, templated rows up to about 300.
+EXPANSION = 250  # Unpacked bytes per packed byte. Prose gives 3; rows that repeat a long prompt, about 100.
 EXPANSION_FLOOR = 64_000_000  # Bytes that any file may unpack to.
+
+
+class TooDeep(Exception):
+    """A value is nested beyond the limit. Whoever knows the line raises `too_deep`."""
 
 
 def row_too_long(file: str, line: int) -> InputError:

@@ -1,8 +1,8 @@
 """What every format's parser is given, and what it yields."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from keeptune.inputs.rows import Skipped
 
@@ -15,14 +15,31 @@ class Record(NamedTuple):
 Records = Iterator[Record | Skipped]
 
 
+@dataclass(frozen=True)
+class Unusable:
+    """A cell with no value to give. It spoils its row only if its column is used."""
+
+    reason: str
+
+
+class ColumnJudge(Protocol):
+    """Lets a parser tell a header from a title, and rows from their wrapper, without knowing the forms."""
+
+    def roles_filled(self, names: Iterable[Any]) -> int:
+        """How many of these columns would be used; 0 if they are no form."""
+
+    def clash(self, names: Iterable[Any]) -> list[str]:
+        """Names that differ at most in case and spacing, and would be used."""
+
+
 @dataclass
 class Reading:
-    """One pass over one file. The parser fills in `format` and `notes` as it learns them."""
+    """One pass over one file. The parser fills in the format, its details and notes as it learns them."""
 
     file: str
-    is_header: Callable[[Sequence[str]], bool]
-    encoding: str | None = None
+    columns: ColumnJudge
     format: str = ""
+    details: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def note(self, message: str) -> None:
@@ -30,3 +47,6 @@ class Reading:
 
     def skip(self, line: int, reason: str) -> Skipped:
         return Skipped(self.file, line, reason)
+
+    def describe(self) -> str:
+        return f"{self.format} ({', '.join(self.details)})" if self.details else self.format

@@ -1,67 +1,24 @@
 """The values in a row's cells, as text or as parsed JSON."""
 
+import ast
 import datetime
+import io
+import itertools
 import json
 import math
+import tokenize
+import warnings
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from keeptune.inputs.files import limits
+from keeptune.inputs.files import json_values, limits
+from keeptune.inputs.files.json_values import Number
+from keeptune.inputs.files.records import Unusable
 
 
 class RowFault(Exception):
     """One row cannot be used. The message gives the cure and never quotes the row."""
-
-
-class TooDeep(Exception):
-    """A value is nested beyond the limit."""
-
-
-class Number(str):
-    """A JSON number as it was spelled: the answer 1.50 is not 1.5."""
-
-    __slots__ = ()
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise RowFault("a key occurs twice in one JSON object; keep one of the two")
-    return fields
-
-
-# Python and pandas write NaN for a missing value. Raw tabs and line ends in a string are unambiguous.
-_DECODER = json.JSONDecoder(
-    parse_float=Number,
-    parse_int=Number,
-    parse_constant=lambda name: None if name == "NaN" else Number(name),
-    object_pairs_hook=_object,
-    strict=False,
-)
-
-
-def parse_json(text: str) -> Any:
-    """Raises `json.JSONDecodeError`, `RowFault` or `TooDeep`."""
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise TooDeep from None
-    if text.count("[") + text.count("{") > limits.NESTING:
-        _check_depth(value)
-    return value
-
-
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(limits.NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    raise TooDeep
 
 
 def is_blank(value: Any) -> bool:
@@ -73,7 +30,8 @@ def is_blank(value: Any) -> bool:
 def as_text(value: Any, what: str) -> str:
     """A cell as text, with LF line ends. A missing value is empty. `what` names the cell in a fault."""
     if isinstance(value, str):
-        text = _well_formed(str(value), what)
+        # Fixed-width exports pad text with NULs.
+        text = _well_formed(value.rstrip("\0"), what)
         return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
     if is_blank(value):
         return ""
@@ -86,8 +44,8 @@ def as_text(value: Any, what: str) -> str:
             return as_text(value.decode(), what)
         except UnicodeDecodeError:
             raise RowFault(f"{what} holds bytes that are not UTF-8 text; store it as text") from None
-    if getattr(value, "ndim", None) == 0:
-        return as_text(value.item(), what)
+    if isinstance(value, Unusable):
+        raise RowFault(f"{what} {value.reason}")
     kind = "a list" if isinstance(value, list | tuple) else "an object"
     raise RowFault(f"{what} holds {kind}, not text; write it as one string")
 
@@ -103,10 +61,14 @@ def _well_formed(text: str, what: str) -> str:
     if not text.isascii():
         try:
             text.encode()
-        except UnicodeEncodeError:
+        except UnicodeEncodeError as error:
+            # Decoding keeps a stray byte as one of these.
+            if "\udc80" <= text[error.start] <= "\udcff":
+                raise RowFault(
+                    f"{what} holds bytes that are not UTF-8, or a lone surrogate; retype that character"
+                ) from None
             raise RowFault(
-                f"{what} holds half of a character (a lone surrogate), as when an emoji is cut in two; "
-                "remove it"
+                f"{what} holds a lone surrogate, as when an emoji is cut in two; remove it"
             ) from None
     return text
 
@@ -114,24 +76,20 @@ def _well_formed(text: str, what: str) -> str:
 def structured(value: Any, what: str) -> Any:
     """A list or object, which tables can hold only as a JSON string."""
     if not isinstance(value, str):
-        return value.tolist() if hasattr(value, "tolist") else value
+        return value
     try:
-        return parse_json(value)
+        return json_values.parse(value)
+    except json_values.RepeatedKey:
+        raise RowFault(f"in {what}, {json_values.REPEATED_KEY}") from None
     except json.JSONDecodeError as error:
         parsed = _python_literal(value)
         if parsed is None:
-            raise RowFault(f"{what} is not valid JSON ({json_fault(error)}); correct it") from None
+            raise RowFault(f"{what} is not valid JSON ({json_values.fault(error)}); correct it") from None
         return parsed
 
 
 def _python_literal(text: str) -> Any:
     """pandas writes a list into a CSV cell with Python's quotes. Nothing in it is run."""
-    import ast
-    import io
-    import itertools
-    import tokenize
-    import warnings
-
     # The syntax tree takes far more memory than its text.
     if len(text) > 1_000_000 or not text.startswith(("[", "{")):
         return None
@@ -146,15 +104,10 @@ def _python_literal(text: str) -> Any:
         return None
 
 
-def json_fault(error: json.JSONDecodeError) -> str:
-    message = error.msg.removesuffix(" at").removesuffix(" starting")
-    return f"{message[0].lower()}{message[1:]} at column {error.colno}"
-
-
 def as_json_data(value: Any, what: str, depth: int = 0) -> Any:
     """Plain JSON data with real numbers, for a chat template to print: tools and their arguments."""
     if depth > limits.NESTING:
-        raise TooDeep
+        raise limits.TooDeep
     if isinstance(value, Number):
         try:
             return json.loads(value)

@@ -27,13 +27,6 @@ def read_turns(value: Any, what: str) -> list[Message]:
     return [_message(turn, f"turn {number} of {what}") for number, turn in enumerate(turns, 1)]
 
 
-def is_turn(value: Any) -> bool:
-    return isinstance(value, Mapping) and (
-        ("role" in value and ("content" in value or "tool_calls" in value))
-        or ("from" in value and "value" in value)
-    )
-
-
 def conversation(messages: list[Message], system: str, tools: Any) -> Conversation:
     messages = [turn for turn in messages if turn["role"] != "system" or not is_blank(turn["content"])]
     if not any(turn["role"] == "assistant" for turn in messages):

@@ -1,12 +1,13 @@
-"""A builder per kind of content. Each takes a row's cells by role, and raises `RowFault` if they are unfit."""
+"""A builder per kind of content. Each takes a row's cells by role, and may raise `RowFault`."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from keeptune.inputs.files.json_values import Number, is_turn
 from keeptune.inputs.forms import chat
-from keeptune.inputs.forms.cells import Number, RowFault, as_text, is_blank, required_text, structured
+from keeptune.inputs.forms.cells import RowFault, as_text, is_blank, required_text, structured
 from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
 
 _TURNS_AS_JSON = re.compile(r"""\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
@@ -75,9 +76,9 @@ def _turns(cells: Cells, role: str) -> list[chat.Message]:
             value = structured(value, role)
         except RowFault:
             return []
-    if chat.is_turn(value):
+    if is_turn(value):
         value = [value]
-    if isinstance(value, list | tuple) and value and chat.is_turn(value[0]):
+    if isinstance(value, list | tuple) and value and is_turn(value[0]):
         return chat.read_turns(value, cells.name(role))
     return []
 
@@ -90,7 +91,7 @@ def _history(cells: Cells) -> list[chat.Message]:
         raise RowFault(f"{name} is not a list of [prompt, answer] pairs; correct or rename it")
     turns = []
     for pair in pairs:
-        if chat.is_turn(pair):
+        if is_turn(pair):
             turns += chat.read_turns([pair], name)
         elif isinstance(pair, list | tuple) and len(pair) == 2:
             turns += Conversation.of(*(required_text(part, f"a turn of {name}") for part in pair)).messages

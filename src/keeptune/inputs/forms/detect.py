@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from keeptune.errors import InputError
 from keeptune.inputs.forms import content
 from keeptune.inputs.rows import Content
 
@@ -22,7 +21,7 @@ class Form:
 
 
 _PROMPT = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs")
-_ANSWER = ("completion", "response", "output", "answer", "assistant", "solution", "target", "targets")
+_ANSWER = ("completion", "response", "output", "answer", "solution", "assistant", "target", "targets")
 _CONTEXT = ("input", "context")
 _CHAT = {"system": ("system", "system_prompt", "system_message"), "tools": ("tools", "functions")}
 _QUERY = ("query", "question", "prompt")
@@ -64,7 +63,11 @@ FORMS = (
 KNOWN_NAMES = frozenset(
     name for form in FORMS for names in (*form.required.values(), *form.optional.values()) for name in names
 )
-_ROLES_FOR_USERS = "text, prompt, answer, context, system, messages, tools, label, pair, query, choices, gold or continuation"
+# Names with an equal claim to a role. The others, such as `user` and `target`, are often metadata.
+RIVALS = {
+    "prompt": ("prompt", "instruction", "question"),
+    "answer": ("completion", "response", "output", "answer", "solution"),
+}
 _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060]")
 _WORD_BREAK = re.compile(r"[\s_-]+")
 
@@ -74,21 +77,13 @@ def plain_name(column: Any) -> str:
     return _WORD_BREAK.sub("_", _INVISIBLE.sub("", str(column)).strip().casefold())
 
 
-def check_roles(columns: Mapping[str, str]) -> None:
-    for role, column in columns.items():
-        if plain_name(role) not in KNOWN_NAMES:
-            raise InputError(
-                f"--column {role}={column}: '{role}' is not a role. Write --column ROLE=NAME, where NAME is "
-                f"the column in your file and ROLE is {_ROLES_FOR_USERS}."
-            )
-
-
 @dataclass(frozen=True)
 class Layout:
     """A form, with the plain name of the column that plays each of its roles."""
 
     form: Form
     columns: tuple[tuple[str, str], ...]
+    mapped: Mapping[str, str]
 
     @property
     def required(self) -> Names:
@@ -98,6 +93,9 @@ class Layout:
 def find_layout(names: Iterable[str], mapped: Mapping[str, str]) -> Layout | None:
     """The first form that `names` fill and that has a use for all of `mapped`. All names are plain."""
     present = set(names)
+    if "role" in present:
+        # A turn of a chat is not a document.
+        present -= {"content"} - set(mapped.values())
     for form in _candidates(mapped):
         layout = fill(form, present, mapped)
         if layout and len(layout.required) == len(form.required):
@@ -128,4 +126,4 @@ def fill(form: Form, present: set[str], mapped: Mapping[str, str]) -> Layout | N
         elif found:
             free.remove(found[0])
             columns.append((role, found[0]))
-    return None if waiting else Layout(form, tuple(columns))
+    return None if waiting else Layout(form, tuple(columns), mapped)

@@ -1,0 +1,143 @@
+"""Where rows come from. Each kind of origin has parts, which are its files, and a hash of its content."""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from keeptune.errors import InputError
+from keeptune.inputs.files import folders, formats, hub, loaded, streams
+from keeptune.inputs.files.records import Reading, Records
+
+
+class Part(NamedTuple):
+    name: str
+    read: Callable[[Reading], Records]
+
+
+class Origin(Protocol):
+    name: str
+    notes: list[str]
+
+    def parts(self) -> list[Part]: ...
+
+    def digest(self) -> str: ...
+
+
+def locate(source: Any, encoding: str | None) -> Origin:
+    if not isinstance(source, str | os.PathLike):
+        return _Loaded("rows in memory", "rows in memory", _checked_rows(source))
+    name = os.fsdecode(source)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for Excel's "~$" names)
+    try:
+        mode = os.stat(os.path.expanduser(name)).st_mode  # noqa: PTH111, PTH116 (pathlib takes "" as ".")
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        if isinstance(source, str) and (hub_id := hub.parse_id(name)):
+            return _Loaded(name, "hub data set", lambda: hub.load(hub_id, name))
+        raise InputError(_no_such_file(name)) from None
+    except OSError as error:
+        raise streams.unreadable(name, error) from None
+    if stat.S_ISDIR(mode) and hub.is_saved(path):
+        return _Loaded(name, "saved data set", lambda: hub.load_saved(path, name))
+    if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
+        raise InputError(
+            f"{name} is a pipe or a device, and the data is read more than once. Save it to a file."
+        )
+    return _Files(name, path, encoding)
+
+
+def _no_such_file(name: str) -> str:
+    if "://" in name:
+        return f"{name}: no such file. Download it first, or give a hub data set as OWNER/NAME."
+    if hub.parse_id(f"hf:{name}") and "." not in name:
+        return f"{name}: no such file or folder. Check the path; for a hub data set, write hf:{name}."
+    return f"{name}: no such file or folder. Check the path."
+
+
+def _checked_rows(rows: Any) -> Callable[[], Any]:
+    if isinstance(rows, Iterator):
+        raise InputError("The rows are read more than once, so an iterator will not do. Pass a list.")
+    is_splits = isinstance(rows, Mapping) and all(map(loaded.is_dataset, rows.values()))
+    if not is_splits and (not isinstance(rows, Iterable) or isinstance(rows, bytes | Mapping)):
+        raise InputError(
+            f"Rows cannot be read from a {type(rows).__name__}. "
+            "Pass a path, a hub id, a data set or a list of dicts."
+        )
+    return lambda: rows
+
+
+class _Files:
+    """A file, or the files of a folder."""
+
+    def __init__(self, name: str, path: Path, encoding: str | None) -> None:
+        self.name, self._encoding = name, encoding
+        self.notes: list[str] = []
+        self._in_folder = path.is_dir()
+        self._paths = {name: path}
+        if self._in_folder:
+            files, self.notes = folders.list_files(path, name)
+            self._paths = {str(Path(name) / file.relative_to(path)): file for file in files}
+
+    def parts(self) -> list[Part]:
+        return [Part(name, self._read) for name in self._paths]
+
+    def _read(self, reading: Reading) -> Records:
+        return formats.read(self._paths[reading.file], reading, self._encoding, in_folder=self._in_folder)
+
+    def digest(self) -> str:
+        """Of the unpacked bytes, since gzip stamps the time and the name into its own."""
+        digests = []
+        for name, path in self._paths.items():
+            content = hashlib.sha256()
+            for chunk in streams.chunks(path, name):
+                content.update(chunk)
+            digests.append(content.hexdigest())
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest() if self._in_folder else digests[0]
+
+
+class _Loaded:
+    """Rows that are Python values, fetched on first use."""
+
+    def __init__(self, name: str, kind: str, fetch: Callable[[], Any]) -> None:
+        self.name, self._kind, self._fetch = name, kind, fetch
+        self.notes: list[str] = []
+        self._fetched: Any = None
+
+    def _rows(self) -> Any:
+        if self._fetched is None:
+            rows = self._fetch()
+            self._fetched, self.notes = (
+                hub.choose_split(rows, self.name) if isinstance(rows, Mapping) else (rows, [])
+            )
+        return self._fetched
+
+    def parts(self) -> list[Part]:
+        self._rows()
+        return [Part(self.name, self._read)]
+
+    def _read(self, reading: Reading) -> Records:
+        reading.format = self._kind
+        return loaded.read(self._rows(), reading)
+
+    def digest(self) -> str:
+        rows = self._rows()
+        content = hashlib.sha256(json.dumps(loaded.class_names(rows)).encode())
+        try:
+            for row in loaded.plain_rows(rows):
+                content.update(json.dumps(row, default=_stable, skipkeys=True).encode())
+        except Exception as error:
+            raise loaded.failed(self.name, error) from error
+        return content.hexdigest()
+
+
+def _stable(value: Any) -> Any:
+    """A stand-in for what JSON cannot hold, free of the memory address that most objects print."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    text = str(value)
+    return text if isinstance(value, bytes) or " at 0x" not in text else type(value).__name__
