@@ -1,1 +1,56 @@
 """Fine-tune a model without letting it forget, and see what any fine-tune forgot."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from keeptune.errors import InputError, KeeptuneError, RunError
+
+if TYPE_CHECKING:
+    from keeptune.jobs.check import check
+    from keeptune.jobs.data import data
+    from keeptune.jobs.demo import demo
+    from keeptune.jobs.report import report
+    from keeptune.jobs.tune import tune
+    from keeptune.runs.preview import Preview
+    from keeptune.runs.records import Result
+    from keeptune.train.method import Method, MethodSettings
+
+__all__ = [
+    "InputError",
+    "KeeptuneError",
+    "Method",
+    "MethodSettings",
+    "Preview",
+    "Result",
+    "RunError",
+    "check",
+    "data",
+    "demo",
+    "report",
+    "tune",
+]
+
+# Importing torch takes seconds, so nothing is imported until it is used.
+_HOMES = {
+    "Method": "train.method",
+    "MethodSettings": "train.method",
+    "Preview": "runs.preview",
+    "Result": "runs.records",
+    "check": "jobs.check",
+    "data": "jobs.data",
+    "demo": "jobs.demo",
+    "report": "jobs.report",
+    "tune": "jobs.tune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

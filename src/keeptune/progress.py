@@ -27,6 +27,14 @@ def warn(message: str) -> None:
     _console.print(literal(f"Warning: {message}", "yellow"))
 
 
+class Warnings(list[str]):
+    """Printed as they arise, and kept for the result."""
+
+    def add(self, message: str) -> None:
+        warn(message)
+        self.append(message)
+
+
 def fail(message: str) -> None:
     _console.print(literal(f"Error: {message}", "red"))
 

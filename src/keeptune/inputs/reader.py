@@ -49,6 +49,7 @@ class Reader:
     def __init__(self, source: Source, options: ReadOptions = _NO_OPTIONS) -> None:
         if options.encoding:
             check_encoding(options.encoding)
+        self.options = options
         self._request = ColumnRequest(options.columns, options.group_by, options.strict)
         self._origin = sources.locate(source, options.encoding)
         self.name = self._origin.name

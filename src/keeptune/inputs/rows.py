@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from keeptune.errors import InputError
+
 
 @dataclass(frozen=True)
 class Text:
@@ -74,3 +76,8 @@ class Skipped:
     file: str
     line: int
     reason: str
+
+
+def nothing_to_learn(name: str, first: Skipped | None) -> InputError:
+    cause = f"{first.file}, line {first.line}: {first.reason}." if first else "It has no rows."
+    return InputError(f"Nothing is left to learn in {name}. {cause}")

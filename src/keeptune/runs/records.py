@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 FORMAT = 1
+BUILTIN_PREFIX = "builtin/"  # of the names of the probes that ship with keeptune
 
 Role = Literal["learn", "keep"]
 

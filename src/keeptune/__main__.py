@@ -1,0 +1,3 @@
+from keeptune.cli import main
+
+main()

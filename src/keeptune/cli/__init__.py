@@ -1,0 +1,52 @@
+"""The command line. A command parses, calls a job and prints; it imports the job only when it runs."""
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import keeptune
+from keeptune.cli import check, data, demo, report, tune
+from keeptune.errors import KeeptuneError, RunError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in tune.tune, check.check, data.data, report.report, demo.demo:
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"keeptune {keeptune.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _keeptune(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fine-tune a model without letting it forget, and see what any fine-tune forgot.
+
+    Exit codes: 0 done, 1 over budget, 2 bad input or usage, 3 the run failed.
+    """
+
+
+def main() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a user's text must not crash a narrow encoding
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="keeptune")
+    except KeeptuneError as error:
+        from keeptune.progress import fail
+
+        fail(str(error))
+        sys.exit(error.exit_code)
+    except Exception:
+        # A bug of ours. Python would exit with 1, which a CI job reads as "over budget".
+        sys.excepthook(*sys.exc_info())
+        sys.exit(RunError.exit_code)

@@ -1,0 +1,56 @@
+"""Printing results on standard output, and ending as they say."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from keeptune.errors import RunError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from keeptune.runs.records import Result
+
+OVER_BUDGET = 1
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Around a job: whatever a library prints must not mix with the result."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except KeyboardInterrupt:
+        raise RunError(
+            "Interrupted. The same command goes on from the last checkpoint, if there is one."
+        ) from None
+
+
+def show(body: "RenderableType", paths: dict[str, Path]) -> None:
+    from rich.console import Console
+
+    from keeptune.progress import literal
+
+    console = Console(highlight=False)
+    console.print()
+    console.print(body)
+    for label, path in paths.items():
+        console.print(literal(f"{label:<9}{path}"), soft_wrap=True)
+
+
+def show_result(result: "Result", as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.terminal import summary
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        show(summary(result), paths)
+
+
+def exit_if_over_budget(result: "Result") -> None:
+    if result.budget and not result.budget.passed:
+        raise typer.Exit(OVER_BUDGET)

@@ -1,0 +1,51 @@
+"""The one batch form: inputs, stable row ids, and a weight per target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from keeptune.inputs.encode import Tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Prompt masks, padding and token selection are all weights; the loss is their weighted mean.
+
+    For a language model `targets[b, t]` is the token that follows position t.
+    """
+
+    inputs: dict[str, Tensor]  # each [rows, ...]
+    targets: Tensor  # [rows, positions], or [rows] where a row has one target
+    weights: Tensor  # shaped like targets
+    row_ids: Tensor  # [rows]
+
+    def __len__(self) -> int:
+        return len(self.row_ids)
+
+    def with_weights(self, weights: Tensor) -> "Batch":
+        return replace(self, weights=weights)
+
+    def select(self, rows: list[int]) -> "Batch":
+        inputs = {name: tensor[rows] for name, tensor in self.inputs.items()}
+        return Batch(inputs, self.targets[rows], self.weights[rows], self.row_ids[rows])
+
+    def to(self, device: torch.device) -> "Batch":
+        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+        return Batch(inputs, self.targets.to(device), self.weights.to(device), self.row_ids.to(device))
+
+
+def collate(examples: Sequence[Tokens], row_ids: Sequence[int] | None = None) -> Batch:
+    """Pad on the right. Padding is known by position, never by id: the pad token may be the end token."""
+    shape = len(examples), max(map(len, examples))
+    ids, mask = torch.zeros(shape, dtype=torch.long), torch.zeros(shape, dtype=torch.long)
+    targets, weights = torch.zeros(shape, dtype=torch.long), torch.zeros(shape)
+    for row, example in enumerate(examples):
+        length = len(example)
+        ids[row, :length] = torch.tensor(example.ids)
+        mask[row, :length] = 1
+        targets[row, : length - 1] = ids[row, 1:length]
+        weights[row, : length - 1] = torch.tensor(example.trained[1:])
+    rows = torch.arange(len(examples)) if row_ids is None else torch.tensor(row_ids)
+    return Batch({"input_ids": ids, "attention_mask": mask}, targets, weights, rows)

@@ -1,0 +1,171 @@
+"""From a row's content to tokens, each marked as carrying loss or not."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from keeptune.errors import InputError
+from keeptune.inputs.chat import Rendered, Template, UnusableRow, control_tokens, render_plainly
+from keeptune.inputs.rows import Choice, Cloze, Content, Conversation, Labelled, Text
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`trained[i]` says that predicting `ids[i]` carries loss. Nothing predicts the first token."""
+
+    ids: list[int]
+    trained: list[bool]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def cut(self, start: int, end: int, prefix: list[int] | None = None) -> "Tokens":
+        """A part that stands alone: its first token is context, behind `prefix`."""
+        ids = [*(prefix or []), *self.ids[start:end]]
+        trained = self.trained[start + 1 : end]
+        return Tokens(ids, [False] * (len(ids) - len(trained)) + trained)
+
+
+class Encoder:
+    """The one place where text becomes tokens, for training, replay and probes alike."""
+
+    def __init__(self, tokenizer: Any, system: str | None = None, separator: str = "\n") -> None:
+        self.tokenizer = tokenizer
+        self.system = system
+        self.separator = separator
+        self.control = frozenset(control_tokens(tokenizer))
+        self.end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        # What the tokenizer itself puts before a text: a start token for some, nothing for others.
+        first = tokenizer("a")["input_ids"][:1]
+        self.prefix: list[int] = first if first != self.bare("a")[:1] else []
+        try:
+            self.template = Template(tokenizer) if tokenizer.chat_template else None
+            self.conversation(Conversation.of("?", "!"))
+        except UnusableRow as error:
+            with_system = " with --system" if system else ""
+            raise InputError(f"No conversation can be rendered{with_system}: {error}.") from error
+
+    def fingerprint(self) -> str:
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+        parts = [rules, tokenizer.chat_template, self.prefix, self.end, self.system, self.separator]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def texts(self, texts: list[str]) -> list[list[int]]:
+        """As the tokenizer encodes them, but with no second start token for a text that has its own."""
+        if not texts:
+            return []
+        encoded = self.tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        return [ids[1:] if self.prefix and ids[:2] == self.prefix * 2 else ids for ids in encoded]
+
+    def ended(self, ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == self.end else ids + self.end
+
+    def for_training(self, content: Content) -> Tokens:
+        match content:
+            case Text():
+                return document(self.ended(self.texts([content.text])[0]))
+            case Cloze():
+                return self.continuation(content.context, content.continuation)
+            case Choice():
+                return self.continuation(content.query, content.choices[content.gold])
+            case Labelled():
+                return self.conversation(_asked(content))
+            case Conversation():
+                return self.conversation(content)
+
+    def conversation(self, conversation: Conversation) -> Tokens:
+        conversation = with_system(conversation, self.system)
+        if self.template:
+            # A template writes its own start token, so the tokenizer must not add another.
+            return self._mark(self.template.render(conversation), prefix=[])
+        rendered = render_plainly(conversation, self.separator, self.tokenizer.eos_token or "")
+        # A user will encode the prompt alone, so no token may span it and the answer. Tokenizers
+        # that put a space before every text cannot encode the two apart.
+        apart = self._mark_apart(rendered, self.prefix)
+        together = self._mark(rendered, self.prefix)
+        return apart if self.decode(apart.ids) == self.decode(together.ids) else together
+
+    def continuation(self, context: str, continuation: str) -> Tokens:
+        """Running text. The space between the two belongs to the continuation's first token."""
+        text = _joined(context, continuation)
+        return self._mark(Rendered(text, [(len(context.rstrip(" ")), len(text))]), self.prefix)
+
+    def question(self, prompt: str) -> str:
+        """The text from which a chat model answers `prompt`."""
+        assert self.template
+        asked = with_system(Conversation([{"role": "user", "content": prompt}]), self.system)
+        return self.template.apply(asked.messages, ask=True)
+
+    def bare(self, text: str) -> list[int]:
+        """With nothing added by the tokenizer, as what a template wrote must be encoded."""
+        return self._call(text)["input_ids"]
+
+    def _call(self, text: str, **options: bool) -> Any:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
+
+    def _mark(self, rendered: Rendered, prefix: list[int]) -> Tokens:
+        if not self.tokenizer.is_fast:
+            return self._mark_apart(rendered, prefix)
+        encoded = self._call(rendered.text, return_offsets_mapping=True)
+        trained = [
+            any(left < end and right > start for start, end in rendered.answers)
+            for left, right in encoded["offset_mapping"]
+        ]
+        return _behind(prefix, encoded["input_ids"], trained)
+
+    def _mark_apart(self, rendered: Rendered, prefix: list[int]) -> Tokens:
+        edges = [0, *(edge for span in rendered.answers for edge in span), len(rendered.text)]
+        ids: list[int] = []
+        trained: list[bool] = []
+        for index in range(len(edges) - 1):
+            part = self.bare(rendered.text[edges[index] : edges[index + 1]])
+            ids += part
+            trained += [index % 2 == 1] * len(part)
+        return _behind(prefix, ids, trained)
+
+
+def with_system(conversation: Conversation, system: str | None) -> Conversation:
+    """A row's own system turn wins."""
+    if system is None or conversation.messages[0]["role"] == "system":
+        return conversation
+    return Conversation([{"role": "system", "content": system}, *conversation.messages], conversation.tools)
+
+
+def plain_text(content: Content, system: str | None, separator: str) -> str:
+    """What a model with no chat template would see, less its end tokens."""
+    match content:
+        case Text():
+            return content.text
+        case Cloze():
+            return _joined(content.context, content.continuation)
+        case Choice():
+            return _joined(content.query, content.choices[content.gold])
+        case _:
+            conversation = _asked(content) if isinstance(content, Labelled) else content
+            return render_plainly(with_system(conversation, system), separator, end_token="").text
+
+
+def _asked(row: Labelled) -> Conversation:
+    """A language model learns a label as the answer to its text."""
+    return Conversation.of("\n\n".join(filter(None, [row.text, row.pair])), row.label)
+
+
+def _joined(context: str, continuation: str) -> str:
+    return context + ("" if context[-1:].isspace() or continuation[:1].isspace() else " ") + continuation
+
+
+def document(ids: list[int]) -> Tokens:
+    return Tokens(ids, [index > 0 for index in range(len(ids))])
+
+
+def _behind(prefix: list[int], ids: list[int], trained: list[bool]) -> Tokens:
+    if ids[:1] == prefix:
+        prefix = []
+    marks = [False] * len(prefix) + trained
+    return Tokens(prefix + ids, [False, *marks[1:]] if marks else [])

@@ -1,0 +1,100 @@
+"""A corpus cut to a maximum length, and the order in which training sees it."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.corpus import Corpus, disk_array
+from keeptune.inputs.encode import Tokens
+from keeptune.inputs.rows import Skipped
+from keeptune.inputs.windows import window_bounds, window_stride
+from keeptune.seeds import keyed_seed
+
+
+class Examples:
+    """A document gives as many windows as it needs. Any other row gives one example, cut at the end.
+
+    Rows whose `column` holds one of the `excluded` digests give none.
+    """
+
+    def __init__(
+        self, corpus: Corpus, max_length: int, excluded: frozenset[int] = frozenset(), column: str = "group"
+    ) -> None:
+        self.corpus = corpus
+        self.max_length = max_length
+        self._prefix = corpus.encoder.prefix
+        self._ends = disk_array(len(corpus), np.int64)  # examples up to and including each row
+        self.rows = self.tokens = self.windowed = self._count = 0
+        unwanted = np.fromiter(excluded, np.uint64, len(excluded))
+        for first, rows in corpus.chunks():
+            counts = np.where(np.isin(rows[column], unwanted), 0, self._examples_per_row(rows))
+            self._ends[first : first + len(rows)] = self._count + np.cumsum(counts)
+            self._count += int(counts.sum())
+            self.rows += int((counts > 0).sum())
+            self.windowed += int((counts > 1).sum())
+            self.tokens += int(np.minimum(rows["length"], counts * max_length).sum())
+
+    def _examples_per_row(self, rows: NDArray[Any]) -> NDArray[Any]:
+        stride = window_stride(self.max_length, self._prefix)
+        window_counts = np.maximum(1, -((len(self._prefix) + 1 - rows["length"]) // stride))
+        return np.where(rows["document"], window_counts, rows["first_target"] < self.max_length)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> tuple[int, Tokens]:
+        """The example's row in the corpus, and its tokens."""
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        row = int(np.searchsorted(self._ends, index, side="right"))
+        window = index - (int(self._ends[row - 1]) if row else 0)
+        tokens = self.corpus.tokens(row, *window_bounds(window, self.max_length, self._prefix))
+        return row, tokens.cut(0, len(tokens), self._prefix if window else None)
+
+    def skipped(self) -> Iterator[Skipped]:
+        """Rows that could not be read, then those whose answer lies wholly beyond the maximum length."""
+        yield from self.corpus.skipped()
+        for row in self._cut_rows(nothing_left=True):
+            reason = f"its prompt takes {row['first_target']} tokens, leaving no room for the answer"
+            yield self._fault(row, reason)
+
+    def truncated(self) -> Iterator[Skipped]:
+        for row in self._cut_rows(nothing_left=False):
+            yield self._fault(row, f"its answer is cut short at {self.max_length} tokens")
+
+    def _cut_rows(self, nothing_left: bool) -> Iterator[Any]:
+        for _, rows in self.corpus.chunks():
+            cut = ~rows["document"] & (rows["last_target"] >= self.max_length)
+            yield from rows[cut & ((rows["first_target"] >= self.max_length) == nothing_left)]
+
+    def _fault(self, row: Any, reason: str) -> Skipped:
+        cure = f"the whole row needs --max-length {row['last_target'] + 1}"
+        return Skipped(self.corpus.files[row["file"]], int(row["line"]), f"{reason}; {cure}")
+
+
+class Batches:
+    """The batch of any step, without having seen the steps before it. Each epoch is shuffled anew."""
+
+    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
+        self._examples = examples
+        self._batch_size = batch_size
+        self._seed = seed
+        self.steps_per_epoch = -(-len(examples) // batch_size)
+        self._order = lru_cache(maxsize=1)(self._shuffle)
+
+    def _shuffle(self, epoch: int) -> NDArray[Any]:
+        order = disk_array(len(self._examples), np.int64)
+        order[1:] = 1
+        np.cumsum(order, out=order)
+        np.random.default_rng(keyed_seed(self._seed, "order", epoch)).shuffle(order)
+        return order
+
+    def __call__(self, step: int) -> Batch:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        indices = self._order(epoch)[position * self._batch_size : (position + 1) * self._batch_size]
+        rows, tokens = zip(*(self._examples[int(index)] for index in indices), strict=True)
+        return collate(tokens, rows)

@@ -1,0 +1,123 @@
+"""`keeptune check`: what a fine-tune forgot, whatever tool made it."""
+
+import gc
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.encode import Encoder
+from keeptune.jobs import defaults
+from keeptune.jobs.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
+from keeptune.jobs.guard import guarded, versions
+from keeptune.jobs.measurement import Measurement
+from keeptune.jobs.settings import CheckSettings, Config, build
+from keeptune.jobs.sources import ProbeSources, open_probe_files
+from keeptune.jobs.vetting import read_probes, require_known_tokens
+from keeptune.measure.probes import builtin_probes, tokens_of
+from keeptune.models.objectives import CausalLM
+from keeptune.models.placement import choose_placement
+from keeptune.models.source import ModelLike, ModelSource
+from keeptune.reporting.page import render_page
+from keeptune.runs.folder import RunFolder
+from keeptune.runs.records import Evidence, Fault, Manifest, Result
+
+_PROBE_TOKENS_ON_CPU, _PROBE_TOKENS_ON_GPU = 8192, 65536
+
+
+def check(
+    base: ModelLike,
+    tuned: ModelLike,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    eval_learn: ProbeSources = None,
+    eval_keep: ProbeSources = None,
+    probe_tokens: int | None = None,
+    max_length: int | None = None,
+    budget: str | float | None = None,
+    strict: bool | None = None,
+    text: bool | None = None,
+    system: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    trust_remote_code: bool | None = None,
+    tokenizer: Any = None,
+    config: Config = None,
+) -> Result:
+    """Compare `tuned` with `base`. With `out`, also write the scores and a report to that folder.
+
+    The arguments are the command's flags. Going over a budget is no error: see `result.budget.passed`.
+    """
+    arguments = {key: value for key, value in locals().items() if key in CheckSettings.model_fields}
+    with guarded():
+        settings = build(CheckSettings, config, arguments)
+        if settings.probe_tokens == 0:
+            raise InputError("--probe-tokens 0 turns measuring off, and leaves nothing to check.")
+        folder = None if out is None else RunFolder(out)
+        if folder:
+            folder.require_ours_or_empty()
+        files = open_probe_files(eval_learn, eval_keep, settings)
+        old = ModelSource(base, settings.trust_remote_code, tokenizer)
+        new = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
+        shared, faults = shared_tokenizer(old, new)
+        encoder = Encoder(shared, settings.system, settings.prompt_separator)
+
+        placement = choose_placement(settings.device, settings.precision)
+        shorter = min(old, new, key=lambda source: source.context_length)
+        length = defaults.max_length(settings.max_length, shorter, placement)
+        tokens = settings.probe_tokens
+        tokens = tokens or (_PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU)
+        warnings = progress.Warnings()
+        probes = read_probes(files, encoder, length, tokens, warnings)
+        probes += builtin_probes(encoder, shorter.context_length, tokens)
+        for source in old, new:
+            require_known_tokens(tokens_of(probes), encoder, source)
+        measurement = Measurement(probes, encoder, settings, shorter.context_length, generations=bool(folder))
+        objective = CausalLM(placement, settings.micro_batch_tokens or defaults.micro_batch_tokens(placement))
+        if folder is None:
+            return _compare(old, new, measurement, objective, faults, warnings).result
+
+        digests = {f"{file.role} probe {file.name}": file.reader.digest() for file in files}
+        chosen = {"max_length": length, "probe_tokens": tokens, "precision": placement.precision}
+        manifest = Manifest(
+            command="check",
+            requested=settings.identity(),
+            settings=settings.model_dump(mode="json") | chosen | {"device": placement.device.type},
+            inputs=digests
+            | {"base model": old.digest, "tuned model": new.digest}
+            | {"tokenizer": Encoder(old.tokenizer).fingerprint() + Encoder(new.tokenizer).fingerprint()},
+            versions=versions(),
+        )
+        with folder.claimed(manifest):
+            if not folder.finished:
+                evidence = _compare(old, new, measurement, objective, faults, warnings)
+                folder.finish(evidence, render_page(evidence, text=settings.text))
+            return folder.result()
+
+
+def _compare(
+    base: ModelSource,
+    tuned: ModelSource,
+    measurement: Measurement,
+    objective: CausalLM,
+    faults: list[Fault],
+    warnings: list[str],
+) -> Evidence:
+    """One model in memory at a time; the tuned one first, since that is the one that may not load."""
+    model = tuned.load(objective.placement)
+    after = measurement.read(model, objective.fitted(model), "the tuned model")
+    del model
+    gc.collect()
+    model = base.load(objective.placement)
+    objective = objective.fitted(model)
+    before = measurement.read_base(base, model, objective)
+    faults = [
+        *faults,
+        *adapter_faults(base, tuned),
+        *precision_faults(base, tuned, model, objective, measurement.probes, before.scores),
+        *unchanged_faults(tuned, before.scores, after.scores),
+    ]
+    return measurement.evidence(
+        before, after, faults, command="check", base=base.address, tuned=tuned.address, warnings=warnings
+    )

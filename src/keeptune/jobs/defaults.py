@@ -1,0 +1,102 @@
+"""Every automatic choice of `tune`. Apart from LoRA, none depends on the moment: only on the inputs."""
+
+import math
+
+import numpy as np
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.examples import Examples
+from keeptune.jobs.settings import TuneSettings
+from keeptune.models.placement import Placement
+from keeptune.models.source import ModelSource
+
+FEWEST_PROBE_TOKENS = 4096
+_MOST_PROBE_TOKENS = 65536
+_LORA_RANK = 16
+# Parameters times tokens that a processor trains on by default: about half an hour on two cores.
+_CPU_WORK = 1.5e13
+_GIB = 1 << 30
+
+
+def max_length(
+    given: int | None, source: ModelSource, placement: Placement, corpus: Corpus | None = None
+) -> int:
+    """Documents lose nothing by being cut into windows. Other rows do, so they get room for 99% of them."""
+    if given:
+        if given > source.context_length:
+            raise InputError(
+                f"{source.name} reads at most {source.context_length} tokens. Lower --max-length."
+            )
+        return given
+    on_cpu = placement.device.type == "cpu"
+    length = 256 if on_cpu else 1024
+    if corpus is None:
+        length *= 2
+    elif len(corpus):
+        rows = corpus.rows[:: max(1, len(corpus) // 10_000)]
+        needed = rows["last_target"][~rows["document"]] + 1
+        if len(needed):
+            length = max(length, 2 ** math.ceil(math.log2(np.quantile(needed, 0.99, method="higher"))))
+    return min(length, 2048 if on_cpu else 8192, source.context_length)
+
+
+def micro_batch_tokens(placement: Placement) -> int:
+    return 384 if placement.device.type == "cpu" else 2048
+
+
+def batch_size(examples: Examples, placement: Placement) -> int:
+    """About a fixed number of tokens a step, but small data must still give enough steps."""
+    wanted = (768 if placement.device.type == "cpu" else 8192) * len(examples) / examples.tokens
+    return int(max(min(4, len(examples)), min(wanted, len(examples) // 32, 64)))
+
+
+def steps(
+    settings: TuneSettings, examples: Examples, size: int, source: ModelSource, placement: Placement
+) -> int:
+    per_epoch = math.ceil(len(examples) / size)
+    if settings.steps or settings.epochs:
+        return settings.steps or math.ceil(round((settings.epochs or 0) * per_epoch, 6))
+    # One epoch; up to three where that is few steps.
+    wanted = per_epoch * min(3, math.ceil(100 / per_epoch))
+    if placement.device.type != "cpu":
+        return wanted
+    return min(wanted, max(40, int(_CPU_WORK / source.parameters / (examples.tokens / per_epoch))))
+
+
+def probe_tokens(training_tokens: float) -> int:
+    """A scored token costs a quarter of a trained one, and about four probes are scored twice."""
+    return int(min(_MOST_PROBE_TOKENS, max(FEWEST_PROBE_TOKENS, training_tokens / 20)))
+
+
+def learning_rate(source: ModelSource, lora: int) -> float:
+    """Adam's best rate falls in step with the width, and LoRA's is about ten times that of full tuning."""
+    full = min(1e-3, 0.08 / getattr(source.config.get_text_config(), "hidden_size", 1024))
+    return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
+
+
+def lora(
+    settings: TuneSettings, source: ModelSource, placement: Placement, tokens: int, reference: bool
+) -> int:
+    """Full fine-tuning if it fits in the memory that is free now, with a fifth to spare."""
+    if settings.lora is not None:
+        return settings.lora
+    if settings.adapter or settings.trainable_tokens:
+        return _LORA_RANK
+    config = source.config.get_text_config()
+    layers = 1 if settings.gradient_checkpointing else getattr(config, "num_hidden_layers", 32)
+    # Weights, gradients and Adam's two moments in fp32, and the frozen starting model.
+    weights = source.parameters * (16 + reference * placement.frozen_dtype.itemsize)
+    activations = tokens * (120 * layers * getattr(config, "hidden_size", 4096) + 24 * config.vocab_size)
+    needed, free = weights + activations, placement.free_bytes()
+    fits = 1.2 * needed <= free
+    progress.note(
+        f"Full fine-tuning needs about {needed / _GIB:.1f} GiB and {free / _GIB:.1f} GiB is free, so "
+        + (
+            "all weights are trained (--lora 16 for LoRA)."
+            if fits
+            else "LoRA is used (--lora 0 for all weights)."
+        )
+    )
+    return 0 if fits else _LORA_RANK

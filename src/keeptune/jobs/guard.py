@@ -1,0 +1,55 @@
+"""What every job does around its work: quiet libraries, and plain messages when the machine gives out."""
+
+import errno
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+from safetensors import SafetensorError
+from transformers.utils import logging
+
+from keeptune.errors import KeeptuneError, RunError, first_line
+
+_OUT_OF_MEMORY = "out of memory", "allocate memory", "bad_alloc"
+_DISK_FULL = "no space left", "file too large", "quota exceeded"
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    # Its bars for loading and saving would flash by between ours. Those of downloads stay.
+    hook = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    try:
+        yield
+    except KeeptuneError:
+        raise
+    except Exception as error:
+        text = str(error).lower()
+        if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
+            raise RunError(
+                "Out of memory. Lower --max-length, or train an adapter with --lora 16. Or lower "
+                "micro_batch_tokens or set gradient_checkpointing = true in --config: these two leave the "
+                "result as it is, so the run goes on from its last checkpoint."
+            ) from error
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG) or any(
+            sign in text for sign in _DISK_FULL
+        ):
+            raise RunError(
+                f"The disk is full ({first_line(error)}). Free some space; the same command then goes on "
+                "from the last checkpoint."
+            ) from error
+        if isinstance(error, OSError | SafetensorError):
+            raise RunError(
+                f"A file cannot be read or written: {first_line(error)}. Fix that and run again."
+            ) from error
+        raise
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+def versions() -> dict[str, str]:
+    packages = "keeptune", "torch", "transformers", "tokenizers", "peft", "accelerate"
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}

@@ -1,0 +1,182 @@
+"""Measuring a model before and after, as `tune` and `check` both do."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor, nn
+
+from keeptune import progress
+from keeptune.errors import RunError
+from keeptune.inputs.encode import Encoder
+from keeptune.jobs.guard import versions
+from keeptune.jobs.settings import CheckSettings
+from keeptune.measure.generations import choose_prompts, continue_prompts, pair_generations
+from keeptune.measure.probes import Probe
+from keeptune.measure.scoring import Score, Scores, pair, score
+from keeptune.measure.statistics import summarise
+from keeptune.measure.verdict import judge, judge_budget
+from keeptune.models.objectives import CausalLM
+from keeptune.models.source import ModelSource
+from keeptune.runs.cache import cached
+from keeptune.runs.records import CurvePoint, Evidence, Fault, Result, StepLog, Training
+from keeptune.train.method import Method
+
+_CURVE_POINTS = 5
+_CURVE_SHARE = 8  # the curve's samples are this many times smaller than the probes
+
+
+class Reading(BaseModel):
+    """One model's scores and continuations."""
+
+    scores: Scores
+    continuations: list[str]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    probes: list[Probe]
+    encoder: Encoder
+    settings: CheckSettings
+    context_length: int
+    generations: bool = True
+
+    @property
+    def cost(self) -> int:
+        return sum(probe.cost for probe in self.probes)
+
+    def read(self, model: Any, objective: CausalLM, label: str) -> Reading:
+        with progress.bar(f"Measuring {label}", self.cost) as advance:
+            scores = score(model, objective, self.probes, advance)
+        for name, items in scores.items():
+            if not all(math.isfinite(sum(item.losses)) for item in items):
+                raise RunError(
+                    f"The loss of {label} on {name} is not finite: its weights are broken. "
+                    "If training broke them, lower --lr."
+                )
+        return Reading(
+            scores=scores,
+            continuations=continue_prompts(model, objective.placement, self.encoder, self._prompts()),
+        )
+
+    def read_base(self, source: ModelSource, model: Any, objective: CausalLM) -> Reading:
+        """Runs that start from one model and use the same probes share its scores through the cache."""
+        rows = hashlib.sha256(repr([(probe.name, probe.items) for probe in self.probes]).encode()).hexdigest()
+        key = [
+            source.digest,
+            rows,
+            self._prompts(),
+            self.encoder.fingerprint(),
+            objective,
+            model.dtype,
+            versions(),
+        ]
+
+        def write(path: Path) -> None:
+            path.write_text(self.read(model, objective, "the base model").model_dump_json(), encoding="utf-8")
+
+        try:
+            return Reading.model_validate_json(cached("scores", key, write).read_bytes())
+        except ValidationError:
+            return Reading.model_validate_json(cached("scores", key, write, fresh=True).read_bytes())
+
+    def evidence(
+        self,
+        before: Reading,
+        after: Reading,
+        faults: list[Fault],
+        training: Training | None = None,
+        **about: Any,
+    ) -> Evidence:
+        """`about` holds the fields of the result that measuring knows nothing of."""
+        settings = self.settings
+        items = pair(self.probes, before.scores, after.scores, self.encoder, settings.text)
+        probes = {
+            probe.name: summarise(
+                [item for item in items if item.probe == probe.name], probe.role, probe.builtin
+            )
+            for probe in self.probes
+        }
+        pooled = [item for item in items if probes[item.probe].builtin]
+        builtin = summarise(pooled, "keep", builtin=True) if pooled else None
+        limit = settings.budget
+        result = Result(
+            verdict=judge(probes, builtin, faults, limit, training),
+            probes=probes,
+            builtin=builtin,
+            budget=None if limit is None else judge_budget(probes, builtin, faults, limit, settings.strict),
+            faults=faults,
+            training=training,
+            **about,
+        )
+        generations = pair_generations(
+            self._prompts(), before.continuations, after.continuations, self.encoder
+        )
+        return Evidence(result=result, items=items, generations=generations)
+
+    def _prompts(self) -> list[Any]:
+        # A tuned model can recite its data from any prompt.
+        return (
+            choose_prompts(self.probes, self.context_length)
+            if self.settings.text and self.generations
+            else []
+        )
+
+
+class Curve(Method):
+    """Watches learning and forgetting during training, on small samples. It changes nothing."""
+
+    name = "curve"
+
+    def __init__(self, probes: Sequence[Probe], objective: CausalLM, steps: int, probe_tokens: int) -> None:
+        super().__init__()
+        firsts = (next((probe for probe in probes if probe.role == role), None) for role in ("learn", "keep"))
+        self._probes = [probe.head(max(1, probe_tokens // _CURVE_SHARE)) for probe in firsts if probe]
+        self._objective = objective
+        # Denser early on, where most happens.
+        self._due = {
+            math.ceil(steps * (point / _CURVE_POINTS) ** 1.5) for point in range(1, _CURVE_POINTS)
+        } - {steps}
+        self._losses: dict[int, list[float]] = {}  # by step, a loss for each probe
+
+    @property
+    def cost(self) -> int:
+        return len(self._due) * sum(probe.cost for probe in self._probes)
+
+    def observe(self, model: nn.Module, log: StepLog) -> bool:
+        if log.step in self._due:
+            self._losses[log.step] = self._means(score(model, self._objective, self._probes))
+        return False
+
+    def points(self, before: Reading, after: Reading, last_step: int) -> list[CurvePoint]:
+        start = self._means(before.scores)
+        losses = {0: start} | self._losses | {last_step: self._means(after.scores)}
+        return [
+            CurvePoint(
+                step=step, probe=probe.name, role=probe.role, change=losses[step][index] - start[index]
+            )
+            for index, probe in enumerate(self._probes)
+            for step in sorted(losses)
+        ]
+
+    def _means(self, scores: Scores) -> list[float]:
+        return [_mean_loss(scores[probe.name][: len(probe.items)]) for probe in self._probes]
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            str(step): torch.tensor(losses, dtype=torch.float64)
+            for step, losses in self._losses.items()
+            if losses
+        }
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self._losses = {int(step): losses.tolist() for step, losses in state.items()}
+
+
+def _mean_loss(scores: Sequence[Score]) -> float:
+    return sum(sum(item.losses) for item in scores) / sum(len(item.losses) for item in scores)

@@ -1,0 +1,161 @@
+"""The settings of each job, from arguments and a config file. An unknown key is an error."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from keeptune.errors import InputError, first_line
+
+Config = str | os.PathLike[str] | Mapping[str, Any] | None
+S = TypeVar("S", bound=BaseModel)
+
+# These change how a run is carried out and not what it computes, so a run may go on with new values.
+_FREE_TO_CHANGE = {
+    "checkpoint_every",
+    "micro_batch_tokens",
+    "gradient_checkpointing",
+    "trust_remote_code",
+    "device",
+}
+
+
+class DataSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_length: int | None = Field(None, ge=8)
+    system: str | None = None
+    columns: dict[str, str] = {}
+    encoding: str | None = None
+    prompt_separator: str = "\n"
+    trust_remote_code: bool = False
+
+
+class CheckSettings(DataSettings):
+    probe_tokens: int | None = Field(None, ge=0)
+    budget: float | None = None
+    strict: bool = False
+    text: bool = True
+    device: Literal["cpu", "cuda", "mps"] | None = None
+    precision: Literal["fp32", "bf16"] | None = None
+    micro_batch_tokens: int | None = Field(None, ge=1)
+
+    @field_validator("budget", mode="before")
+    @classmethod
+    def _share(cls, value: Any) -> float | None:
+        if value is None:
+            return None
+        text = str(value).strip()
+        try:
+            number = float(text.removesuffix("%"))
+        except ValueError:
+            raise ValueError("write it like 2%") from None
+        if not number >= 0:
+            raise ValueError("it cannot be negative; write it like 2%")
+        if text.endswith("%"):
+            return number / 100
+        if number >= 1:
+            raise ValueError(f"it could mean {number:g}% or {number:.0%}; write the % sign")
+        return number
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        if self.strict and self.budget is None:
+            raise ValueError("--strict needs a --budget to be strict about")
+        if self.budget is not None and self.probe_tokens == 0:
+            raise ValueError("--budget needs measuring, which --probe-tokens 0 turns off")
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """What tells this run from another. Defaults are left out, so that new settings can be added."""
+        return self.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True)
+
+
+class TuneSettings(CheckSettings):
+    method: list[str] = Field(["anchor"], min_length=1)
+    methods: dict[str, dict[str, Any]] = {}  # each method's own settings, by its name
+    lora: int | None = Field(None, ge=0)
+    adapter: bool = False
+    steps: int | None = Field(None, ge=1)
+    epochs: float | None = Field(None, gt=0)
+    batch_size: int | None = Field(None, ge=1)
+    lr: float | None = Field(None, gt=0)
+    seed: int = 0
+    group_by: str | None = None
+    checkpoint_every: int | None = Field(None, ge=1)
+    warmup: float = Field(0.05, ge=0, le=1)
+    weight_decay: float = Field(0.0, ge=0)
+    max_grad_norm: float = Field(1.0, ge=0)
+    gradient_checkpointing: bool = False
+    trainable_tokens: list[str] = []
+    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give --steps or --epochs, not both")
+        if self.lora == 0 and (self.adapter or self.trainable_tokens):
+            raise ValueError("--adapter and trainable_tokens need LoRA, which --lora 0 turns off")
+        if self.adapter and self.export_dtype:
+            raise ValueError("export_dtype is for a merged model; remove it, or --adapter")
+        for name in self.methods.keys() - set(self.method):
+            given = "--anchor-data or [methods.anchor]" if name == "anchor" else f"[methods.{name}]"
+            raise ValueError(f"{given} is given, but this run does not use {name}; add --method {name}")
+        return self
+
+
+def read_config(config: Config) -> dict[str, Any]:
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    try:
+        return tomllib.loads(Path(config).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the config {config}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{config} is not valid TOML in UTF-8: {first_line(error)}.") from error
+
+
+def build(kind: type[S], config: Config, arguments: Mapping[str, Any]) -> S:
+    """Arguments that were given win over the config."""
+    given = {key: value for key, value in arguments.items() if value is not None}
+    values = read_config(config)
+    if given.keys() & {"steps", "epochs"}:
+        values = {key: value for key, value in values.items() if key not in ("steps", "epochs")}
+    values |= given
+    if isinstance(values.get("method"), str):
+        values["method"] = [values["method"]]
+    return validate(kind, values, config, flags=frozenset(given))
+
+
+def validate(
+    kind: type[S],
+    values: Mapping[str, Any],
+    config: Config,
+    table: str = "",
+    flags: frozenset[str] = frozenset(),
+) -> S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise InputError(f"{message[0].upper()}{message[1:]}.") from None
+        key = ".".join(map(str, problem["loc"]))
+        origin = "the config" if config is None or isinstance(config, Mapping) else os.fspath(config)
+        if problem["type"] == "extra_forbidden":
+            close = get_close_matches(key, kind.model_fields, 1)
+            cure = (
+                f"Did you mean {close[0]}?"
+                if close
+                else f"Known keys: {', '.join(kind.model_fields) or 'none'}."
+            )
+            raise InputError(f"Unknown key {table}{key} in {origin}. {cure}") from None
+        name = f"--{key.replace('_', '-')}" if key in flags else f"{table}{key} in {origin}"
+        raise InputError(
+            f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."
+        ) from None

@@ -1,0 +1,68 @@
+"""Opening the user's files as every command does. It imports nothing slow."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from keeptune.errors import InputError
+from keeptune.inputs.reader import Reader, ReadOptions, Source
+from keeptune.jobs.settings import DataSettings
+from keeptune.runs.records import BUILTIN_PREFIX, Role
+
+# A file, "NAME=FILE", loaded rows, a list of those, or a mapping from names to them.
+ProbeSources = Source | Sequence[Source] | Mapping[str, Source] | None
+
+HELD_OUT = "held-out"
+
+
+@dataclass(frozen=True)
+class ProbeFile:
+    name: str
+    role: Role
+    reader: Reader
+
+
+def open_data(source: Source, settings: DataSettings, group_by: str | None = None) -> Reader:
+    return Reader(source, ReadOptions(settings.columns, group_by, settings.encoding))
+
+
+def open_other(source: Source, settings: DataSettings) -> Reader:
+    """Any file but the training data: --column applies only if it has those columns."""
+    return Reader(source, ReadOptions(settings.columns, None, settings.encoding, strict=False))
+
+
+def open_probe_files(learn: ProbeSources, keep: ProbeSources, settings: DataSettings) -> list[ProbeFile]:
+    roles: tuple[tuple[Role, ProbeSources], ...] = ("learn", learn), ("keep", keep)
+    entries = [(role, name, source) for role, given in roles for name, source in _entries(given)]
+    stems = [name or _stem(source, role) for role, name, source in entries]
+    taken = Counter([*stems, HELD_OUT] if learn is None else stems)
+    probes: dict[str, ProbeFile] = {}
+    for (role, name, source), stem in zip(entries, stems, strict=True):
+        if not name and taken[stem] > 1 and isinstance(source, str | os.PathLike):
+            stem = f"{Path(source).absolute().parent.name}/{stem}"
+        if stem in probes or stem.startswith(BUILTIN_PREFIX) or (stem == HELD_OUT and learn is None):
+            raise InputError(f"The probe name {stem} is taken. Name each file, as in --eval-keep NAME=FILE.")
+        probes[stem] = ProbeFile(stem, role, open_other(source, settings))
+    return list(probes.values())
+
+
+def _entries(given: Any) -> list[tuple[str | None, Source]]:
+    if given is None:
+        return []
+    if isinstance(given, Mapping):
+        return list(given.items())
+    if isinstance(given, list | tuple) and not any(isinstance(entry, Mapping) for entry in given[:1]):
+        return [pair for entry in given for pair in _entries(entry)]
+    if isinstance(given, str) and "=" in given and not Path(given).exists():
+        name, _, path = given.partition("=")
+        return [(name or None, path)]
+    return [(None, given)]
+
+
+def _stem(source: Source, role: Role) -> str:
+    if not isinstance(source, str | os.PathLike):
+        return role
+    return Path(source).absolute().name.lstrip(".").partition(".")[0] or role

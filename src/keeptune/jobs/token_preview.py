@@ -1,0 +1,66 @@
+"""The preview of a file for a given model, made from the very examples that training would get."""
+
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.encode import Encoder
+from keeptune.inputs.examples import Examples
+from keeptune.inputs.reader import Reader
+from keeptune.jobs import defaults
+from keeptune.jobs.guard import guarded
+from keeptune.jobs.settings import TuneSettings
+from keeptune.jobs.vetting import require_known_tokens, require_something_to_learn
+from keeptune.measure.scoring import pieces
+from keeptune.models.placement import choose_placement
+from keeptune.models.source import ModelLike, ModelSource
+from keeptune.runs.preview import Example, Lengths, Preview, RowFault
+
+
+def preview_tokens(
+    reader: Reader,
+    probes: dict[str, frozenset[int]],
+    settings: TuneSettings,
+    model: ModelLike,
+    tokenizer: Any,
+    count: int,
+) -> Preview:
+    with guarded():
+        source = ModelSource(model, settings.trust_remote_code, tokenizer)
+        corpus = Corpus(reader, Encoder(source.tokenizer, settings.system, settings.prompt_separator))
+        placement = choose_placement(settings.device, settings.precision)
+        examples = Examples(corpus, defaults.max_length(settings.max_length, source, placement, corpus))
+        require_something_to_learn(examples)
+        require_known_tokens(corpus.vocabulary, corpus.encoder, source)
+        return Preview(
+            file=reader.name,
+            detected=corpus.detected,
+            rows=examples.rows,
+            skipped=sorted(
+                (RowFault(**asdict(row)) for row in examples.skipped()), key=lambda row: (row.file, row.line)
+            ),
+            truncated=[RowFault(**asdict(row)) for row in examples.truncated()],
+            duplicates=corpus.duplicates(),
+            overlap={name: corpus.count_among(digests) for name, digests in probes.items()},
+            lengths=Lengths.of(corpus.sorted_column("length"), "tokens"),
+            max_length=examples.max_length,
+            windows=len(examples),
+            notes=corpus.notes,
+            examples=[_example(examples, index) for index in range(min(count, len(examples)))],
+        )
+
+
+def _example(examples: Examples, index: int) -> Example:
+    row, tokens = examples[index]
+    marked = zip(pieces(tokens.ids, examples.corpus.encoder), tokens.trained, strict=True)
+    text, spans = "", []
+    for trained, run in groupby(marked, key=lambda pair: pair[1]):
+        start = len(text)
+        text += "".join(piece for piece, _ in run)
+        if trained:
+            spans.append((start, len(text)))
+    trained_text = "".join(text[start:end] for start, end in spans)
+    return Example(
+        line=examples.corpus.rows[row]["line"], text=text, trained=trained_text, trained_spans=spans
+    )

@@ -1,0 +1,183 @@
+"""Probes: fixed samples of rows, tokenised once and scored before and after."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.resources import as_file, files
+
+from keeptune.errors import InputError
+from keeptune.inputs.chat import UnusableRow
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.digests import content_digest
+from keeptune.inputs.encode import Encoder, Tokens, document
+from keeptune.inputs.reader import Reader
+from keeptune.inputs.rows import Choice, Cloze, Content, Row, Skipped, Text
+from keeptune.inputs.windows import windows
+from keeptune.runs.records import BUILTIN_PREFIX, Role
+from keeptune.seeds import keyed_seed
+
+FEWEST_ITEMS = 10
+# Built-in rows are short, and are read whole whatever --max-length is, so that runs compare.
+BUILTIN_LENGTH = 512
+_BUILTIN = "prose", "facts", "code", "arithmetic", "languages"
+
+
+@dataclass(frozen=True)
+class Item:
+    line: int
+    parts: list[Tokens]  # a document's windows, or else one sequence
+    has_answer: bool = False
+    choices: list[Tokens] = field(default_factory=list)  # all of them, the right one included
+    gold: int = 0
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        return self.choices or self.parts
+
+    @property
+    def cost(self) -> int:
+        return sum(map(len, self.sequences))
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    role: Role
+    items: list[Item]
+    builtin: bool = False
+    digests: frozenset[int] = frozenset()  # of every row of its file, sampled or not
+    skipped: list[Skipped] = field(default_factory=list)
+
+    @property
+    def cost(self) -> int:
+        return sum(item.cost for item in self.items)
+
+    def head(self, tokens: int) -> "Probe":
+        """Its first items, which are as random a sample as the whole."""
+        count = spent = 0
+        while count < len(self.items) and spent < tokens:
+            spent += self.items[count].cost
+            count += 1
+        return replace(self, items=self.items[:count])
+
+
+def tokens_of(probes: Iterable[Probe]) -> list[int]:
+    sequences = (sequence for probe in probes for item in probe.items for sequence in item.sequences)
+    return sorted({token for sequence in sequences for token in sequence.ids})
+
+
+def file_probe(
+    name: str, role: Role, reader: Reader, encoder: Encoder, max_length: int, tokens: int
+) -> Probe:
+    digests: set[int] = set()
+    skipped: list[Skipped] = []
+
+    def keyed_rows() -> Iterator[tuple[int, Row]]:
+        for row in reader:
+            if isinstance(row, Skipped):
+                skipped.append(row)
+                continue
+            digest = content_digest(row.content)
+            # Copies of one row must not come together, or they could fill the sample.
+            yield keyed_seed(digest, row.line if digest in digests else 0), row
+            digests.add(digest)
+
+    def items(rows: list[tuple[int, Row]]) -> Iterator[Item]:
+        for _, row in rows:
+            try:
+                yield _item(row.content, row.line, encoder, max_length)
+            except UnusableRow as error:
+                skipped.append(Skipped(row.file, row.line, str(error)))
+
+    # Every item takes at least two tokens, which bounds the rows worth holding.
+    candidates = heapq.nsmallest(tokens // 2 + FEWEST_ITEMS, keyed_rows(), key=lambda keyed: keyed[0])
+    sample = _sample(items(candidates), tokens)
+    if not sample:
+        first = skipped[0] if skipped else None
+        cause = f"Line {first.line}: {first.reason}." if first else "Give a file that has rows."
+        raise InputError(f"{reader.name} has nothing to measure. {cause}")
+    return Probe(name, role, sample, digests=frozenset(digests), skipped=skipped)
+
+
+def held_out_probe(name: str, corpus: Corpus, rows: Iterable[int], max_length: int, tokens: int) -> Probe:
+    encoder = corpus.encoder
+
+    def item(row: int) -> Item:
+        line, encoded = int(corpus.rows[row]["line"]), corpus.tokens(row)
+        if not corpus.rows[row]["document"]:
+            return Item(line, [encoded.cut(0, max_length)], has_answer=True)
+        # Scored like any text: without the end token that training adds.
+        added = encoded.ids[-1:] == encoder.end and len(encoded) > 2
+        return Item(line, windows(encoded.cut(0, len(encoded) - added), max_length, encoder.prefix))
+
+    return Probe(name, "learn", _sample(map(item, rows), tokens))
+
+
+def builtin_probes(encoder: Encoder, context_length: int, tokens: int) -> list[Probe]:
+    """Model-written texts that ship with the package. No protection ever sees them."""
+    length = min(BUILTIN_LENGTH, context_length)
+    probes = []
+    for name in (*_BUILTIN, "instructions") if encoder.template else _BUILTIN:
+        with as_file(files(__package__) / "builtin" / f"{name}.jsonl") as path:
+            try:
+                probe = file_probe(BUILTIN_PREFIX + name, "keep", Reader(path), encoder, length, tokens)
+            except InputError:
+                if length == BUILTIN_LENGTH and name != "instructions":
+                    raise
+                continue  # the context, or what a long system prompt leaves of it, is too short
+        probes.append(replace(probe, builtin=True, skipped=[]))
+    return probes
+
+
+def _item(content: Content, line: int, encoder: Encoder, max_length: int) -> Item:
+    fitted = partial(_last, max_length=max_length, prefix=encoder.prefix)
+    match content:
+        case Text():
+            item = Item(line, windows(document(encoder.texts([content.text])[0]), max_length, encoder.prefix))
+        case Cloze():
+            item = Item(line, [fitted(encoder.for_training(content))], has_answer=True)
+        case Choice():
+            choices = [fitted(encoder.continuation(content.query, choice)) for choice in content.choices]
+            item = Item(line, [choices[content.gold]], True, choices, content.gold)
+        case _:
+            whole = encoder.for_training(content)
+            item = Item(line, [whole.cut(0, max_length)], has_answer=True)
+            if any(whole.trained) and not any(item.parts[0].trained):
+                raise UnusableRow(
+                    f"its prompt leaves no room for the answer; it needs --max-length {len(whole)}"
+                )
+    if not all(any(sequence.trained) for sequence in item.sequences):
+        raise UnusableRow("no token of it can be scored; give it more text")
+    return item
+
+
+def _last(tokens: Tokens, max_length: int, prefix: list[int]) -> Tokens:
+    """Where the answer is at the end, it is the start that gives way."""
+    if len(tokens) <= max_length:
+        return tokens
+    return tokens.cut(len(tokens) - max_length + len(prefix), len(tokens), prefix)
+
+
+def _sample(candidates: Iterable[Item], tokens: int) -> list[Item]:
+    """Spend the tokens on many rows before long ones: every first window, then every second."""
+    whole: list[Item] = []
+    spent = 0
+    for item in candidates:
+        cost = item.cost if item.choices else len(item.parts[0])
+        if whole and spent + cost > tokens:
+            return [replace(item, parts=item.parts[:1]) for item in whole]
+        whole.append(item)
+        spent += cost
+    depths = [1] * len(whole)
+    later = sorted((depth, index) for index, item in enumerate(whole) for depth in range(1, len(item.parts)))
+    for depth, index in later:
+        spent += len(whole[index].parts[depth])
+        if spent > tokens:
+            break
+        depths[index] = depth + 1
+    sample = [replace(item, parts=item.parts[:depth]) for item, depth in zip(whole, depths, strict=True)]
+    if len(sample) < FEWEST_ITEMS <= sum(depths):
+        # Too few documents to resample, so their windows stand in for them.
+        return [replace(item, parts=[part]) for item in sample for part in item.parts]
+    return sample

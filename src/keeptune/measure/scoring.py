@@ -1,0 +1,125 @@
+"""Scoring probes with a model, token by token, and pairing the scores of two models."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from keeptune.inputs.batch import collate
+from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.measure.probes import Item, Probe
+from keeptune.models.modes import evaluating
+from keeptune.models.objectives import CausalLM
+from keeptune.runs.records import ItemScore
+
+_SEQUENCES_PER_BATCH = 256
+
+
+class Score(BaseModel):
+    """One item under one model. The lists run over its scored tokens."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    losses: list[float]
+    likeliest: list[int]
+    chosen: int | None = None  # among its choices, by total log-probability
+
+
+Scores = dict[str, list[Score]]
+
+
+def score(
+    model: Any, objective: CausalLM, probes: Sequence[Probe], advance: Callable[[int], None] = lambda _: None
+) -> Scores:
+    """Leaves the model's mode and the random state as they were."""
+    return {probe.name: _score_probe(model, objective, probe, advance) for probe in probes}
+
+
+def _score_probe(
+    model: Any, objective: CausalLM, probe: Probe, advance: Callable[[int], None]
+) -> list[Score]:
+    sequences = [sequence for item in probe.items for sequence in item.sequences]
+    scored: dict[int, Score] = {}
+    with evaluating(model):
+        for first in range(0, len(sequences), _SEQUENCES_PER_BATCH):
+            group = sequences[first : first + _SEQUENCES_PER_BATCH]
+            for batch in objective.split(collate(group, range(first, first + len(group)))):
+                prediction = objective.predict(model, batch)
+                counts = batch.weights.count_nonzero(1).tolist()
+                by_row = prediction.losses.split(counts), torch.split(prediction.logits.argmax(-1), counts)
+                for index, losses, likeliest in zip(batch.row_ids.tolist(), *by_row, strict=True):
+                    scored[index] = Score(losses=losses.tolist(), likeliest=likeliest.tolist())
+                advance(int(batch.inputs["attention_mask"].sum()))
+    in_order = (scored[index] for index in range(len(sequences)))
+    return [_combine(item, [next(in_order) for _ in item.sequences]) for item in probe.items]
+
+
+def _combine(item: Item, scores: list[Score]) -> Score:
+    if item.choices:
+        chosen = min(range(len(scores)), key=lambda index: sum(scores[index].losses))
+        return scores[item.gold].model_copy(update={"chosen": chosen})
+    return Score(
+        losses=[loss for part in scores for loss in part.losses],
+        likeliest=[token for part in scores for token in part.likeliest],
+    )
+
+
+def pair(
+    probes: Sequence[Probe], before: Scores, after: Scores, encoder: Encoder, text: bool
+) -> list[ItemScore]:
+    """The records to store. Without `text`, they hold nothing of the user's rows but figures."""
+    return [
+        _pair(probe, item, old, new, encoder, text or probe.builtin)
+        for probe in probes
+        for item, old, new in zip(probe.items, before[probe.name], after[probe.name], strict=True)
+    ]
+
+
+def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encoder, text: bool) -> ItemScore:
+    targets = [token for part in item.parts for token in _targets(part)]
+    fields: dict[str, Any] = {}
+    for when, scores in ("before", before), ("after", after):
+        top = [guess == target for guess, target in zip(scores.likeliest, targets, strict=True)]
+        fields |= {f"loss_{when}": scores.losses, f"top_{when}": top}
+        if not item.has_answer:
+            continue
+        if scores.chosen is not None:
+            right, answer = scores.chosen == item.gold, _targets(item.choices[scores.chosen])
+        else:
+            # A right answer stays right if the model would go on talking, so end tokens don't count.
+            wrong = [
+                index
+                for index, token in enumerate(targets)
+                if not top[index] and token not in encoder.control
+            ]
+            right, answer = not wrong, scores.likeliest[: wrong[0] + 1] if wrong else targets
+        fields[f"right_{when}"] = right
+        if text:
+            fields[f"answer_{when}"] = encoder.decode(
+                [token for token in answer if token not in encoder.control]
+            )
+    if text:
+        # Later windows repeat a token, and perhaps the start token, before their first target.
+        later = [token for part in item.parts[1:] for token in _targets(part)]
+        fields["pieces"] = pieces(item.parts[0].ids + later, encoder)
+        fields["scored"] = item.parts[0].trained + [True] * len(later)
+    return ItemScore(probe=probe.name, line=item.line, **fields)
+
+
+def _targets(tokens: Tokens) -> list[int]:
+    return [token for token, trained in zip(tokens.ids, tokens.trained, strict=True) if trained]
+
+
+def pieces(ids: list[int], encoder: Encoder) -> list[str]:
+    """The text of each token. A character that spans several tokens goes to the last of them."""
+    texts = []
+    start = shown = 0  # ids[start:shown] is context: some tokenizers drop the space that starts a text
+    for end in range(1, len(ids) + 1):
+        text = encoder.decode(ids[start:end])
+        if text.endswith("\ufffd") and end - shown < 4 and end < len(ids):
+            texts.append("")
+            continue
+        texts.append(text[len(encoder.decode(ids[start:shown])) :])
+        start, shown = shown, end
+    return texts

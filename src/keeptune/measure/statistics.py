@@ -1,0 +1,62 @@
+"""Paired statistics, as pure functions of the stored per-item scores."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from scipy.special import bdtr
+
+from keeptune.measure.probes import FEWEST_ITEMS
+from keeptune.runs.records import Accuracy, Flips, ItemScore, ProbeResult, Role
+
+_RESAMPLES = 2000
+_FEWEST_TOKENS = 20
+
+
+def summarise(items: Sequence[ItemScore], role: Role, builtin: bool = False) -> ProbeResult:
+    tokens = np.array([len(item.loss_before) for item in items])
+    before = np.array([sum(item.loss_before) for item in items])
+    after = np.array([sum(item.loss_after) for item in items])
+    tops = (pair for item in items for pair in zip(item.top_before, item.top_after, strict=True))
+    return ProbeResult(
+        role=role,
+        builtin=builtin,
+        items=len(items),
+        tokens=int(tokens.sum()),
+        loss_before=float(before.sum() / tokens.sum()),
+        loss_after=float(after.sum() / tokens.sum()),
+        change_interval=paired_interval(after - before, tokens),
+        thin=len(items) < FEWEST_ITEMS or int(tokens.sum()) < _FEWEST_TOKENS,
+        token_flips=count_flips(tops),
+        accuracy=_accuracy(items),
+    )
+
+
+def paired_interval(changes: np.ndarray, tokens: np.ndarray) -> tuple[float, float]:
+    """95% percentile bootstrap of total change over total tokens.
+
+    It resamples rows, since the tokens of one row rise and fall together.
+    """
+    generator = np.random.default_rng(0)
+    draws = (generator.integers(len(changes), size=len(changes)) for _ in range(_RESAMPLES))
+    low, high = np.quantile([changes[rows].sum() / tokens[rows].sum() for rows in draws], [0.025, 0.975])
+    return float(low), float(high)
+
+
+def count_flips(pairs: Iterable[tuple[bool, bool]]) -> Flips:
+    changed = [before for before, after in pairs if before != after]
+    return Flips(right_to_wrong=sum(changed), wrong_to_right=len(changed) - sum(changed))
+
+
+def mcnemar(flips: Flips) -> float:
+    """The exact two-sided p-value of flips being as likely one way as the other."""
+    counts = flips.right_to_wrong, flips.wrong_to_right
+    return min(1.0, 2 * float(bdtr(min(counts), sum(counts), 0.5))) if any(counts) else 1.0
+
+
+def _accuracy(items: Sequence[ItemScore]) -> Accuracy | None:
+    pairs = [(item.right_before, bool(item.right_after)) for item in items if item.right_before is not None]
+    if not pairs:
+        return None
+    flips = count_flips(pairs)
+    before, after = np.mean(pairs, axis=0)
+    return Accuracy(before=float(before), after=float(after), flips=flips, p_value=mcnemar(flips))

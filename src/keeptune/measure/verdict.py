@@ -1,0 +1,164 @@
+"""From the figures to a verdict, and to passing or failing a budget."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from keeptune.runs.records import Budget, Fault, ProbeResult, Training, Verdict, perplexity_change
+
+# With no budget, the rise in perplexity above which the verdict is "forgot".
+DEFAULT_TOLERANCE = 0.05
+_SIGNIFICANCE = 0.05
+_BUILTIN_SET = "the built-in set"
+
+Probes = Mapping[str, ProbeResult]
+
+
+def judge_budget(
+    probes: Probes, builtin: ProbeResult | None, faults: Sequence[Fault], limit: float, strict: bool
+) -> Budget:
+    over = _accuracy_falls(probes)
+    unsure = ["the adapter changes nothing, so it may not have loaded"] if _inert(faults) else []
+    for name, probe in _gates(probes, builtin).items():
+        rise, most = probe.perplexity_change, perplexity_change(probe.change_interval[1])
+        if rise > limit:
+            over.append(f"perplexity on {name} rose by {rise:.1%}")
+        elif most > limit:
+            unsure.append(f"perplexity on {name} changed by {rise:+.1%}, but may have risen by {most:.1%}")
+        elif probe.thin:
+            unsure.append(f"{name} is too small to judge: {_size(probe)}")
+    outcome: Literal["over", "inconclusive", "within"] = (
+        "over" if over else "inconclusive" if unsure else "within"
+    )
+    return Budget(
+        limit=limit, outcome=outcome, passed=not over and not (strict and unsure), reasons=over + unsure
+    )
+
+
+def judge(
+    probes: Probes,
+    builtin: ProbeResult | None,
+    faults: Sequence[Fault],
+    limit: float | None,
+    training: Training | None,
+) -> Verdict:
+    tolerance = DEFAULT_TOLERANCE if limit is None else limit
+    learning, learned = _learning(probes, training)
+    retention, lost = _retention(probes, builtin, tolerance)
+    new = {
+        "learned": "It learned the new data",
+        "not learned": "It did not learn the new data",
+        "inconclusive": "The evidence of learning is too thin",
+        "unmeasured": "Learning was not measured",
+    }[learning]
+    old = {
+        "kept": f"it kept what it knew, to within {tolerance * 100:g}%",
+        "forgot": "it forgot some of what it knew",
+        "inconclusive": "the evidence is too thin for a verdict on forgetting",
+        "unmeasured": "forgetting was not measured",
+    }[retention]
+    mixed = (learning == "learned") != (retention == "kept") and {learning, retention} != {"unmeasured"}
+    headline = f"{new}, {'but' if mixed else 'and'} {old}."
+    advice = _advice(learning, retention, training, tolerance)
+    if any(fault.kind == "unchanged" for fault in faults) or _inert(faults):
+        retention = "inconclusive" if _inert(faults) else retention
+        headline = "The two models score exactly alike: nothing was learned, so nothing could be forgotten."
+        advice = "Make sure that these are the weights that the fine-tune produced."
+    elif retention == "forgot" and any(
+        fault.kind in ("adapter", "tokenizer", "template") for fault in faults
+    ):
+        advice = "Rule out the pipeline faults first: they can pass for forgetting. " + advice
+    return Verdict.model_validate(
+        {"learning": learning, "retention": retention, "headline": headline}
+        | {"learned": learned, "lost": lost, "advice": advice}
+    )
+
+
+def _inert(faults: Sequence[Fault]) -> bool:
+    kinds = {fault.kind for fault in faults}
+    return {"adapter", "unchanged"} <= kinds
+
+
+def _gates(probes: Probes, builtin: ProbeResult | None) -> dict[str, ProbeResult]:
+    """What perplexity is judged on: each keep file, and the built-in set as a whole."""
+    gates = {name: probe for name, probe in probes.items() if probe.role == "keep" and not probe.builtin}
+    return gates | ({_BUILTIN_SET: builtin} if builtin else {})
+
+
+def _accuracy_falls(probes: Probes) -> list[str]:
+    return [
+        f"accuracy on {name} fell from {accuracy.before:.0%} to {accuracy.after:.0%} (p = {accuracy.p_value:.2g})"
+        for name, probe in probes.items()
+        if probe.role == "keep"
+        and (accuracy := probe.accuracy)
+        and accuracy.after < accuracy.before
+        and accuracy.p_value < _SIGNIFICANCE
+    ]
+
+
+def _size(probe: ProbeResult) -> str:
+    return f"rows {probe.items}, tokens {probe.tokens}"
+
+
+def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
+    found = [(name, probe) for name, probe in probes.items() if probe.role == "learn"]
+    if not found:
+        cure = "Give --eval-learn FILE, with rows like those that it was tuned on."
+        return "unmeasured", f"Not measured. {cure if probes or not training else '--probe-tokens is 0.'}"
+    name, probe = found[0]
+    sentence = (
+        f"Loss on {name} went from {probe.loss_before:.3f} to {probe.loss_after:.3f} "
+        f"(perplexity {probe.perplexity_change:+.1%})."
+    )
+    if probe.thin:
+        return "inconclusive", f"{sentence} Too little to judge by: {_size(probe)}."
+    if probe.change_interval[1] < 0:
+        return "learned", sentence
+    return "inconclusive" if probe.change < 0 else "not learned", sentence
+
+
+def _retention(probes: Probes, builtin: ProbeResult | None, tolerance: float) -> tuple[str, str]:
+    gates = _gates(probes, builtin)
+    if not gates:
+        return "unmeasured", "Not measured."
+    changes = ", ".join(f"{probe.perplexity_change:+.1%} on {name}" for name, probe in gates.items())
+    sentences = [f"Perplexity {changes}."]
+    parts = {name: probe for name, probe in probes.items() if probe.builtin and probe.change_interval[0] > 0}
+    if parts:
+        name, worst = max(parts.items(), key=lambda entry: entry[1].change)
+        sentences.append(f"Of that set, {name} lost most ({worst.perplexity_change:+.1%}).")
+    falls = _accuracy_falls(probes)
+    sentences += [f"{fall[0].upper()}{fall[1:]}." for fall in falls]
+    sentences += [
+        f"Too little of {name} to judge by: {_size(probe)}." for name, probe in gates.items() if probe.thin
+    ]
+
+    def forgot(probe: ProbeResult) -> bool:
+        return not probe.thin and probe.perplexity_change > tolerance and probe.change_interval[0] > 0
+
+    def kept(probe: ProbeResult) -> bool:
+        return not probe.thin and perplexity_change(probe.change_interval[1]) <= tolerance
+
+    if falls or any(map(forgot, gates.values())):
+        return "forgot", " ".join(sentences)
+    return "kept" if all(map(kept, gates.values())) else "inconclusive", " ".join(sentences)
+
+
+def _advice(learning: str, retention: str, training: Training | None, tolerance: float) -> str:
+    if retention == "unmeasured":
+        return "Run `keeptune check` on the result before you rely on it."
+    if retention == "forgot":
+        if training is None:
+            return "Tune it again with `keeptune tune`, which protects what the model knew."
+        if "anchor" not in training.methods:
+            return "Run again with --method anchor, the default, which protects what the model knew."
+        return f"Run again with --lr {training.lr / 2:.2g}, or raise the anchor's `share` in --config."
+    if learning == "not learned":
+        return "Preview the rows with `keeptune data`, then try another --lr, or more data."
+    if retention == "inconclusive":
+        return (
+            f"To tell whether the loss is within {tolerance * 100:g}%, measure more: "
+            "give larger --eval-keep files and raise --probe-tokens."
+        )
+    if learning != "learned":
+        return "Measure learning on more rows with --eval-learn: a model that learns nothing forgets nothing."
+    return "Use the model. To watch something that you depend on, measure it with --eval-keep FILE."

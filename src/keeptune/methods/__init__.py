@@ -1,0 +1,47 @@
+"""One file per method, and the registry that finds them."""
+
+from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
+from itertools import permutations
+
+from keeptune.errors import InputError, first_line
+from keeptune.methods.anchor import Anchor
+from keeptune.methods.plain import Plain
+from keeptune.train.method import Method
+
+ENTRY_POINT_GROUP = "keeptune.methods"
+
+_BUILT_IN: dict[str, type[Method]] = {method.name: method for method in (Anchor, Plain)}
+
+
+def method_names() -> list[str]:
+    return sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names})
+
+
+def find_method(name: str) -> type[Method]:
+    """Another package's code is imported only when its method is asked for."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
+        try:
+            method = entry.load()
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"The method {name} cannot be imported: {first_line(error)}. Reinstall it."
+            ) from error
+        if not (
+            isinstance(method, type) and issubclass(method, Method) and getattr(method, "name", "") == name
+        ):
+            raise InputError(f"{entry.value} must be a subclass of keeptune.Method whose name is {name!r}.")
+        return method
+    raise InputError(f"There is no method {name!r}. Choose from: {', '.join(method_names())}.")
+
+
+def check_stack(names: Sequence[str]) -> Mapping[str, type[Method]]:
+    methods = {name: find_method(name) for name in names}
+    for first, second in permutations(names, 2):
+        if first == second:
+            raise InputError(f"--method {first} is given twice. Give it once.")
+        if first == Plain.name or second in methods[first].conflicts:
+            raise InputError(f"The methods {first} and {second} cannot stack. Choose one of them.")
+    return methods

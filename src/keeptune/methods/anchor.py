@@ -1,0 +1,76 @@
+"""The default protection: stay close to the starting model on text that it writes itself.
+
+    loss = task loss + strength * mean over replayed positions of KL(starting model || model)
+
+The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), whose samples
+all begin at the start token. Replay protects only the starts and lengths that it has, so here the
+samples are cut into crops that begin and end as real input does: see `replay.py`.
+"""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from keeptune.methods.replay import FileReplay, Replay, SelfReplay
+from keeptune.models.modes import evaluating, without_dropout
+from keeptune.train.method import Method, MethodSettings, Stage
+
+_FILE = "anchor data"
+
+
+class AnchorSettings(MethodSettings):
+    strength: float = Field(1.0, ge=0)
+    share: float = Field(0.5, gt=0)  # replayed tokens per token of new data
+    min_tokens: int = Field(256, ge=8)  # a step: with fewer, the KL's own noise does harm
+    data: str | None = None  # the user's old text, in place of samples
+
+
+class Anchor(Method):
+    name = "anchor"
+    Settings = AnchorSettings
+    needs_reference = True
+    zero_strength = {"strength": 0.0}
+
+    def files(self) -> dict[str, str]:
+        return {_FILE: self.settings.data} if self.settings.data else {}
+
+    def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
+        assert stage.language and stage.reference
+        self._reference, self._objective = stage.reference, stage.objective
+        self._tokens = max(
+            self.settings.min_tokens, round(self.settings.share * stage.language.tokens_per_step)
+        )
+        self._replay: Replay
+        if self.settings.data:
+            self._replay = FileReplay(stage, self._tokens, stage.language.files[_FILE])
+        else:
+            self._replay = SelfReplay(stage, self._tokens)
+        return model
+
+    def overhead(self) -> float:
+        # The starting model's forward pass adds a quarter to the cost of training on a token.
+        return 1.25 * self._tokens + self._replay.overhead() if self.settings.strength else 0.0
+
+    def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
+        if not self.settings.strength:
+            return
+        batch = self._replay.batch(step)
+        scale = self.settings.strength / float(batch.weights.sum())
+        for part in self._objective.split(batch):
+            with evaluating(self._reference):
+                teacher = self._objective.logits(self._reference, part).log_softmax(
+                    -1
+                )  # [positions, vocabulary]
+            # With dropout on, the starting model itself would be penalised.
+            with without_dropout(model):
+                yield scale * forward_kl(teacher, self._objective.logits(model, part))
+
+
+def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
+    """Summed over positions. A token that the teacher rules out adds nothing."""
+    teacher = teacher_log_probabilities.clamp(min=-1e4)
+    return functional.kl_div(
+        logits.log_softmax(-1).clamp(min=-1e4), teacher, log_target=True, reduction="sum"
+    )

@@ -1,0 +1,133 @@
+"""Making a model trainable, whole or through LoRA, and loading and merging PEFT adapters."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from keeptune.errors import InputError, first_line
+from keeptune.models.modes import evaluating, seeded, twin
+from keeptune.seeds import keyed_seed
+
+# An embedding this much shorter than the median was never trained.
+_UNTRAINED_NORM = 0.05
+
+
+def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = ()) -> Any:
+    """A model to train, which shares with `base` every weight that stays frozen. Rank 0 trains all.
+
+    `base` stays the starting model whatever is trained, so LoRA needs no second copy of it, and
+    nothing relies on "adapter off" being the same thing.
+    """
+    model = twin(base)
+    if rank:
+        config = LoraConfig(
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules="all-linear",
+            task_type="CAUSAL_LM",
+            trainable_token_indices=_token_rows(model, list(tokens)) if tokens else None,
+        )
+        with seeded(keyed_seed(seed, "lora")), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers itself
+            model = get_peft_model(model, config)
+    else:
+        model.requires_grad_(True)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.to(torch.float32, copy=True)
+    return model
+
+
+def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embedding] if embedding.weight is head.weight else [embedding, head]
+    return {name: tokens for name, module in model.named_modules() if module in layers}
+
+
+def untrained_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
+    norms = torch.linalg.vector_norm(model.get_input_embeddings().weight, dim=1, dtype=torch.float32)
+    untrained = (norms < _UNTRAINED_NORM * norms.median()).tolist()
+    return [token for token in tokens if untrained[token]]
+
+
+def attach(base: Any, location: str, shapes: dict[str, tuple[str, list[int]]], name: str) -> Any:
+    """Load an adapter, or fail: one that loads in part looks like a model that forgot nothing."""
+    embedding = base.get_input_embeddings()
+    path = next(path for path, module in base.named_modules() if module is embedding)
+    for key, (_, shape) in shapes.items():
+        # An adapter trained with added tokens brings the whole grown embedding.
+        if (
+            f"{path}." in key
+            and shape[1:] == [embedding.weight.shape[1]]
+            and shape[0] > len(embedding.weight)
+        ):
+            base.resize_token_embeddings(shape[0], mean_resizing=False)
+            break
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return PeftModel.from_pretrained(base, location, strict_adapter_check="error")
+    except (RuntimeError, ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"The adapter {name} did not load, so nothing was measured: {first_line(error)[:200]}... "
+            f"Its file holds {listed(sorted(shapes))}. Check that it was made for this base model, and "
+            "that the model was not wrapped twice (by PEFT, DDP or torch.compile) when it was saved."
+        ) from error
+
+
+def merge(model: Any, name: str) -> Any:
+    """Fold an adapter into the weights, out of place, and make sure that this changed nothing."""
+    if not isinstance(model, PeftModel):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError(
+            f"The adapter {name} is a prompt, which cannot be merged. Start from its base model."
+        )
+    ids = torch.arange(8, device=model.device)[None]
+    with evaluating(model):
+        expected = model(input_ids=ids).logits.float()
+    inner = model.get_base_model()
+    head = inner.get_output_embeddings()
+    if _adapts(head) or _adapts(inner.get_input_embeddings()):
+        _untie(inner, head)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        merged = model.merge_and_unload(safe_merge=True)
+    vars(merged).pop("peft_config", None)
+    with evaluating(merged):
+        error = (merged(input_ids=ids).logits.float() - expected).abs().max()
+    if merged.dtype == torch.float32 and error > 1e-3 * expected.abs().max():
+        raise InputError(
+            f"Merging the adapter {name} changes its outputs. Merge it with the tool that made it."
+        )
+    return merged
+
+
+def _adapts(layer: Any) -> bool:
+    return hasattr(layer, "lora_A") or hasattr(layer, "modules_to_save")
+
+
+def _untie(model: Any, head: Any) -> None:
+    """An update to one of two tied matrices must not reach the other, here or after a reload."""
+    layer = (
+        head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
+    )
+    layer.weight = torch.nn.Parameter(layer.weight.data.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
+
+
+def describe(model: Any) -> str:
+    """The adapter settings that decide what a loaded model computes, beside its weights."""
+    if not isinstance(model, PeftModel):
+        return ""
+    return repr(
+        [(type(module).__name__, getattr(module, "scaling", None)) for module in model.modules()]
+    ) + repr([model.active_adapters, model.has_active_enabled_adapter])
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

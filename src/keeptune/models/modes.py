@@ -1,0 +1,43 @@
+"""Running a model for a moment without disturbing its mode, its weights or the random state."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        # Transformers recomputes a layer's activations only while that layer's own flag is set.
+        module.training &= torch.is_grad_enabled() and bool(getattr(module, "gradient_checkpointing", False))
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    with torch.no_grad(), without_dropout(model):
+        yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        yield
+
+
+def twin(model: M) -> M:
+    """A separate model on the same weight memory. Give it its own copy of a weight before changing that."""
+    shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, shared)

@@ -1,0 +1,115 @@
+"""Objectives turn a batch into a loss per target. They are all that the loop knows of a model."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.encode import document
+from keeptune.models.modes import evaluating
+from keeptune.models.placement import Placement
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One entry per target with a non-zero weight, in the order of `batch.targets[batch.weights != 0]`."""
+
+    losses: Tensor  # [targets]
+    logits: Tensor  # [targets, classes]
+
+    def with_losses(self, losses: Tensor) -> "Prediction":
+        return replace(self, losses=losses)
+
+
+class Objective(Protocol):
+    def split(self, batch: Batch) -> list[Batch]:
+        """Micro-batches that each fit in memory, on the model's device."""
+        ...
+
+    def predict(self, model: nn.Module, batch: Batch) -> Prediction: ...
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """What `predict` gives as logits, for a method that needs no losses."""
+        ...
+
+
+@dataclass(frozen=True)
+class CausalLM:
+    """Next-token prediction. `fitted` turns on each fast path that gives the plain path's answer."""
+
+    placement: Placement
+    micro_batch_tokens: int
+    packs: bool = False  # rows go end to end without padding, kept apart by their position ids
+    selects: bool = False  # the output head sees only the positions that carry loss
+
+    def fitted(self, model: Any) -> "CausalLM":
+        """Try the fast paths on this very model: its family's name does not tell which are safe."""
+        size = model.get_input_embeddings().weight.shape[0]
+        rows = [[(7 * index + 11 * row) % size for index in range(2, 8 - row)] for row in range(2)]
+        batch = collate([document(ids) for ids in rows]).to(self.placement.device)
+        # Rounding differs with the shapes, so a changed first row is what shows a leak.
+        other = collate([document(rows[0][::-1]), document(rows[1])]).to(self.placement.device)
+        second_row = slice(len(rows[0]) - 1, None)
+        tolerance = 1e-3 if self.placement.precision == "fp32" else 0.25
+        objective = self
+        with evaluating(model):
+            expected = self.logits(model, batch).log_softmax(-1)
+            for path in "selects", "packs":
+                candidate = replace(objective, **{path: True})  # type: ignore[arg-type]
+                try:
+                    got = candidate.logits(model, batch)
+                    beside_other = candidate.logits(model, other)
+                    agrees = got.shape == expected.shape and (
+                        torch.allclose(got.log_softmax(-1), expected, atol=tolerance)
+                        and torch.allclose(got[second_row], beside_other[second_row], atol=1e-5)
+                    )
+                except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+                    continue
+                if agrees:
+                    objective = candidate
+        return objective
+
+    def split(self, batch: Batch) -> list[Batch]:
+        lengths = batch.inputs["attention_mask"].sum(1).tolist()
+        groups: list[list[int]] = []
+        for row in sorted(range(len(batch)), key=lambda row: -lengths[row]):
+            group = [*groups[-1], row] if groups else []
+            cost = sum(lengths[member] if self.packs else lengths[group[0]] for member in group)
+            if group and cost <= self.micro_batch_tokens:
+                groups[-1] = group
+            else:
+                groups.append([row])
+        return [
+            _trimmed(batch.select(group), lengths[group[0]]).to(self.placement.device) for group in groups
+        ]
+
+    def predict(self, model: nn.Module, batch: Batch) -> Prediction:
+        logits = self.logits(model, batch)
+        targets = batch.targets[batch.weights != 0]
+        return Prediction(functional.cross_entropy(logits, targets, reduction="none"), logits)
+
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        """[targets, vocabulary] in fp32."""
+        inputs, wanted = batch.inputs, batch.weights != 0  # [rows, positions]
+        if self.packs:
+            # Transformers keeps packed rows apart only with no attention mask and no cache.
+            real = inputs["attention_mask"].bool()
+            positions = real.cumsum(1) - 1
+            inputs = {"input_ids": inputs["input_ids"][real][None], "position_ids": positions[real][None]}
+            wanted = wanted[real][None]
+        if not self.selects:
+            with self.placement.autocast():
+                logits = model(**inputs, use_cache=False).logits
+            # A prompt-tuning adapter puts positions of its own in front.
+            return logits[:, -wanted.shape[1] :][wanted].float()
+        head = model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, args: args[0][wanted][None]), self.placement.autocast():
+            return model(**inputs, use_cache=False).logits.squeeze(0).float()
+
+
+def _trimmed(batch: Batch, length: int) -> Batch:
+    inputs = {name: tensor[:, :length] for name, tensor in batch.inputs.items()}
+    return Batch(inputs, batch.targets[:, :length], batch.weights[:, :length], batch.row_ids)

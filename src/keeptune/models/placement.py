@@ -1,0 +1,50 @@
+"""Which device a model runs on, in which precision, and how much memory is free there."""
+
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from keeptune.errors import InputError
+
+Precision = Literal["fp32", "bf16"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """With bf16 the products are computed in bf16; trained weights always stay in fp32."""
+
+    device: torch.device
+    precision: Precision
+
+    @property
+    def frozen_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    def free_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        free = psutil.virtual_memory().available
+        # Inside a container the host's figure is too hopeful.
+        for limit in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
+            with suppress(OSError, ValueError):
+                free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+        return free
+
+
+def choose_placement(device: str | None = None, precision: Precision | None = None) -> Placement:
+    """The dtype of the checkpoint plays no part: most processors run bf16 far slower than fp32."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    device = device or next(kind for kind, there in available.items() if there)
+    if not available[device]:
+        raise InputError(
+            f'There is no {device} device here. Remove the setting "device", or set it to "cpu".'
+        )
+    native_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return Placement(torch.device(device), precision or ("bf16" if native_bf16 else "fp32"))

@@ -1,0 +1,234 @@
+"""A model as the user names it: a hub id, a folder, an adapter, a run folder or a loaded model."""
+
+import hashlib
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
+
+from keeptune.errors import InputError, first_line
+from keeptune.models import adapters, files
+from keeptune.models.modes import twin
+from keeptune.models.placement import Placement
+from keeptune.runs.folder import RunFolder
+
+ModelLike = str | os.PathLike[str] | nn.Module
+
+_TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json"
+_MOST_STACKED_ADAPTERS = 16
+_NO_LIMIT = 1 << 24
+
+
+class ModelSource:
+    """Opening one reads its configuration only. Weights wait for `digest` or `load`.
+
+    An adapter goes on `base` if one is given, and otherwise on the model that it names. A model
+    saved without a tokenizer uses that of its base.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        trust_remote_code: bool = False,
+        tokenizer: Any = None,
+        base: "ModelSource | None" = None,
+        depth: int = 0,
+    ) -> None:
+        self.trust_remote_code = trust_remote_code
+        self.base = base
+        self.adapter: dict[str, Any] | None = None  # its adapter_config.json
+        self.loaded: Any = model if isinstance(model, nn.Module) else None
+        self._tokenizer = tokenizer
+        if isinstance(model, nn.Module):
+            self.config = self.loaded.config
+            self.location: str = self.config.name_or_path
+            self.name = f"{self.location or type(model).__name__} (loaded)"
+            return
+
+        self.name = os.fspath(model)
+        self.location = _locate(self.name)
+        if adapter_config := files.find(self.location, "adapter_config.json"):
+            self.adapter = files.read_json(adapter_config)
+            self.base = base or self._named_base(depth)
+            self.config = self.base.config
+        elif files.find(self.location, "config.json"):
+            self.config = self._read(AutoConfig, "configuration")
+            self._require_causal()
+        elif Path(self.location).is_dir():
+            raise InputError(
+                f"{self.name} holds no model: it has no config.json. Give the folder that has one."
+            )
+        else:
+            raise files.unknown_model(self.name, "no config.json")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self._tokenizer is not None:
+            return self._tokenizer
+        if self.location and any(files.find(self.location, name) for name in _TOKENIZER_FILES):
+            return self._read(AutoTokenizer, "tokenizer")
+        if self.base:
+            return self.base.tokenizer
+        cure = "Pass tokenizer=..." if self.loaded else "Save one beside the model with save_pretrained."
+        raise InputError(f"{self.name} has no tokenizer. {cure}")
+
+    @property
+    def address(self) -> str:
+        """Its name in stored results, where a relative path could be taken for a hub id."""
+        return self.name if self.loaded else self.location
+
+    @property
+    def context_length(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+
+    @cached_property
+    def parameters(self) -> int:
+        if self.loaded:
+            return sum(weight.numel() for weight in self.loaded.parameters())
+        with torch.device("meta"):
+            shell = AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
+        return shell.num_parameters()
+
+    @cached_property
+    def stored_dtype(self) -> str:
+        if quantization := getattr(self.config, "quantization_config", None):
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+            return f"quantised ({method or type(quantization).__name__})"
+        if self.loaded:
+            return str(self.loaded.dtype).removeprefix("torch.")
+        return (
+            self.base.stored_dtype
+            if self.adapter and self.base
+            else files.commonest_dtype(self._weight_files)
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the weights and of the settings that decide what they compute."""
+        content = hashlib.sha256()
+        if self.loaded:
+            content.update(repr(sorted(self.config.to_dict().items(), key=str)).encode())
+            content.update(adapters.describe(self.loaded).encode())
+            for tensor in self.loaded.state_dict().values():
+                content.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            return content.hexdigest()
+        if self.adapter and self.base:
+            content.update(self.base.digest.encode())
+        config = files.find(self.location, "adapter_config.json" if self.adapter else "config.json")
+        for path in filter(None, [config, *self._weight_files]):
+            with path.open("rb") as file:
+                content.update(hashlib.file_digest(file, "sha256").digest())
+        return content.hexdigest()
+
+    def load(self, placement: Placement, dtype: torch.dtype | None = None, merge: bool = False) -> Any:
+        """The frozen model. A model that the caller loaded is left as it is: this is its twin."""
+        dtype = dtype or placement.frozen_dtype
+        if self.loaded:
+            model = twin(self.loaded)
+            for weight in model.parameters():
+                weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
+        elif self.adapter and self.base:
+            base = self.base.load(placement, dtype, merge=True)
+            model = adapters.attach(base, self.location, files.tensor_shapes(self._weight_files), self.name)
+        else:
+            model = self._load_weights(dtype)
+        model = model.to(placement.device).eval().requires_grad_(False)
+        return adapters.merge(model, self.name) if merge else model
+
+    @cached_property
+    def _weight_files(self) -> list[Path]:
+        return files.weight_files(self.location, "adapter_model" if self.adapter else "model")
+
+    def _load_weights(self, dtype: torch.dtype) -> Any:
+        files.tensor_shapes(self._weight_files)
+        # This key would send transformers to files that were not checked above.
+        vars(self.config).pop("transformers_weights", None)
+        model, loading = self._read(
+            AutoModelForCausalLM,
+            "weights",
+            config=self.config,
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
+            raise InputError(
+                f"{self.name} did not load: {len(absent)} weights are missing or have another shape "
+                f"({adapters.listed(absent)}), and would be random. Save it again with save_pretrained."
+            )
+        return model
+
+    def _read(self, auto_class: Any, what: str, **options: object) -> Any:
+        try:
+            return auto_class.from_pretrained(
+                self.location, trust_remote_code=self.trust_remote_code, **options
+            )
+        except Exception as error:  # a bad file surfaces as almost any type, a bare Exception included
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                raise
+            if "trust_remote_code" in str(error):
+                raise self._needs_trust() from error
+            raise InputError(f"Cannot read the {what} of {self.name}: {first_line(error)}.") from error
+
+    def _needs_trust(self) -> InputError:
+        return InputError(
+            f"{self.name} needs its own code to be run. If you trust it, add --trust-remote-code."
+        )
+
+    def _require_causal(self) -> None:
+        config = self.config
+        known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        if not known and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+            if not self.trust_remote_code:
+                raise self._needs_trust()
+            return
+        # Transformers would load BERT as a causal model too, and let it see the token to predict.
+        encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        kind = (config.architectures or [config.model_type])[0]
+        if not known or encoder or config.is_encoder_decoder or kind.endswith("Classification"):
+            raise InputError(
+                f"{self.name} is a {kind}, not a causal language model. Give one that writes text."
+            )
+
+    def _named_base(self, depth: int) -> "ModelSource":
+        name = (self.adapter or {}).get("base_model_name_or_path")
+        if not name or depth >= _MOST_STACKED_ADAPTERS:
+            raise InputError(
+                f"The adapter {self.name} names no base. Set base_model_name_or_path in its config."
+            )
+        try:
+            return ModelSource(name, self.trust_remote_code, depth=depth + 1)
+        except InputError as error:
+            if depth:
+                raise
+            raise InputError(f"The base of the adapter {self.name} cannot be opened. {error}") from error
+
+
+def _locate(name: str) -> str:
+    path = Path(name).expanduser()
+    run = RunFolder(path)
+    if run.started:
+        run.result()
+        if not run.model.is_dir():
+            raise InputError(
+                f"The run folder {name} holds no model. Give the folder of a `keeptune tune` run."
+            )
+        path = run.model
+    if path.is_dir():
+        return str(path.resolve())
+    if path.exists():
+        raise InputError(f"{name} is a file. Give the folder that holds the model's config.json and weights.")
+    if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
+        raise InputError(f"No model at {name}: there is no such folder. Check the path.")
+    return name

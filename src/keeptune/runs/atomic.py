@@ -1,0 +1,46 @@
+"""Writes that either happen whole or leave what was there before."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to fill, as a file or a folder, which then takes the place of `path`.
+
+    It lies in a folder of a fixed name, so the next attempt clears all that a killed one left, the
+    writer's own scratch files included. The caller holds the lock that keeps two writers apart.
+    """
+    scratch = _scratch(path)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        yield scratch / path.name
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        if path.is_dir():
+            shutil.rmtree(path)
+        (scratch / path.name).replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    """Delete a file, and any unfinished attempt to replace it."""
+    path.unlink(missing_ok=True)
+    shutil.rmtree(_scratch(path), ignore_errors=True)
+
+
+def _scratch(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL_SUFFIX)

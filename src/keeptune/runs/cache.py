@@ -1,0 +1,35 @@
+"""The cache of work that runs can share. Deleting it costs time and nothing else."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from keeptune.errors import RunError
+from keeptune.runs.atomic import replacing
+
+
+def cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("KEEPTUNE_CACHE") or shared / "keeptune")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RunError(
+            f"Cannot create the cache {folder}: {error.strerror}. Set KEEPTUNE_CACHE to a writable folder."
+        ) from error
+    return folder
+
+
+def cached(kind: str, key: object, build: Callable[[Path], object], fresh: bool = False) -> Path:
+    """The entry for `key`, which `build` writes to the path it is given if it is missing or `fresh`."""
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()
+    entry = cache_folder() / f"{kind}-{digest[:32]}"
+    with FileLock(f"{entry}.lock"):
+        if fresh or not entry.exists():
+            with replacing(entry) as partial:
+                build(partial)
+    return entry

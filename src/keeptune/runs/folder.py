@@ -1,0 +1,198 @@
+"""The run folder: who may write to it, and reading and writing what it holds."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from keeptune.errors import InputError, first_line
+from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, replacing, write_text
+from keeptune.runs.records import (
+    FORMAT,
+    CurvePoint,
+    Evidence,
+    Generation,
+    ItemScore,
+    Manifest,
+    Record,
+    Result,
+    StepLog,
+)
+
+R = TypeVar("R", bound=Record)
+
+_LOCK = ".lock"
+_TABLES: dict[str, tuple[str, type[Record]]] = {
+    "items": ("scores.parquet", ItemScore),
+    "log": ("log.parquet", StepLog),
+    "curve": ("curve.parquet", CurvePoint),
+    "generations": ("generations.parquet", Generation),
+}
+
+
+class RunFolder:
+    """`run.json` is written first and `result.json` last: a folder that has both is finished."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.model = self.path / "model"
+        self.report = self.path / "report.html"
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self._manifest = self.path / "run.json"
+        self._result = self.path / "result.json"
+
+    @property
+    def started(self) -> bool:
+        return self._manifest.is_file()
+
+    @property
+    def finished(self) -> bool:
+        return self.started and self._result.is_file()
+
+    def manifest(self) -> Manifest:
+        return _read_json(self._manifest, Manifest)
+
+    def result(self) -> Result:
+        if not self.started:
+            raise InputError(
+                f"{self.path} is not a run folder: it has no run.json. Give a run's --out folder."
+            )
+        self.manifest()
+        if not self.finished:
+            raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
+        return _read_json(self._result, Result)
+
+    def evidence(self) -> Evidence:
+        result = self.result()
+        tables: dict[str, Any] = {
+            field: _read_table(self.path / name, record) for field, (name, record) in _TABLES.items()
+        }
+        return Evidence(result=result, **tables)
+
+    def require_ours_or_empty(self) -> None:
+        if self.started or not self.path.exists():
+            return
+        ours = {_LOCK, self._manifest.name + PARTIAL_SUFFIX}
+        if not self.path.is_dir() or any(entry.name not in ours for entry in self.path.iterdir()):
+            raise InputError(f"{self.path} exists and is not a run folder. Choose a new or empty --out.")
+
+    def require_same_run(self, command: str, requested: dict[str, Any], inputs: dict[str, str]) -> None:
+        stored = self.manifest()
+        # A setting that an older release did not have is absent there, and unset by default here.
+        differences = [
+            f"{key} was {_shown(stored.requested.get(key))}, now {_shown(requested.get(key))}"
+            for key in sorted(stored.requested.keys() | requested.keys())
+            if stored.requested.get(key) != requested.get(key)
+        ]
+        for role in sorted(stored.inputs.keys() | inputs.keys()):
+            if stored.inputs.get(role) != inputs.get(role):
+                change = (
+                    "is new" if role not in stored.inputs else "has changed" if role in inputs else "is gone"
+                )
+                differences.append(f"the {role} {change}")
+        if stored.command != command:
+            differences = [f"it was made by `keeptune {stored.command}`"]
+        if differences:
+            raise InputError(
+                f"{self.path} holds another run: {'; '.join(differences)}. "
+                "Nothing was changed. Choose a new --out, or repeat the original command."
+            )
+
+    @contextmanager
+    def claimed(self, manifest: Manifest) -> Iterator[None]:
+        """Hold the folder for this run. The system frees the lock when the process dies, however it dies."""
+        self.require_ours_or_empty()
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it, or choose a new --out."
+            ) from None
+        except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from error
+        try:
+            if self.started:
+                self.require_same_run(manifest.command, manifest.requested, manifest.inputs)
+            else:
+                write_text(self._manifest, manifest.model_dump_json(indent=2))
+            try:
+                yield
+            except Exception:
+                # A failure that left nothing to keep must not bar the corrected command from the folder.
+                if {entry.name for entry in self.path.iterdir()} <= {_LOCK, self._manifest.name}:
+                    self._manifest.unlink()
+                raise
+        finally:
+            lock.release()
+
+    def finish(self, evidence: Evidence, page: str) -> None:
+        for field, (name, _) in _TABLES.items():
+            _write_table(self.path / name, getattr(evidence, field))
+        write_text(self.report, page)
+        write_text(self._result, evidence.result.model_dump_json(indent=2))
+        remove(self.checkpoint)
+
+
+def require_known_format(path: Path, version: object) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise damaged(path, "it names no format version")
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this keeptune reads up to format {FORMAT}. Upgrade keeptune."
+        )
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Restore it from a copy, or run again with a new --out.")
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+    return "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)
+
+
+def _read_json(path: Path, record: type[R]) -> R:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(path, _cause(error)) from error
+    require_known_format(path, content.get("format") if isinstance(content, dict) else None)
+    try:
+        return record.model_validate(content)
+    except ValidationError as error:
+        raise damaged(path, _cause(error)) from error
+
+
+def _write_table(path: Path, records: Sequence[Record]) -> None:
+    rows = [record.model_dump() for record in records]
+    # Parquet has no column type for a mapping whose keys vary or are absent, so those are JSON.
+    for row in rows:
+        row.update({key: json.dumps(value) for key, value in row.items() if isinstance(value, dict)})
+    with replacing(path) as partial:
+        pq.write_table(pa.Table.from_pylist(rows), partial, write_page_checksum=True)
+
+
+def _read_table(path: Path, record: type[R]) -> list[R]:
+    mappings = [name for name, field in record.model_fields.items() if isinstance(field.default, dict)]
+    try:
+        rows = pq.ParquetFile(path, page_checksum_verification=True).read().to_pylist()
+        return [record.model_validate(row | {key: json.loads(row[key]) for key in mappings}) for row in rows]
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+        raise damaged(path, _cause(error)) from error

@@ -1,0 +1,50 @@
+"""What `keeptune data` finds in a file."""
+
+from typing import Literal
+
+import numpy as np
+
+from keeptune.runs.records import Record
+
+
+class RowFault(Record):
+    file: str
+    line: int
+    reason: str
+
+
+class Example(Record):
+    """One row, or with a model one window of it."""
+
+    line: int
+    text: str  # what the model sees
+    trained: str | None = None  # the text of the tokens that carry loss
+    trained_spans: list[tuple[int, int]] | None = None  # where they lie in `text`, in characters
+
+
+class Lengths(Record):
+    unit: Literal["tokens", "characters"]
+    shortest: int
+    median: int
+    longest: int
+    total: int
+
+    @classmethod
+    def of(cls, ordered: np.ndarray, unit: Literal["tokens", "characters"]) -> "Lengths":
+        shortest, median, longest = ordered[[0, len(ordered) // 2, -1]].tolist()
+        return cls(unit=unit, shortest=shortest, median=median, longest=longest, total=int(ordered.sum()))
+
+
+class Preview(Record):
+    file: str
+    detected: str
+    rows: int  # those that are usable
+    skipped: list[RowFault]
+    truncated: list[RowFault] = []
+    duplicates: int  # rows that repeat an earlier one
+    overlap: dict[str, int]  # by probe file, the rows that are also in it
+    lengths: Lengths  # of whole rows
+    max_length: int | None = None
+    windows: int | None = None  # the rows, once long documents are cut
+    notes: list[str]
+    examples: list[Example]

@@ -1,0 +1,109 @@
+"""The method protocol: the few places where a method may change a stage of training."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from keeptune.inputs.batch import Batch
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.encode import Encoder
+from keeptune.models.objectives import Objective, Prediction
+from keeptune.runs.records import StepLog
+
+
+@dataclass(frozen=True)
+class Language:
+    """What a stage on text adds to any stage."""
+
+    encoder: Encoder
+    max_length: int
+    context_length: int  # the most that the model can read
+    tokens_per_step: int  # on average
+    files: dict[str, Corpus]  # those that methods asked for, by the role that they gave
+    measured: frozenset[int] = frozenset()  # digests of the probes' rows, which nothing may train on
+
+
+@dataclass(frozen=True)
+class Stage:
+    steps: int
+    seed: int
+    objective: Objective
+    reference: nn.Module | None = None  # the frozen starting model, if a method needs it
+    language: Language | None = None
+
+
+class MethodSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Method:
+    """Every hook does nothing until overridden. Steps count from 0. Stacked methods run in order.
+
+    No hook is given the loop, so anything that trains a model can drive a method. Draw random
+    numbers from `keyed_seed(stage.seed, name, step)`, and a resumed run needs no state for them.
+    """
+
+    name: ClassVar[str]
+    Settings: ClassVar[type[MethodSettings]] = MethodSettings
+    needs_reference: ClassVar[bool] = False
+    conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
+    # For the contract suite: the settings of zero strength, and the clauses that cannot apply.
+    zero_strength: ClassVar[dict[str, Any] | None] = None
+    exempt: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, settings: Any = None) -> None:
+        self.settings = self.Settings() if settings is None else settings
+
+    def files(self) -> dict[str, str]:
+        """Data that it needs, by role. Each is checked and hashed with the run's other inputs."""
+        return {}
+
+    def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
+        """Return the model to train. Runs before the optimiser exists, and before `load_state`."""
+        return model
+
+    def overhead(self) -> float:
+        """For the time estimate, once prepared: what it adds to a step, in tokens of plain training."""
+        return 0.0
+
+    def choose_batch(self, step: int, batch: Batch) -> Batch:
+        return batch
+
+    def weigh_targets(self, step: int, model: nn.Module, batch: Batch) -> Tensor:
+        """New weights for the whole batch. Their sum is the loss's denominator."""
+        return batch.weights
+
+    def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
+        """The losses of a micro-batch, for methods that need its outputs. The denominator stays."""
+        return prediction.losses
+
+    def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
+        """Scalars to add, once a step. Each is differentiated and freed before the next is asked for."""
+        return iter(())
+
+    def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
+        """Before clipping. `recompute()` replaces the gradients by this step's at the present weights."""
+
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        """The schedule has set each group's rate, which may be changed for this step."""
+
+    def after_step(self, step: int, optimizer: Optimizer) -> None:
+        """The weights have moved, and the gradients are gone."""
+
+    def observe(self, model: nn.Module, log: StepLog) -> bool:
+        """After a step, with gradients off. Return True to end the stage."""
+        return False
+
+    def end_stage(self, model: nn.Module) -> None:
+        """After the last step, before the model is saved."""
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold for this method to go on exactly."""
+        return {}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        """Take back what `state` gave."""
