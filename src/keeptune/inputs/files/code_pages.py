@@ -19,15 +19,16 @@ _LATIN_PAGES = {
 }
 _OTHER_PAGES = ["cp1251", "koi8_r", "cp866", "cp1253", "cp1255", "cp1256", "cp874"]
 _OTHER_PAGES += ["cp932", "euc_jp", "gb18030", "cp950", "cp949"]
+_HIRAGANA = re.compile("[ぁ-ん]")
 
 _LETTER = r"[^\W\d_ªºµ¹²³¼½¾]"
 _ACCENTED = re.compile(rf"(?![A-Za-z]){_LETTER}")
 # What a wrong code page makes of words: a run with no plain letter, a sign inside, a capital after
 # a small letter, or box drawing.
 _GARBLED = re.compile(
-    rf"(?:{_ACCENTED.pattern}){{4}}"
+    r"[^\x00-\x7f\xa0‘’“”«»–—…•]{4}"
     rf"|{_LETTER}[^\w\s\x00-\x7f‘’“”–—…´·•°×®™©«»\xad]{_LETTER}"
-    rf"|[¹³¼¾]{_LETTER}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[\u2500-\u259f]"
+    rf"|[¹³]{_LETTER}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[\u2500-\u259f]"
 )
 
 
@@ -38,8 +39,8 @@ def candidates(sample: bytes) -> list[str]:
     if "cp1252" in one_language:
         return ["cp1252"]
     if "cp1252" in latin:
-        # English with names from several languages fits no one alphabet.
-        return ["cp1252", *one_language]
+        # English with names from several languages fits no one alphabet, so cp1252 stays possible.
+        return [*one_language, "cp1252"]
     return _distinct(sample, one_language or _other_scripts(sample))
 
 
@@ -63,6 +64,10 @@ def _other_scripts(sample: bytes) -> list[str]:
     matches = list(from_bytes(sample, cp_isolation=_OTHER_PAGES, preemptive_behaviour=False))
     if not matches:
         return []
+    # Japanese is full of kana, which other text does not yield by chance.
+    kana = [m.encoding for m in matches if len(_HIRAGANA.findall(str(m))) > 3 and m.encoding == "cp932"]
+    if kana:
+        return kana
     best = matches[0]
     close = [
         m.encoding for m in matches if m.chaos <= best.chaos + 0.01 and m.coherence >= best.coherence - 0.05

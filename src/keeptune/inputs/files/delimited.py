@@ -42,12 +42,10 @@ class Dialect:
 
     @property
     def padded(self) -> bool:
-        """Whether a space follows every separator, header included, and so is not part of the cells."""
-        rows = [
-            cells for cells in self.rows[self.header or 0 :] if len(cells) == len(self.rows[self.header or 0])
-        ]
-        later_cells = [cell for cells in rows for cell in cells[1:] if cell]
-        return bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
+        """Whether a space follows the separators, in the header too, and so is not part of the cells."""
+        header, *rows = self.rows[self.header or 0 :] or [[]]
+        spaced = [cell.startswith(" ") for cells in rows for cell in cells[1:] if cell]
+        return all(name.startswith(" ") for name in header[1:] if name) and 2 * sum(spaced) > len(spaced)
 
 
 def sniff(head: str, columns: ColumnJudge) -> Dialect:
@@ -86,7 +84,9 @@ def read(text: IO[str], dialect: Dialect, reading: Reading) -> Records:
     reading.format = "TSV" if separator == "\t" else "CSV"
     if separator not in (",", "\t", _NO_SEPARATOR):
         reading.details.insert(0, f"separator '{separator}'")
-    return tables.read(_rows(text, separator, dialect.padded, reading), reading, cells_can_shift=True)
+    return tables.read(
+        _rows(text, separator, dialect.padded and not one_column, reading), reading, cells_can_shift=True
+    )
 
 
 class _Lines:

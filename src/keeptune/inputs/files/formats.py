@@ -113,7 +113,8 @@ def _is_json_lines(head: str, suffix: str, reading: Reading) -> bool:
         # An indented document, unless it is a row cut short and whole rows follow.
         return suffix in JSON_LINES and len(lines) > 1 and re.fullmatch(r"\{.*\}", lines[1]) is not None
     if len(lines) == 1:
-        return suffix in JSON_LINES
+        # The whole file, or the start of a very long line.
+        return suffix in JSON_LINES and values[0] is None
     indent = len(lines[0]) - len(lines[0].lstrip())
     outermost = (value for value, line in zip(values, lines, strict=False) if line[: indent + 1].strip())
     return any(isinstance(value, dict) for value in outermost) or (

@@ -47,6 +47,11 @@ class _Document:
                 if self._rows_key is None:
                     in_rows = True
                     yield from self._unwrapped(fields, line)
+                elif self._rows_key not in WRAPPER_KEYS and self._is_row(fields):
+                    raise InputError(
+                        f"{self._reading.file}, line {line}: both this object and the items under "
+                        f"{self._rows_key!r} look like rows. Save the rows you want as a JSON array."
+                    )
             scanner.take(",")
 
     def _items(self) -> Iterator[tuple[int, Any]]:

@@ -55,7 +55,6 @@ def read(rows: Iterator[TableRow | Skipped], reading: Reading, *, cells_can_shif
     top = list(islice(rows, HEADER_SEARCH_ROWS))
     cells = [row.cells if isinstance(row, TableRow) else [] for row in top]
     position = find_header(cells, reading.columns)
-    known = position is not None
     if position is None:
         position = _likeliest_header(cells)
     if position is None:
@@ -64,7 +63,7 @@ def read(rows: Iterator[TableRow | Skipped], reading: Reading, *, cells_can_shif
     header = top[position]
     assert isinstance(header, TableRow)
     names = _names(header, reading)
-    if not known:
+    if not reading.columns.roles_filled(header.cells):
         # Shows the columns to whoever reports that they are no form.
         below = cells[position + 1] if position + 1 < len(cells) else []
         yield Record(header.line, {name: below[i] if i < len(below) else "" for i, name in names.items()})
