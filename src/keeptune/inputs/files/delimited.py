@@ -139,4 +139,5 @@ def _rows(text: IO[str], separator: str, padded: bool, reading: Reading) -> Iter
             cells = lines.last.removesuffix("\n").split(separator)
         if cells is None:
             return
-        yield TableRow(lines.row_start, cells)
+        if cells:
+            yield TableRow(lines.row_start, cells)

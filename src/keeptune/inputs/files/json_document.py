@@ -1,7 +1,6 @@
 """JSON that spans lines: an array of rows, one wrapped in an object, or indented rows one after another."""
 
-from collections.abc import Generator, Iterator
-from itertools import chain
+from collections.abc import Generator
 from typing import IO, Any
 
 from keeptune.errors import InputError
@@ -11,6 +10,7 @@ from keeptune.inputs.files.records import Reading, Record, Records
 from keeptune.inputs.rows import Skipped
 
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "train")
+_KEYS_BEFORE_ROWS = 50
 _ROW_KEYS = ("choices", "options", "content", "tools")  # Their items can look like rows of text.
 
 
@@ -30,7 +30,7 @@ class _Document:
         while mark := scanner.peek():
             line = scanner.line
             if mark == "[":
-                yield from self._array_rows(self._items())
+                yield from self._array_rows()
             elif mark in "`/#":
                 # A Markdown fence or a comment, as around JSON copied from a chat.
                 scanner.skip_line()
@@ -54,16 +54,13 @@ class _Document:
                     )
             scanner.take(",")
 
-    def _items(self) -> Iterator[tuple[int, Any]]:
+    def _array_rows(self) -> Records:
         scanner = self._scanner
         scanner.take("[")
         while not scanner.take("]"):
-            yield scanner.line, scanner.value()
+            yield self._record(scanner.line, scanner.value())
             if not scanner.take(",") and scanner.peek() != "]":
                 raise scanner.invalid("expecting ',' or ']'")
-
-    def _array_rows(self, items: Iterator[tuple[int, Any]]) -> Records:
-        return (self._record(line, value) for line, value in items)
 
     def _record(self, line: int, value: Any) -> Record | Skipped:
         if value is REPEATED:
@@ -85,11 +82,11 @@ class _Document:
             key = scanner.value()
             if not scanner.take(":"):
                 raise scanner.invalid("expecting ':'")
-            may_wrap = key not in _ROW_KEYS and (key in WRAPPER_KEYS or not self._is_row(fields))
             before, had_rows = scanner.offset, self._rows_key is not None
-            if scanner.peek() == "[" and may_wrap:
-                value = yield from self._member_array(key)
-            elif scanner.peek() == "{" and may_wrap:
+            mark, value = scanner.peek(), None
+            if mark == "[" and self._may_wrap(key, fields) and self._starts_rows(key):
+                yield from self._array_rows()
+            elif mark == "{" and self._may_wrap(key, fields):
                 value = yield from self._object(depth + 1)
             else:
                 value = scanner.value()
@@ -98,37 +95,32 @@ class _Document:
             else:
                 repeated |= key in fields or value is REPEATED
                 fields[key] = value
-            self._check_size(start, first_line)
+            if scanner.offset - start > limits.ROW_CHARACTERS:
+                raise limits.row_too_long(self._reading.file, first_line)
             if not scanner.take(",") and scanner.peek() != "}":
                 raise scanner.invalid("expecting ',' or '}'")
         return REPEATED if repeated else fields
 
-    def _member_array(self, key: str) -> Generator[Record | Skipped, None, Any]:
-        start, first_line = self._scanner.offset, self._scanner.line
-        items = self._items()
-        first = next(items, None)
-        if first is None:
-            return []
-        named_like_rows = key in WRAPPER_KEYS and isinstance(first[1], dict)
-        if self._is_row(first[1]) or (named_like_rows and self._rows_key is None):
-            if self._rows_key is not None:
-                raise InputError(
-                    f"{self._reading.file}, line {first_line}: there are two lists of rows, "
-                    f"{self._rows_key!r} and {key!r}. Save the one you want as a file of its own."
-                )
-            self._rows_key = key
-            self._reading.details[:] = dict.fromkeys([*self._reading.details, f"rows under {key!r}"])
-            yield from self._array_rows(chain([first], items))
-            return None
-        values = []
-        for _, value in chain([first], items):
-            values.append(value)
-            self._check_size(start, first_line)
-        return REPEATED if REPEATED in values else values
+    def _may_wrap(self, key: str, earlier: dict[str, Any]) -> bool:
+        if key in WRAPPER_KEYS:
+            return True
+        return key not in _ROW_KEYS and len(earlier) < _KEYS_BEFORE_ROWS and not self._is_row(earlier)
 
-    def _check_size(self, start: int, line: int) -> None:
-        if self._scanner.offset - start > limits.ROW_CHARACTERS:
-            raise limits.row_too_long(self._reading.file, line)
+    def _starts_rows(self, key: str) -> bool:
+        """Whether the array that comes next, under this key, holds the rows."""
+        first = self._scanner.first_item()
+        named_like_rows = key in WRAPPER_KEYS and isinstance(first, dict) and self._rows_key is None
+        if not (named_like_rows or self._is_row(first)):
+            return False
+        if self._rows_key is not None:
+            raise InputError(
+                f"{self._reading.file}, line {self._scanner.line}: there are two lists of rows, "
+                f"{self._rows_key!r} and {key!r}. Save the one you want as a file of its own."
+            )
+        self._rows_key = key
+        if (detail := f"rows under {key!r}") not in self._reading.details:
+            self._reading.details.append(detail)
+        return True
 
     def _is_row(self, value: Any) -> bool:
         if not isinstance(value, dict) or json_values.is_turn(value) or len(value) > limits.COLUMNS:

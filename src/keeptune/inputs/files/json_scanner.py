@@ -23,6 +23,7 @@ class Scanner:
         self._text, self._file = text, file
         self._window, self._position = "", 0
         self._dropped = 0
+        self._pin: int | None = None  # An offset to come back to, which the window must keep.
         self._ended = False
 
     @property
@@ -47,6 +48,14 @@ class Scanner:
         found = self.peek() == mark
         self._position += found
         return found
+
+    def first_item(self) -> Any:
+        """The first value of the array that comes next, or None, without moving on."""
+        line, self._pin = self.line, self.offset
+        self.take("[")
+        item = None if self.peek() == "]" else self.value()
+        self.line, self._position, self._pin = line, self._pin - self._dropped, None
+        return item
 
     def skip_line(self) -> None:
         while (end := self._window.find("\n", self._position)) < 0 and not self._ended:
@@ -88,6 +97,11 @@ class Scanner:
         )
 
     def _decode(self) -> tuple[Any, int]:
+        if len(self._window) - self._position > 2 * streams.CHUNK:
+            # A long value is tried many times, so the quicker decoder goes first.
+            _, end = _LENIENT.raw_decode(self._window, self._position)
+            if end - self._position > limits.ROW_CHARACTERS:
+                raise limits.row_too_long(self._file, self.line)
         try:
             value, end = json_values.DECODER.raw_decode(self._window, self._position)
         except json_values.RepeatedKey:
@@ -101,7 +115,10 @@ class Scanner:
 
     def _read_more(self) -> None:
         # Doubling keeps the retries on one long value linear in its size.
-        kept = self._window[self._position :]
-        self._dropped += self._position
+        drop = self._position if self._pin is None else self._pin - self._dropped
+        kept = self._window[drop:]
+        if len(kept) > 2 * limits.ROW_CHARACTERS + streams.CHUNK:
+            raise limits.row_too_long(self._file, self.line)
+        self._dropped += drop
         more = self._text.read(max(streams.CHUNK, len(kept)))
-        self._window, self._position, self._ended = kept + more, 0, not more
+        self._window, self._position, self._ended = kept + more, self._position - drop, not more
