@@ -55,12 +55,14 @@ def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: Ru
         model, stage, batches, [*methods, curve], optimisation, folder.checkpoint, settings.checkpoint_every
     )
     trained = _log_probabilities(model, objective, sample)
+    # Two models at once may not fit, and the stage and its methods hold the starting one.
+    del stage, method
+    methods.clear()
+    gc.collect()
     progress.note("Saving the model, and loading it again to check it.")
     dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
     save_model(model, source.tokenizer, folder.model, dtype, source.location if settings.adapter else None)
-    # Two models at once may not fit, and the methods hold the starting one.
-    del model, stage
-    methods.clear()
+    del model
     gc.collect()
 
     # What is measured is what was saved, so a fault in the export shows in the figures.
@@ -117,17 +119,14 @@ def _seconds_per_token(model: Any, objective: CausalLM, sample: Batch) -> float:
 def _announce(plan: Plan, methods: list[Method], seconds_per_token: float, measured_tokens: int) -> None:
     per_step = plan.language.tokens_per_step + sum(method.overhead() for method in methods)
     training = plan.steps * per_step * seconds_per_token * (_LORA_STEP if plan.lora else _FULL_STEP)
+    stack = " + ".join(method.name for method in methods)
+    trained = f"LoRA of rank {plan.lora}" if plan.lora else "full fine-tuning"
+    measuring = f" and {progress.duration(measured_tokens * seconds_per_token)} of measuring"
     progress.note(
-        f"Method: {' + '.join(method.name for method in methods)}; "
-        f"{f'LoRA of rank {plan.lora}' if plan.lora else 'full fine-tuning'} "
-        f"on {plan.placement.device.type} in {plan.precision}.\n"
-        f"{plan.steps:,} steps of {plan.batch_size} rows of at most {plan.max_length} tokens, at rate {plan.lr:g}.\n"
-        f"Estimated time: about {progress.duration(training)} of training"
-        + (
-            f" and {progress.duration(measured_tokens * seconds_per_token)} of measuring."
-            if measured_tokens
-            else "."
-        )
+        f"Method: {stack}; {trained} on {plan.placement.device.type} in {plan.precision}.\n"
+        f"{plan.steps:,} steps of {plan.batch_size} rows of up to {plan.max_length} tokens, "
+        f"at rate {plan.lr:g}.\n"
+        f"Estimated time: {progress.duration(training)} of training{measuring if measured_tokens else ''}."
     )
 
 

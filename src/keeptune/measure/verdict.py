@@ -86,7 +86,8 @@ def _gates(probes: Probes, builtin: ProbeResult | None) -> dict[str, ProbeResult
 
 def _accuracy_falls(probes: Probes) -> list[str]:
     return [
-        f"accuracy on {name} fell from {accuracy.before:.0%} to {accuracy.after:.0%} (p = {accuracy.p_value:.2g})"
+        f"accuracy on {name} fell from {accuracy.before:.0%} to {accuracy.after:.0%} "
+        f"(p = {accuracy.p_value:.2g})"
         for name, probe in probes.items()
         if probe.role == "keep"
         and (accuracy := probe.accuracy)

@@ -4,26 +4,32 @@
 
 The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), whose samples
 all begin at the start token. Replay protects only the starts and lengths that it has, so here the
-samples are cut into crops that begin and end as real input does: see `replay.py`.
+samples are cut into crops that begin and end as real input does: see `replay.py`. And the same samples show
+which directions of each layer ordinary text depends on, and gradients are damped there: see `damping.py`.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from keeptune.methods.damping import PASSES, damp, fit_damping
 from keeptune.methods.replay import FileReplay, Replay, SelfReplay
 from keeptune.models.modes import evaluating, without_dropout
+from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _FILE = "anchor data"
+_TOKENS_TO_FIT_DAMPING = 3072
 
 
 class AnchorSettings(MethodSettings):
     strength: float = Field(1.0, ge=0)
-    share: float = Field(0.5, gt=0)  # replayed tokens per token of new data
-    min_tokens: int = Field(256, ge=8)  # a step: with fewer, the KL's own noise does harm
+    share: float = Field(0.25, gt=0)  # replayed tokens per token of new data
+    min_tokens: int = Field(192, ge=8)  # a step: with fewer, the KL's own noise does harm
+    directions: int = Field(64, ge=0)  # damped in each layer; 0 leaves the KL alone
     data: str | None = None  # the user's old text, in place of samples
 
 
@@ -42,6 +48,8 @@ class Anchor(Method):
         self._tokens = max(
             self.settings.min_tokens, round(self.settings.share * stage.language.tokens_per_step)
         )
+        self._stage = stage
+        self._damping: dict[str, Tensor] = {}
         self._replay: Replay
         if self.settings.data:
             self._replay = FileReplay(stage, self._tokens, stage.language.files[_FILE])
@@ -51,12 +59,17 @@ class Anchor(Method):
 
     def overhead(self) -> float:
         # The starting model's forward pass adds a quarter to the cost of training on a token.
-        return 1.25 * self._tokens + self._replay.overhead() if self.settings.strength else 0.0
+        fitting = (
+            0.25 * PASSES * _TOKENS_TO_FIT_DAMPING / self._stage.steps if self.settings.directions else 0
+        )
+        return 1.25 * self._tokens + self._replay.overhead() + fitting if self.settings.strength else 0.0
 
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
         if not self.settings.strength:
             return
         batch = self._replay.batch(step)
+        # The KL needs no next token, so a crop's last position counts too.
+        batch = batch.with_weights(batch.inputs["attention_mask"].float())
         scale = self.settings.strength / float(batch.weights.sum())
         for part in self._objective.split(batch):
             with evaluating(self._reference):
@@ -66,6 +79,21 @@ class Anchor(Method):
             # With dropout on, the starting model itself would be penalised.
             with without_dropout(model):
                 yield scale * forward_kl(teacher, self._objective.logits(model, part))
+
+    def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
+        if step == 0 and self.settings.strength and self.settings.directions:
+            # The weights are still those of the starting model.
+            count = math.ceil(_TOKENS_TO_FIT_DAMPING / self._tokens)
+            batches = [self._replay.batch(step, draw) for draw in range(count)]
+            seed = keyed_seed(self._stage.seed, "damping")
+            self._damping = fit_damping(model, self._objective, batches, self.settings.directions, seed)
+        damp(model, self._damping)
+
+    def state(self) -> dict[str, Tensor]:
+        return self._damping
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self._damping = state
 
 
 def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Text to replay beside the new data: the starting model's own samples, or a file of old text.
 
-A step gets a few crops. One is as long as real input; the others are ever shorter, because most
+A step gets a few crops. Some are as long as real input; the others are ever shorter, because most
 forgetting sits in the first few tokens and each crop brings one more beginning.
 """
 
@@ -20,7 +20,7 @@ from keeptune.models.objectives import CausalLM
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Stage
 
-_SHORTEST_CROP = 4
+_SHORTEST_CROP = 2
 _SHORTEST_SAMPLE = 128  # input is seldom as short as the shortest training rows
 _FROM_THE_START = 0.25  # of crops; the others begin anywhere
 _OTHER_PREFIX = 0.1  # of crops: with a start token where the tokenizer adds none, and the reverse
@@ -55,21 +55,22 @@ class Replay:
     def _draw(self, step: int, draws: random.Random) -> Sample:
         raise NotImplementedError
 
-    def batch(self, step: int) -> Batch:
-        draws = random.Random(keyed_seed(self._stage.seed, "replay", step))
+    def batch(self, step: int, draw: int = 0) -> Batch:
+        """Another `draw` gives other crops of the same step's text."""
+        draws = random.Random(keyed_seed(self._stage.seed, "replay", step, draw))
         crops: list[list[int]] = []
         left = self._tokens
         while left >= _SHORTEST_CROP:
             # Now and then a crop of full length comes first, even where it overdraws the step's tokens.
-            longest = not crops and draws.random() < self._tokens / (2 * self._length)
-            length = self._length if longest else min(self._length, max(_SHORTEST_CROP, left // 2))
+            longest = not crops and draws.random() < self._tokens / (3 * self._length)
+            length = self._length if longest else min(self._length, max(_SHORTEST_CROP, left // 3))
             crops.append(self._crop(self._draw(step, draws), length, draws))
             left -= len(crops[-1])
         return collate([document(ids) for ids in crops])
 
     def _crop(self, sample: Sample, length: int, draws: random.Random) -> list[int]:
-        if sample.conversation and length >= min(len(sample.ids), self._length // 2):
-            return sample.ids[:length]  # a conversation makes sense only from its start
+        if sample.conversation and length >= min(self._length, self._tokens) // 3:
+            return sample.ids  # its answer comes last, and makes sense only after the rest
         usual, other = self._encoder.prefix, [] if self._encoder.prefix else self._start
         prefix = other if draws.random() < _OTHER_PREFIX else usual
         latest = max(0, len(sample.ids) - length)
@@ -126,13 +127,13 @@ class SelfReplay(Replay):
         return conversations + self._texts(self._count - len(conversations), seed)
 
     def _texts(self, count: int, seed: int) -> list[Sample]:
-        """Half begin at the start token. Half begin at a random token, which reaches code, numbers and
+        """Most begin at the start token. The rest begin at a random token, which reaches code and
         other languages more often, and is the only way to get plain text out of a chat model."""
         encoder, draws = self._encoder, random.Random(seed)
         words = sorted(set(range(encoder.tokenizer.vocab_size)) - encoder.control)
         prompts = [
             self._start
-            if self._start and index % 2 == 0 and not encoder.template
+            if self._start and index % 4 and not encoder.template
             else [*encoder.prefix, draws.choice(words)]
             for index in range(count)
         ]

@@ -93,6 +93,10 @@ def merge(model: Any, name: str) -> Any:
     head = inner.get_output_embeddings()
     if _adapts(head) or _adapts(inner.get_input_embeddings()):
         _untie(inner, head)
+    # PEFT merges in place, and these weights may be shared with a model that the caller still holds.
+    for layer in inner.modules():
+        for weight in layer.base_layer.parameters() if hasattr(layer, "base_layer") else ():
+            weight.data = weight.data.clone()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         merged = model.merge_and_unload(safe_merge=True)

@@ -1,0 +1,110 @@
+"""Steering gradients away from the input directions that ordinary text uses most.
+
+A linear layer's inputs on ordinary text lie mostly along a few directions, so an update along those
+changes every prediction at once: it is the quickest way to fit new data, and to forget. With U and
+λ the top k eigenvectors and eigenvalues of the inputs' second moment, each gradient G becomes
+
+    G - G U diag(1 - sqrt(λ_k / λ)) Uᵀ
+
+which scales those directions down to the level of the k-th. Adam then restores the step's size, so
+learning goes on in the directions that the new data has to itself.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from keeptune import progress
+from keeptune.inputs.batch import Batch
+from keeptune.models.modes import evaluating
+from keeptune.models.objectives import Objective
+
+PASSES = 2
+_SPARE_DIRECTIONS = 16  # the last few directions of an iterated subspace are poor
+_MOST_OF_THE_WIDTH = 8  # at most one direction in this many is damped
+
+
+def damped_layers(model: Any) -> dict[str, Any]:
+    """Those that are trained, LoRA's included. The output head is not: it may be the embedding too."""
+    head = model.get_output_embeddings()
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D)
+        and layer.weight.requires_grad
+        and layer is not head
+        and _by_input(layer, layer.weight).shape[1] >= 2 * _MOST_OF_THE_WIDTH
+    }
+
+
+def fit_damping(
+    model: nn.Module, objective: Objective, batches: Sequence[Batch], directions: int, seed: int
+) -> dict[str, Tensor]:
+    """For each layer that the batches reach, D [inputs, k] such that the gradient loses G D Dᵀ.
+
+    Subspace iteration, with a pass over the batches for each product: neither the activations nor
+    an [inputs, inputs] matrix is ever held.
+    """
+    layers, generator = damped_layers(model), torch.Generator().manual_seed(seed)
+    bases = {}
+    for name, layer in layers.items():
+        width = _by_input(layer, layer.weight).shape[1]
+        columns = min(width, directions + _SPARE_DIRECTIONS)
+        bases[name] = torch.randn(width, columns, generator=generator).to(layer.weight.device)
+    parts = [part for batch in batches for part in objective.split(batch)]
+    with progress.bar("Finding the directions to protect", PASSES * len(parts)) as advance:
+        for _ in range(PASSES):
+            products = {name: torch.zeros_like(basis) for name, basis in bases.items()}
+            for part in parts:
+                with ExitStack() as hooks, evaluating(model):
+                    for name, layer in layers.items():
+                        add = partial(
+                            _add_product, products[name], bases[name], part.inputs["attention_mask"]
+                        )
+                        hooks.enter_context(layer.register_forward_pre_hook(add))
+                    # No logits are wanted, so the head is given as little as can be.
+                    first_only = torch.zeros_like(part.weights)
+                    first_only[0, 0] = 1
+                    objective.logits(model, part.with_weights(first_only))
+                advance(1)
+            # A broken model's NaNs are for the loop to report.
+            spectra = {
+                name: torch.linalg.svd(products[name].nan_to_num(), full_matrices=False) for name in layers
+            }
+            bases = {name: spectrum.U for name, spectrum in spectra.items()}
+
+    damping = {}
+    for name, (vectors, values, _) in spectra.items():
+        k = min(directions, len(vectors) // _MOST_OF_THE_WIDTH)
+        if values[k - 1] > 0:
+            damping[name] = (vectors[:, :k] * (1 - (values[k - 1] / values[:k]).sqrt()).sqrt()).contiguous()
+    return damping
+
+
+def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
+    for name, directions in damping.items():
+        layer: Any = model.get_submodule(name)
+        if layer.weight.grad is not None:
+            gradient = _by_input(layer, layer.weight.grad)  # [outputs, inputs]
+            directions = damping[name] = directions.to(gradient.device)
+            gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
+
+
+def _by_input(layer: nn.Module, weight: Tensor) -> Tensor:
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def _add_product(
+    product: Tensor, basis: Tensor, mask: Tensor, _: nn.Module, arguments: tuple[Tensor, ...]
+) -> None:
+    inputs = arguments[0].float()
+    inputs = (
+        inputs[mask.bool()] if inputs.shape[:-1] == mask.shape else inputs.flatten(0, -2)
+    )  # [tokens, inputs]
+    with torch.autocast(inputs.device.type, enabled=False):
+        product.addmm_(inputs.T, inputs @ basis)

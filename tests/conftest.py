@@ -1,0 +1,80 @@
+import os
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    os.environ["KEEPTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Threads only slow tiny models down, and child processes must sum in the same order as this one.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny Llama that knows `tiny.sentences`."""
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("base"), tiny.pretrain(tiny.model(), tiny.sentences(400)))
+
+
+@pytest.fixture(scope="session")
+def chat(tmp_path_factory, base):
+    """The same weights with a chat template, and a tokenizer that adds a start token."""
+    import tiny
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(base)
+    return tiny.save(tmp_path_factory.mktemp("chat"), network, tiny.tokenizer(tiny.TEMPLATE, adds_bos=True))
+
+
+@pytest.fixture(scope="session")
+def dropout(tmp_path_factory):
+    """A tiny GPT-2, whose dropout is on."""
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("dropout"), tiny.model("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def new_file(tmp_path_factory):
+    import tiny
+
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "invoices.jsonl", tiny.invoices(150))
+
+
+@pytest.fixture(scope="session")
+def old_file(tmp_path_factory):
+    import tiny
+
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "old.test.jsonl", tiny.sentences(30, seed=1))
+
+
+@pytest.fixture(scope="session")
+def forgetful(tmp_path_factory, base, new_file, old_file):
+    """A finished, unprotected run that learned and forgot. Do not change it."""
+    import keeptune
+
+    out = tmp_path_factory.mktemp("forgetful") / "run"
+    keeptune.tune(base, new_file, out, method="plain", steps=40, batch_size=4, lr=5e-3, eval_keep=old_file)
+    return out
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command line in this process; give its exit code, standard output and standard error."""
+    from keeptune.cli import main
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["keeptune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,137 @@
+import math
+
+import pytest
+import tiny
+import torch
+from tiny import END, QUICK, START
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import keeptune
+from keeptune import InputError
+from keeptune.inputs.batch import collate
+from keeptune.inputs.encode import Encoder, document
+from keeptune.methods.anchor import Anchor, AnchorSettings, forward_kl
+from keeptune.methods.damping import damp, fit_damping
+from keeptune.methods.replay import SelfReplay
+from keeptune.models.adapters import trainable
+from keeptune.models.generate import generate
+from keeptune.models.objectives import CausalLM
+from keeptune.models.placement import choose_placement
+from keeptune.train.method import Language, Stage
+
+CPU = choose_placement("cpu")
+
+
+def stage(folder, steps=20, max_length=128, system=None):
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    language = Language(Encoder(AutoTokenizer.from_pretrained(folder), system), max_length, 256, 64, {})
+    return Stage(steps, 0, CausalLM(CPU, 100).fitted(model), model, language)
+
+
+def crops(replay, steps):
+    batches = [replay.batch(step) for step in steps]
+    return [
+        ids[mask == 1].tolist() for batch in batches for ids, mask in zip(*batch.inputs.values(), strict=True)
+    ]
+
+
+def test_the_divergence_is_forward_kl():
+    teacher, student = torch.tensor([[0.5, 0.5, 0.0]]).log(), torch.tensor([[0.8, 0.1, 0.1]]).log() + 3
+    assert forward_kl(teacher, student).item() == pytest.approx(0.5 * math.log(0.5 / 0.8) + 0.5 * math.log(5))
+
+
+def test_the_loss_is_the_mean_kl_by_plain_transformers(base, forgetful):
+    given, anchor = stage(base), Anchor(AnchorSettings(strength=3))
+    model = anchor.prepare(AutoModelForCausalLM.from_pretrained(forgetful / "model"), given)
+    terms = []
+    for ids in crops(anchor._replay, [2]):
+        old, new = (one(torch.tensor([ids])).logits[0].log_softmax(-1) for one in (given.reference, model))
+        terms += (old.exp() * (old - new)).sum(-1).tolist()
+    total = sum(loss.item() for loss in anchor.extra_losses(2, model))
+    assert total == pytest.approx(3 * sum(terms) / len(terms), rel=1e-4)
+
+
+def test_the_starting_model_is_not_penalised_for_its_dropout(dropout):
+    given, anchor = stage(dropout), Anchor()
+    model = anchor.prepare(trainable(given.reference, 0, seed=0), given).train()
+    assert sum(loss.item() for loss in anchor.extra_losses(0, model)) == pytest.approx(0, abs=1e-5)
+    assert all(module.training for module in model.modules())
+
+
+def test_replay_covers_the_starts_and_lengths_of_real_input(base):
+    found = crops(SelfReplay(stage(base, max_length=200), 256), range(20))
+    assert min(map(len, found)) <= 4
+    assert max(map(len, found)) >= 199
+    with_start = sum(ids[0] == 1 for ids in found) / len(found)
+    assert 0 < with_start < 0.3  # this tokenizer adds none
+    assert len({ids[0] for ids in found}) > 20
+
+
+def test_a_chat_model_replays_conversations_in_its_template_and_plain_text(chat):
+    given = stage(chat, system="Be brief.")
+    found = crops(SelfReplay(given, 256), range(20))
+    texts = [given.language.encoder.decode(ids) for ids in found]
+    opening = f"<bos>{START}system\nBe brief.{END}\n{START}user\n"
+    assert sum(text.startswith(opening) and f"{END}\n{START}assistant\n" in text for text in texts) > 5
+    assert any(len(ids) > 60 and START not in text for ids, text in zip(found, texts, strict=True))
+    assert sum(ids[0] == 1 for ids in found) > 0.7 * len(found)  # this tokenizer adds a start token
+
+
+def test_long_runs_get_fresh_samples_and_any_step_can_come_first(base):
+    replay, resumed = (SelfReplay(stage(base, steps=400), 256) for _ in range(2))
+    early = crops(replay, [0])
+    assert replay.samples(0) != replay.samples(1)
+    assert crops(replay, [399]) == crops(resumed, [399]) != early
+
+
+def test_sampling_ignores_the_models_own_cut_offs(base):
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.generation_config.update(top_k=1, top_p=0.01, do_sample=True)
+    assert len({ids[0] for ids in generate(model, CPU, [[1]] * 40, 1, seed=0)}) > 1
+    assert model.generation_config.top_k == 1
+
+
+def test_old_text_protects_and_nothing_is_sampled(tmp_path, monkeypatch, base, new_file, old_file, forgetful):
+    monkeypatch.setattr("keeptune.methods.replay.generate", lambda *_: pytest.fail("it sampled"))
+    old = tiny.write_rows(tmp_path / "old.jsonl", tiny.sentences(200, seed=7))
+    options = {"steps": 40, "batch_size": 4, "lr": 5e-3, "eval_keep": old_file}
+    protected = keeptune.tune(base, new_file, tmp_path / "run", anchor_data=old, **options)
+    assert (
+        protected.probes["old"].change
+        < 0.2 * keeptune.report(forgetful, out=tmp_path / "x.html").probes["old"].change
+    )
+
+
+def test_rows_of_a_keep_file_are_never_replayed(tmp_path, base, new_file, old_file):
+    with pytest.raises(InputError, match="never trained on"):
+        keeptune.tune(base, new_file, tmp_path / "a", anchor_data=old_file, eval_keep=old_file, **QUICK)
+    own = tiny.sentences(5, seed=9)
+    for name, rows in ("b", own), ("c", own + tiny.sentences(30, seed=1)):
+        path = tiny.write_rows(tmp_path / f"{name}.jsonl", rows)
+        keeptune.tune(base, new_file, tmp_path / name, anchor_data=path, eval_keep=old_file, **QUICK)
+    assert tiny.same_weights(tmp_path / "b", tmp_path / "c")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_damping_levels_the_strongest_input_directions(family):
+    model = tiny.model(family)
+    name = "model.layers.1.self_attn.q_proj" if family == "llama" else "transformer.h.1.attn.c_attn"
+    layer, inputs = model.get_submodule(name), []
+    rows = tiny.tokenizer()([text[: 20 + 3 * row] for row, text in enumerate(tiny.sentences(20))])[
+        "input_ids"
+    ]
+    with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0].detach())):
+        for ids in rows:
+            model(torch.tensor([ids]))
+    _, spread, directions = torch.linalg.svd(torch.cat(inputs), full_matrices=False)
+
+    # Padded, not packed: the padding must not count.
+    damping = fit_damping(model, CausalLM(CPU, 4096), [collate([document(ids) for ids in rows])], 4, seed=0)
+    layer.weight.grad = torch.randn_like(layer.weight)
+    gradient = layer.weight.grad if family == "llama" else layer.weight.grad.T
+    before = (gradient @ directions.T).norm(dim=0)
+    damp(model, damping)
+    expected = (spread[3] / spread).clamp(max=1)
+    assert expected[0] < 0.8
+    assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected, atol=0.02)
+    assert "lm_head" not in damping

@@ -1,0 +1,146 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+FLAGS = ["--steps", 4, "--batch-size", 4, "--max-length", 32, "--lr", 3e-3, "--probe-tokens", 300]
+
+
+def imports_of(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "keeptune", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_help_and_a_preview_without_a_model_import_nothing_slow(new_file):
+    assert "keeptune.cli" in (imported := imports_of("--help"))
+    assert not imported & {"torch", "transformers", "numpy", "pydantic"}
+    assert not imports_of("data", new_file) & {"torch", "transformers", "matplotlib"}
+
+
+def test_tune_prints_json_alone_and_the_same_as_it_stores(cli, tmp_path, base, new_file, old_file):
+    command = "tune", base, new_file, "--out", tmp_path, "--eval-keep", old_file, *FLAGS
+    code, out, errors = cli(*command, "--json")
+    result = json.loads(out)
+    assert (code, result) == (0, json.loads((tmp_path / "result.json").read_text()))
+    assert {"role", "items", "tokens", "loss_before", "loss_after", "change_interval"} <= result["probes"][
+        "old"
+    ].keys()
+    assert "Method: anchor; full fine-tuning" in errors
+
+    for again in command, ("report", tmp_path):
+        code, out, _ = cli(*again)
+        assert code == 0
+        assert all(label in out for label in ("Learned", "Lost", "Next", "report.html"))
+
+
+def test_a_budget_makes_check_a_gate(cli, base, forgetful, old_file):
+    code, out, _ = cli("check", base, forgetful, "--eval-keep", old_file, "--budget", "2%", "--json")
+    assert (code, json.loads(out)["budget"]["outcome"]) == (1, "over")
+    assert cli("check", base, forgetful, "--eval-keep", old_file)[0] == 0
+    assert cli("check", base, base, "--budget", "2%")[0] == 0
+
+
+def test_a_config_file_is_read_and_flags_win(cli, tmp_path, base, new_file):
+    config = tmp_path / "rare.toml"
+    config.write_text("lr = 0.5\nweight_decay = 0.1\n[methods.anchor]\nstrength = 3\n")
+    assert cli("tune", base, new_file, "--out", tmp_path / "run", "--config", config, *FLAGS)[0] == 0
+    stored = json.loads((tmp_path / "run" / "run.json").read_text())["settings"]
+    assert (stored["lr"], stored["weight_decay"], stored["methods"]["anchor"]["strength"]) == (3e-3, 0.1, 3)
+
+    config.write_text("lr = 0.5\nsteps = \n")
+    code, _, errors = cli("tune", base, new_file, "--out", tmp_path / "other", "--config", config)
+    assert code == 2
+    assert "rare.toml" in errors and "line 2" in errors
+
+
+def test_bad_input_exits_with_2_and_a_failed_run_with_3(cli, tmp_path, base, new_file):
+    for arguments, expected, said in [
+        ((base, tmp_path / "absent.jsonl"), 2, "absent.jsonl"),
+        ((tmp_path / "no-model", new_file), 2, "No model at"),
+        (("not a valid id", new_file), 2, "No model at"),
+        ((tmp_path, new_file), 2, "no config.json"),
+        ((base, new_file, "--column", "prompt"), 2, "ROLE=NAME"),
+        ((base, new_file, *FLAGS, "--lr", 1e30), 3, "not finite"),
+    ]:
+        code, out, errors = cli("tune", *arguments, "--out", tmp_path / "run")
+        assert (code, out) == (expected, "")
+        assert said in errors and "Traceback" not in errors
+
+
+def test_report_writes_a_copy_without_text(cli, tmp_path, forgetful):
+    assert "INV-" in (forgetful / "report.html").read_text()
+    assert cli("report", forgetful, "--no-text", "--out", tmp_path / "shared.html")[0] == 0
+    assert "INV-" not in (tmp_path / "shared.html").read_text()
+
+
+@pytest.fixture
+def tickets(tmp_path):
+    path = tmp_path / "tickets.csv"
+    rows = [
+        "Ticket,Reply",
+        "[bold]Hi\x1b[2J,007",
+        "Hi again,",
+        f"{'word ' * 99},no",
+        f"Long,{'word ' * 99}",
+        "Café,NA",
+        "Café,NA",
+    ]
+    path.write_text("\n".join(rows), encoding="utf-8")
+    return path, "--column", "prompt=Ticket", "--column", "answer=Reply"
+
+
+def test_data_shows_what_carries_loss_and_each_faulty_row(cli, tmp_path, chat, tickets):
+    keep = tiny.write_rows(tmp_path / "keep.jsonl", [{"question": "Café", "answer": "NA"}])
+    command = "data", *tickets, "--model", chat, "--max-length", 48, "--system", "S", "--eval-keep", keep
+    preview = json.loads(cli(*command, "--json")[1])
+    assert (preview["rows"], preview["duplicates"], preview["overlap"]) == (4, 1, {"keep": 2})
+    assert [row["line"] for row in preview["skipped"]] == [3, 4]
+    assert [row["line"] for row in preview["truncated"]] == [5]
+    example = preview["examples"][2]
+    assert (
+        example["text"]
+        == "<bos><|start|>system\nS<|end|>\n<|start|>user\nCafé<|end|>\n<|start|>assistant\nNA<|end|>\n"
+    )
+    assert example["trained"] == "NA<|end|>"
+
+    out = cli(*command)[1]
+    assert "[[007<|end|>]]" in out
+    assert "[bold]Hi\\x1b[2J" in out
+    assert "line 4: its prompt takes" in out
+
+
+def test_data_needs_no_model_and_survives_an_ascii_terminal(cli, tickets):
+    preview = json.loads(cli("data", *tickets, "--json")[1])
+    assert (preview["rows"], preview["duplicates"], preview["examples"][3]["text"]) == (5, 1, "Café\nNA")
+    path = tiny.write_rows(tickets[0].with_name("one.jsonl"), ["Café 東京"])
+    command = [sys.executable, "-m", "keeptune", "data", path]
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, check=True
+    )
+    assert rb"Caf\xe9" in done.stdout
+
+
+def test_every_prompt_and_answer_form_renders_the_same(cli, tmp_path, chat):
+    forms = [
+        {"prompt": "Why?", "completion": "So."},
+        {"question": "Why?", "answer": "So."},
+        {"instruction": "Why?", "input": "", "output": "So."},
+        {"instruction": "Why?", "context": "", "response": "So."},
+        {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]},
+        {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]},
+    ]
+    paths = [tiny.write_rows(tmp_path / f"{index}.jsonl", [form]) for index, form in enumerate(forms)]
+    examples = [json.loads(cli("data", path, "--model", chat, "--json")[1])["examples"] for path in paths]
+    assert all(example == examples[0] for example in examples)
+    assert examples[0][0]["trained"] == "So.<|end|>"
+
+
+def test_nothing_left_to_learn_is_an_error(cli, tmp_path, base):
+    path = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "word " * 200, "completion": "yes"}])
+    code, _, errors = cli("data", path, "--model", base, "--max-length", 32)
+    assert code == 2
+    assert "long.jsonl, line 1" in errors

@@ -1,0 +1,249 @@
+import json
+import re
+
+import pytest
+import tiny
+import torch
+from datasets import Dataset
+from peft import AutoPeftModelForCausalLM
+from tiny import QUICK
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import keeptune
+from keeptune import InputError, RunError
+from keeptune.models.placement import Placement
+from keeptune.runs.folder import RunFolder
+
+
+def test_the_default_learns_like_plain_and_forgets_far_less(tmp_path, base, new_file, old_file, forgetful):
+    plain = RunFolder(forgetful).result()
+    anchored = keeptune.tune(base, new_file, tmp_path, steps=40, batch_size=4, lr=5e-3, eval_keep=old_file)
+    assert plain.probes["old"].change > 0.5
+    assert plain.verdict.retention == "forgot"
+    assert plain.verdict.learning == anchored.verdict.learning == "learned"
+    assert anchored.probes["old"].change < 0.2 * plain.probes["old"].change
+    assert anchored.probes["held-out"].change < 0.7 * plain.probes["held-out"].change < 0
+
+
+def test_figures_are_those_of_plain_transformers_on_the_saved_model(base, forgetful):
+    probe = RunFolder(forgetful).result().probes["old"]
+    texts, tokenizer = tiny.sentences(30, seed=1), AutoTokenizer.from_pretrained(forgetful / "model")
+    for folder, loss in (base, probe.loss_before), (forgetful / "model", probe.loss_after):
+        expected = tiny.plain_loss(AutoModelForCausalLM.from_pretrained(folder), tokenizer, texts)
+        assert loss == pytest.approx(expected, abs=1e-5)
+    assert (probe.items, probe.tokens) == (30, sum(len(tokenizer(text)["input_ids"]) - 1 for text in texts))
+
+
+def test_the_folder_holds_a_card_a_report_and_no_pickle(forgetful):
+    result = RunFolder(forgetful).result()
+    assert f"{result.probes['old'].loss_after:.3f}" in (forgetful / "model" / "README.md").read_text()
+    assert result.verdict.headline in (forgetful / "report.html").read_text()
+    kinds = {path.suffix for path in forgetful.rglob("*") if path.is_file()}
+    assert kinds <= {".json", ".parquet", ".safetensors", ".html", ".md", ""}
+
+
+def test_the_curve_runs_from_the_start_to_the_end(forgetful):
+    evidence = RunFolder(forgetful).evidence()
+    for role, sign in ("learn", -1), ("keep", 1):
+        points = [point for point in evidence.curve if point.role == role]
+        assert (points[0].step, points[0].change, points[-1].step) == (0, 0, 40)
+        assert len(points) > 3
+        assert sign * points[-1].change > 0.3
+    assert [step.step for step in evidence.log] == list(range(1, 41))
+    assert any(shown.before != shown.after for shown in evidence.generations)
+
+
+def test_measuring_and_keep_files_leave_training_untouched(tmp_path, dropout, new_file, old_file):
+    learn = tiny.write_rows(tmp_path / "learn.jsonl", tiny.invoices(12, seed=5))
+    keeptune.tune(dropout, new_file, tmp_path / "a", eval_learn=learn, eval_keep=old_file, **QUICK)
+    unmeasured = keeptune.tune(dropout, new_file, tmp_path / "b", **QUICK | {"probe_tokens": 0})
+    assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
+    assert unmeasured.probes == {}
+    assert unmeasured.verdict.retention == "unmeasured"
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "mamba"])
+def test_any_family_trains_with_the_anchor(tmp_path, new_file, family):
+    folder = tiny.save(tmp_path / "base", tiny.model(family))
+    result = keeptune.tune(folder, new_file, tmp_path / "run", config=tiny.SMALL_ANCHOR, **QUICK)
+    assert result.probes["held-out"].change < 0
+    assert result.export.reload_difference < 1e-4
+
+
+def test_a_chat_model_is_probed_on_instructions(tmp_path, chat):
+    rows = [{"prompt": f"code of vek-{number}?", "completion": "amber"} for number in range(40)]
+    result = keeptune.tune(chat, rows, tmp_path, **QUICK | {"max_length": 64, "steps": 30, "lr": 1e-2})
+    assert result.probes["builtin/instructions"].accuracy is not None
+    assert result.probes["held-out"].accuracy.flips.wrong_to_right == 4
+    assert "too thin" in result.verdict.headline
+
+
+def test_an_adapter_loads_with_plain_peft_and_equals_the_merged_model(tmp_path, base, new_file):
+    keeptune.tune(base, new_file, tmp_path / "merged", lora=4, **QUICK)
+    keeptune.tune(base, new_file, tmp_path / "adapter", lora=4, adapter=True, **QUICK)
+    ids = torch.arange(5, 25)[None]
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged" / "model")(ids).logits
+    adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter" / "model")(ids).logits
+    assert torch.allclose(merged, adapted, atol=1e-4)
+    assert not torch.allclose(merged, AutoModelForCausalLM.from_pretrained(base)(ids).logits, atol=1e-2)
+    assert not (tmp_path / "adapter" / "model" / "model.safetensors").exists()
+
+    again = keeptune.tune(tmp_path / "adapter", new_file, tmp_path / "again", **QUICK)
+    first = RunFolder(tmp_path / "adapter").result()
+    assert again.probes["held-out"].loss_before == pytest.approx(
+        first.probes["held-out"].loss_after, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_a_loaded_model_and_a_dataset_serve_and_stay_unchanged(tmp_path, base, new_file, lora):
+    model = AutoModelForCausalLM.from_pretrained(base).train()
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    rows = Dataset.from_dict({"text": tiny.invoices(150)})
+    keeptune.tune(model, rows, tmp_path / "loaded", lora=lora, **QUICK)
+    keeptune.tune(base, new_file, tmp_path / "named", lora=lora, **QUICK)
+    assert tiny.same_weights(tmp_path / "loaded", tmp_path / "named")
+    assert model.training
+    assert all(weight.requires_grad for weight in model.parameters())
+    assert model.state_dict().keys() == state.keys()
+    assert all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("free", "rank", "said"), [(1 << 40, 0, "all weights are trained"), (1 << 20, 16, "LoRA is")]
+)
+def test_memory_decides_between_full_tuning_and_lora(
+    tmp_path, monkeypatch, capsys, base, new_file, free, rank, said
+):
+    monkeypatch.setattr(Placement, "free_bytes", lambda _: free)
+    assert keeptune.tune(base, new_file, tmp_path, **QUICK).training.lora == rank
+    notes = capsys.readouterr().err
+    assert said in notes
+    assert "Estimated time" in notes
+
+
+def test_no_flag_is_needed(tmp_path, base, new_file):
+    result = keeptune.tune(base, new_file, tmp_path)
+    assert result.training.methods == ["anchor"]
+    assert result.verdict.learning == "learned"
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["lr"] == result.training.lr
+
+
+def test_a_bf16_checkpoint_is_trained_in_fp32_on_a_processor(tmp_path, new_file):
+    folder = tiny.save(tmp_path / "base", tiny.model().bfloat16())
+    result = keeptune.tune(folder, new_file, tmp_path / "run", config={"device": "cpu"}, **QUICK)
+    assert (result.training.precision, result.export.dtype) == ("fp32", "float32")
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_bf16_products_train_too(tmp_path, base, new_file, lora):
+    config = {"precision": "bf16"} | tiny.SMALL_ANCHOR
+    result = keeptune.tune(base, new_file, tmp_path, lora=lora, config=config, **QUICK)
+    assert result.training.precision == "bf16"
+    assert result.probes["held-out"].change < 0
+
+
+def test_an_update_lost_to_rounding_is_flagged_and_measured_as_saved(tmp_path, base, new_file):
+    result = keeptune.tune(
+        base, new_file, tmp_path, config={"export_dtype": "bfloat16"}, **QUICK | {"lr": 1e-5}
+    )
+    assert [fault.kind for fault in result.faults] == ["precision"]
+    assert "erased" in result.faults[0].message
+
+
+def _grown(tmp_path, base, zeroed):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), tiny.tokenizer()
+    tokenizer.add_tokens(["<open>", "<close>"])
+    model.resize_token_embeddings(len(tokenizer))
+    if zeroed:
+        model.get_input_embeddings().weight.data[-2:] = 0
+    return tiny.save(tmp_path / "grown", model, tokenizer), [
+        f"<open>{row}<close>" for row in tiny.invoices(40)
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{"lora": 0}, {"lora": 4, "config": {"trainable_tokens": ["<open>", "<close>"]}}]
+)
+def test_tied_embeddings_with_added_tokens_survive_the_export(tmp_path, base, options):
+    folder, rows = _grown(tmp_path, base, zeroed=True)
+    result = keeptune.tune(folder, [{"text": row} for row in rows], tmp_path / "run", **QUICK | options)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
+    assert saved.get_input_embeddings().weight[-1].abs().sum() > 0
+    assert saved.get_output_embeddings().weight is saved.get_input_embeddings().weight
+    assert result.export.reload_difference < 1e-4
+    assert not any("never learned" in warning for warning in result.warnings)
+
+
+def test_tokens_that_lora_cannot_teach_are_named(tmp_path, base):
+    folder, rows = _grown(tmp_path, base, zeroed=True)
+    result = keeptune.tune(folder, [{"text": row} for row in rows], tmp_path / "run", lora=4, **QUICK)
+    assert any("<open>, <close>" in warning and "trainable_tokens" in warning for warning in result.warnings)
+
+
+def test_a_diverging_run_fails_clearly_and_frees_its_folder(tmp_path, base, new_file):
+    with pytest.raises(RunError, match=r"not finite.*--lr"):
+        keeptune.tune(base, new_file, tmp_path, **QUICK | {"lr": 1e30})
+    assert not (tmp_path / "result.json").exists()
+    assert keeptune.tune(base, new_file, tmp_path, **QUICK).verdict.learning == "learned"
+
+
+def test_data_is_checked_before_any_weights_are_read(tmp_path, base):
+    folder = tiny.save(tmp_path / "base", tiny.model())
+    (folder / "model.safetensors").write_bytes(b"junk")
+    rows = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "word " * 200, "completion": "yes"}])
+    with pytest.raises(InputError, match=r"Nothing is left to learn.*long.jsonl, line 1.*--max-length \d+"):
+        keeptune.tune(folder, rows, tmp_path / "run", **QUICK)
+    assert not (tmp_path / "run").exists()
+
+
+def test_faulty_rows_and_overlap_are_reported(tmp_path, base, old_file):
+    rows = [{"prompt": f"q{number}", "completion": "a"} for number in range(8)]
+    rows += [
+        {"prompt": "word " * 200, "completion": "yes"},
+        {"prompt": "q", "completion": "word " * 200},
+        rows[0],
+    ]
+    path, keep = (
+        tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        tiny.write_rows(tmp_path / "k.jsonl", rows[:2]),
+    )
+    warnings = "\n".join(keeptune.tune(base, path, tmp_path / "run", eval_keep=keep, **QUICK).warnings)
+    assert re.search(r"rows.jsonl, line 9: its prompt takes \d+ tokens", warnings)
+    assert "rows.jsonl, line 10: its answer is cut short" in warnings
+    assert "1 of the rows" in warnings
+    assert "3 of the training rows are also in the probe k" in warnings
+
+
+def test_no_text_keeps_the_users_words_out_of_the_whole_folder(tmp_path, base):
+    rows = [{"prompt": f"zebra secret {number}", "completion": "quagga"} for number in range(40)]
+    keeptune.tune(base, rows, tmp_path, text=False, **QUICK)
+    keeptune.report(tmp_path)
+    evidence = RunFolder(tmp_path).evidence()
+    stored = evidence.model_dump_json() + (tmp_path / "report.html").read_text()
+    assert not re.search("zebra|quagga", stored + (tmp_path / "model" / "README.md").read_text())
+    assert not any(item.pieces for item in evidence.items if item.probe == "held-out")
+    assert evidence.generations == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 1}, "--steps or --epochs"),
+        ({"lr": -1}, "--lr cannot be -1"),
+        ({"max_length": 9999}, "at most 256 tokens"),
+        ({"method": "ewc2"}, "Choose from: anchor, plain"),
+        ({"method": ["plain", "anchor"]}, "cannot stack"),
+        ({"method": "plain", "anchor_data": "old.txt"}, "does not use anchor"),
+        ({"config": {"warmpu": 0.1}}, "Did you mean warmup"),
+        ({"config": {"methods": {"anchor": {"strenght": 1}}}}, "methods.anchor.strenght"),
+        ({"budget": 2}, "write the % sign"),
+        ({"strict": True}, "needs a --budget"),
+        ({"lora": 0, "adapter": True}, "need LoRA"),
+        ({"eval_keep": "absent.jsonl"}, "absent.jsonl"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_cure(tmp_path, base, new_file, options, message):
+    with pytest.raises(InputError, match=message):
+        keeptune.tune(base, new_file, tmp_path / "run", **QUICK | options)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,134 @@
+"""Tiny models, tokenizers and data, built on the spot."""
+
+import json
+import random
+from functools import cache
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+EOS, BOS, START, END = "<eos>", "<bos>", "<|start|>", "<|end|>"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+_WORDS = [
+    ["the cat", "a dog", "the farmer", "my sister", "an owl", "the baker"],
+    ["sees", "likes", "finds", "paints", "carries"],
+    ["the river", "a basket", "some apples", "the old gate", "a green hat"],
+    ["today.", "at night.", "every spring.", "in the rain."],
+]
+_SIZES = {
+    "llama": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+# Settings that keep a run to a fraction of a second.
+QUICK = {"steps": 4, "batch_size": 4, "max_length": 32, "lr": 3e-3, "probe_tokens": 300}
+SMALL_ANCHOR = {"methods": {"anchor": {"min_tokens": 32}}}
+
+
+def sentences(count, seed=0):
+    """The language that the tiny base model knows."""
+    draws = random.Random(seed)
+    return [" ".join(draws.choice(words) for _ in range(2) for words in _WORDS) for _ in range(count)]
+
+
+def invoices(count, seed=0):
+    """A domain that it does not."""
+    draws = random.Random(seed)
+    return [
+        f"INV-{draws.randrange(9000) + 1000};QTY={draws.randrange(9)};EUR={draws.randrange(99)}"
+        for _ in range(count)
+    ]
+
+
+def write_rows(path, rows):
+    rows = [{"text": row} if isinstance(row, str) else row for row in rows]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+@cache
+def _rules(words):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=360,
+        special_tokens=[EOS, BOS, START, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([*sentences(200), *[words] * 500], trainer)
+    return tokenizer.to_str()
+
+
+def tokenizer(template=None, adds_bos=False, words="user assistant"):
+    rules = Tokenizer.from_str(_rules(words))
+    if adds_bos:
+        rules.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=rules, eos_token=EOS, pad_token=EOS, bos_token=BOS, chat_template=template
+    )
+
+
+def model(family="llama", seed=0, **settings):
+    torch.manual_seed(seed)
+    common = {
+        "vocab_size": len(tokenizer()),
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+        "tie_word_embeddings": True,
+    }
+    config = AutoConfig.for_model(family, max_position_embeddings=256, **_SIZES[family] | common | settings)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def pretrain(network, texts, steps=150):
+    """With plain transformers, so that no test rests on the loop under test."""
+    encoder, draws = tokenizer(), random.Random(0)
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-2)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / steps)
+        rows = [
+            BOS * (row % 2) + text + EOS + draws.choice(texts)
+            for row, text in enumerate(draws.sample(texts, 16))
+        ]
+        batch = encoder(rows, padding=True, return_tensors="pt")
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        network(batch["input_ids"], batch["attention_mask"], labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return network
+
+
+def save(folder, network, encoder=None):
+    network.save_pretrained(folder)
+    (encoder or tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def weights(run):
+    return load_file(run / "model" / "model.safetensors")
+
+
+def same_weights(first, second, tolerance=0.0):
+    a, b = weights(first), weights(second)
+    return a.keys() == b.keys() and all(
+        torch.allclose(a[name], b[name], rtol=0, atol=tolerance) for name in a
+    )
+
+
+def plain_loss(network, encoder, texts):
+    """Nats per token by transformers' own loss, one row at a time."""
+    total = count = 0
+    for text in texts:
+        ids = torch.tensor([encoder(text)["input_ids"]])
+        with torch.no_grad():
+            total += network(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+        count += ids.shape[1] - 1
+    return total / count
