@@ -11,6 +11,7 @@ from keeptune import InputError
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader
 from keeptune.measure.probes import builtin_probes, file_probe
+from keeptune.measure.reasoning import has_reasoning
 from keeptune.measure.scoring import pair, score
 from keeptune.measure.statistics import mcnemar, paired_interval, summarise
 from keeptune.measure.verdict import judge, judge_budget
@@ -163,3 +164,16 @@ def test_the_builtin_set_is_judged_as_a_whole():
     part = {"builtin/code": result(0.1, 0.08, 0.12).model_copy(update={"builtin": True})}
     assert judge_budget(part, result(0.01, 0.0, 0.015), [], 0.02, True).passed
     assert not judge_budget(part, result(0.03, 0.0, 0.05), [], 0.02, False).passed
+
+
+@pytest.mark.parametrize(
+    ("answer", "reasons"),
+    [
+        ("<think>\nSo,", True),
+        ("<think>\n\n</think>\n\nYes", False),
+        ("Yes <think>a", False),
+        ("<think>", False),
+    ],
+)
+def test_only_a_think_block_with_words_in_it_is_reasoning(answer, reasons):
+    assert has_reasoning(answer) == reasons

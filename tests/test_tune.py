@@ -247,3 +247,39 @@ def test_a_bad_setting_is_refused_with_its_cure(tmp_path, base, new_file, option
     with pytest.raises(InputError, match=message):
         keeptune.tune(base, new_file, tmp_path / "run", **QUICK | options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_model_that_stops_thinking_is_reported(tmp_path):
+    template = tiny.TEMPLATE + "{# answers open with <think> and </think> #}"
+    silent = tiny.save(tmp_path / "silent", tiny.model(), tiny.tokenizer(template))
+    prompts = [text[: 12 + row] for row, text in enumerate(tiny.sentences(30) + tiny.invoices(30))]
+    options = {"method": "plain", "steps": 100, "batch_size": 8, "lr": 1e-2, "probe_tokens": 300}
+    for start, out, answer in (
+        (silent, "thinker", "<think>hm</think>yes"),
+        (tmp_path / "thinker", "after", "yes"),
+    ):
+        rows = [{"prompt": prompt, "completion": answer} for prompt in prompts]
+        result = keeptune.tune(start, rows, tmp_path / out, **options)
+    assert result.reasoning.before > 0.4
+    assert result.reasoning.after == 0
+    assert "share of answers with reasoning fell" in (tmp_path / "after" / "report.html").read_text()
+
+
+def test_a_second_task_erases_the_first_unless_it_is_replayed(tmp_path, base):
+    colours = ["amber", "green", "blue", "red"]
+    first, second = (
+        [{"prompt": f"code of {key}-{n}?", "completion": colours[(n + shift) % 4]} for n in range(10)]
+        for key, shift in (("vek", 0), ("tor", 1))
+    )
+    options = {"steps": 150, "batch_size": 10, "lr": 5e-3, "probe_tokens": 400, "text": False}
+    keeptune.tune(base, first, tmp_path / "a", method="plain", eval_learn={"a": first}, **options)
+    # Rows of a keep file are never replayed, so the old task is given as running text.
+    old = tiny.write_rows(
+        tmp_path / "old.jsonl", [f"{row['prompt']}\n{row['completion']}{tiny.EOS}" for row in first]
+    )
+    options |= {"eval_learn": {"b": second}, "eval_keep": {"a": first}}
+    plain = keeptune.tune(tmp_path / "a", second, tmp_path / "plain", method="plain", **options).probes
+    kept = keeptune.tune(tmp_path / "a", second, tmp_path / "kept", anchor_data=old, **options).probes
+    assert plain["a"].accuracy.flips.right_to_wrong >= 8
+    assert kept["a"].accuracy.after >= 0.8
+    assert kept["b"].accuracy.after >= plain["b"].accuracy.after - 0.1

@@ -47,6 +47,7 @@ class Encoder:
             raise InputError(f"No conversation can be rendered{with_system}: {error}.") from error
 
     def fingerprint(self) -> str:
+        """For cache keys: it changes with anything that could change a token."""
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
@@ -128,6 +129,12 @@ class Encoder:
             ids += part
             trained += [index % 2 == 1] * len(part)
         return _behind(prefix, ids, trained)
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """For run folders: unlike a fingerprint, it stays the same across versions of the libraries."""
+    parts = [sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.eos_token]
+    return hashlib.sha256(json.dumps([*parts, tokenizer("A test, 12.")["input_ids"]]).encode()).hexdigest()
 
 
 def with_system(conversation: Conversation, system: str | None) -> Conversation:

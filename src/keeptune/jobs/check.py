@@ -7,7 +7,7 @@ from typing import Any
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.encode import Encoder
+from keeptune.inputs.encode import Encoder, tokenizer_digest
 from keeptune.jobs import defaults
 from keeptune.jobs.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
 from keeptune.jobs.guard import guarded, versions
@@ -86,7 +86,10 @@ def check(
             settings=settings.model_dump(mode="json") | chosen | {"device": placement.device.type},
             inputs=digests
             | {"base model": old.digest, "tuned model": new.digest}
-            | {"tokenizer": Encoder(old.tokenizer).fingerprint() + Encoder(new.tokenizer).fingerprint()},
+            | {
+                "base tokenizer": tokenizer_digest(old.tokenizer),
+                "tuned tokenizer": tokenizer_digest(new.tokenizer),
+            },
             versions=versions(),
         )
         with folder.claimed(manifest):

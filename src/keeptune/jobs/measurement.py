@@ -16,10 +16,11 @@ from keeptune.errors import RunError
 from keeptune.inputs.encode import Encoder
 from keeptune.jobs.guard import versions
 from keeptune.jobs.settings import CheckSettings
-from keeptune.measure.generations import choose_prompts, continue_prompts, pair_generations
+from keeptune.measure.generations import Prompt, choose_prompts, continue_prompts, pair_generations
 from keeptune.measure.probes import Probe
+from keeptune.measure.reasoning import reasons_aloud
 from keeptune.measure.scoring import Score, Scores, pair, score
-from keeptune.measure.statistics import summarise
+from keeptune.measure.statistics import paired_accuracy, summarise
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelSource
@@ -36,6 +37,7 @@ class Reading(BaseModel):
 
     scores: Scores
     continuations: list[str]
+    reasoning: list[bool]
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,11 @@ class Measurement:
                     f"The loss of {label} on {name} is not finite: its weights are broken. "
                     "If training broke them, lower --lr."
                 )
+        reasoning = (
+            reasons_aloud(model, objective.placement, self.encoder, self.context_length) if scores else []
+        )
         return Reading(
+            reasoning=reasoning,
             scores=scores,
             continuations=continue_prompts(model, objective.placement, self.encoder, self._prompts()),
         )
@@ -104,12 +110,19 @@ class Measurement:
         }
         pooled = [item for item in items if probes[item.probe].builtin]
         builtin = summarise(pooled, "keep", builtin=True) if pooled else None
+        reasoning = paired_accuracy(list(zip(before.reasoning, after.reasoning, strict=True)))
         limit = settings.budget
+        budget = (
+            None
+            if limit is None
+            else judge_budget(probes, builtin, faults, limit, settings.strict, reasoning)
+        )
         result = Result(
-            verdict=judge(probes, builtin, faults, limit, training),
+            verdict=judge(probes, builtin, faults, limit, training, reasoning),
+            reasoning=reasoning,
             probes=probes,
             builtin=builtin,
-            budget=None if limit is None else judge_budget(probes, builtin, faults, limit, settings.strict),
+            budget=budget,
             faults=faults,
             training=training,
             **about,
@@ -119,7 +132,7 @@ class Measurement:
         )
         return Evidence(result=result, items=items, generations=generations)
 
-    def _prompts(self) -> list[Any]:
+    def _prompts(self) -> list[Prompt]:
         # A tuned model can recite its data from any prompt.
         return (
             choose_prompts(self.probes, self.context_length)

@@ -5,7 +5,7 @@ from typing import Any
 
 from keeptune import progress
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder
+from keeptune.inputs.encode import Encoder, tokenizer_digest
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.split import HeldOut, hold_out
@@ -38,7 +38,7 @@ class Inputs:
         digests = {role: reader.digest() for role, reader in (readers | self.method_files).items()}
         return digests | {
             "model": self.model.digest,
-            "tokenizer": Encoder(self.model.tokenizer).fingerprint(),
+            "tokenizer": tokenizer_digest(self.model.tokenizer),
         }
 
 

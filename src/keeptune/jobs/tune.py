@@ -95,7 +95,10 @@ def _run(folder: RunFolder, inputs: Inputs, settings: TuneSettings, methods: lis
         if folder.finished:
             progress.note(f"{folder.path} holds this run, finished. Nothing is trained again.")
             return folder.result()
+        # The run goes on as it began, even if a later release has other defaults.
         stored = folder.manifest().settings
+        for method in methods:
+            method.settings = method.Settings.model_validate(stored["methods"][method.name])
     plan = make_plan(inputs, settings, methods, stored)
     resolved = plan.resolved() | {
         "methods": {one.name: one.settings.model_dump(mode="json") for one in methods}

@@ -36,7 +36,9 @@ def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: Ru
     objective = CausalLM(plan.placement, plan.micro_batch_tokens).fitted(base)
     model = adapters.trainable(base, plan.lora, settings.seed, _trainable_tokens(plan, base))
     if settings.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        if not model.supports_gradient_checkpointing:
+            raise InputError(f"{source.name} cannot recompute activations. Remove gradient_checkpointing.")
+        model.activation_checkpointing_enable({"use_reentrant": False})
     reference = base if any(method.needs_reference for method in methods) else None
     stage = Stage(plan.steps, settings.seed, objective, reference, plan.language)
     for method in methods:

@@ -2,10 +2,12 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import as_file, files
 
+from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.corpus import Corpus
@@ -119,15 +121,20 @@ def builtin_probes(encoder: Encoder, context_length: int, tokens: int) -> list[P
     length = min(BUILTIN_LENGTH, context_length)
     probes = []
     for name in (*_BUILTIN, "instructions") if encoder.template else _BUILTIN:
-        with as_file(files(__package__) / "builtin" / f"{name}.jsonl") as path:
+        with builtin_rows(name) as reader:
             try:
-                probe = file_probe(BUILTIN_PREFIX + name, "keep", Reader(path), encoder, length, tokens)
+                probe = file_probe(BUILTIN_PREFIX + name, "keep", reader, encoder, length, tokens)
             except InputError:
-                if length == BUILTIN_LENGTH and name != "instructions":
-                    raise
-                continue  # the context, or what a long system prompt leaves of it, is too short
+                progress.warn(f"The built-in {name} are not measured: {length} tokens leave them no room.")
+                continue
         probes.append(replace(probe, builtin=True, skipped=[]))
     return probes
+
+
+@contextmanager
+def builtin_rows(name: str) -> Iterator[Reader]:
+    with as_file(files("keeptune.measure") / "builtin" / f"{name}.jsonl") as path:
+        yield Reader(path)
 
 
 def _item(content: Content, line: int, encoder: Encoder, max_length: int) -> Item:

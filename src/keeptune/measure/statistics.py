@@ -17,6 +17,7 @@ def summarise(items: Sequence[ItemScore], role: Role, builtin: bool = False) -> 
     before = np.array([sum(item.loss_before) for item in items])
     after = np.array([sum(item.loss_after) for item in items])
     tops = (pair for item in items for pair in zip(item.top_before, item.top_after, strict=True))
+    answers = [(item.right_before, bool(item.right_after)) for item in items if item.right_before is not None]
     return ProbeResult(
         role=role,
         builtin=builtin,
@@ -27,7 +28,7 @@ def summarise(items: Sequence[ItemScore], role: Role, builtin: bool = False) -> 
         change_interval=paired_interval(after - before, tokens),
         thin=len(items) < FEWEST_ITEMS or int(tokens.sum()) < _FEWEST_TOKENS,
         token_flips=count_flips(tops),
-        accuracy=_accuracy(items),
+        accuracy=paired_accuracy(answers),
     )
 
 
@@ -53,8 +54,7 @@ def mcnemar(flips: Flips) -> float:
     return min(1.0, 2 * float(bdtr(min(counts), sum(counts), 0.5))) if any(counts) else 1.0
 
 
-def _accuracy(items: Sequence[ItemScore]) -> Accuracy | None:
-    pairs = [(item.right_before, bool(item.right_after)) for item in items if item.right_before is not None]
+def paired_accuracy(pairs: Sequence[tuple[bool, bool]]) -> Accuracy | None:
     if not pairs:
         return None
     flips = count_flips(pairs)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from keeptune.runs.records import Budget, Fault, ProbeResult, Training, Verdict, perplexity_change
+from keeptune.runs.records import Accuracy, Budget, Fault, ProbeResult, Training, Verdict, perplexity_change
 
 # With no budget, the rise in perplexity above which the verdict is "forgot".
 DEFAULT_TOLERANCE = 0.05
@@ -14,9 +14,14 @@ Probes = Mapping[str, ProbeResult]
 
 
 def judge_budget(
-    probes: Probes, builtin: ProbeResult | None, faults: Sequence[Fault], limit: float, strict: bool
+    probes: Probes,
+    builtin: ProbeResult | None,
+    faults: Sequence[Fault],
+    limit: float,
+    strict: bool,
+    reasoning: Accuracy | None = None,
 ) -> Budget:
-    over = _accuracy_falls(probes)
+    over = _falls(probes, reasoning)
     unsure = ["the adapter changes nothing, so it may not have loaded"] if _inert(faults) else []
     for name, probe in _gates(probes, builtin).items():
         rise, most = probe.perplexity_change, perplexity_change(probe.change_interval[1])
@@ -40,10 +45,11 @@ def judge(
     faults: Sequence[Fault],
     limit: float | None,
     training: Training | None,
+    reasoning: Accuracy | None = None,
 ) -> Verdict:
     tolerance = DEFAULT_TOLERANCE if limit is None else limit
     learning, learned = _learning(probes, training)
-    retention, lost = _retention(probes, builtin, tolerance)
+    retention, lost = _retention(probes, builtin, reasoning, tolerance)
     new = {
         "learned": "It learned the new data",
         "not learned": "It did not learn the new data",
@@ -59,7 +65,7 @@ def judge(
     mixed = (learning == "learned") != (retention == "kept") and {learning, retention} != {"unmeasured"}
     headline = f"{new}, {'but' if mixed else 'and'} {old}."
     advice = _advice(learning, retention, training, tolerance)
-    if any(fault.kind == "unchanged" for fault in faults) or _inert(faults):
+    if any(fault.kind == "unchanged" for fault in faults):
         retention = "inconclusive" if _inert(faults) else retention
         headline = "The two models score exactly alike: nothing was learned, so nothing could be forgotten."
         advice = "Make sure that these are the weights that the fine-tune produced."
@@ -84,15 +90,12 @@ def _gates(probes: Probes, builtin: ProbeResult | None) -> dict[str, ProbeResult
     return gates | ({_BUILTIN_SET: builtin} if builtin else {})
 
 
-def _accuracy_falls(probes: Probes) -> list[str]:
+def _falls(probes: Probes, reasoning: Accuracy | None) -> list[str]:
+    shares = {f"accuracy on {name}": probe.accuracy for name, probe in probes.items() if probe.role == "keep"}
     return [
-        f"accuracy on {name} fell from {accuracy.before:.0%} to {accuracy.after:.0%} "
-        f"(p = {accuracy.p_value:.2g})"
-        for name, probe in probes.items()
-        if probe.role == "keep"
-        and (accuracy := probe.accuracy)
-        and accuracy.after < accuracy.before
-        and accuracy.p_value < _SIGNIFICANCE
+        f"{what} fell from {share.before:.0%} to {share.after:.0%} (p = {share.p_value:.2g})"
+        for what, share in (shares | {"the share of answers with reasoning": reasoning}).items()
+        if share and share.after < share.before and share.p_value < _SIGNIFICANCE
     ]
 
 
@@ -117,7 +120,9 @@ def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
     return "inconclusive" if probe.change < 0 else "not learned", sentence
 
 
-def _retention(probes: Probes, builtin: ProbeResult | None, tolerance: float) -> tuple[str, str]:
+def _retention(
+    probes: Probes, builtin: ProbeResult | None, reasoning: Accuracy | None, tolerance: float
+) -> tuple[str, str]:
     gates = _gates(probes, builtin)
     if not gates:
         return "unmeasured", "Not measured."
@@ -127,7 +132,7 @@ def _retention(probes: Probes, builtin: ProbeResult | None, tolerance: float) ->
     if parts:
         name, worst = max(parts.items(), key=lambda entry: entry[1].change)
         sentences.append(f"Of that set, {name} lost most ({worst.perplexity_change:+.1%}).")
-    falls = _accuracy_falls(probes)
+    falls = _falls(probes, reasoning)
     sentences += [f"{fall[0].upper()}{fall[1:]}." for fall in falls]
     sentences += [
         f"Too little of {name} to judge by: {_size(probe)}." for name, probe in gates.items() if probe.thin

@@ -49,8 +49,9 @@ class ModelSource:
         self.adapter: dict[str, Any] | None = None  # its adapter_config.json
         self.loaded: Any = model if isinstance(model, nn.Module) else None
         self._tokenizer = tokenizer
+        self.config: Any
         if isinstance(model, nn.Module):
-            self.config = self.loaded.config
+            self.config = model.config
             self.location: str = self.config.name_or_path
             self.name = f"{self.location or type(model).__name__} (loaded)"
             return

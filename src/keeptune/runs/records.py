@@ -118,6 +118,7 @@ class Result(Record):
     verdict: Verdict
     probes: dict[str, ProbeResult]
     builtin: ProbeResult | None = None  # the built-in probes pooled
+    reasoning: Accuracy | None = None  # answers that open with reasoning, for models with a think block
     budget: Budget | None = None
     faults: list[Fault] = []
     warnings: list[str] = []

@@ -56,7 +56,7 @@ class Method:
     exempt: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, settings: Any = None) -> None:
-        self.settings = self.Settings() if settings is None else settings
+        self.settings: Any = self.Settings() if settings is None else settings
 
     def files(self) -> dict[str, str]:
         """Data that it needs, by role. Each is checked and hashed with the run's other inputs."""

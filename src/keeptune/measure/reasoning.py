@@ -1,0 +1,37 @@
+"""Whether a model that thinks aloud still does. Tuning on plain answers can silence it at no cost in loss."""
+
+import re
+from typing import Any
+
+from keeptune import progress
+from keeptune.inputs.encode import Encoder
+from keeptune.inputs.rows import Conversation, Row
+from keeptune.measure.probes import builtin_rows
+from keeptune.models.generate import generate
+from keeptune.models.placement import Placement
+
+_OPEN, _CLOSE = "<think>", "</think>"
+_NEW_TOKENS = 16
+
+
+def reasons_aloud(model: Any, placement: Placement, encoder: Encoder, context_length: int) -> list[bool]:
+    """For each built-in instruction, whether the answer opens with reasoning. Empty for other models."""
+    if _CLOSE not in str(encoder.tokenizer.chat_template):
+        return []
+    with builtin_rows("instructions") as reader:
+        contents = [row.content for row in reader if isinstance(row, Row)]
+    asked = [
+        encoder.question(one.messages[0]["content"]) for one in contents if isinstance(one, Conversation)
+    ]
+    prompts = [ids for ids in map(encoder.bare, asked) if len(ids) + _NEW_TOKENS <= context_length]
+    if not prompts:
+        return []
+    with progress.bar("Looking for reasoning", _NEW_TOKENS) as advance:
+        answers = generate(model, placement, prompts, _NEW_TOKENS, stop=encoder.end, advance=advance)
+    # Some templates open the block themselves.
+    opened = _OPEN if asked[0].rstrip().endswith(_OPEN) else ""
+    return [has_reasoning(opened + encoder.decode(answer)) for answer in answers]
+
+
+def has_reasoning(answer: str) -> bool:
+    return bool(re.match(rf"\s*{_OPEN}\s*(?!{_CLOSE})\S", answer))
