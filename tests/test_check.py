@@ -111,7 +111,7 @@ def test_an_adapter_whose_keys_do_not_match_fails_and_names_them(tmp_path, base)
 
 def test_an_untrained_adapter_is_not_called_perfect_retention(tmp_path, base):
     adapted(base, LoraConfig(task_type="CAUSAL_LM"), trained=False).save_pretrained(tmp_path)
-    result = keeptune.check(base, tmp_path, budget="2%", strict=True, **SMALL)
+    result = keeptune.check(base, tmp_path, budget="2%", **SMALL)
     assert "adapter" in kinds(result)
     assert result.verdict.retention == "inconclusive"
     assert not result.budget.passed

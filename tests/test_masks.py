@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from keeptune import InputError
 from keeptune.inputs.batch import collate
+from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
 from keeptune.inputs.windows import windows
@@ -166,3 +167,18 @@ def test_windows_make_each_token_a_target_exactly_once(length, max_length, prefi
     assert all(
         len(part) <= max_length and part.ids[: len(prefix)] == prefix and any(part.trained) for part in parts
     )
+
+
+@pytest.mark.parametrize(
+    ("turn", "reason"),
+    [
+        ({"role": "system", "content": "Be brief."}, "leaves out system turns"),
+        ({"role": "tool", "content": "42"}, "leaves out tool turns"),
+        ({"role": "assistant", "content": "So.", "reasoning_content": "Hm."}, "cuts out its reasoning"),
+    ],
+)
+def test_what_a_template_drops_is_not_dropped_silently(turn, reason):
+    template = TEMPLATE.replace("in messages", "in messages if m.role in ['user', 'assistant']")
+    encoder = Encoder(tiny.tokenizer(template.replace("m.content", "m.content.split('</think>')[-1]")))
+    with pytest.raises(UnusableRow, match=reason):
+        encoder.conversation(Conversation([*turns("a", "b", "c").messages, turn]))

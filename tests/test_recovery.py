@@ -235,3 +235,12 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path, dropout, new_file):
     ):
         with pytest.raises(InputError, match=r"format 99.*Upgrade"):
             job()
+
+
+def test_a_run_stopped_before_any_checkpoint_leaves_its_folder_free(tmp_path, monkeypatch, base, new_file):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("keeptune.jobs.tuning.train", lambda *_: signal.raise_signal(signal.SIGINT))
+        keeptune.tune(base, new_file, "~/run", **QUICK | {"steps": 4000})
+    assert RunFolder(tmp_path / "run").started
+    assert keeptune.tune(base, new_file, "~/run", **QUICK).training.steps == 4

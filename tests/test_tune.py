@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import keeptune
 from keeptune import InputError, RunError
 from keeptune.models.placement import Placement
+from keeptune.reporting.sharing import without_text
 from keeptune.runs.folder import RunFolder
 
 
@@ -238,6 +239,7 @@ def test_no_text_keeps_the_users_words_out_of_the_whole_folder(tmp_path, base):
         ({"config": {"warmpu": 0.1}}, "Did you mean warmup"),
         ({"config": {"methods": {"anchor": {"strenght": 1}}}}, "methods.anchor.strenght"),
         ({"budget": 2}, "write the % sign"),
+        ({"budget": "0.5"}, "write the % sign"),
         ({"strict": True}, "needs a --budget"),
         ({"lora": 0, "adapter": True}, "need LoRA"),
         ({"eval_keep": "absent.jsonl"}, "absent.jsonl"),
@@ -283,3 +285,34 @@ def test_a_second_task_erases_the_first_unless_it_is_replayed(tmp_path, base):
     assert plain["a"].accuracy.flips.right_to_wrong >= 8
     assert kept["a"].accuracy.after >= 0.8
     assert kept["b"].accuracy.after >= plain["b"].accuracy.after - 0.1
+
+
+def test_no_text_hides_the_system_prompt_in_the_builtin_rows_too(tmp_path, chat, new_file):
+    options = QUICK | {"system": "ZEBRA", "method": "plain"}
+    keeptune.tune(chat, new_file, tmp_path / "shown", **options)
+    keeptune.tune(chat, new_file, tmp_path / "hidden", text=False, **options)
+    shown, hidden = (RunFolder(tmp_path / name).evidence() for name in ("shown", "hidden"))
+    texts = [
+        "".join(piece for item in one.items for piece in item.pieces)
+        for one in (shown, hidden, without_text(shown))
+    ]
+    assert ["ZEBRA" in text for text in texts] == [True, False, False]
+
+
+def test_the_saved_model_stops_where_answers_end_and_stays_greedy(tmp_path, chat):
+    model = AutoModelForCausalLM.from_pretrained(chat)
+    model.generation_config.temperature = 0.7
+    rows = [{"prompt": f"code of vek-{number}?", "completion": "amber"} for number in range(40)]
+    options = {"method": "plain", "steps": 40, "lr": 1e-2, "probe_tokens": 0}
+    keeptune.tune(model, rows, tmp_path, **options)
+    saved, tokenizer = (
+        kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "code of vek-7?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    assert tokenizer.decode(saved.generate(**prompt, max_new_tokens=30)[0]).endswith(
+        f"assistant\namber{tiny.END}"
+    )
+    assert not saved.generation_config.do_sample
+    assert model.generation_config.eos_token_id == 0

@@ -76,7 +76,8 @@ def test_messages_in_a_csv_cell(write):
         ({"premise": "a", "hypothesis": "b", "label": "yes "}, Labelled("a", "yes", "b")),
         ({"text": "Loud fan.", "aspect": "fan", "label": "bad"}, Labelled("Loud fan.", "bad", "fan")),
         ({"query": "q", "choices": ["1", "0"], "gold": "1"}, Choice("q", ["1", "0"], 1)),
-        ({"question": "q", "choices": [1, 0], "answer": 1}, Choice("q", ["1", "0"], 1)),
+        ({"question": "q", "choices": ["1", "0"], "answer": 1}, Choice("q", ["1", "0"], 1)),
+        ({"question": "q", "option1": "x", "option2": "y", "answer": 1}, Choice("q", ["x", "y"], 0)),
         ({"question": "q", "options": '["x", "y"]', "label": "B"}, Choice("q", ["x", "y"], 1)),
         ({"question": "q", "choices": ["13", "12"], "answer": "12"}, Choice("q", ["13", "12"], 1)),
         ({"question": "q", "A": "x", "B": "y", "C": "", "answer": "b"}, Choice("q", ["x", "y"], 1)),
@@ -104,7 +105,9 @@ def test_other_forms(row, expected):
         ({"messages": [turn("user", [{"type": "image_url"}]), TURNS[1]]}, "such as an image"),
         ({"messages": "secret"}, "not valid JSON"),
         ({"messages": [turn("system", "a"), *TURNS], "system": "secret"}, "system column"),
-        ({"query": "secret", "choices": ["x", "y"], "gold": 2}, "the first is 0"),
+        ({"query": "secret", "choices": ["x", "y"], "gold": 3}, "the first is 0"),
+        ({"query": "secret", "choices": [1, 2, 3], "correct_answer": 2}, "both one choice's text"),
+        ({"messages": [turn("user", "secret"), TURNS[1] | {"train": False}]}, "train: false"),
         ({"query": "secret", "choices": "['x' 'y' 'z']", "gold": 0}, "not valid JSON"),
         ({"query": "secret", "choices": ["1", "0"], "answer": "1"}, "both one choice's text"),
         ({"text": "secret", "Text": "other"}, "the same column"),
@@ -179,3 +182,15 @@ def test_unused_content_is_pointed_out():
     assert reader.detected == "rows in memory, text rows"
     assert len(reader.notes) == 1
     assert "looks like content: 'summary'." in reader.notes[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"query": "q", "choices": ["x", "y"], "gold": 2},
+        {"query": "q", "option1": "x", "option2": "y", "gold": 0},
+    ],
+)
+def test_a_file_that_counts_its_choices_another_way_is_refused(row):
+    with pytest.raises(InputError, match=r"line 2.*from 1"):
+        read([row | {"gold": 1}, row])

@@ -61,6 +61,7 @@ class Template:
     def render(self, conversation: Conversation) -> Rendered:
         messages, tools = spell_out(conversation, self._source)
         text = self.apply(messages, tools)
+        self._require_whole(messages, tools, text)
         answers = []
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
@@ -78,6 +79,24 @@ class Template:
                 terminated = len(text)
             answers.append((start, terminated or end))
         return Rendered(text, answers)
+
+    def _require_whole(self, messages: list[Message], tools: list[Message] | None, text: str) -> None:
+        """Templates pass over roles that they do not know, and some cut the reasoning out of answers."""
+        for index, message in enumerate(messages):
+            if message["role"] in ("system", "tool") and message["content"].strip() not in text:
+                # It may only have been escaped, which plain letters never are.
+                marked = [*messages[:index], message | {"content": "keeptunemarker"}, *messages[index + 1 :]]
+                if "keeptunemarker" not in self.apply(marked, tools):
+                    raise UnusableRow(
+                        f"the model's chat template leaves out {message['role']} turns; remove them"
+                    )
+        # Leaving out the reasoning of earlier turns is how such models are meant to be run.
+        last = messages[-1]
+        thought = (
+            last.get("reasoning_content") or last["content"].rpartition("</think>")[0].split("<think>")[-1]
+        )
+        if last["role"] == "assistant" and thought.strip() not in text:
+            raise UnusableRow("the model's chat template cuts out its reasoning; save one that keeps it")
 
     def _end_of_turn(self, text: str, end: int) -> int | None:
         """Where the control token that closes an answer ends, even if the next turn brings it."""

@@ -16,7 +16,7 @@ from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.digests import content_digest, text_digest
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Conversation, Row, Skipped, Text
+from keeptune.inputs.rows import Conversation, Labelled, Row, Skipped, Text
 from keeptune.runs.cache import cache_folder, cached
 
 # Part of the cache key. Raise it when rows are read, rendered or stored differently.
@@ -52,6 +52,7 @@ class Corpus:
             self.name,
             self.digest,
             reader.options,
+            reader.listing(),
             encoder.fingerprint(),
         ]
         try:
@@ -199,7 +200,7 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
             trained_file.write(trained.tobytes())
             seen[ids] = True
             rows, tokens = rows + 1, tokens + len(ids)
-            conversations += isinstance(row.content, Conversation)
+            conversations += isinstance(row.content, Conversation | Labelled)
     about = {
         "detected": reader.detected,
         "notes": reader.notes,

@@ -41,10 +41,13 @@ class Encoder:
         self.prefix: list[int] = first if first != self.bare("a")[:1] else []
         try:
             self.template = Template(tokenizer) if tokenizer.chat_template else None
-            self.conversation(Conversation.of("?", "!"))
+            sample = self.conversation(Conversation.of("?", "!"))
         except UnusableRow as error:
             with_system = " with --system" if system else ""
             raise InputError(f"No conversation can be rendered{with_system}: {error}.") from error
+        # The token that closes an answer, which need not be the one that ends a text.
+        answer = [token for token, trained in zip(sample.ids, sample.trained, strict=True) if trained]
+        self.end_of_turn = [token for token in answer[-1:] if token in self.control]
 
     def fingerprint(self) -> str:
         """For cache keys: it changes with anything that could change a token."""

@@ -60,6 +60,10 @@ class Reader:
         """A hash of the content alone: not of its path, its time or the options."""
         return self._origin.digest()
 
+    def listing(self) -> list[str]:
+        """What messages depend on beside the content: the files' names, and those that were passed over."""
+        return [*(part.name for part in self._origin.parts()), *self._origin.notes]
+
     def __iter__(self) -> Iterator[Row | Skipped]:
         parts = self._origin.parts()
         notes = list(self._origin.notes)

@@ -66,8 +66,8 @@ def check(
         placement = choose_placement(settings.device, settings.precision)
         shorter = min(old, new, key=lambda source: source.context_length)
         length = defaults.max_length(settings.max_length, shorter, placement)
-        tokens = settings.probe_tokens
-        tokens = tokens or (_PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU)
+        usual = _PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU
+        tokens = settings.probe_tokens or defaults.roomy(usual, length)
         warnings = progress.Warnings()
         probes = read_probes(files, encoder, length, tokens, warnings)
         probes += builtin_probes(encoder, shorter.context_length, tokens)
@@ -105,7 +105,7 @@ def _compare(
     measurement: Measurement,
     objective: CausalLM,
     faults: list[Fault],
-    warnings: list[str],
+    warnings: progress.Warnings,
 ) -> Evidence:
     """One model in memory at a time; the tuned one first, since that is the one that may not load."""
     model = tuned.load(objective.placement)
@@ -118,7 +118,7 @@ def _compare(
     faults = [
         *faults,
         *adapter_faults(base, tuned),
-        *precision_faults(base, tuned, model, objective, measurement.probes, before.scores),
+        *precision_faults(base, tuned, model, objective, measurement.probes, before.scores, warnings),
         *unchanged_faults(tuned, before.scores, after.scores),
     ]
     return measurement.evidence(

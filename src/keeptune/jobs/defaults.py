@@ -9,10 +9,11 @@ from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.examples import Examples
 from keeptune.jobs.settings import TuneSettings
+from keeptune.measure.probes import FEWEST_ITEMS
 from keeptune.models.placement import Placement
 from keeptune.models.source import ModelSource
 
-FEWEST_PROBE_TOKENS = 4096
+_FEWEST_PROBE_TOKENS = 4096
 _MOST_PROBE_TOKENS = 65536
 _LORA_RANK = 16
 # Parameters times tokens that a processor trains on by default: about half an hour on two cores.
@@ -65,9 +66,14 @@ def steps(
     return min(wanted, max(40, int(_CPU_WORK / source.parameters / (examples.tokens / per_epoch))))
 
 
-def probe_tokens(training_tokens: float) -> int:
+def probe_tokens(training_tokens: float, max_length: int) -> int:
     """A scored token costs a quarter of a trained one, and about four probes are scored twice."""
-    return int(min(_MOST_PROBE_TOKENS, max(FEWEST_PROBE_TOKENS, training_tokens / 20)))
+    return roomy(int(min(_MOST_PROBE_TOKENS, max(_FEWEST_PROBE_TOKENS, training_tokens / 20))), max_length)
+
+
+def roomy(probe_tokens: int, max_length: int) -> int:
+    """Long rows must not fill a probe before it has enough of them for an interval."""
+    return max(probe_tokens, (FEWEST_ITEMS + 2) * max_length)
 
 
 def learning_rate(source: ModelSource, lora: int) -> float:
@@ -87,7 +93,7 @@ def lora(
     config = source.config.get_text_config()
     layers = 1 if settings.gradient_checkpointing else getattr(config, "num_hidden_layers", 32)
     # Weights, gradients and Adam's two moments in fp32, and the frozen starting model.
-    weights = source.parameters * (16 + reference * placement.frozen_dtype.itemsize)
+    weights = source.parameters * (16 + 4 * reference)
     activations = tokens * (120 * layers * getattr(config, "hidden_size", 4096) + 24 * config.vocab_size)
     needed, free = weights + activations, placement.free_bytes()
     fits = 1.2 * needed <= free

@@ -23,7 +23,7 @@ def demo(
     out: str | os.PathLike[str] = "runs/demo", *, model: str | os.PathLike[str] = MODEL
 ) -> dict[str, Result]:
     """Teach a pretrained model coded weather reports, and write the comparison to `out`/report.html."""
-    folder = Path(out)
+    folder = Path(out).expanduser()
     if folder.exists() and not (folder / _DATA).is_file() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not the folder of a demo. Choose a new or empty --out.")
     with guarded():

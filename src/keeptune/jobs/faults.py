@@ -13,6 +13,7 @@ from keeptune.models.adapters import listed
 from keeptune.models.modes import twin
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelSource
+from keeptune.progress import Warnings
 from keeptune.runs.records import Fault
 
 _SAMPLE = "The 12 quick\tfoxes, naïve or not:\n    def f(x): return x**2  # 東京"
@@ -61,9 +62,16 @@ def shared_tokenizer(base: ModelSource, tuned: ModelSource) -> tuple[Any, list[F
 
 def adapter_faults(base: ModelSource, tuned: ModelSource) -> list[Fault]:
     named = (tuned.adapter or {}).get("base_model_name_or_path")
-    if not named or Path(named).name in (Path(base.name).name, Path(base.location).name):
+    if not named:
         return []
-    message = f"The adapter names {Path(named).name} as its base, and was put on {Path(base.location).name}."
+    # A folder from another machine, or a hub id against a local copy, can only be compared by name.
+    if Path(named).is_dir() and Path(base.location).is_dir():
+        same = Path(named).samefile(base.location)
+    else:
+        same = Path(named).name in (Path(base.name).name, Path(base.location).name)
+    if same:
+        return []
+    message = f"The adapter names {named} as its base, and was put on {base.location}."
     return [
         Fault(kind="adapter", message=f"{message} If those are different models, the figures mean nothing.")
     ]
@@ -76,6 +84,7 @@ def precision_faults(
     objective: CausalLM,
     probes: Sequence[Probe],
     before: Scores,
+    warnings: Warnings,
 ) -> list[Fault]:
     """`model` is the loaded base. Where the tuned model is coarser, measure what rounding alone does."""
     old, new = base.stored_dtype, tuned.stored_dtype
@@ -85,7 +94,8 @@ def precision_faults(
     if old not in _MANTISSA_BITS or new not in _MANTISSA_BITS:
         message += " Part of the change comes from that; compare models of one precision to see the rest."
     elif _MANTISSA_BITS[new] > _MANTISSA_BITS[old]:
-        message += " That loses nothing, and does not affect the figures."
+        warnings.add(f"{message} That loses nothing, and does not affect the figures.")
+        return []
     else:
         rounded = twin(model)
         for weight in rounded.parameters():

@@ -84,12 +84,17 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     probe_tokens = fixed.probe_tokens
     if probe_tokens is None:
         rough_steps = defaults.steps(fixed, everything, batch_size, source, placement)
-        probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step)
+        probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step, max_length)
     probes, held = _probes(inputs, everything, probe_tokens, warnings)
     if settings.group_by and not held.groups:
         warnings.add("--group-by has no effect, since no rows are held out.")
     examples = Examples(corpus, max_length, excluded=held.groups)
     require_something_to_learn(examples)
+    if settings.group_by and examples.rows < 0.8 * everything.rows:
+        warnings.add(
+            f"The groups are so large that {1 - examples.rows / everything.rows:.0%} of the rows are held "
+            "out. Group by a finer column, or give --eval-learn to train on them all."
+        )
     steps = defaults.steps(fixed, examples, batch_size, source, placement)
     if steps * batch_size < len(examples) and not (settings.steps or settings.epochs):
         share = steps * batch_size / len(examples)

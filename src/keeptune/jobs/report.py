@@ -16,7 +16,7 @@ def report(
     """Write the run's page again, to `out` or else to its own report.html, and return its result."""
     folder = RunFolder(run)
     evidence = folder.evidence()
-    page = folder.report if out is None else Path(out)
+    page = folder.report if out is None else Path(out).expanduser()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(
             f"--out is the page to write, so it cannot be {page}. Give a name that ends in .html."

@@ -58,8 +58,9 @@ class CheckSettings(DataSettings):
             raise ValueError("it cannot be negative; write it like 2%")
         if text.endswith("%"):
             return number / 100
-        if number >= 1:
-            raise ValueError(f"it could mean {number:g}% or {number:.0%}; write the % sign")
+        # In Python a float is a share. On the command line, 0.5 is as likely to mean 0.5%.
+        if number >= 1 or (number and isinstance(value, str)):
+            raise ValueError(f"it could mean {number:g}% or {100 * number:g}%; write the % sign")
         return number
 
     @model_validator(mode="after")
@@ -112,7 +113,7 @@ def read_config(config: Config) -> dict[str, Any]:
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     try:
-        return tomllib.loads(Path(config).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(Path(config).expanduser().read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read the config {config}: {error.strerror}. Check the path.") from error
     except ValueError as error:

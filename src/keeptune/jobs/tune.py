@@ -90,7 +90,7 @@ def tune(
 
 def _run(folder: RunFolder, inputs: Inputs, settings: TuneSettings, methods: list[Method]) -> Result:
     stored = {}
-    if folder.started:
+    if folder.used:
         folder.require_same_run("tune", settings.identity(), inputs.digests())
         if folder.finished:
             progress.note(f"{folder.path} holds this run, finished. Nothing is trained again.")

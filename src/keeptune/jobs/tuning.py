@@ -14,7 +14,7 @@ from keeptune.inputs.examples import Batches
 from keeptune.jobs.measurement import Curve, Measurement
 from keeptune.jobs.plan import Plan
 from keeptune.models import adapters
-from keeptune.models.export import save_model
+from keeptune.models.export import save_model, stop_at
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelSource
@@ -32,7 +32,8 @@ _RELOAD_TOLERANCE = {"fp32": 5e-3, "bf16": 0.5}
 def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: RunFolder) -> Evidence:
     settings = plan.settings
     # Weights about to be trained whole must not pass through bf16 on the way.
-    base = source.load(plan.placement, None if plan.lora else torch.float32, merge=True)
+    loaded_dtype = None if plan.lora else torch.float32
+    base = source.load(plan.placement, loaded_dtype, merge=True)
     objective = CausalLM(plan.placement, plan.micro_batch_tokens).fitted(base)
     model = adapters.trainable(base, plan.lora, settings.seed, _trainable_tokens(plan, base))
     if settings.gradient_checkpointing:
@@ -61,6 +62,7 @@ def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: Ru
     del stage, method
     methods.clear()
     gc.collect()
+    _stop_at_end_of_turn(plan, model)
     progress.note("Saving the model, and loading it again to check it.")
     dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
     save_model(model, source.tokenizer, folder.model, dtype, source.location if settings.adapter else None)
@@ -69,7 +71,7 @@ def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: Ru
 
     # What is measured is what was saved, so a fault in the export shows in the figures.
     saved = ModelSource(folder.model, settings.trust_remote_code, base=source)
-    reloaded = saved.load(plan.placement)
+    reloaded = saved.load(plan.placement, loaded_dtype)
     difference = float((_log_probabilities(reloaded, objective, sample) - trained).abs().max())
     faults = _export_faults(plan, saved.stored_dtype, difference)
     after = measurement.read(reloaded, objective, "the tuned model")
@@ -110,6 +112,15 @@ def _trainable_tokens(plan: Plan, base: Any) -> list[int]:
             f"To train them, put trainable_tokens = {names} in --config, or use --lora 0."
         )
     return tokens
+
+
+def _stop_at_end_of_turn(plan: Plan, model: Any) -> None:
+    encoder = plan.language.encoder
+    if plan.examples.corpus.conversations and stop_at(model, encoder.end_of_turn) and plan.settings.adapter:
+        plan.warnings.add(
+            f"Answers end with {encoder.decode(encoder.end_of_turn)}, where the base model does not stop, "
+            f"and an adapter cannot change that. Generate with eos_token_id={encoder.end_of_turn[0]}."
+        )
 
 
 def _seconds_per_token(model: Any, objective: CausalLM, sample: Batch) -> float:

@@ -1,7 +1,7 @@
 """Probes: fixed samples of rows, tokenised once and scored before and after."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -102,7 +102,7 @@ def file_probe(
     return Probe(name, role, sample, digests=frozenset(digests), skipped=skipped)
 
 
-def held_out_probe(name: str, corpus: Corpus, rows: Iterable[int], max_length: int, tokens: int) -> Probe:
+def held_out_probe(name: str, corpus: Corpus, rows: Sequence[int], max_length: int, tokens: int) -> Probe:
     encoder = corpus.encoder
 
     def item(row: int) -> Item:
@@ -113,7 +113,8 @@ def held_out_probe(name: str, corpus: Corpus, rows: Iterable[int], max_length: i
         added = encoded.ids[-1:] == encoder.end and len(encoded) > 2
         return Item(line, windows(encoded.cut(0, len(encoded) - added), max_length, encoder.prefix))
 
-    return Probe(name, "learn", _sample(map(item, rows), tokens))
+    digests = frozenset(int(corpus.rows[row]["digest"]) for row in rows)
+    return Probe(name, "learn", _sample(map(item, rows), tokens), digests=digests)
 
 
 def builtin_probes(encoder: Encoder, context_length: int, tokens: int) -> list[Probe]:

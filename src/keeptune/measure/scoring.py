@@ -11,7 +11,7 @@ from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.measure.probes import Item, Probe
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM
-from keeptune.runs.records import ItemScore
+from keeptune.runs.records import INSTRUCTIONS, ItemScore
 
 _SEQUENCES_PER_BATCH = 256
 
@@ -70,7 +70,7 @@ def pair(
 ) -> list[ItemScore]:
     """The records to store. Without `text`, they hold nothing of the user's rows but figures."""
     return [
-        _pair(probe, item, old, new, encoder, text or probe.builtin)
+        _pair(probe, item, old, new, encoder, text or (probe.builtin and probe.name != INSTRUCTIONS))
         for probe in probes
         for item, old, new in zip(probe.items, before[probe.name], after[probe.name], strict=True)
     ]

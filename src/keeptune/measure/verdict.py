@@ -22,7 +22,9 @@ def judge_budget(
     reasoning: Accuracy | None = None,
 ) -> Budget:
     over = _falls(probes, reasoning)
-    unsure = ["the adapter changes nothing, so it may not have loaded"] if _inert(faults) else []
+    unsure = []
+    if _inert(faults):
+        over.append("the adapter changes nothing, so these figures say nothing about the fine-tune")
     for name, probe in _gates(probes, builtin).items():
         rise, most = probe.perplexity_change, perplexity_change(probe.change_interval[1])
         if rise > limit:

@@ -8,6 +8,17 @@ import torch
 from keeptune.models import adapters
 from keeptune.runs.atomic import replacing
 
+_SAMPLING_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "top_h",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+)
+
 
 def save_model(
     model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None, adapter_for: str | None
@@ -20,12 +31,21 @@ def save_model(
         model = adapters.merge(model, "that was just trained")
         model = model.to(dtype) if dtype else model
         options = {}
-        # Many published configs set sampling options without sampling, which transformers loads
-        # and then refuses to save.
-        try:
-            model.generation_config.validate(strict=True)
-        except ValueError:
-            model.generation_config.do_sample = True
+        # Many published configs hold sampling options that they never use. Transformers loads such a
+        # config, and then refuses to save it.
+        if not model.generation_config.do_sample:
+            for name in _SAMPLING_OPTIONS:
+                setattr(model.generation_config, name, None)
     with replacing(folder) as partial:
         model.save_pretrained(partial, **options)
         tokenizer.save_pretrained(partial)
+
+
+def stop_at(model: Any, tokens: list[int]) -> bool:
+    """Make generation end at the tokens that training ends answers with. True if it did not already."""
+    known = model.generation_config.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or [])
+    missing = [token for token in tokens if token not in known]
+    if missing:
+        model.generation_config.eos_token_id = known + missing
+    return bool(missing)

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import PureWindowsPath
 
-from keeptune.runs.records import Evidence, Result
+from keeptune.runs.records import INSTRUCTIONS, Evidence, Result
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # The directories of an absolute path inside a sentence, up to the last separator.
@@ -49,7 +49,7 @@ def without_directories(result: Result) -> Result:
 
 def without_text(evidence: Evidence) -> Evidence:
     """Only the built-in probes keep their text. All generations go: a tuned model can recite its data."""
-    public = {name for name, probe in evidence.result.probes.items() if probe.builtin}
+    public = {name for name, probe in evidence.result.probes.items() if probe.builtin} - {INSTRUCTIONS}
     blank: dict[str, object] = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
     items = [item if item.probe in public else item.model_copy(update=blank) for item in evidence.items]
     return Evidence(

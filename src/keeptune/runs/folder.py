@@ -41,7 +41,7 @@ class RunFolder:
     """`run.json` is written first and `result.json` last: a folder that has both is finished."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         self.model = self.path / "model"
         self.report = self.path / "report.html"
         self.checkpoint = self.path / "checkpoint.safetensors"
@@ -51,6 +51,15 @@ class RunFolder:
     @property
     def started(self) -> bool:
         return self._manifest.is_file()
+
+    @property
+    def used(self) -> bool:
+        """A run that ended before its first checkpoint left nothing to keep, and does not bar another."""
+        if not self.started:
+            return False
+        self.manifest()  # a newer release's folder is refused, whatever it holds
+        names = {entry.name for entry in self.path.iterdir() if entry.suffix != PARTIAL_SUFFIX}
+        return bool(names - {_LOCK, self._manifest.name})
 
     @property
     def finished(self) -> bool:
@@ -122,17 +131,11 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
             ) from error
         try:
-            if self.started:
+            if self.used:
                 self.require_same_run(manifest.command, manifest.requested, manifest.inputs)
             else:
                 write_text(self._manifest, manifest.model_dump_json(indent=2))
-            try:
-                yield
-            except Exception:
-                # A failure that left nothing to keep must not bar the corrected command from the folder.
-                if {entry.name for entry in self.path.iterdir()} <= {_LOCK, self._manifest.name}:
-                    self._manifest.unlink()
-                raise
+            yield
         finally:
             lock.release()
 

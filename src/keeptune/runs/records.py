@@ -11,6 +11,9 @@ from pydantic import BaseModel, ConfigDict
 FORMAT = 1
 BUILTIN_PREFIX = "builtin/"  # of the names of the probes that ship with keeptune
 
+# Its rows are rendered with the user's system prompt, so they count as the user's text.
+INSTRUCTIONS = BUILTIN_PREFIX + "instructions"
+
 Role = Literal["learn", "keep"]
 
 

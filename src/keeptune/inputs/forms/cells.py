@@ -17,6 +17,10 @@ from keeptune.inputs.files.json_values import Number
 from keeptune.inputs.files.records import Unusable
 
 
+class FileFault(Exception):
+    """One row shows that the file's other rows may be misread. The message gives the cure."""
+
+
 class RowFault(Exception):
     """One row cannot be used. The message gives the cure and never quotes the row."""
 

@@ -56,6 +56,10 @@ def _message(turn: Any, what: str) -> Message:
     if role == "assistant":
         if as_text(fields.get("weight"), what) in ("0", "0.0"):
             raise RowFault(f"{what} has weight 0, but every assistant turn is trained on; remove the turn")
+        if as_text(fields.get("train"), what).lower() == "false":
+            raise RowFault(
+                f"{what} has train: false, but every assistant turn is trained on; remove the turn"
+            )
         reasoning = fields.get("reasoning_content", fields.get("reasoning", fields.get("thinking")))
         if not is_blank(reasoning):
             message["reasoning_content"] = as_text(reasoning, what)

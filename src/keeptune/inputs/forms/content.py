@@ -7,7 +7,7 @@ from typing import Any
 
 from keeptune.inputs.files.json_values import Number, is_turn
 from keeptune.inputs.forms import chat
-from keeptune.inputs.forms.cells import RowFault, as_text, is_blank, required_text, structured
+from keeptune.inputs.forms.cells import FileFault, RowFault, as_text, is_blank, required_text, structured
 from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
 
 _TURNS_AS_JSON = re.compile(r"""\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
@@ -106,16 +106,18 @@ def choice(cells: Cells) -> Choice:
         raise RowFault("there are fewer than two choices; add some or remove the row")
     choices = [required_text(option, f"choice {number}") for number, option in enumerate(options, 1)]
     query = "\n\n".join(part for part in (cells.optional("context"), cells.required("query")) if part)
-    return Choice(query, choices, _gold(cells, choices, labels))
+    return Choice(query, choices, _gold(cells, options, choices, labels))
 
 
 def _options(cells: Cells) -> tuple[list[Any], list[str]]:
     """The choices, and their own labels if they have any."""
     if "choices" not in cells.columns:
-        options = [cells.value(role) for role in cells.columns if role.startswith("choice ")]
+        roles = [role for role in cells.columns if role.startswith("choice ")]
+        options = [cells.value(role) for role in roles]
         while options and is_blank(options[-1]):
             options.pop()
-        return options, []
+        # Beside option1 and option2, the answer 1 means the first.
+        return options, [number for role in roles for number in re.findall(r"\d+", cells.name(role))]
     name = cells.name("choices")
     value = [] if is_blank(cells.value("choices")) else structured(cells.value("choices"), name)
     if isinstance(value, Mapping):
@@ -128,21 +130,25 @@ def _options(cells: Cells) -> tuple[list[Any], list[str]]:
     return list(value), []
 
 
-def _gold(cells: Cells, choices: list[str], labels: list[str]) -> int:
+def _gold(cells: Cells, options: list[Any], choices: list[str], labels: list[str]) -> int:
     gold, name = cells.required("gold").strip(), cells.name("gold")
-    position = None
+    position, index = None, _INDEX.fullmatch(gold)
     if gold in labels:
         position = labels.index(gold)
-    elif index := _INDEX.fullmatch(gold):
+    elif index and labels[:1] == ["1"] and int(index[1]) == 0:
+        raise FileFault(f"{name} is 0, but the choices are numbered from 1. Number both the same way")
+    elif index and int(index[1]) and labels[:1] == ["1"]:
+        position = int(index[1]) - 1
+    elif index:
         position = int(index[1])
     elif letter := _LETTER.fullmatch(gold):
         position = ord(letter[1].upper()) - ord("A")
     matches = [number for number, option in enumerate(choices) if option.strip() == gold]
 
     if position is not None and position < len(choices):
-        value = cells.value("gold")
-        may_be_text = isinstance(value, str) and not isinstance(value, Number)
-        if matches and position not in matches and may_be_text and name.lower() == "'answer'":
+        # A number beside choices in quotes is a position; beside numbers it could be either.
+        may_be_text = _is_quoted(cells.value("gold")) or not all(map(_is_quoted, options))
+        if matches and position not in matches and may_be_text and name.lower() not in ("'gold'", "'label'"):
             raise RowFault(
                 f"{name} is both one choice's text and another's position; "
                 "give positions in a column named gold"
@@ -150,7 +156,16 @@ def _gold(cells: Cells, choices: list[str], labels: list[str]) -> int:
         return position
     if matches:
         return matches[0]
+    if index and position == len(choices):
+        raise FileFault(
+            f"{name} is {position} and there are {position} choices, so the file seems to count from 1. "
+            "Count from 0, or give each right choice's letter or text"
+        )
     raise RowFault(
         f"{name} names none of the {len(choices)} choices; "
         "give the right one's index (the first is 0), its letter or its text"
     )
+
+
+def _is_quoted(value: Any) -> bool:
+    return isinstance(value, str) and not isinstance(value, Number)

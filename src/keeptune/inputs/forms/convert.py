@@ -8,7 +8,7 @@ from typing import Any
 from keeptune.errors import InputError
 from keeptune.inputs.files import limits
 from keeptune.inputs.files.records import Reading, Record, Records
-from keeptune.inputs.forms.cells import RowFault
+from keeptune.inputs.forms.cells import FileFault, RowFault
 from keeptune.inputs.forms.content import Cells
 from keeptune.inputs.forms.detect import fill, plain_name
 from keeptune.inputs.forms.request import ColumnRequest
@@ -58,6 +58,8 @@ class Converter:
                 yield Row(build(cells), file, item.line, group or None)
             except RowFault as fault:
                 yield Skipped(file, item.line, str(fault))
+            except FileFault as fault:
+                raise InputError(f"{file}, line {item.line}: {fault}.") from None
             except limits.TooDeep:
                 raise limits.too_deep(file, item.line) from None
 

@@ -12,6 +12,7 @@ from keeptune.inputs.forms.request import ColumnRequest
 
 _PROSE_WORDS = 12
 _NAMES_SHOWN = 20
+_REASONING = "reasoning", "reasoning_content", "thinking", "rationale"
 
 
 class Survey:
@@ -35,7 +36,7 @@ class Survey:
         for name in self.spelling.keys() - self._used - {self._request.group, "file"}:
             cells = self._cells(name)
             prose = [cell for cell in cells if isinstance(cell, str) and cell.count(" ") >= _PROSE_WORDS]
-            if cells and (name in KNOWN_NAMES or 2 * len(prose) > len(cells)):
+            if cells and (name in KNOWN_NAMES or name in _REASONING or 2 * len(prose) > len(cells)):
                 unused.append(self.spelling[name])
         return sorted(unused)
 
