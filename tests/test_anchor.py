@@ -8,14 +8,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
 from keeptune import InputError
-from keeptune.inputs.batch import collate
+from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.methods.anchor import Anchor, AnchorSettings, forward_kl
 from keeptune.methods.damping import damp, fit_damping
 from keeptune.methods.replay import SelfReplay
+from keeptune.methods.trimming import starting_weights, trim
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import generate
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import CausalLM, Prediction
 from keeptune.models.placement import choose_placement
 from keeptune.train.method import Language, Stage
 
@@ -25,7 +26,7 @@ CPU = choose_placement("cpu")
 def stage(folder, steps=20, max_length=128, system=None):
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     language = Language(Encoder(AutoTokenizer.from_pretrained(folder), system), max_length, 256, 64, {})
-    return Stage(steps, 0, CausalLM(CPU, 100).fitted(model), model, language)
+    return Stage(steps, 0, CausalLM(CPU, 100).fitted(model), None, model, language)
 
 
 def crops(replay, steps):
@@ -135,3 +136,24 @@ def test_damping_levels_the_strongest_input_directions(family):
     assert expected[0] < 0.8
     assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected, atol=0.02)
     assert "lm_head" not in damping
+
+
+class _Parabola:
+    """The loss is the squared distance of a model's one weight from the batch's target."""
+
+    def split(self, batch):
+        return [batch]
+
+    def predict(self, model, batch):
+        return Prediction((model.weight[0] - batch.targets) ** 2, None)
+
+
+# Trained to 10. At share s the learning is t² - (10s - t)², which is within 4% of its best from 10s = 0.8t.
+@pytest.mark.parametrize(("target", "expected"), [(10.0, 0.8), (5.0, 0.4), (1.0, 0.3), (1000.0, 0.96)])
+def test_trimming_keeps_the_least_of_the_update_that_still_learns(target, expected):
+    reference, model = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+    reference.weight.data[:], model.weight.data[:] = 2.0, 12.0
+    batch = Batch({}, torch.tensor([2 + target]), torch.ones(1), torch.zeros(1))
+    share = trim(model, starting_weights(model, reference), reference, _Parabola(), [batch], 0.04)
+    assert share == pytest.approx(expected, abs=1e-3)
+    assert (model.weight.item(), reference.weight.item()) == (pytest.approx(2 + 10 * expected, abs=1e-2), 2)

@@ -39,7 +39,7 @@ def points(step):
 def fit(methods, steps=5, objective=None):
     torch.manual_seed(0)
     model = nn.Linear(3, 1, bias=False)
-    log = train(model, Stage(steps, 0, objective or Regression()), points, methods, Optimisation(0.1))
+    log = train(model, Stage(steps, 0, objective or Regression(), points), methods, Optimisation(0.1))
     return model.weight.detach()[0], log
 
 
@@ -48,7 +48,7 @@ def test_the_loop_equals_a_plain_transformers_loop():
     ours, theirs = tiny.model(), tiny.model()
     batch = collate([document(ids) for ids in rows])
     objective = CausalLM(CPU, 20).fitted(ours)
-    train(ours, Stage(3, 0, objective), lambda _: batch, [], Optimisation(1e-2, warmup=0))
+    train(ours, Stage(3, 0, objective, lambda _: batch), [], Optimisation(1e-2, warmup=0))
 
     optimizer = torch.optim.AdamW(theirs.parameters(), weight_decay=0)
     labels = batch.inputs["input_ids"].masked_fill(batch.inputs["attention_mask"] == 0, -100)
@@ -103,7 +103,7 @@ def test_lora_shares_the_base_and_leaves_it_the_starting_model():
     frozen = {weight.data_ptr() for weight in model.parameters() if not weight.requires_grad}
     assert frozen == {weight.data_ptr() for weight in base.parameters()}
 
-    train(model, Stage(10, 0, CausalLM(CPU, 512)), lambda _: batch, [], Optimisation(1e-2))
+    train(model, Stage(10, 0, CausalLM(CPU, 512), lambda _: batch), [], Optimisation(1e-2))
     assert torch.equal(base(**batch.inputs).logits, expected)
     assert not torch.allclose(model(**batch.inputs).logits, expected, atol=1e-3)
     assert not any(weight.requires_grad for weight in base.parameters())
@@ -190,7 +190,7 @@ def test_a_second_order_objective_trains_through_the_same_loop():
 
     model = nn.Linear(3, 1)
     start = copy.deepcopy(model)
-    log = train(model, Stage(20, 0, MetaLearning()), lambda _: points(0), [], Optimisation(0.1))
+    log = train(model, Stage(20, 0, MetaLearning(), lambda _: points(0)), [], Optimisation(0.1))
     assert log[-1].loss < 0.9 * log[0].loss
     assert not torch.equal(model.weight, start.weight)
 

@@ -41,11 +41,11 @@ def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: Ru
             raise InputError(f"{source.name} cannot recompute activations. Remove gradient_checkpointing.")
         model.activation_checkpointing_enable({"use_reentrant": False})
     reference = base if any(method.needs_reference for method in methods) else None
-    stage = Stage(plan.steps, settings.seed, objective, reference, plan.language)
+    batches = Batches(plan.examples, plan.batch_size, settings.seed)
+    stage = Stage(plan.steps, settings.seed, objective, batches, reference, plan.language)
     for method in methods:
         model = method.prepare(model, stage)
 
-    batches = Batches(plan.examples, plan.batch_size, settings.seed)
     sample = objective.split(batches(0))[0]
     measurement = Measurement(plan.probes, plan.language.encoder, settings, source.context_length)
     curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
@@ -54,9 +54,7 @@ def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: Ru
     del base, reference
 
     optimisation = Optimisation(plan.lr, settings.warmup, settings.weight_decay, settings.max_grad_norm)
-    log = train(
-        model, stage, batches, [*methods, curve], optimisation, folder.checkpoint, settings.checkpoint_every
-    )
+    log = train(model, stage, [*methods, curve], optimisation, folder.checkpoint, settings.checkpoint_every)
     trained = _log_probabilities(model, objective, sample)
     # Two models at once may not fit, and the stage and its methods hold the starting one.
     del stage, method

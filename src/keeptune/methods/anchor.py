@@ -2,10 +2,12 @@
 
     loss = task loss + strength * mean over replayed positions of KL(starting model || model)
 
-The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), whose samples
-all begin at the start token. Replay protects only the starts and lengths that it has, so here the
-samples are cut into crops that begin and end as real input does: see `replay.py`. And the same samples show
-which directions of each layer ordinary text depends on, and gradients are damped there: see `damping.py`.
+The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), with three departures:
+
+- Their samples all begin at the start token. Replay protects only the starts and lengths that it has,
+  so here it is cut into crops that begin and end as real input does (`replay.py`).
+- Gradients are damped along the directions that the samples depend on most (`damping.py`).
+- The finished update is shortened as far as the new data allows (`trimming.py`).
 """
 
 import math
@@ -15,14 +17,17 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from keeptune import progress
 from keeptune.methods.damping import PASSES, damp, fit_damping
 from keeptune.methods.replay import FileReplay, Replay, SelfReplay
+from keeptune.methods.trimming import starting_weights, trim
 from keeptune.models.modes import evaluating, without_dropout
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _FILE = "anchor data"
 _TOKENS_TO_FIT_DAMPING = 3072
+_TOKENS_TO_TRIM_BY = 1536  # at least; a long run can afford a hundredth of its tokens
 
 
 class AnchorSettings(MethodSettings):
@@ -30,6 +35,7 @@ class AnchorSettings(MethodSettings):
     share: float = Field(0.25, gt=0)  # replayed tokens per token of new data
     min_tokens: int = Field(192, ge=8)  # a step: with fewer, the KL's own noise does harm
     directions: int = Field(64, ge=0)  # damped in each layer; 0 leaves the KL alone
+    trim: float = Field(0.015, ge=0, lt=1)  # the share of learning that trimming may cost; 0 turns it off
     data: str | None = None  # the user's old text, in place of samples
 
 
@@ -49,6 +55,7 @@ class Anchor(Method):
             self.settings.min_tokens, round(self.settings.share * stage.language.tokens_per_step)
         )
         self._stage = stage
+        self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
         self._replay: Replay
         if self.settings.data:
@@ -88,6 +95,17 @@ class Anchor(Method):
             seed = keyed_seed(self._stage.seed, "damping")
             self._damping = fit_damping(model, self._objective, batches, self.settings.directions, seed)
         damp(model, self._damping)
+
+    def end_stage(self, model: nn.Module) -> None:
+        stage = self._stage
+        assert stage.language
+        if not (self.settings.strength and self.settings.trim):
+            return
+        # The batches that would have come next: rows not yet seen, if there are any.
+        count = max(math.ceil(_TOKENS_TO_TRIM_BY / stage.language.tokens_per_step), stage.steps // 100)
+        batches = [stage.batches(stage.steps + ahead) for ahead in range(count)]
+        share = trim(model, self._start, self._reference, self._objective, batches, self.settings.trim)
+        progress.note(f"The new data needs {share:.0%} of the update; the rest is given back.")
 
     def state(self) -> dict[str, Tensor]:
         return self._damping

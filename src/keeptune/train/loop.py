@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -41,7 +41,6 @@ class Optimisation:
 def train(
     model: nn.Module,
     stage: Stage,
-    batches: Callable[[int], Batch],
     methods: Sequence[Method],
     optimisation: Optimisation,
     checkpoint: Path | None = None,
@@ -71,7 +70,7 @@ def train(
 
     def take_step(step: int) -> StepLog:
         started = time.monotonic()
-        batch = batches(step)
+        batch = stage.batches(step)
         for method in methods:
             batch = method.choose_batch(step, batch)
         for method in methods:

@@ -32,6 +32,7 @@ class Stage:
     steps: int
     seed: int
     objective: Objective
+    batches: Callable[[int], Batch]  # by step; past the last, they go on as if training did
     reference: nn.Module | None = None  # the frozen starting model, if a method needs it
     language: Language | None = None
 
