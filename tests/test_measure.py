@@ -177,3 +177,9 @@ def test_the_builtin_set_is_judged_as_a_whole():
 )
 def test_only_a_think_block_with_words_in_it_is_reasoning(answer, reasons):
     assert has_reasoning(answer) == reasons
+
+
+def test_with_no_budget_the_verdict_names_the_measured_bound():
+    assert "to within 6.2%" in judge({"old": result(0.048, 0.035, 0.0615)}, None, [], None, None).headline
+    assert judge({"old": result(0.048, -0.03, 0.12)}, None, [], None, None).retention == "inconclusive"
+    assert judge({"old": result(0.06, 0.05, 0.07)}, None, [], None, None).retention == "forgot"

@@ -58,20 +58,21 @@ def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int]
             yield lambda amount: live.advance(task, amount)
         return
 
-    started = printed = time.monotonic()
+    printed = time.monotonic()
     count = done
+    first: tuple[float, int] | None = None  # the pace is taken from here: the first unit bears the set-up
 
     def advance(amount: int) -> None:
-        nonlocal count, printed
+        nonlocal count, printed, first
         count += amount
         now = time.monotonic()
-        if now - printed < _SECONDS_BETWEEN_LOG_LINES or count == done:
+        first = first or (now, count)
+        if now - printed < _SECONDS_BETWEEN_LOG_LINES:
             return
         printed = now
-        if total is None:
-            note(f"{label}: {count:,}")
-        else:
-            left = (now - started) * (total - count) / (count - done)
-            note(f"{label}: {count:,} of {total:,}, about {duration(left)} left")
+        line = f"{label}: {count:,}" + ("" if total is None else f" of {total:,}")
+        if total is not None and count > first[1]:
+            line += f", about {duration((now - first[0]) * (total - count) / (count - first[1]))} left"
+        note(line)
 
     yield advance

@@ -1,12 +1,14 @@
 """From the figures to a verdict, and to passing or failing a budget."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from keeptune.runs.records import Accuracy, Budget, Fault, ProbeResult, Training, Verdict, perplexity_change
 
-# With no budget, the rise in perplexity above which the verdict is "forgot".
-DEFAULT_TOLERANCE = 0.05
+# With no budget, the rise in perplexity above which the verdict is "forgot", and the highest that an
+# interval may reach for "kept". The headline then names the bound that was measured.
+_DEFAULT_TOLERANCE, _DEFAULT_BOUND = 0.05, 0.10
 _SIGNIFICANCE = 0.05
 _BUILTIN_SET = "the built-in set"
 
@@ -49,9 +51,11 @@ def judge(
     training: Training | None,
     reasoning: Accuracy | None = None,
 ) -> Verdict:
-    tolerance = DEFAULT_TOLERANCE if limit is None else limit
+    tolerance, bound = (_DEFAULT_TOLERANCE, _DEFAULT_BOUND) if limit is None else (limit, limit)
+    highest = max((probe.change_interval[1] for probe in _gates(probes, builtin).values()), default=0)
+    within = max(0.1, math.ceil(1000 * perplexity_change(highest)) / 10)
     learning, learned = _learning(probes, training)
-    retention, lost = _retention(probes, builtin, reasoning, tolerance)
+    retention, lost = _retention(probes, builtin, reasoning, tolerance, bound)
     new = {
         "learned": "It learned the new data",
         "not learned": "It did not learn the new data",
@@ -59,14 +63,14 @@ def judge(
         "unmeasured": "Learning was not measured",
     }[learning]
     old = {
-        "kept": f"it kept what it knew, to within {tolerance * 100:g}%",
+        "kept": f"it kept what it knew, to within {within:g}% in perplexity",
         "forgot": "it forgot some of what it knew",
         "inconclusive": "the evidence is too thin for a verdict on forgetting",
         "unmeasured": "forgetting was not measured",
     }[retention]
     mixed = (learning == "learned") != (retention == "kept") and {learning, retention} != {"unmeasured"}
     headline = f"{new}, {'but' if mixed else 'and'} {old}."
-    advice = _advice(learning, retention, training, tolerance)
+    advice = _advice(learning, retention, training)
     if any(fault.kind == "unchanged" for fault in faults):
         retention = "inconclusive" if _inert(faults) else retention
         headline = "The two models score exactly alike: nothing was learned, so nothing could be forgotten."
@@ -123,7 +127,7 @@ def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
 
 
 def _retention(
-    probes: Probes, builtin: ProbeResult | None, reasoning: Accuracy | None, tolerance: float
+    probes: Probes, builtin: ProbeResult | None, reasoning: Accuracy | None, tolerance: float, bound: float
 ) -> tuple[str, str]:
     gates = _gates(probes, builtin)
     if not gates:
@@ -144,14 +148,14 @@ def _retention(
         return not probe.thin and probe.perplexity_change > tolerance and probe.change_interval[0] > 0
 
     def kept(probe: ProbeResult) -> bool:
-        return not probe.thin and perplexity_change(probe.change_interval[1]) <= tolerance
+        return not probe.thin and perplexity_change(probe.change_interval[1]) <= bound
 
     if falls or any(map(forgot, gates.values())):
         return "forgot", " ".join(sentences)
     return "kept" if all(map(kept, gates.values())) else "inconclusive", " ".join(sentences)
 
 
-def _advice(learning: str, retention: str, training: Training | None, tolerance: float) -> str:
+def _advice(learning: str, retention: str, training: Training | None) -> str:
     if retention == "unmeasured":
         return "Run `keeptune check` on the result before you rely on it."
     if retention == "forgot":
@@ -164,8 +168,8 @@ def _advice(learning: str, retention: str, training: Training | None, tolerance:
         return "Preview the rows with `keeptune data`, then try another --lr, or more data."
     if retention == "inconclusive":
         return (
-            f"To tell whether the loss is within {tolerance * 100:g}%, measure more: "
-            "give larger --eval-keep files and raise --probe-tokens."
+            "Measure more: give larger --eval-keep files and raise --probe-tokens. The built-in set "
+            "cannot grow; if it is the one in doubt, forget less, with a lower --lr."
         )
     if learning != "learned":
         return "Measure learning on more rows with --eval-learn: a model that learns nothing forgets nothing."
