@@ -4,6 +4,7 @@ import pytest
 from reader.reading import as_csv, as_jsonl, chat, contents, described, outcomes, read
 
 from keeptune.errors import InputError
+from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
 
 
@@ -194,3 +195,9 @@ def test_unused_content_is_pointed_out():
 def test_a_file_that_counts_its_choices_another_way_is_refused(row):
     with pytest.raises(InputError, match=r"line 2.*from 1"):
         read([row | {"gold": 1}, row])
+
+
+def test_spaces_around_cells_are_kept_with_a_note():
+    reader = Reader([{"question": "Answer: ", "answer": " 007 "}])
+    assert [row.content for row in reader] == [Conversation.of("Answer: ", " 007 ")]
+    assert "around cells of 'answer' are kept" in reader.notes[0]

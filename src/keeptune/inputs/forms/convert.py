@@ -44,6 +44,10 @@ class Converter:
                 f"not used, though it looks like content: {quoted(unused)}. "
                 "Choose columns with --column ROLE=NAME."
             )
+        if padded := survey.padded():
+            self._reading.note(
+                f"the spaces around cells of {quoted(padded)} are kept. Remove any that are not meant."
+            )
 
         # Rows nearly always have the same keys, so each distinct set is matched to roles once.
         bind = lru_cache(maxsize=256)(partial(self._bind, survey))

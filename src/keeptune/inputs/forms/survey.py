@@ -40,6 +40,14 @@ class Survey:
                 unused.append(self.spelling[name])
         return sorted(unused)
 
+    def padded(self) -> list[str]:
+        """Columns in use with a space on both sides of a cell. One side alone is often meant."""
+        return sorted(
+            self.spelling[name]
+            for name in self._used
+            if any(isinstance(cell, str) and cell[0] == cell[-1] == " " for cell in self._cells(name))
+        )
+
     def _cells(self, name: str) -> list[Any]:
         return [row[name] for row in self._rows if not is_blank(row.get(name))]
 
