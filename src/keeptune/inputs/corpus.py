@@ -45,12 +45,11 @@ class Corpus:
     def __init__(self, reader: Reader, encoder: Encoder) -> None:
         self.name = reader.name
         self.encoder = encoder
-        self.digest = reader.digest()
         key = [
             _LAYOUT,
             version("keeptune"),
             self.name,
-            self.digest,
+            reader.digest(),
             reader.options,
             reader.listing(),
             encoder.fingerprint(),

@@ -1,6 +1,7 @@
 """Everything that `tune` settles and checks before it loads any weights."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from keeptune import progress
@@ -31,6 +32,7 @@ class Inputs:
     probes: list[ProbeFile]
     method_files: dict[str, Reader]
 
+    @cached_property
     def digests(self) -> dict[str, str]:
         readers = {"data": self.data} | {
             f"{file.role} probe {file.name}": file.reader for file in self.probes

@@ -91,7 +91,7 @@ def tune(
 def _run(folder: RunFolder, inputs: Inputs, settings: TuneSettings, methods: list[Method]) -> Result:
     stored = {}
     if folder.used:
-        folder.require_same_run("tune", settings.identity(), inputs.digests())
+        folder.require_same_run("tune", settings.identity(), inputs.digests)
         if folder.finished:
             progress.note(f"{folder.path} holds this run, finished. Nothing is trained again.")
             return folder.result()
@@ -107,7 +107,7 @@ def _run(folder: RunFolder, inputs: Inputs, settings: TuneSettings, methods: lis
         command="tune",
         requested=settings.identity(),
         settings=resolved,
-        inputs=inputs.digests(),
+        inputs=inputs.digests,
         versions=versions(),
     )
     with folder.claimed(manifest):

@@ -102,8 +102,10 @@ def _trainable_tokens(plan: Plan, base: Any) -> list[int]:
             f"trainable_tokens holds {unknown[0]!r}, which is no token. Spell it as the tokenizer does."
         )
     tokens = sorted({vocabulary[name] for name in plan.settings.trainable_tokens})
+    if not plan.lora:
+        return tokens
     untrained = set(adapters.untrained_tokens(base, plan.examples.corpus.vocabulary)) - set(tokens)
-    if untrained and plan.lora:
+    if untrained:
         names = tokenizer.convert_ids_to_tokens(sorted(untrained))[:20]
         plan.warnings.add(
             f"The data has tokens that the model never learned, and LoRA cannot: {', '.join(names)}. "
