@@ -12,7 +12,7 @@ from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.methods.anchor import Anchor, AnchorSettings, forward_kl
 from keeptune.methods.damping import damp, fit_damping
-from keeptune.methods.replay import SelfReplay
+from keeptune.methods.samples import SelfReplay
 from keeptune.methods.trimming import starting_weights, trim
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import generate
@@ -93,7 +93,7 @@ def test_sampling_ignores_the_models_own_cut_offs(base):
 
 
 def test_old_text_protects_and_nothing_is_sampled(tmp_path, monkeypatch, base, new_file, old_file, forgetful):
-    monkeypatch.setattr("keeptune.methods.replay.generate", lambda *_: pytest.fail("it sampled"))
+    monkeypatch.setattr("keeptune.methods.samples.generate", lambda *_: pytest.fail("it sampled"))
     old = tiny.write_rows(tmp_path / "old.jsonl", tiny.sentences(200, seed=7))
     options = {"steps": 40, "batch_size": 4, "lr": 5e-3, "eval_keep": old_file}
     protected = keeptune.tune(base, new_file, tmp_path / "run", anchor_data=old, **options)

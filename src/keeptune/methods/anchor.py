@@ -5,7 +5,7 @@
 The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), with three departures:
 
 - Their samples all begin at the start token. Replay protects only the starts and lengths that it has,
-  so here it is cut into crops that begin and end as real input does (`replay.py`).
+  so here it is cut into crops that begin and end as real input does (`samples.py`).
 - Gradients are damped along the directions that the samples depend on most (`damping.py`).
 - The finished update is shortened as far as the new data allows (`trimming.py`).
 """
@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from keeptune import progress
 from keeptune.methods.damping import PASSES, damp, fit_damping
-from keeptune.methods.replay import FileReplay, Replay, SelfReplay
+from keeptune.methods.samples import FileReplay, Replay, SelfReplay
 from keeptune.methods.trimming import starting_weights, trim
 from keeptune.models.modes import evaluating, without_dropout
 from keeptune.seeds import keyed_seed

@@ -111,11 +111,47 @@ class Export(Record):
     prompt_separator: str | None = None  # what follows a prompt, where answers were trained with no template
 
 
+class Steering(Record):
+    """How a run was held to its budget. These rows are not those that the budget is judged on."""
+
+    drift: dict[str, float]  # the final rise of perplexity on each set of steering rows
+    pressure: list[tuple[int, float]] = []  # from each step on, the factor on the protection's strength
+    share: float  # of the update that was kept
+
+
+class Edit(Record):
+    """One way of bringing the weights back that `repair` tried."""
+
+    name: str
+    learning: float  # the share kept of the tuned model's, on rows of the new data
+    drift: float  # the largest rise of perplexity on a set of steering rows
+    chosen: bool = False
+
+
+class Repair(Record):
+    source: str  # the model that was repaired
+    probes: dict[str, ProbeResult]  # that model against the base
+    builtin: ProbeResult | None = None
+    edits: list[Edit] = []
+    learning_kept: float | None = None  # on the first probe to learn; None if that model had not learned it
+
+
+class Lesson(Record):
+    """One stage in a line of runs, and what became of what it taught."""
+
+    probe: str
+    data: str
+    methods: list[str]
+    loss_before: float  # just before its own stage
+    losses: list[float]  # after its own stage, and after each later one
+    kept: float | None = None  # the share of its gain that is left; None if it gained nothing
+
+
 class Result(Record):
-    """What `tune` and `check` return, `--json` prints and `result.json` holds."""
+    """What `tune`, `check` and `repair` return, `--json` prints and `result.json` holds."""
 
     format: int = FORMAT
-    command: Literal["tune", "check"]
+    command: Literal["tune", "check", "repair"]
     base: str
     tuned: str
     verdict: Verdict
@@ -127,6 +163,9 @@ class Result(Record):
     warnings: list[str] = []
     training: Training | None = None
     export: Export | None = None
+    steering: Steering | None = None
+    repair: Repair | None = None
+    line: list[Lesson] = []  # from the first stage to this one, where the model came from an earlier run
 
 
 class ItemScore(Record):

@@ -52,6 +52,8 @@ class Method:
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     needs_reference: ClassVar[bool] = False
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
+    steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
+    pressure: float = 1.0
     # For the contract suite: the settings of zero strength, and the clauses that cannot apply.
     zero_strength: ClassVar[dict[str, Any] | None] = None
     exempt: ClassVar[frozenset[str]] = frozenset()

@@ -1,0 +1,1 @@
+"""Protection and measuring inside the trainers of transformers and TRL."""
