@@ -54,6 +54,7 @@ class Method:
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     pressure: float = 1.0
+    sweep: ClassVar[tuple[dict[str, Any], ...]] = ()  # settings worth trying, the most promising first
     # For the contract suite: the settings of zero strength, and the clauses that cannot apply.
     zero_strength: ClassVar[dict[str, Any] | None] = None
     exempt: ClassVar[frozenset[str]] = frozenset()
