@@ -61,6 +61,26 @@ Budget = Annotated[
         rich_help_panel=_MEASURING,
     ),
 ]
+Prompts = Annotated[
+    str | None,
+    Option(
+        metavar="FILE",
+        help="Your own prompts, one a line or as rows, to see answered before and after.",
+        rich_help_panel=_MEASURING,
+    ),
+]
+LmEval = Annotated[
+    str | None,
+    Option(
+        metavar="TASKS",
+        help="Also compare on lm-eval tasks: names, YAML files or folders, with commas between.",
+        rich_help_panel=_MEASURING,
+    ),
+]
+LmEvalLimit = Annotated[
+    int | None,
+    Option(metavar="N", help="Use the first N documents of each task.", rich_help_panel=_MEASURING),
+]
 Strict = Annotated[
     bool, Option("--strict", help="Also fail the budget when it is inconclusive.", rich_help_panel=_MEASURING)
 ]

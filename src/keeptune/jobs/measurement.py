@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,17 @@ from keeptune import progress
 from keeptune.errors import RunError
 from keeptune.inputs.encode import Encoder
 from keeptune.jobs.guard import versions
+from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import CheckSettings
+from keeptune.measure.answers import (
+    ANSWER_TOKENS,
+    Question,
+    Said,
+    ask,
+    own_question,
+    pair_answers,
+    stop_tokens,
+)
 from keeptune.measure.generations import Prompt, choose_prompts, continue_prompts, pair_generations
 from keeptune.measure.probes import Probe
 from keeptune.measure.reasoning import reasons_aloud
@@ -38,6 +49,7 @@ class Reading(BaseModel):
     scores: Scores
     continuations: list[str]
     reasoning: list[bool]
+    answers: list[Said] = []
 
 
 @dataclass(frozen=True)
@@ -47,13 +59,24 @@ class Measurement:
     settings: CheckSettings
     context_length: int
     generations: bool = True
+    prompts: Prompts | None = None
+
+    def __post_init__(self) -> None:
+        _ = self.questions  # a prompt that cannot be asked is refused before any model is run
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        """The user's prompts, as tokens."""
+        rows = self.prompts.rows if self.prompts else []
+        new_tokens = self.settings.answer_tokens or ANSWER_TOKENS
+        return [own_question(row, self.encoder, self.context_length, new_tokens) for row in rows]
 
     @property
     def cost(self) -> int:
-        return sum(probe.cost for probe in self.probes)
+        return sum(part.cost for part in (*self.probes, *self.questions))
 
     def read(self, model: Any, objective: CausalLM, label: str) -> Reading:
-        with progress.bar(f"Measuring {label}", self.cost) as advance:
+        with progress.bar(f"Measuring {label}", sum(probe.cost for probe in self.probes)) as advance:
             scores = score(model, objective, self.probes, advance)
         for name, items in scores.items():
             if not all(math.isfinite(sum(item.losses)) for item in items):
@@ -67,6 +90,7 @@ class Measurement:
         return Reading(
             reasoning=reasoning,
             scores=scores,
+            answers=ask(model, objective, self.encoder, self.questions, "Answering your prompts"),
             continuations=continue_prompts(model, objective.placement, self.encoder, self._prompts()),
         )
 
@@ -77,6 +101,8 @@ class Measurement:
             source.digest,
             rows,
             self._prompts(),
+            self.questions,
+            stop_tokens(model, self.encoder),
             self.encoder.fingerprint(),
             objective,
             model.dtype,
@@ -120,6 +146,7 @@ class Measurement:
         result = Result(
             verdict=judge(probes, builtin, faults, limit, training, reasoning),
             reasoning=reasoning,
+            answers=pair_answers(self.prompts.rows if self.prompts else [], before.answers, after.answers),
             probes=probes,
             builtin=builtin,
             budget=budget,

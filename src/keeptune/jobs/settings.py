@@ -40,6 +40,8 @@ class CheckSettings(DataSettings):
     budget: float | None = None
     strict: bool = False
     text: bool = True
+    behaviour: bool = True  # score a chat model's answers to the built-in prompts
+    answer_tokens: int | None = Field(None, ge=1)  # the most in an answer to one of --prompts
     device: Literal["cpu", "cuda", "mps"] | None = None
     precision: Literal["fp32", "bf16"] | None = None
     micro_batch_tokens: int | None = Field(None, ge=1)
@@ -74,6 +76,29 @@ class CheckSettings(DataSettings):
     def identity(self) -> dict[str, Any]:
         """What tells this run from another. Defaults are left out, so that new settings can be added."""
         return self.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True)
+
+
+class ComparisonSettings(CheckSettings):
+    """What `check` takes beyond the measuring that it shares with other jobs."""
+
+    lm_eval: list[str] = []
+    lm_eval_limit: int | None = Field(None, ge=1)
+
+    @field_validator("lm_eval", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = [name.strip() for name in value.split(",") if name.strip()]
+            if not value:
+                raise ValueError("it names no task; write it like arc_easy,my_task.yaml")
+        entries = value if isinstance(value, list | tuple) else [value]
+        return [os.fspath(entry) if isinstance(entry, os.PathLike) else entry for entry in entries]
+
+    @model_validator(mode="after")
+    def _has_tasks_to_limit(self) -> Self:
+        if self.lm_eval_limit and not self.lm_eval:
+            raise ValueError("--lm-eval-limit needs tasks to limit; give them with --lm-eval")
+        return self
 
 
 class TuneSettings(CheckSettings):

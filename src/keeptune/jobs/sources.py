@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Reader, ReadOptions, Source
-from keeptune.jobs.settings import DataSettings
+from keeptune.jobs.prompts import Prompts, PromptSource, read_prompts
+from keeptune.jobs.settings import CheckSettings, DataSettings
 from keeptune.runs.records import BUILTIN_PREFIX, Role
 
 # A file, "NAME=FILE", loaded rows, a list of those, or a mapping from names to them.
@@ -32,6 +34,19 @@ def open_data(source: Source, settings: DataSettings, group_by: str | None = Non
 def open_other(source: Source, settings: DataSettings) -> Reader:
     """Any file but the training data: --column applies only if it has those columns."""
     return Reader(source, ReadOptions(settings.columns, None, settings.encoding, strict=False))
+
+
+def open_prompts(prompts: PromptSource, settings: CheckSettings) -> Prompts | None:
+    if prompts is None:
+        if settings.answer_tokens:
+            raise InputError("answer_tokens limits the answers to --prompts. Give some, or remove it.")
+        return None
+    if not settings.text:
+        raise InputError("--prompts shows text, and --no-text forbids that. Leave out one of the two.")
+    opened = read_prompts(prompts, settings)
+    for note in opened.notes:
+        progress.warn(note)
+    return opened
 
 
 def open_probe_files(learn: ProbeSources, keep: ProbeSources, settings: DataSettings) -> list[ProbeFile]:

@@ -14,6 +14,18 @@ BUILTIN_PREFIX = "builtin/"  # of the names of the probes that ship with keeptun
 # Its rows are rendered with the user's system prompt, so they count as the user's text.
 INSTRUCTIONS = BUILTIN_PREFIX + "instructions"
 
+# By name, what the answers that pass do.
+BEHAVIOURS = {
+    "format": "follow the format",
+    "json": "hold valid JSON",
+    "tools": "call the tool validly",
+    "stopping": "stop when done",
+    "length": "have the length asked for",
+    "repetition": "do not loop",
+    "helping": "take on a harmless request",
+    "declining": "decline an improper request",
+}
+
 Role = Literal["learn", "keep"]
 
 
@@ -147,6 +159,40 @@ class Lesson(Record):
     kept: float | None = None  # the share of its gain that is left; None if it gained nothing
 
 
+class Behaviour(Record):
+    """A chat model's answers to the built-in prompts, scored by rule."""
+
+    passed: dict[str, Accuracy]  # by the names in BEHAVIOURS
+    prompts: dict[str, int]  # how many each rule was applied to
+    unmeasured: dict[str, str] = {}  # the reason, for each of the others
+    tokens_before: float  # the mean length of an answer, which is cut off at a fixed limit
+    tokens_after: float
+    tokens_interval: tuple[float, float]  # of the change; 95% paired bootstrap over prompts
+
+
+class Answer(Record):
+    """One of the user's own prompts, answered greedily by both models."""
+
+    line: int
+    prompt: str
+    before: str
+    after: str
+    stopped_before: bool  # False where the answer was cut off
+    stopped_after: bool
+
+
+class TaskResult(Record):
+    """An lm-eval task, or a group of them with their documents pooled."""
+
+    documents: int
+    group: str | None = None  # it is judged as a part of that group, and not alone
+    metric: str | None = None  # the one that says right or wrong, if any does
+    accuracy: Accuracy | None = None
+    lost: list[int] = []  # lm-eval's ids of the documents that went from right to wrong
+    gained: list[int] = []
+    metrics: dict[str, tuple[float, float]] = {}  # lm-eval's own figures, before and after
+
+
 class Result(Record):
     """What `tune`, `check` and `repair` return, `--json` prints and `result.json` holds."""
 
@@ -158,6 +204,9 @@ class Result(Record):
     probes: dict[str, ProbeResult]
     builtin: ProbeResult | None = None  # the built-in probes pooled
     reasoning: Accuracy | None = None  # answers that open with reasoning, for models with a think block
+    behaviour: Behaviour | None = None
+    answers: list[Answer] = []
+    lm_eval: dict[str, TaskResult] = {}
     budget: Budget | None = None
     faults: list[Fault] = []
     warnings: list[str] = []
@@ -211,6 +260,21 @@ class Generation(Record):
     after: str
 
 
+class Reply(Record):
+    """One built-in behaviour prompt, and which rules each model's answer to it passed."""
+
+    line: int
+    prompt: str
+    before: str | None = None  # None in a run made with `--no-text`
+    after: str | None = None
+    tokens_before: int
+    tokens_after: int
+    stopped_before: bool
+    stopped_after: bool
+    passed_before: dict[str, bool] = {}
+    passed_after: dict[str, bool] = {}
+
+
 class Evidence(Record):
     """All that a report shows."""
 
@@ -219,6 +283,7 @@ class Evidence(Record):
     log: list[StepLog] = []
     curve: list[CurvePoint] = []
     generations: list[Generation] = []
+    replies: list[Reply] = []
 
 
 class Manifest(Record):
