@@ -5,17 +5,18 @@ from pathlib import Path
 
 from keeptune.errors import InputError
 from keeptune.reporting.page import render_page
+from keeptune.reporting.sweep import render_sweep
 from keeptune.runs.atomic import write_text
-from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Result
+from keeptune.runs.sweep import SweepFolder, SweepResult
 
 
 def report(
     run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None, text: bool = True
-) -> Result:
-    """Write the run's page again, to `out` or else to its own report.html, and return its result."""
-    folder = RunFolder(run)
-    evidence = folder.evidence()
+) -> Result | SweepResult:
+    """Write a run's or sweep's page again, to `out` or else to its report.html, and return its result."""
+    folder = SweepFolder(run)
+    stored = folder.sweep() if folder.holds_sweep else folder.evidence()
     page = folder.report if out is None else Path(out).expanduser()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(
@@ -23,10 +24,14 @@ def report(
         )
     # The user's wish at the time of the run still holds.
     text = text and folder.manifest().settings.get("text", True)
+    if isinstance(stored, SweepResult):
+        html = render_sweep(stored, text=text)
+    else:
+        html = render_page(stored, text=text)
     try:
-        write_text(page, render_page(evidence, text=text))
+        write_text(page, html)
     except OSError as error:
         raise InputError(
             f"Cannot write {page}: {error.strerror}. Choose another place with --out."
         ) from error
-    return evidence.result
+    return stored if isinstance(stored, SweepResult) else stored.result

@@ -9,6 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import cycle
 from statistics import fmean
@@ -22,18 +23,18 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 from keeptune.runs.records import CurvePoint, Evidence, Role, StepLog
 
 # After Okabe and Ito's colour-blind safe palette. The markers tell lines apart in black and white too.
-_COLOURS = ("#1f83c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a8a", "#9467bd")
+COLOURS = ("#1f83c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a8a", "#9467bd")
 # Runs avoid blue and orange, which mean better and worse elsewhere on the page.
 _RUN_COLOURS = ("#9467bd", "#009e73", "#8a8a8a", "#cc79a7")
-_MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}
-_INK = "#010101"  # swapped for `currentColor`, so axes and labels follow the page's light or dark theme
+MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}
+INK = "#010101"  # swapped for `currentColor`, so axes and labels follow the page's light or dark theme
 _MOST_POINTS = 300
 _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
     "font.size": 9,
-    "axes.labelcolor": _INK,
-    "xtick.color": _INK,
-    "ytick.color": _INK,
+    "axes.labelcolor": INK,
+    "xtick.color": INK,
+    "ytick.color": INK,
     "xtick.major.size": 0,
     "ytick.major.size": 0,
     **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
@@ -124,18 +125,17 @@ def _chart(
     lines: dict[str, Points],
     *,
     change: bool = True,
-    colours: Sequence[str] = _COLOURS,
+    colours: Sequence[str] = COLOURS,
 ) -> Chart | None:
     if not any(lines.values()):
         return None
     name = title.lower().replace(" ", "-")
     legend = []
-    # "default" shuts out the user's matplotlibrc; the salt fixes ids that would otherwise be random.
-    with matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": name}]):
+    with styled(name):
         figure = Figure(figsize=(4.4, 2.6))
         # Fixed margins, so that the steps of neighbouring charts line up.
         axes = figure.add_axes((0.12, 0.16, 0.85, 0.81))
-        for (label, points), colour, marker in zip(lines.items(), cycle(colours), cycle(_MARKERS)):
+        for (label, points), colour, marker in zip(lines.items(), cycle(colours), cycle(MARKERS)):
             if not points:
                 continue
             marked = change or len(points) == 1
@@ -148,30 +148,35 @@ def _chart(
                 markevery=math.ceil(len(points) / 12),
             )
             if label:
-                legend.append(Key(label, colour, _MARKERS[marker] if marked else "━"))
+                legend.append(Key(label, colour, MARKERS[marker] if marked else "━"))
         if change:
-            axes.axhline(0, color=_INK, linewidth=0.8, alpha=0.6, zorder=1)
+            axes.axhline(0, color=INK, linewidth=0.8, alpha=0.6, zorder=1)
             low, high = axes.get_ylim()
             axes.set_ylim(min(low, -0.002), max(high, 0.002))  # rounding noise stays flat
-            axes.yaxis.set_major_formatter(FuncFormatter(_signed_tick))
+            axes.yaxis.set_major_formatter(FuncFormatter(signed_tick))
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.grid(axis="y", color=_INK, alpha=0.15, linewidth=0.6)
-        return Chart(title, caption, _inline(figure, name), legend)
+        axes.grid(axis="y", color=INK, alpha=0.15, linewidth=0.6)
+        return Chart(title, caption, inline_svg(figure, name), legend)
 
 
-def _signed_tick(value: float, _position: int) -> str:
+def styled(name: str) -> AbstractContextManager[None]:
+    # "default" shuts out the user's matplotlibrc; the salt fixes ids that would otherwise be random.
+    return matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": name}])
+
+
+def signed_tick(value: float, _position: int) -> str:
     value = round(value, 9)
     return f"{value:+g}".replace("-", "−") if value else "0"
 
 
-def _inline(figure: Figure, name: str) -> Markup:
+def inline_svg(figure: Figure, name: str) -> Markup:
     buffer = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
     svg = buffer.getvalue()
-    svg = svg[svg.index("<svg") :].replace(_INK, "currentColor")
+    svg = svg[svg.index("<svg") :].replace(INK, "currentColor")
     # Every figure numbers its groups from 1, and ids must be unique in a page.
     return Markup(re.sub(r'<g id="', f'<g id="{name}-', svg))

@@ -1,0 +1,129 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+import keeptune
+from keeptune.cli import options, output
+from keeptune.errors import RunError
+
+if TYPE_CHECKING:
+    from keeptune.runs.sweep import SweepResult
+
+_COMPARING, _TRAINING = "Comparing", "Training, the same in every arm"
+
+
+def sweep(
+    model: Annotated[str, Argument(help="A hub id, or the folder of a model, an adapter or a run.")],
+    data: Annotated[str, Argument(help="The file, folder or hub data set to learn.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The sweep's folder: its arms, table and report.")],
+    method: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="Compare it with plain training. Repeatable; a+b is a stack, and all is every method.",
+            rich_help_panel=_COMPARING,
+        ),
+    ] = None,
+    time: Annotated[
+        str | None,
+        Option(metavar="30m", help="The time for all arms. Raise it to go on.", rich_help_panel=_COMPARING),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        Option(
+            metavar="2%",
+            help="Recommend the most learning within this rise of perplexity.",
+            rich_help_panel=_COMPARING,
+        ),
+    ] = None,
+    lr: Annotated[
+        float | None, Option(metavar="X", help="The centre of the rates tried.", rich_help_panel=_COMPARING)
+    ] = None,
+    anchor_data: Annotated[
+        str | None, Option(metavar="FILE", help="Your old text, for the anchor.", rich_help_panel=_TRAINING)
+    ] = None,
+    lora: Annotated[
+        int | None, Option(metavar="RANK", help="0 trains all weights.", rich_help_panel=_TRAINING)
+    ] = None,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Save the LoRA adapter, unmerged.", rich_help_panel=_TRAINING)
+    ] = False,
+    steps: Annotated[
+        int | None, Option(metavar="N", help="Default: as many as fit --time.", rich_help_panel=_TRAINING)
+    ] = None,
+    epochs: Annotated[
+        float | None, Option(metavar="N", help="Passes over DATA.", rich_help_panel=_TRAINING)
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Rows a step.", rich_help_panel=_TRAINING)
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Default: 0.", rich_help_panel=_TRAINING)] = None,
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="STEPS", help="Default: every five minutes.", rich_help_panel=_TRAINING)
+    ] = None,
+    eval_learn: options.EvalLearn = None,
+    eval_keep: options.EvalKeep = None,
+    probe_tokens: options.ProbeTokens = None,
+    strict: options.Strict = False,
+    max_length: options.MaxLength = None,
+    system: options.System = None,
+    column: options.Column = None,
+    group_by: options.GroupBy = None,
+    encoding: options.Encoding = None,
+    no_text: options.NoText = False,
+    trust_remote_code: options.TrustRemoteCode = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Compare methods on DATA within a time allowance, and recommend the run to make."""
+    with output.running():
+        result = keeptune.sweep(
+            model,
+            data,
+            out,
+            method=method or None,
+            time=time,
+            budget=budget,
+            strict=strict or None,
+            anchor_data=anchor_data,
+            lora=lora,
+            adapter=adapter or None,
+            steps=steps,
+            epochs=epochs,
+            batch_size=batch_size,
+            max_length=max_length,
+            lr=lr,
+            seed=seed,
+            checkpoint_every=checkpoint_every,
+            eval_learn=eval_learn or None,
+            eval_keep=eval_keep,
+            probe_tokens=probe_tokens,
+            text=False if no_text else None,
+            system=system,
+            columns=options.column_map(column),
+            group_by=group_by,
+            encoding=encoding,
+            trust_remote_code=trust_remote_code or None,
+            config=config,
+        )
+    show_sweep(result, json, {"Report": out / "report.html", "Table": out / "results.csv"})
+    if not result.with_status("done"):
+        raise RunError("No arm finished. The list above gives the reasons.")
+    if result.budget is not None and not (result.recommendation and result.recommendation.within_budget):
+        raise Exit(output.OVER_BUDGET)
+
+
+def show_sweep(result: "SweepResult", as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.formats import printable
+    from keeptune.reporting.sweep import sweep_summary
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+        return
+    advice = result.recommendation
+    output.show(
+        sweep_summary(result), paths | ({"Model": Path(advice.model)} if advice and advice.model else {})
+    )
+    if advice:
+        print(f"\nThe command that trains it:\n{printable(advice.command)}")

@@ -1,0 +1,1 @@
+"""The parts of `keeptune sweep`: which arms, how many fit, running them, and which to recommend."""

@@ -1,0 +1,117 @@
+"""Starting a sweep, running its arms in order, and storing what is known after each."""
+
+import math
+import shutil
+from collections.abc import Sequence
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.jobs.plan import Inputs, make_plan
+from keeptune.jobs.sweeping import allowance, judging
+from keeptune.jobs.sweeping.arms import plan_arms
+from keeptune.jobs.sweeping.runner import Runner
+from keeptune.reporting.formats import count
+from keeptune.reporting.sweep import render_sweep, results_csv
+from keeptune.runs.atomic import write_text
+from keeptune.runs.sweep import Arm, Shared, SweepResult
+from keeptune.train.method import Method
+
+
+def begin(runner: Runner, inputs: Inputs, methods: list[Method], stacks: Sequence[str]) -> SweepResult:
+    """Make `tune`'s automatic choices once, with room in memory for the most demanding method."""
+    settings = runner.settings
+    plan = make_plan(inputs, settings, methods, {})
+    if not any(probe.role == "learn" for probe in plan.probes):
+        raise InputError(
+            "A sweep must measure learning, and no rows can be held out. Give --eval-learn FILE."
+        )
+    shared = Shared(**{name: getattr(plan, name) for name in Shared.model_fields})
+    progress.note("\nPilot: a few steps, to time this machine and to measure the base model.")
+    pilot = runner.pilot(shared)
+    if not (settings.steps or settings.epochs):
+        steps = allowance.steps_that_fit(pilot, settings.time, len(stacks), plan.steps)
+        shared = shared.model_copy(update={"steps": steps})
+        progress.note(_steps_note(steps))
+    return SweepResult(
+        base=inputs.model.address,
+        data=plan.examples.corpus.name,
+        shared=shared,
+        pilot=pilot,
+        allowance=settings.time,
+        arms=[],
+        warnings=plan.warnings,
+    )
+
+
+def carry_on(runner: Runner, sweep: SweepResult, stacks: Sequence[str]) -> SweepResult:
+    planned = plan_arms(stacks, sweep.shared.lr, runner.tables)
+    # An arm whose folder was deleted is run again. One that a later release would not plan is kept.
+    earlier = {
+        arm.name: arm
+        for arm in sweep.arms
+        if (runner.folder.arm(arm.name).finished if arm.status == "done" else arm.seconds or arm.error)
+    }
+    arms = [earlier.pop(arm.name, arm) for arm in planned] + list(earlier.values())
+    asked = {"arms": arms, "allowance": runner.settings.time, "budget": runner.settings.budget}
+    sweep = _conclude(runner, sweep.model_copy(update=asked))
+    for number, arm in enumerate(arms, 1):
+        if arm.status != "not run" and not arm.retry:
+            continue
+        # Going on to a cheaper arm would give some methods more tries than others.
+        if not allowance.fits(arm, sweep):
+            break
+        spent = f"{progress.duration(sweep.seconds)} of {progress.duration(sweep.allowance)} spent"
+        progress.note(f"\nArm {number} of {len(arms)}, {spent}: {arm.label}")
+        sweep = _conclude(runner, runner.run(arm, sweep))
+    return sweep
+
+
+def _conclude(runner: Runner, sweep: SweepResult) -> SweepResult:
+    folder, strict = runner.folder, runner.settings.strict
+
+    def judged(arm: Arm) -> Arm:
+        if arm.status != "done":
+            return arm
+        return judging.with_figures(arm, folder.arm(arm.name).result(), sweep.budget, strict)
+
+    arms = judging.with_frontier([judged(arm) for arm in sweep.arms])
+    advice = judging.recommend(arms, sweep.budget, strict, lambda arm: runner.command(arm, sweep.shared))
+    if advice and (model := folder.arm(advice.arm).model).is_dir():
+        advice = advice.model_copy(update={"model": str(model.absolute())})
+    sweep = sweep.model_copy(update={"arms": arms, "recommendation": advice})
+    sweep = sweep.model_copy(update={"notes": _notes(runner, sweep)})
+    folder.store(sweep)
+    for arm in arms:
+        if arm.status != "not run" and arm != sweep.recommended:
+            shutil.rmtree(folder.arm(arm.name).model, ignore_errors=True)
+    write_text(folder.table, results_csv(sweep, text=runner.settings.text))
+    write_text(folder.report, render_sweep(sweep, text=runner.settings.text))
+    return sweep
+
+
+def _notes(runner: Runner, sweep: SweepResult) -> list[str]:
+    notes = []
+    if not (runner.settings.steps or runner.settings.epochs):
+        notes.append(_steps_note(sweep.shared.steps))
+    if waiting := sweep.with_status("not run"):
+        minutes = math.ceil(allowance.time_for_all(sweep) / 60)
+        notes.append(
+            f"{count(len(waiting), 'arm')} of {len(sweep.arms)} did not run. The same command with "
+            f"--time {minutes}m should be about enough for all, and repeats none."
+        )
+    if sweep.seconds > sweep.allowance:
+        notes.append(
+            f"The sweep has taken {progress.duration(sweep.seconds)}, more than the "
+            f"{progress.duration(sweep.allowance)} allowed: the first arm always runs, and none is cut short."
+        )
+    if runner.from_memory:
+        notes.append("Some inputs were Python objects. Save them, and put their paths in the command.")
+    return notes
+
+
+def _steps_note(steps: int) -> str:
+    return (
+        f"With no --steps, every arm takes {count(steps, 'step')}: what left time to try each method more "
+        f"than once, between {allowance.FEWEST_STEPS} and tune's own default. "
+        "A longer run may want a lower rate."
+    )

@@ -1,0 +1,179 @@
+"""A sweep as a page, as a table for spreadsheets, and in the terminal."""
+
+import csv
+import io
+from urllib.parse import quote
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from keeptune.progress import duration
+from keeptune.reporting import formats
+from keeptune.reporting.frontier import Point, frontier_chart
+from keeptune.reporting.page import _environment
+from keeptune.reporting.sharing import base_name, is_hub_id
+from keeptune.reporting.terminal import _labelled, _spaced, _table, _text
+from keeptune.runs.records import perplexity_change
+from keeptune.runs.sweep import ARMS, Arm, Estimate, SweepResult
+
+_COLUMNS = [
+    *("arm", "method", "lr", "setting", "status"),
+    *(f"{what}{part}" for what in ("learning", "forgetting") for part in ("", "_low", "_high", "_probe")),
+    *("seconds", "frontier", "budget", "recommended", "error"),
+]
+_FORMULA_STARTS = "=", "+", "-", "@"
+_KEY = (
+    "Learned is the fall of loss and forgot the rise, in nats per token, each with the wider side of its 95% "
+    "interval; PPL is the rise of perplexity. * is on the frontier, > is recommended."
+)
+
+
+def render_sweep(sweep: SweepResult, *, text: bool = True) -> str:
+    """report.html. With `text=False` it holds none of the user's text or directories."""
+    sweep = sweep if text else _without_text(sweep)
+    points = [
+        Point(arm.name, arm.method, new.value, new.interval, old.value, old.interval, arm.seconds)
+        for arm in sweep.arms
+        if (new := arm.learning) and (old := arm.forgetting)
+    ]
+    chosen = sweep.recommendation.arm if sweep.recommendation else None
+    template = _environment().get_template("sweep.html")
+    return template.render(
+        sweep=sweep,
+        headline=_headline(sweep),
+        text_left_out=not text,
+        chart=frontier_chart(points, budget=sweep.budget, chosen=chosen) if points else None,
+        ranked=_ranked(sweep),
+        waiting=_waiting(sweep),
+        links={arm.name: f"{ARMS}/{quote(arm.name, safe='')}/report.html" for arm in sweep.arms},
+        settings=_settings(sweep),
+        duration=duration,
+        perplexity_change=perplexity_change,
+    )
+
+
+def results_csv(sweep: SweepResult, *, text: bool = True) -> str:
+    """A row for every arm, whatever became of it."""
+    sweep = sweep if text else _without_text(sweep)
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    for arm in sweep.arms:
+        cells: list[object] = [arm.name, arm.method, arm.lr, arm.setting, arm.status]
+        for estimate in arm.learning, arm.forgetting:
+            cells += [estimate.value, *estimate.interval, estimate.probe] if estimate else [None] * 4
+        cells += [round(arm.seconds, 1), arm.frontier, arm.budget, arm == sweep.recommended, arm.error]
+        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
+    return buffer.getvalue()
+
+
+def sweep_summary(sweep: SweepResult) -> RenderableType:
+    """All but the command, which must be printed unwrapped to be copied."""
+    blocks: list[RenderableType] = []
+    if sweep.with_status("done"):
+        blocks.append(Group(_arm_table(sweep), Text(_KEY, "dim")))
+    lines = [("Failed", f"{arm.label}: {arm.error}") for arm in sweep.with_status("failed")]
+    lines += [("Not run", f"{method}: {'; '.join(arms)}") for method, arms in _waiting(sweep).items()]
+    lines += [("Note", note) for note in sweep.notes]
+    if lines:
+        blocks.append(_sentences(lines))
+    blocks.append(_text(_headline(sweep), "bold"))
+    if advice := sweep.recommendation:
+        blocks.append(_sentences([("Why", advice.reason), *(("But", caveat) for caveat in advice.caveats)]))
+    return _spaced(blocks)
+
+
+def _headline(sweep: SweepResult) -> str:
+    if not (sweep.recommendation and (arm := sweep.recommended)):
+        if sweep.with_status("done"):
+            return "No arm learned the new data. Try another --lr, or more --steps."
+        return "No arm has finished."
+    if sweep.recommendation.within_budget is False:
+        return f"No arm met the budget. The nearest is {arm.label}."
+    return f"Use {arm.label}."
+
+
+def _ranked(sweep: SweepResult) -> list[Arm]:
+    return sorted(sweep.with_status("done"), key=lambda arm: -arm.learning.value if arm.learning else 0)
+
+
+def _waiting(sweep: SweepResult) -> dict[str, list[str]]:
+    settings: dict[str, list[str]] = {}
+    for arm in sweep.with_status("not run"):
+        settings.setdefault(arm.method, []).append(arm.setting)
+    return settings
+
+
+def _settings(sweep: SweepResult) -> list[tuple[str, str]]:
+    shared = sweep.shared
+    return [
+        ("Base model", sweep.base),
+        ("Data", sweep.data),
+        ("Weights trained", f"LoRA, rank {shared.lora}" if shared.lora else "all"),
+        ("Steps", f"{shared.steps:,}, of {formats.count(shared.batch_size, 'row')} each"),
+        ("Longest row", formats.count(shared.max_length, "token")),
+        ("Centre rate", f"{shared.lr:g}"),
+        ("Time", f"{duration(sweep.seconds)} of the {duration(sweep.allowance)} allowed"),
+    ]
+
+
+def _arm_table(sweep: SweepResult) -> Table:
+    table = _table()
+    table.add_column("", no_wrap=True)
+    table.add_column("Arm", overflow="fold")
+    judged = sweep.budget is not None
+    for heading in ["Learned", "Forgot", "PPL", "Time", *(["Budget"] if judged else [])]:
+        table.add_column(heading, justify="right", overflow="fold")
+    for arm in _ranked(sweep):
+        if not (arm.learning and arm.forgetting):
+            continue
+        chosen = arm == sweep.recommended
+        table.add_row(
+            Text(">" * chosen + "*" * arm.frontier, justify="right"),
+            _text(arm.label),
+            _with_margin(arm.learning),
+            _with_margin(arm.forgetting),
+            Text(formats.percent(perplexity_change(arm.forgetting.value))),
+            Text(duration(arm.seconds)),
+            *([Text("unsure" if arm.budget == "inconclusive" else arm.budget or "")] if judged else []),
+            style="bold" if chosen else "",
+        )
+    return table
+
+
+def _with_margin(estimate: Estimate) -> Text:
+    margin = max(abs(end - estimate.value) for end in estimate.interval)
+    return Text.assemble(f"{estimate.value:.3f}", (f"+/-{margin:.3f}", "dim"))
+
+
+def _sentences(lines: list[tuple[str, str]]) -> Table:
+    """A label is set once over the sentences that share it."""
+    before = ["", *(label for label, _ in lines)]
+    return _labelled(
+        [
+            (Text("" if label == last else label), _text(sentence))
+            for last, (label, sentence) in zip(before, lines, strict=False)
+        ]
+    )
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    cell = formats.printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+
+
+def _without_text(sweep: SweepResult) -> SweepResult:
+    """Errors and warnings can quote rows, and the command holds paths."""
+    hidden = {"error": "The reason is in result.json."}
+    advice = sweep.recommendation
+    return sweep.model_copy(
+        update={
+            "base": sweep.base if is_hub_id(sweep.base) else base_name(sweep.base),
+            "data": base_name(sweep.data),
+            "arms": [arm.model_copy(update=hidden) if arm.error else arm for arm in sweep.arms],
+            "recommendation": advice and advice.model_copy(update={"command": "", "model": None}),
+            "warnings": [],
+        }
+    )

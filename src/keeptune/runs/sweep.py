@@ -1,0 +1,146 @@
+"""A sweep's records, and its folder: a run folder with an ordinary run for each arm inside it."""
+
+import os
+from typing import Any, Literal
+
+from keeptune.errors import InputError
+from keeptune.runs.atomic import write_text
+from keeptune.runs.folder import RunFolder, _read_json
+from keeptune.runs.records import FORMAT, Manifest, Record
+
+COMMAND = "sweep"
+BASELINE = "plain"
+ARMS = "arms"
+
+
+class Estimate(Record):
+    """A change of loss in nats per token, signed so that more learning, or more forgetting, is higher."""
+
+    probe: str
+    value: float
+    interval: tuple[float, float]  # 95% paired bootstrap over rows
+    thin: bool = False
+
+    def overlaps(self, other: "Estimate") -> bool:
+        return self.interval[0] <= other.interval[1] and other.interval[0] <= self.interval[1]
+
+
+class Arm(Record):
+    """One run of `tune`: a method or a stack, at one rate and one strength."""
+
+    name: str  # of its folder
+    method: str  # a stack is joined by "+"
+    lr: float
+    varied: dict[str, dict[str, Any]] = {}  # the settings that the sweep chose, by method
+    status: Literal["done", "failed", "not run"] = "not run"
+    error: str | None = None
+    retry: bool = False  # the failure may be the machine's, so the next call tries it again
+    seconds: float = 0.0  # wall time: loading, sampling, training, saving and measuring
+    learning: Estimate | None = None  # on the learn probe that gained least
+    forgetting: Estimate | None = None  # on whichever lost most of the keep files and the built-in set
+    frontier: bool = False  # no other arm is as good on both and better on one
+    budget: Literal["within", "inconclusive", "over"] | None = None
+
+    @property
+    def setting(self) -> str:
+        chosen = [
+            f"{f'{name}.' if len(self.varied) > 1 else ''}{key}={value}"
+            for name, values in self.varied.items()
+            for key, value in values.items()
+        ]
+        return ", ".join([f"lr={self.lr:g}", *chosen])
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} ({self.setting})"
+
+
+class Recommendation(Record):
+    arm: str
+    reason: str
+    ties: list[str] = []  # the arms that the intervals cannot tell from it
+    caveats: list[str] = []
+    within_budget: bool | None = None
+    command: str  # quoted for a POSIX shell, and run from where the sweep was
+    model: str | None = None  # the arm's model, if it is still there
+
+
+class Shared(Record):
+    """The choices made once, so that arms differ in their method, rate and strength alone."""
+
+    lr: float  # the centre rate
+    steps: int
+    batch_size: int
+    max_length: int
+    probe_tokens: int
+    lora: int
+    precision: str
+
+
+class Pilot(Record):
+    """A few plain steps before any arm. They time the machine, and put the base's scores in the cache."""
+
+    seconds: float
+    step_seconds: float
+    fixed_seconds: float  # what an arm costs besides its steps
+
+
+class SweepResult(Record):
+    """What `sweep` returns, `--json` prints and `result.json` holds. It is stored again after every arm."""
+
+    format: int = FORMAT
+    command: Literal["sweep"] = "sweep"
+    base: str
+    data: str
+    shared: Shared
+    pilot: Pilot
+    allowance: float  # seconds, over every call on this folder
+    budget: float | None = None
+    arms: list[Arm]  # in the order that they are tried
+    recommendation: Recommendation | None = None  # None if no arm learned anything
+    notes: list[str] = []
+    warnings: list[str] = []  # about the data, so they can quote it
+
+    @property
+    def seconds(self) -> float:
+        return self.pilot.seconds + sum(arm.seconds for arm in self.arms)
+
+    @property
+    def recommended(self) -> Arm | None:
+        name = self.recommendation and self.recommendation.arm
+        return next((arm for arm in self.arms if arm.name == name), None)
+
+    def with_status(self, status: str) -> list[Arm]:
+        return [arm for arm in self.arms if arm.status == status]
+
+    def with_arm(self, changed: Arm) -> "SweepResult":
+        return self.model_copy(
+            update={"arms": [changed if arm.name == changed.name else arm for arm in self.arms]}
+        )
+
+
+class SweepFolder(RunFolder):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self.table = self.path / "results.csv"
+
+    @property
+    def holds_sweep(self) -> bool:
+        return self.started and self.manifest().command == COMMAND
+
+    def arm(self, name: str) -> RunFolder:
+        return RunFolder(self.path / ARMS / name)
+
+    def sweep(self) -> SweepResult:
+        self.manifest()
+        if not self.finished:
+            raise InputError(f"The sweep in {self.path} has no arms yet. Run its command again to go on.")
+        return _read_json(self._result, SweepResult)
+
+    def describe(self, manifest: Manifest, shared: Shared) -> None:
+        """Unlike a run's, a sweep's manifest grows, with each method that is added."""
+        resolved = manifest.model_copy(update={"settings": manifest.settings | shared.model_dump()})
+        write_text(self._manifest, resolved.model_dump_json(indent=2))
+
+    def store(self, result: SweepResult) -> None:
+        write_text(self._result, result.model_dump_json(indent=2))
