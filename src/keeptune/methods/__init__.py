@@ -6,12 +6,40 @@ from itertools import permutations
 
 from keeptune.errors import InputError, first_line
 from keeptune.methods.anchor import Anchor
+from keeptune.methods.eaft import EAFT
+from keeptune.methods.ewc import EWC
+from keeptune.methods.flow import Flow
+from keeptune.methods.l2_sp import L2SP
+from keeptune.methods.lines import LiNeS
+from keeptune.methods.mix_review import MixReview
+from keeptune.methods.osf import OSF
 from keeptune.methods.plain import Plain
+from keeptune.methods.recadam import RecAdam
+from keeptune.methods.replay import Rehearsal
+from keeptune.methods.rho1 import Rho1
+from keeptune.methods.weight_averaging import WeightAveraging
 from keeptune.train.method import Method
 
 ENTRY_POINT_GROUP = "keeptune.methods"
 
-_BUILT_IN: dict[str, type[Method]] = {method.name: method for method in (Anchor, Plain)}
+_BUILT_IN: dict[str, type[Method]] = {
+    method.name: method
+    for method in (
+        Anchor,
+        EAFT,
+        EWC,
+        Flow,
+        L2SP,
+        LiNeS,
+        MixReview,
+        OSF,
+        Plain,
+        RecAdam,
+        Rehearsal,
+        Rho1,
+        WeightAveraging,
+    )
+}
 
 
 def method_names() -> list[str]:

@@ -1,0 +1,80 @@
+"""How far training has moved the weights that the model computes with.
+
+Under LoRA that is the product s·BA, and not the distance that A and B have gone: halving both
+quarters the update, and A may wander freely while B is zero.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from keeptune.methods.trimming import starting_weights
+
+# A rough figure for reading and writing every weight once, in trained tokens.
+_PASS_COST = 10.0
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """An update of `scaling · up @ down` to a frozen weight."""
+
+    frozen: Tensor
+    up: Tensor  # [outputs, rank]
+    down: Tensor  # [rank, inputs]
+    scaling: float
+    transposed: bool  # `frozen` is [inputs, outputs]
+
+    def squared_norm(self, by_output: Tensor | None = None, by_input: Tensor | None = None) -> Tensor:
+        """Σ by_output[i] · by_input[j] · update[i, j]², from two [rank, rank] products."""
+        up = self.up if by_output is None else self.up * by_output[:, None]
+        down = self.down if by_input is None else self.down * by_input
+        return self.scaling**2 * ((up.T @ self.up) * (down @ self.down.T)).sum()
+
+
+class Update:
+    """Make it before training. `dense` and `low_rank` are keyed by names of the model's parameters."""
+
+    def __init__(self, model: nn.Module, reference: nn.Module) -> None:
+        names = {id(weight): name for name, weight in model.named_parameters()}
+        self.low_rank = {names[id(layer.up)]: layer for layer in _low_rank_layers(model)}
+        factors = {names[id(one)] for layer in self.low_rank.values() for one in (layer.up, layer.down)}
+        self._start = starting_weights(model, reference)
+        self.dense = {name: model.get_parameter(name) for name in self._start if name not in factors}
+        self.pass_cost = pass_cost(model)
+
+    def differences(self) -> Iterator[tuple[str, Tensor]]:
+        """Those of the dense weights, one at a time: together they are as large as the model."""
+        for name, weight in self.dense.items():
+            yield name, weight - self._start[name]
+
+    def scale(self, factors: Mapping[str, float]) -> None:
+        with torch.no_grad():
+            for name, weight in self.dense.items():
+                weight.lerp_(self._start[name].to(weight), 1 - factors[name])
+            for name, layer in self.low_rank.items():
+                layer.up.mul_(factors[name])
+
+
+def pass_cost(model: nn.Module) -> float:
+    """Of one elementwise operation on every trained weight, in trained tokens."""
+    sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
+    return _PASS_COST * sum(size for size, trained in sizes if trained) / sum(size for size, _ in sizes)
+
+
+def _low_rank_layers(model: nn.Module) -> Iterator[LowRank]:
+    for layer in model.modules():
+        if not isinstance(layer, lora.Linear):
+            continue
+        for adapter, up in layer.lora_B.items():
+            # The product is the whole update only if it starts at zero. Other factors count as dense.
+            if up.weight.requires_grad and not up.weight.any():
+                yield LowRank(
+                    layer.get_base_layer().weight,
+                    up.weight,
+                    layer.lora_A[adapter].weight,
+                    layer.scaling[adapter],
+                    layer.fan_in_fan_out,
+                )
