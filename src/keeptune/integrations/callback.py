@@ -1,0 +1,250 @@
+"""`keeptune.ForgettingCallback`: the measuring and the report, inside a trainer of transformers or TRL."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+
+from keeptune import progress
+from keeptune.errors import KeeptuneError, RunError
+from keeptune.inputs.encode import tokenizer_digest
+from keeptune.integrations import saved
+from keeptune.integrations.destination import choose_folder, publish, reserve
+from keeptune.integrations.starting_model import adapter_names, keyed_randomness, unwrapped, weights_digest
+from keeptune.integrations.support import build_settings, require_supported
+from keeptune.integrations.tally import Tally, with_logged_loss
+from keeptune.integrations.watch import Request, Watch
+from keeptune.jobs.guard import guarded, versions
+from keeptune.jobs.prompts import PromptSource
+from keeptune.jobs.settings import CheckSettings, Config
+from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
+from keeptune.models.source import ModelSource
+from keeptune.runs.records import Manifest, Result
+from keeptune.seeds import keyed_seed
+from keeptune.train.method import Method
+
+MODEL = "starting model"
+
+
+class ForgettingCallback(TrainerCallback):
+    """Measure what a trainer's run learns and forgets, and leave its training exactly as it is.
+
+    The arguments are those of `keeptune.tune`. After `trainer.train()`, `result` is the outcome and
+    `folder` the run folder: `out`, or else one inside the trainer's output_dir.
+    """
+
+    _command = "ForgettingCallback"
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        eval_learn: ProbeSources = None,
+        eval_keep: ProbeSources = None,
+        prompts: PromptSource = None,
+        probe_tokens: int | None = None,
+        budget: str | float | None = None,
+        strict: bool | None = None,
+        text: bool | None = None,
+        tokenizer: Any = None,
+        config: Config = None,
+    ) -> None:
+        arguments = {"probe_tokens": probe_tokens, "budget": budget, "strict": strict, "text": text}
+        settings = self._settings(config, arguments)
+        files = open_probe_files(eval_learn, eval_keep, settings)
+        self._request = Request(settings, files, open_prompts(prompts, settings))
+        self._out, self._tokenizer = out, tokenizer
+        self._methods: list[Method] = []
+        self._tally: Tally | None = None
+        self._outcome: Result | KeeptuneError = RunError(
+            "There is no result until trainer.train() has ended."
+        )
+        self.folder: Path | None = None
+
+    @property
+    def result(self) -> Result:
+        if isinstance(self._outcome, KeeptuneError):
+            raise self._outcome
+        return self._outcome
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **given: Any) -> None:
+        require_supported(args, model)
+        self._model, self._seed = model, args.seed
+        self._folder = choose_folder(self._out, args.output_dir)
+        self._outcome = RunError("There is no result: trainer.train() has not run to its end.")
+        if args.enable_jit_checkpoint:
+            progress.warn(
+                "Callbacks are not told of a just-in-time checkpoint, so keeptune cannot resume one."
+            )
+        stored = saved.load(self._resumed_from(args, state)) if state.global_step else None
+        with self._aside("begin"), guarded():
+            watch = self._watch = self._plan(args, state, stored, given)
+            identity = self._identity(stored)
+            if stored:
+                stored.require_same_run(identity)
+            self._prepare(stored, given["train_dataloader"])
+            self._manifest = self._describe(identity)
+            reserve(self._folder, self._manifest)
+            self.folder = self._folder.path
+            if stored:
+                self._notes = stored.notes
+                stored.restore([*self._methods, watch.curve])
+            else:
+                before = watch.measurement.read(self._starting_model(), watch.objective, "the starting model")
+                self._notes = saved.Notes(
+                    identity=identity, probe_tokens=watch.probe_tokens, before=before, log=[]
+                )
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._tally:
+            self._tally.stop_listening()  # a step that failed is still listening
+        self._tally = Tally(self._model)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
+        assert self._tally
+        self._tally.stop_listening()
+        self._tally.rate = float(optimizer.param_groups[0]["lr"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        assert self._tally
+        log = self._tally.log(state.global_step)
+        self._notes.log.append(log)
+        with self._aside("observe", log.step), torch.no_grad():
+            stops = [method.observe(self._model, log) for method in (*self._methods, self._watch.curve)]
+        control.should_training_stop |= any(stops)
+
+    def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **_: Any) -> None:
+        if self._tally and "loss" in logs:
+            self._notes.log = with_logged_loss(self._notes.log, float(logs["loss"]))
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        methods = [*self._methods, self._watch.curve]
+        saved.save(_checkpoint(args, state), self._notes, methods, self._starting_adapter())
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._tally = None
+        best = state.best_model_checkpoint
+        if args.load_best_model_at_end and best and state.best_global_step != state.global_step:
+            # The trainer has gone back to those weights, so the methods and the log go back with it.
+            stored = saved.load(Path(best))
+            stored.restore([*self._methods, self._watch.curve])
+            self._notes = stored.notes
+            self._watch.warnings.add(
+                f"The trainer went back to its best checkpoint, at step {state.best_global_step} of "
+                f"{state.global_step}. The figures are of that model."
+            )
+        with self._aside("end"):
+            self._end_stage()
+            try:
+                with guarded():
+                    self._outcome = self._report(args)
+            except KeeptuneError as error:
+                # Raised here, it would end the user's script before that has saved the trained model.
+                progress.fail(f"The model is trained, but there is no report. {error}")
+                self._outcome = error
+
+    @contextmanager
+    def _aside(self, *purpose: int | str) -> Iterator[None]:
+        """Around all that keeptune does, so that the trainer draws the numbers that it would have."""
+        with keyed_randomness(keyed_seed(self._seed, *purpose)), unwrapped(self._model):
+            yield
+
+    def _plan(self, args: Any, state: Any, stored: saved.Saved | None, given: dict[str, Any]) -> Watch:
+        settings, loader = self._request.settings, given["train_dataloader"]
+        collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
+        found = self._tokenizer, given["processing_class"], getattr(collator, "tokenizer", None)
+        tokenizer = next((getattr(one, "tokenizer", one) for one in found if one is not None), None)
+        source = ModelSource(self._model, settings.trust_remote_code, tokenizer)
+        # The default grows with the steps, which a resumed run may have more of.
+        tokens = (
+            stored.notes.probe_tokens if stored and settings.probe_tokens is None else settings.probe_tokens
+        )
+        return Watch(self._request, source, args, state.max_steps, loader, self._eval_loaders(), tokens)
+
+    def _identity(self, stored: saved.Saved | None) -> dict[str, str]:
+        start = self._starting_model()
+        if stored and start is self._model:  # which by now has the checkpoint's weights
+            digest = stored.notes.identity[MODEL]
+        else:
+            digest = weights_digest(start, without=adapter_names(self._model))
+        methods = [(method.name, method.settings.model_dump_json()) for method in self._methods]
+        return {
+            MODEL: digest,
+            "tokenizer": tokenizer_digest(self._watch.source.tokenizer),
+            "probes": self._watch.digest(),
+            "methods": repr(methods),
+        }
+
+    def _describe(self, identity: dict[str, str]) -> Manifest:
+        settings, watch = self._request.settings, self._watch
+        training = watch.training(self._stack(), [])
+        chosen = training.model_dump(include={"lora", "batch_size", "lr", "seed", "device"}) | {
+            "steps": watch.steps,
+            "max_length": watch.max_length,
+            "probe_tokens": watch.probe_tokens,
+            "precision": watch.objective.placement.precision,
+            "methods": {method.name: method.settings.model_dump(mode="json") for method in self._methods},
+        }
+        return Manifest(
+            command=self._command,
+            requested=settings.identity(),
+            settings=settings.model_dump(mode="json") | chosen,
+            inputs={name: digest for name, digest in identity.items() if name != "methods"},
+            versions=versions(),
+        )
+
+    def _report(self, args: Any) -> Result:
+        watch, before, log = self._watch, self._notes.before, self._notes.log
+        after = watch.measurement.read(self._model, watch.objective, "the tuned model")
+        evidence = watch.measurement.evidence(
+            before,
+            after,
+            [],
+            watch.training(self._stack(), log),
+            command="tune",
+            base=watch.source.address,
+            tuned=str(Path(args.output_dir).absolute()),
+            warnings=watch.warnings,
+        )
+        known = [entry for entry in log if math.isfinite(entry.loss)]
+        evidence = evidence.model_copy(
+            update={"log": known, "curve": watch.curve.points(before, after, len(log))}
+        )
+        self.folder = publish(self._folder, self._manifest, evidence, self._request.settings.text).path
+        return evidence.result
+
+    def _stack(self) -> list[str]:
+        return [method.name for method in self._methods] or ["plain"]
+
+    # What `protect` does otherwise, since it has the trainer and a callback does not.
+
+    def _settings(self, config: Config, arguments: dict[str, Any]) -> CheckSettings:
+        return build_settings(CheckSettings, config, arguments)
+
+    def _resumed_from(self, args: Any, state: Any) -> Path:
+        return _checkpoint(args, state)
+
+    def _eval_loaders(self) -> dict[str, Any]:
+        return {}
+
+    def _starting_model(self) -> Any:
+        return self._model
+
+    def _starting_adapter(self) -> dict[str, Tensor]:
+        return {}
+
+    def _prepare(self, stored: saved.Saved | None, loader: Any) -> None:
+        """Measuring alone has no method to prepare."""
+
+    def _end_stage(self) -> None:
+        """Nor any to finish."""
+
+
+def _checkpoint(args: Any, state: Any) -> Path:
+    return Path(args.output_dir) / f"checkpoint-{state.global_step}"

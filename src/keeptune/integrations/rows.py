@@ -1,0 +1,179 @@
+"""A trainer's rows in keeptune's form, read without moving its sampler or its random state."""
+
+import copy
+import random
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from itertools import islice, pairwise
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from keeptune.errors import InputError, first_line
+from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.digests import content_digest
+from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.inputs.rows import Text
+from keeptune.integrations.starting_model import keyed_randomness
+from keeptune.measure.probes import Item, Probe
+from keeptune.seeds import keyed_seed
+
+IGNORED = -100  # transformers' label for a token that carries no loss
+_SURVEYED_ROWS = 256
+_STREAMED_ROWS = 2048
+_OTHER_MEDIA = "pixel_values", "input_features", "input_values"
+
+
+class Rows:
+    """What a data loader holds, as its collator gives it to the model. A stream is its first rows."""
+
+    def __init__(self, loader: Any, name: str) -> None:
+        self.name = name
+        self.streamed = isinstance(loader.dataset, IterableDataset)
+        self._collator = loader.collate_fn
+        self._rows = self._head(loader.dataset) if self.streamed else loader.dataset
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def sequences(self, index: int) -> list[Tokens]:
+        """Several where the row is packed, and none where it has nothing to learn."""
+        with keyed_randomness(keyed_seed("row", index)):
+            try:
+                collated = self._collator([self._rows[index]])
+            except (KeyError, ValueError, TypeError) as error:
+                raise InputError(
+                    f"The collator cannot take row {index + 1} of the trainer's {self.name}: "
+                    f"{first_line(error)}. Tokenise the rows as the trainer needs them."
+                ) from error
+        self._require_labelled_text(collated)
+        found = (part for row in range(len(collated["input_ids"])) for part in self._unpack(collated, row))
+        return [part for part in found if any(part.trained)]
+
+    @cached_property
+    def _survey(self) -> list[list[int]]:
+        """The lengths of the sequences in a sample of the rows."""
+        lengths = [list(map(len, self.sequences(index))) for index in self._shuffled(_SURVEYED_ROWS)]
+        if not any(lengths):
+            raise InputError(
+                f"No token of the trainer's {self.name} carries loss. Check its labels, and that "
+                "truncation leaves room for the answers."
+            )
+        return lengths
+
+    @property
+    def longest(self) -> int:
+        return max(length for row in self._survey for length in row)
+
+    @property
+    def tokens_per_row(self) -> float:
+        return sum(map(sum, self._survey)) / len(self._survey)
+
+    def probe(self, name: str, encoder: Encoder, max_length: int, tokens: int) -> Probe:
+        """A fixed sample of the rows, scored on the tokens that the trainer's labels pick."""
+        items: list[Item] = []
+        digests: set[int] = set()
+        spent = 0
+        for index in self._shuffled(tokens):
+            for whole in self.sequences(index):
+                if any((part := whole.cut(0, max_length)).trained):
+                    items.append(Item(index + 1, [part], has_answer=not all(part.trained[1:])))
+                    spent += len(part)
+                words = [token for token in whole.ids if token not in encoder.control]
+                digests.add(content_digest(Text(encoder.decode(words))))
+            if spent >= tokens:
+                break
+        if not items:
+            raise InputError(
+                f"The trainer's {self.name} has nothing to measure in its first {max_length} tokens. "
+                "Check its labels, or give eval_learn=."
+            )
+        return Probe(name, "learn", items, digests=frozenset(digests))
+
+    def _shuffled(self, most: int) -> list[int]:
+        return random.Random(0).sample(range(len(self)), min(most, len(self)))
+
+    def _head(self, stream: Any) -> list[Any]:
+        try:
+            # The trainer has yet to read the original, which may be good for one pass only.
+            duplicate = copy.deepcopy(stream)
+        except TypeError as error:
+            raise InputError(
+                f"The trainer's {self.name} is a stream that cannot be read twice ({first_line(error)}). "
+                "Open its source in __iter__, or use a datasets.IterableDataset."
+            ) from error
+        with keyed_randomness(keyed_seed("stream")):
+            return list(islice(duplicate, _STREAMED_ROWS))
+
+    def _require_labelled_text(self, collated: Any) -> None:
+        if not (isinstance(collated, Mapping) and "input_ids" in collated and "labels" in collated):
+            raise InputError(
+                f"The batches of the trainer's {self.name} have no input_ids and labels. keeptune works "
+                "with supervised fine-tuning: use Trainer with a collator that gives both, or SFTTrainer."
+            )
+        if any(key.startswith(_OTHER_MEDIA) for key in collated):
+            raise InputError(
+                f"The trainer's {self.name} holds images or sound, and keeptune reads text only. "
+                "Train without it, and measure the saved model on text with `keeptune check`."
+            )
+
+    def _unpack(self, collated: Mapping[str, Any], row: int) -> Iterator[Tokens]:
+        ids, labels = (torch.as_tensor(collated[key][row]) for key in ("input_ids", "labels"))
+        mask, positions = collated.get("attention_mask"), collated.get("position_ids")
+        if labels.shape != ids.shape or ((labels != ids) & (labels != IGNORED)).any():
+            raise InputError(
+                f"The labels of the trainer's {self.name} are not its input_ids. Make each label the token "
+                f"at the same position, or {IGNORED}: the model shifts them itself."
+            )
+        starts = []
+        if mask is not None and torch.as_tensor(mask).ndim == 2:
+            real = torch.as_tensor(mask[row]).bool()
+            ids, labels = ids[real], labels[real]
+        elif positions is not None:
+            # As in transformers, a packed sequence begins wherever the positions stop counting up.
+            starts = ((torch.as_tensor(positions[row]).diff() != 1).nonzero().flatten() + 1).tolist()
+        for start, end in pairwise([0, *starts, len(ids)]):
+            yield Tokens(ids[start:end].tolist(), [False, *(labels[start + 1 : end] != IGNORED).tolist()])
+
+
+class StepBatches:
+    """The rows of any optimiser step, its micro-batches together.
+
+    They come from a copy of the trainer's sampler. Its default one is seeded by the epoch, so these are
+    the very rows of that step, and those past the last step are rows that training has yet to see.
+    """
+
+    def __init__(self, rows: Rows, loader: Any, args: Any) -> None:
+        self._rows, self._dataset = rows, loader.dataset
+        self._sampler = None if rows.streamed else self._duplicate(loader.batch_sampler)
+        self._batch_size, self._accumulated = args.train_batch_size, args.gradient_accumulation_steps
+        self._seed = args.seed
+        self._order = lru_cache(maxsize=1)(self._epoch)
+
+    def __call__(self, step: int) -> Batch:
+        per_epoch = -(-self._micro_batches // self._accumulated)
+        epoch, position = divmod(step, per_epoch)
+        group = self._order(epoch)[position * self._accumulated : (position + 1) * self._accumulated]
+        found = [(int(row), part) for rows in group for row in rows for part in self._rows.sequences(row)]
+        if not found:  # every label of this step is masked, and an empty batch is of use to no method
+            return self(step + 1)
+        return collate([part for _, part in found], [row for row, _ in found])
+
+    @cached_property
+    def _micro_batches(self) -> int:
+        return len(self._order(0))
+
+    def _duplicate(self, sampler: Any) -> Any:
+        return copy.deepcopy(sampler, {id(self._dataset): self._dataset})
+
+    def _epoch(self, epoch: int) -> list[list[int]]:
+        if self._sampler is None:
+            rows = range(len(self._rows))
+            return [list(rows[first : first + self._batch_size]) for first in rows[:: self._batch_size]]
+        sampler = self._duplicate(self._sampler)
+        for part in sampler, getattr(sampler, "sampler", None):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(epoch)
+        with keyed_randomness(keyed_seed(self._seed, "order", epoch)):
+            return list(sampler)

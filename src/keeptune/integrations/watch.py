@@ -1,0 +1,134 @@
+"""What is measured in one call of a trainer's `train`, settled before its first step."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.encode import Encoder
+from keeptune.integrations.rows import Rows
+from keeptune.integrations.starting_model import inner_model, trained_weights
+from keeptune.jobs import defaults
+from keeptune.jobs.measurement import Curve, Measurement
+from keeptune.jobs.prompts import Prompts
+from keeptune.jobs.settings import CheckSettings
+from keeptune.jobs.sources import ProbeFile
+from keeptune.jobs.vetting import read_probes, require_known_tokens
+from keeptune.measure.probes import Probe, builtin_probes, tokens_of
+from keeptune.models.objectives import CausalLM
+from keeptune.models.placement import Placement, choose_placement
+from keeptune.models.source import ModelSource
+from keeptune.runs.records import StepLog, Training
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked to have measured."""
+
+    settings: CheckSettings
+    files: list[ProbeFile]
+    prompts: Prompts | None
+
+
+class Watch:
+    def __init__(
+        self,
+        request: Request,
+        source: ModelSource,
+        args: Any,
+        steps: int,
+        loader: Any,
+        eval_loaders: Mapping[str, Any],
+        probe_tokens: int | None,
+    ) -> None:
+        settings, model = request.settings, source.loaded
+        self.source, self.args, self.steps = source, args, steps
+        self.warnings = progress.Warnings()
+        self.encoder = Encoder(source.tokenizer, settings.system, settings.prompt_separator)
+        self.rows = Rows(loader, "train_dataset")
+        self.batch_size: int = args.train_batch_size * args.gradient_accumulation_steps
+        self.tokens_per_step = max(1, round(min(self.batch_size, len(self.rows)) * self.rows.tokens_per_row))
+
+        placement = _placement(settings, args, model)
+        micro_batch_tokens = settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
+        self.objective = CausalLM(placement, micro_batch_tokens).fitted(model)
+        usual = defaults.max_length(settings.max_length, source, placement)
+        self.max_length = settings.max_length or min(max(usual, self.rows.longest), source.context_length)
+        if probe_tokens is None:
+            probe_tokens = defaults.probe_tokens(steps * self.tokens_per_step, self.max_length)
+        self.probe_tokens = probe_tokens
+        self.probes = self._probes(request.files, eval_loaders)
+        require_known_tokens(tokens_of(self.probes), self.encoder, source)
+        self.measurement = Measurement(
+            self.probes, self.encoder, settings, source.context_length, prompts=request.prompts
+        )
+        self.curve = Curve(self.probes, self.objective, steps, probe_tokens)
+
+    def digest(self) -> str:
+        """Of all that the starting model's stored scores and answers depend on, beside the model."""
+        rows = [(probe.name, probe.role, probe.items) for probe in self.probes]
+        free = {"budget", "strict", "probe_tokens", "method", "methods"}
+        settings = {
+            key: value for key, value in self.measurement.settings.identity().items() if key not in free
+        }
+        return hashlib.sha256(repr([rows, self.measurement.questions, settings]).encode()).hexdigest()
+
+    def training(self, methods: list[str], log: list[StepLog]) -> Training:
+        args, model = self.args, self.source.loaded
+        adapted = inner_model(model) is not model
+        return Training(
+            data="the trainer's train_dataset",
+            methods=methods,
+            lora=getattr(model.active_peft_config, "r", 0) if adapted else 0,
+            steps=len(log),
+            batch_size=self.batch_size,
+            max_length=self.rows.longest,
+            lr=args.learning_rate,
+            seed=args.seed,
+            rows=len(log) * self.batch_size if self.rows.streamed else len(self.rows),
+            tokens=sum(step.tokens for step in log),
+            seconds=math.fsum(step.seconds for step in log),
+            device=model.device.type,
+            precision="fp16" if args.fp16 else "bf16" if _trains_in_bf16(args, model) else "fp32",
+        )
+
+    def _probes(self, files: list[ProbeFile], eval_loaders: Mapping[str, Any]) -> list[Probe]:
+        tokens = self.probe_tokens
+        if not tokens:
+            if files:
+                self.warnings.add("probe_tokens=0 turns measuring off, so the probe files are not read.")
+            return []
+        for name in eval_loaders.keys() & {file.name for file in files}:
+            raise InputError(
+                f"The probe name {name} is taken by the trainer's eval_dataset. "
+                "Name the file, as in eval_keep={'NAME': FILE}."
+            )
+        probes = [
+            Rows(loader, "eval_dataset").probe(name, self.encoder, self.max_length, tokens)
+            for name, loader in eval_loaders.items()
+        ]
+        probes += read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
+        if not any(probe.role == "learn" for probe in probes):
+            self.warnings.add(
+                "Learning is not measured, and a model that learns nothing forgets nothing. "
+                "Give eval_learn= rows like the training rows, which are not among them."
+            )
+        return probes + builtin_probes(self.encoder, self.source.context_length, tokens)
+
+
+def _trains_in_bf16(args: Any, model: Any) -> bool:
+    return args.bf16 or any(weight.dtype == torch.bfloat16 for weight in trained_weights(model).values())
+
+
+def _placement(settings: CheckSettings, args: Any, model: Any) -> Placement:
+    """keeptune's own passes never autocast to fp16: a measurement has no scaler to catch an overflow."""
+    if settings.precision:
+        return Placement(model.device, settings.precision)
+    if args.fp16 and model.device.type == "cuda":
+        return Placement(model.device, choose_placement("cuda").precision)
+    return Placement(model.device, "bf16" if _trains_in_bf16(args, model) else "fp32")
