@@ -1,4 +1,13 @@
-"""What every registered method must do. A method names the clauses that cannot apply in `exempt`."""
+"""What every registered method must do. A method names the clauses that cannot apply in `exempt`.
+
+Every run goes through `keeptune.tune`. Clauses share the runs that they have in common.
+"""
+
+import gc
+import shutil
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 
 import pytest
 import tiny
@@ -10,92 +19,156 @@ from keeptune.methods import find_method, method_names
 from keeptune.runs.folder import RunFolder
 from keeptune.train import loop
 
-CLAUSES = {"zero strength", "some strength", "accumulation", "resume", "export"}
+# A method that is exempt from "lora" or "gpt-2" must refuse it.
+CLAUSES = {"zero strength", "some strength", "accumulation", "resume", "export", "lora", "gpt-2"}
 # 14 rows in fours leave a short last batch; their answers have very different lengths.
 ROWS = [{"prompt": f"q{row}", "completion": "x;" * [1, 2, 20, 45][row % 4]} for row in range(14)]
+STEPS = 5
+STOPS = {"within an epoch": 2, "between epochs": 4, "after the last step": 5}
+# Text that a method reads once costs more than five steps do.
+LESS_TEXT = {"ewc": {"tokens": 64}}
+
+
+@dataclass
+class Run:
+    out: Path
+    steps: list[int] = field(default_factory=list)  # those that it computed
+    gradients: list[torch.Tensor] = field(default_factory=list)
+
+    def stopped_after(self, step):
+        """The folder as a run that was killed at that checkpoint leaves it."""
+        return self.out.with_name(f"{self.out.name}-{step}")
 
 
 def methods(clause):
-    names = [name for name in method_names() if clause not in find_method(name).exempt]
-    return pytest.mark.parametrize(("name", "lora"), [(name, lora) for name in names for lora in (0, 4)])
+    exempt = {name: find_method(name).exempt for name in method_names()}
+    pairs = [
+        (name, lora)
+        for name in exempt
+        for lora in ((0,) if "lora" in exempt[name] else (0, 4))
+        if clause not in exempt[name]
+    ]
+    return pytest.mark.parametrize(("name", "lora"), pairs)
 
 
-def run(model, out, name, lora, settings=None, config=None, **options):
-    config = {"methods": {name: settings or {}}} | (config or {})
-    options = {"steps": 5, "batch_size": 4, "max_length": 128, "lr": 1e-3, "probe_tokens": 0} | options
-    keeptune.tune(model, ROWS, out, method=name, lora=lora, config=config, **options)
-    return out
+def run(model, out, name, lora, settings=None, **config):
+    record = Run(out)
+    compute, save = loop._compute_gradients, loop.save_checkpoint
+
+    def compute_and_record(accelerator, network, *rest):
+        losses = compute(accelerator, network, *rest)
+        record.steps.append(rest[2])
+        trained = [weight for weight in network.parameters() if weight.requires_grad]
+        record.gradients.append(torch.cat([weight.grad.flatten() for weight in trained]))
+        return losses
+
+    def save_and_copy(*arguments):
+        save(*arguments)
+        if "checkpoint_every" in config and record.steps[-1] + 1 in STOPS.values():
+            shutil.copytree(out, record.stopped_after(record.steps[-1] + 1))
+
+    options = {"steps": STEPS, "batch_size": 4, "max_length": 128, "lr": 1e-3, "probe_tokens": 0}
+    own = {"methods": {name: LESS_TEXT.get(name, {}) | (settings or {})}, "micro_batch_tokens": 4096}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "_compute_gradients", compute_and_record)
+        patch.setattr(loop, "save_checkpoint", save_and_copy)
+        keeptune.tune(model, ROWS, out, method=name, lora=lora, config=own | config, **options)
+    return record
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_idle_work():
+    """Drawing charts and collecting garbage take most of a tiny run's time, and no clause reads them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("keeptune.reporting.charts.run_charts", lambda _: [])
+        patch.setattr(gc, "collect", lambda *_: 0)
+        yield
+
+
+@pytest.fixture(scope="module")
+def usual(tmp_path_factory):
+    """A method's run with its default settings, made once. Do not change it."""
+
+    @cache
+    def once(model, name, lora):
+        return run(model, tmp_path_factory.mktemp("usual") / "run", name, lora, checkpoint_every=1)
+
+    return once
+
+
+@pytest.fixture(scope="module")
+def with_dropout(tmp_path_factory, dropout):
+    """A model whose dropout is on, of a family that the method takes."""
+    llama = tiny.save(tmp_path_factory.mktemp("llama"), tiny.model(attention_dropout=0.1))
+    return lambda name: llama if "gpt-2" in find_method(name).exempt else dropout
 
 
 def test_exemptions_name_real_clauses():
     assert all(find_method(name).exempt <= CLAUSES for name in method_names())
 
 
+@pytest.mark.parametrize("name", method_names())
+def test_declared_settings_and_conflicts_are_real(name):
+    method = find_method(name)
+    swept = [method.Settings(**settings) for settings in method.sweep]
+    assert len(set(swept)) == len(swept)
+    assert method.conflicts <= set(method_names()) - {name}
+
+
+@pytest.mark.parametrize(
+    ("name", "what"),
+    [
+        (name, what)
+        for name in method_names()
+        for what in sorted(find_method(name).exempt & {"lora", "gpt-2"})
+    ],
+)
+def test_what_cannot_apply_is_refused(tmp_path, base, dropout, name, what):
+    model, lora, cure = (base, 4, "--lora 0") if what == "lora" else (dropout, 0, "GPT-2")
+    with pytest.raises(keeptune.InputError, match=cure):
+        run(model, tmp_path, name, lora)
+
+
 @methods("zero strength")
-def test_zero_strength_equals_plain_training(tmp_path, dropout, name, lora):
-    zero = find_method(name).zero_strength
+def test_zero_strength_equals_plain_training(tmp_path, usual, with_dropout, name, lora):
+    zero, model = find_method(name).zero_strength, with_dropout(name)
     assert zero, "declare zero_strength, or the exemption"
-    assert tiny.same_weights(
-        run(dropout, tmp_path / "a", name, lora, zero), run(dropout, tmp_path / "b", "plain", lora)
-    )
+    assert tiny.same_weights(run(model, tmp_path, name, lora, zero).out, usual(model, "plain", lora).out)
 
 
 @methods("some strength")
-def test_some_strength_differs_from_plain_training(tmp_path, base, name, lora):
-    assert not tiny.same_weights(
-        run(base, tmp_path / "a", name, lora), run(base, tmp_path / "b", "plain", lora), 1e-4
-    )
+def test_some_strength_differs_from_plain_training(usual, base, name, lora):
+    assert not tiny.same_weights(usual(base, name, lora).out, usual(base, "plain", lora).out, 1e-4)
 
 
 @methods("accumulation")
-def test_accumulation_and_recomputing_change_no_gradient(tmp_path, monkeypatch, base, name, lora):
-    seen = []
-    compute = loop._compute_gradients
-
-    def record(accelerator, model, *rest):
-        losses = compute(accelerator, model, *rest)
-        seen[-1].append(
-            torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
-        )
-        return losses
-
-    monkeypatch.setattr(loop, "_compute_gradients", record)
-    for index, tokens in enumerate([4096, 100, 1]):
-        seen.append([])
-        config = {"micro_batch_tokens": tokens, "gradient_checkpointing": tokens == 100}
-        run(base, tmp_path / str(index), name, lora, config=config)
-    whole, *splits = map(torch.stack, seen)
+def test_accumulation_and_recomputing_change_no_gradient(tmp_path, usual, base, name, lora):
+    runs = [usual(base, name, lora)] + [
+        run(base, tmp_path / str(tokens), name, lora, micro_batch_tokens=tokens, gradient_checkpointing=again)
+        for tokens, again in [(100, True), (1, False)]
+    ]
+    whole, *splits = (torch.stack(one.gradients) for one in runs)
     assert all(torch.allclose(split, whole, atol=1e-4 * float(whole.abs().max())) for split in splits)
 
 
 @methods("resume")
-@pytest.mark.parametrize("stop", [2, 4, 5], ids=["within an epoch", "between epochs", "after the last step"])
-def test_resume_is_exact(tmp_path, monkeypatch, dropout, name, lora, stop):
-    whole = run(dropout, tmp_path / "whole", name, lora)
-    save = loop.save_checkpoint
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "save_checkpoint", save_and_stop)
-        run(dropout, tmp_path / "broken", name, lora, checkpoint_every=stop)
-    steps = []
-    compute = loop._compute_gradients
-    monkeypatch.setattr(loop, "_compute_gradients", lambda *given: steps.append(given[4]) or compute(*given))
-    broken = run(dropout, tmp_path / "broken", name, lora)
-    assert sorted(set(steps)) == list(range(stop, 5))
-    assert tiny.same_weights(whole, broken)
+@pytest.mark.parametrize("stop", STOPS.values(), ids=list(STOPS))
+def test_resume_is_exact(tmp_path, usual, with_dropout, name, lora, stop):
+    whole = usual(with_dropout(name), name, lora)
+    resumed = run(
+        with_dropout(name), shutil.copytree(whole.stopped_after(stop), tmp_path / "run"), name, lora
+    )
+    assert sorted(set(resumed.steps)) == list(range(stop, STEPS))
+    assert tiny.same_weights(whole.out, resumed.out)
     first, second = (
-        [(step.loss, step.extra) for step in RunFolder(out).evidence().log] for out in (whole, broken)
+        [(step.loss, step.extra) for step in RunFolder(one.out).evidence().log] for one in (whole, resumed)
     )
     assert first == second
 
 
 @methods("export")
-def test_the_export_reloads_in_plain_transformers(tmp_path, base, name, lora):
-    run(base, tmp_path, name, lora)
-    _, loading = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+def test_the_export_reloads_in_plain_transformers(usual, base, name, lora):
+    out = usual(base, name, lora).out
+    _, loading = AutoModelForCausalLM.from_pretrained(out / "model", output_loading_info=True)
     assert not any(loading.values())
-    assert RunFolder(tmp_path).result().export.reload_difference < 1e-4
+    assert RunFolder(out).result().export.reload_difference < 1e-4
