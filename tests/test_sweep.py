@@ -148,9 +148,9 @@ def test_a_setting_that_the_user_gave_is_not_varied(clock):
 
 def test_steps_leave_time_for_three_rounds():
     pilot = Pilot(seconds=60, step_seconds=2, fixed_seconds=20)
-    # Three rounds of 100 s + 20 s for plain and 200 s + 20 s for the other, and the pilot.
-    assert steps_that_fit(pilot, 1080, methods=2, most=500) == 50
-    assert steps_that_fit(pilot, 1080, methods=2, most=30) == 30
+    # Three rounds of 100 s + 20 s for plain and twice that for the other, and the pilot.
+    assert steps_that_fit(pilot, 1140, methods=2, most=500) == 50
+    assert steps_that_fit(pilot, 1140, methods=2, most=30) == 30
     assert steps_that_fit(pilot, 61, methods=2, most=500) == FEWEST_STEPS
 
 
@@ -166,6 +166,7 @@ def test_without_a_budget_it_is_least_forgetting_at_nearly_the_best_learning():
     assert "95%" in advice.reason and "plain (lr=0.001) learned 1.000" in advice.reason
     assert "same probes" in advice.caveats[-1]
     assert advise([arm("plain", -0.1, 0.0)]) is None
+    assert "not compared with e" in advise([*arms, Arm(name="e", method="e", lr=1)]).caveats[0]
 
     close = advise([*arms, arm("d", 0.99, 0.12, margin=0.03)])
     assert close.ties == ["d-0.001"]
@@ -227,7 +228,7 @@ def test_the_page_links_to_the_arms_and_the_table_lists_them_all(swept, cli, tmp
 def test_more_time_or_methods_add_arms_and_repeat_none(swept, again, clock):
     assert again().arms == swept.result.arms
     assert clock.calls == []
-    result = again(method="idle", time="6m")
+    result = again(method="idle", time="6m30s")
     assert clock.calls == ["idle-lr0.003", result.arms[4].name]
     assert [one.method for one in result.with_status("done")] == ["plain", "decay", "idle", "plain", "decay"]
 
@@ -275,14 +276,14 @@ def test_failed_arms_are_listed_and_only_chance_failures_are_tried_again(again, 
     clock.before = run_out_of_memory
     errors = {
         one.method: one.error
-        for one in again(method=["refusing", "exploding", "idle"], time="7m30s").with_status("failed")
+        for one in again(method=["refusing", "exploding", "idle"], time="8m").with_status("failed")
     }
     assert "another model" in errors["refusing"] and "not finite" in errors["exploding"]
     assert "refusing (lr=0.003)" in (tmp_path / "sweep" / "report.html").read_text()
 
     clock.before = lambda name: None
-    result = again(time="8m")
-    assert clock.calls[3:] == ["idle-lr0.003"]
+    result = again(time="9m30s")
+    assert clock.calls[4:] == ["idle-lr0.003"]
     assert [one.method for one in result.with_status("failed")] == ["refusing", "exploding"]
 
 

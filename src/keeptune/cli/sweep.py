@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import keeptune
-from keeptune.cli import options, output
+from keeptune.cli import options, output, training
 from keeptune.errors import RunError
 
 if TYPE_CHECKING:
     from keeptune.runs.sweep import SweepResult
 
-_COMPARING, _TRAINING = "Comparing", "Training, the same in every arm"
+_COMPARING = "Comparing"
 
 
 def sweep(
@@ -40,28 +40,16 @@ def sweep(
     lr: Annotated[
         float | None, Option(metavar="X", help="The centre of the rates tried.", rich_help_panel=_COMPARING)
     ] = None,
-    anchor_data: Annotated[
-        str | None, Option(metavar="FILE", help="Your old text, for the anchor.", rich_help_panel=_TRAINING)
-    ] = None,
-    lora: Annotated[
-        int | None, Option(metavar="RANK", help="0 trains all weights.", rich_help_panel=_TRAINING)
-    ] = None,
+    anchor_data: training.AnchorData = None,
+    lora: training.Lora = None,
     adapter: Annotated[
-        bool, Option("--adapter", help="Save the LoRA adapter, unmerged.", rich_help_panel=_TRAINING)
+        bool, Option("--adapter", help="Save the LoRA adapter, unmerged.", rich_help_panel="Training")
     ] = False,
-    steps: Annotated[
-        int | None, Option(metavar="N", help="Default: as many as fit --time.", rich_help_panel=_TRAINING)
-    ] = None,
-    epochs: Annotated[
-        float | None, Option(metavar="N", help="Passes over DATA.", rich_help_panel=_TRAINING)
-    ] = None,
-    batch_size: Annotated[
-        int | None, Option(metavar="N", help="Rows a step.", rich_help_panel=_TRAINING)
-    ] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Default: 0.", rich_help_panel=_TRAINING)] = None,
-    checkpoint_every: Annotated[
-        int | None, Option(metavar="STEPS", help="Default: every five minutes.", rich_help_panel=_TRAINING)
-    ] = None,
+    steps: Annotated[int | None, training.flag("N", "Of every arm. Default: what fits --time.")] = None,
+    epochs: training.Epochs = None,
+    batch_size: training.BatchSize = None,
+    seed: training.Seed = None,
+    checkpoint_every: training.CheckpointEvery = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
     probe_tokens: options.ProbeTokens = None,

@@ -7,8 +7,9 @@ from typing import Any
 from keeptune.inputs.reader import Source
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.plan import Inputs
+from keeptune.jobs.running import open_method_files
 from keeptune.jobs.settings import Config
-from keeptune.jobs.sources import ProbeSources, open_data, open_other, open_probe_files
+from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
 from keeptune.jobs.sweeping.conduct import begin, carry_on
 from keeptune.jobs.sweeping.request import OF_THE_SWEEP, SweepSettings, make_method, members, read_request
 from keeptune.jobs.sweeping.runner import Runner
@@ -75,9 +76,7 @@ def sweep(
         inputs = Inputs(
             data=open_data(data, settings, settings.group_by),
             probes=open_probe_files(eval_learn, eval_keep, settings),
-            method_files={
-                role: open_other(path, settings) for one in methods for role, path in one.files().items()
-            },
+            method_files=open_method_files(methods, settings),
             model=ModelSource(model, settings.trust_remote_code, tokenizer),
         )
         runner = Runner(model, data, eval_learn, eval_keep, tokenizer, settings, tables, folder)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import compress, cycle
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ def frontier_chart(
             file.write_text(alone, encoding="utf-8")
     caption = (
         f"Up and to the left is better. Bars are 95% intervals. {_cost(points)}. "
-        "The grey steps are the frontier: no run is better on both than one that lies on it."
+        "Outlined marks, joined by steps, are the frontier: no other run is better on both."
     )
     if axes.get_xscale() == "symlog":
         caption += f" Forgetting is on a logarithmic scale beyond {_LINEAR_UP_TO}."
@@ -97,22 +97,23 @@ def _draw(
         axes.set_xscale("symlog", linthresh=_LINEAR_UP_TO, linscale=0.5)
     guides: dict[str, Any] = {}
     longest = max(point.seconds for point in points) or 1.0
-    for point in points:
+    pairs = [(point.learning, point.forgetting) for point in points]
+    marks = undominated(pairs)
+    for point, on_frontier in zip(points, marks, strict=True):
         colour, marker = looks[point.group]
         x, y = point.forgetting, point.learning
         axes.plot(point.forgetting_interval, (y, y), color=colour, linewidth=0.9, alpha=0.55)
         axes.plot((x, x), point.learning_interval, color=colour, linewidth=0.9, alpha=0.55)
         size = math.sqrt(max(_SMALLEST_MARK, _LARGEST_MARK * point.seconds / longest))
-        axes.plot(x, y, marker, color=colour, markersize=size, markeredgewidth=0, zorder=3)
+        axes.plot(x, y, marker, color=colour, ms=size, mec=INK, mew=1.4 * on_frontier, zorder=3)
         if point.label == chosen:
             (guides["recommended"],) = axes.plot(x, y, "o", color=INK, fillstyle="none", markersize=19)
 
-    pairs = [(point.learning, point.forgetting) for point in points]
-    best = sorted(pair for pair, mark in zip(pairs, undominated(pairs), strict=True) if mark)
+    best = sorted(compress(pairs, marks))
     ys, xs = (list(values) for values in zip(*best, strict=True))
     rightmost = max(point.forgetting_interval[1] for point in points)
     (guides["frontier"],) = axes.step(
-        [*xs, max(rightmost, xs[-1])], [*ys, ys[-1]], where="post", color=INK, alpha=0.45, lw=2, zorder=1
+        [*xs, max(rightmost, xs[-1])], [*ys, ys[-1]], where="post", color=INK, alpha=0.8, lw=1.8, zorder=1
     )
     if budget is not None:
         guides[f"budget of {100 * budget:g}%"] = axes.axvline(math.log1p(budget), color=INK, ls="--", lw=1)

@@ -74,7 +74,9 @@ def sweep_summary(sweep: SweepResult) -> RenderableType:
     if sweep.with_status("done"):
         blocks.append(Group(_arm_table(sweep), Text(_KEY, "dim")))
     lines = [("Failed", f"{arm.label}: {arm.error}") for arm in sweep.with_status("failed")]
-    lines += [("Not run", f"{method}: {'; '.join(arms)}") for method, arms in _waiting(sweep).items()]
+    if waiting := _waiting(sweep):
+        counts = ", ".join(f"{len(arms)} of {method}" for method, arms in waiting.items())
+        lines.append(("Not run", f"{counts}. The report and the table name each."))
     lines += [("Note", note) for note in sweep.notes]
     if lines:
         blocks.append(_sentences(lines))

@@ -5,7 +5,7 @@ from statistics import fmean
 from keeptune.runs.sweep import BASELINE, Arm, Pilot, SweepResult
 
 FEWEST_STEPS = 10
-# Until a method has run, its steps are taken to cost this many plain ones.
+# Until a method has run, an arm of it is taken to cost this many plain ones.
 _UNKNOWN_COST = 2
 _FEW_METHODS = 4
 
@@ -17,9 +17,9 @@ def useful_rounds(methods: int) -> int:
 
 def steps_that_fit(pilot: Pilot, allowance: float, methods: int, most: int) -> int:
     """`methods` counts plain too, and `most` is what `tune` would choose."""
-    for_a_round = (allowance - pilot.seconds) / useful_rounds(methods) - methods * pilot.fixed_seconds
-    step_of_each = pilot.step_seconds * (1 + _UNKNOWN_COST * (methods - 1))
-    return min(most, max(FEWEST_STEPS, int(for_a_round / max(step_of_each, 1e-6))))
+    plain_arms = useful_rounds(methods) * (1 + _UNKNOWN_COST * (methods - 1))
+    for_steps = (allowance - pilot.seconds) / plain_arms - pilot.fixed_seconds
+    return min(most, max(FEWEST_STEPS, int(for_steps / max(pilot.step_seconds, 1e-6))))
 
 
 def expected_seconds(arm: Arm, sweep: SweepResult) -> float:
@@ -33,7 +33,7 @@ def expected_seconds(arm: Arm, sweep: SweepResult) -> float:
     else:
         training = sweep.shared.steps * sweep.pilot.step_seconds
         plain = fmean(measured(BASELINE) or [sweep.pilot.fixed_seconds + training])
-        whole = plain + (0 if arm.method == BASELINE else (_UNKNOWN_COST - 1) * training)
+        whole = plain * (1 if arm.method == BASELINE else _UNKNOWN_COST)
     return max(0.0, whole - arm.seconds)
 
 

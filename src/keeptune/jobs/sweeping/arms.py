@@ -34,15 +34,15 @@ def tables_of(arm: Arm, tables: Tables) -> dict[str, dict[str, Any]]:
 
 
 def _arms_of(stack: str, centre: float, tables: Tables) -> list[Arm]:
-    choices = [_choices(name, tables) for name in stack.split("+")]
+    strengths = product(*(enumerate(_choices(name, tables)) for name in stack.split("+")))
     # By the sum of ranks, so that rate and strength have both moved before either has moved far.
     ranked = sorted(
-        product(enumerate(_RATES), *map(enumerate, choices)),
-        key=lambda combination: sum(rank for rank, _ in combination),
+        product(enumerate(_RATES), strengths),
+        key=lambda pair: pair[0][0] + sum(rank for rank, _ in pair[1]),
     )
     return [
         _arm(stack, centre, factor, {name: table for _, one in picks for name, table in one.items()})
-        for (_, factor), *picks in ranked[: len(_PLAIN_RATES)]
+        for (_, factor), picks in ranked[: len(_PLAIN_RATES)]
     ]
 
 

@@ -20,11 +20,10 @@ from keeptune.train.method import Method
 def begin(runner: Runner, inputs: Inputs, methods: list[Method], stacks: Sequence[str]) -> SweepResult:
     """Make `tune`'s automatic choices once, with room in memory for the most demanding method."""
     settings = runner.settings
-    plan = make_plan(inputs, settings, methods, {})
-    if not any(probe.role == "learn" for probe in plan.probes):
-        raise InputError(
-            "A sweep must measure learning, and no rows can be held out. Give --eval-learn FILE."
-        )
+    plan = make_plan(inputs, settings.model_copy(update={"budget": None, "strict": False}), methods, {})
+    for role, measure in ("learn", "learning"), ("keep", "forgetting"):
+        if not any(probe.role == role for probe in plan.probes):
+            raise InputError(f"A sweep must measure {measure}, and has no rows to. Give --eval-{role} FILE.")
     shared = Shared(**{name: getattr(plan, name) for name in Shared.model_fields})
     progress.note("\nPilot: a few steps, to time this machine and to measure the base model.")
     pilot = runner.pilot(shared)
@@ -111,7 +110,7 @@ def _notes(runner: Runner, sweep: SweepResult) -> list[str]:
 
 def _steps_note(steps: int) -> str:
     return (
-        f"With no --steps, every arm takes {count(steps, 'step')}: what left time to try each method more "
-        f"than once, between {allowance.FEWEST_STEPS} and tune's own default. "
+        f"With no --steps, every arm takes {count(steps, 'step')}: an estimate of what lets each method be "
+        f"tried more than once, between {allowance.FEWEST_STEPS} and tune's own default. "
         "A longer run may want a lower rate."
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from keeptune.measure.verdict import judge_budget
+from keeptune.measure.verdict import judge_budget, other_shares
 from keeptune.reporting.formats import leading_probe, percent
 from keeptune.reporting.frontier import undominated
 from keeptune.runs.records import Result, Role, perplexity_change
@@ -31,8 +31,9 @@ class _Scored:
 def with_figures(arm: Arm, result: Result, limit: float | None, strict: bool) -> Arm:
     outcome = None
     if limit is not None:
+        shares = other_shares(result.behaviour, result.lm_eval)
         outcome = judge_budget(
-            result.probes, result.builtin, result.faults, limit, strict, result.reasoning
+            result.probes, result.builtin, result.faults, limit, strict, result.reasoning, shares
         ).outcome
     return arm.model_copy(
         update={
@@ -85,6 +86,7 @@ def recommend(
     plain = [one for one in scored if one.arm.method == BASELINE]
     caveats = [
         _ties(ties, "learning" if by_learning else "forgetting"),
+        _unmeasured(arms),
         *_doubts(pick, plain),
         "The pick was made on the same probes that give its figures, with one seed, which flatters it. "
         "Confirm it on other rows.",
@@ -119,6 +121,11 @@ def _ties(arms: list[Arm], measure: str) -> str:
     more = f" and {len(arms) - _TIES_NAMED} more" if len(arms) > _TIES_NAMED else ""
     named = "; ".join(arm.label for arm in arms[:_TIES_NAMED])
     return f"The intervals of {measure} cannot separate it from {named}{more}."
+
+
+def _unmeasured(arms: Sequence[Arm]) -> str:
+    missing = {arm.method for arm in arms} - {arm.method for arm in arms if arm.status == "done"}
+    return f"It was not compared with {', '.join(sorted(missing))}: no arm finished." if missing else ""
 
 
 def _doubts(pick: _Scored, plain: list[_Scored]) -> list[str]:
