@@ -1,6 +1,5 @@
 """`keeptune.ForgettingCallback`: the measuring and the report, inside a trainer of transformers or TRL."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,16 +19,16 @@ from keeptune.integrations.starting_model import adapter_names, keyed_randomness
 from keeptune.integrations.support import build_settings, require_supported
 from keeptune.integrations.tally import Tally, with_logged_loss
 from keeptune.integrations.watch import Request, Watch
-from keeptune.jobs.guard import guarded, versions
+from keeptune.jobs.guard import guarded
 from keeptune.jobs.prompts import PromptSource
 from keeptune.jobs.settings import CheckSettings, Config
 from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
 from keeptune.models.source import ModelSource
-from keeptune.runs.records import Manifest, Result
+from keeptune.runs.records import Result
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method
 
-MODEL = "starting model"
+_MODEL = "starting model"
 
 
 class ForgettingCallback(TrainerCallback):
@@ -89,7 +88,7 @@ class ForgettingCallback(TrainerCallback):
             if stored:
                 stored.require_same_run(identity)
             self._prepare(stored, given["train_dataloader"])
-            self._manifest = self._describe(identity)
+            self._manifest = watch.manifest(self._command, identity, self._methods)
             reserve(self._folder, self._manifest)
             self.folder = self._folder.path
             if stored:
@@ -143,7 +142,7 @@ class ForgettingCallback(TrainerCallback):
             self._end_stage()
             try:
                 with guarded():
-                    self._outcome = self._report(args)
+                    self._outcome = self._report()
             except KeeptuneError as error:
                 # Raised here, it would end the user's script before that has saved the trained model.
                 progress.fail(f"The model is trained, but there is no report. {error}")
@@ -170,57 +169,21 @@ class ForgettingCallback(TrainerCallback):
     def _identity(self, stored: saved.Saved | None) -> dict[str, str]:
         start = self._starting_model()
         if stored and start is self._model:  # which by now has the checkpoint's weights
-            digest = stored.notes.identity[MODEL]
+            digest = stored.notes.identity[_MODEL]
         else:
             digest = weights_digest(start, without=adapter_names(self._model))
         methods = [(method.name, method.settings.model_dump_json()) for method in self._methods]
         return {
-            MODEL: digest,
+            _MODEL: digest,
             "tokenizer": tokenizer_digest(self._watch.source.tokenizer),
             "probes": self._watch.digest(),
             "methods": repr(methods),
         }
 
-    def _describe(self, identity: dict[str, str]) -> Manifest:
-        settings, watch = self._request.settings, self._watch
-        training = watch.training(self._stack(), [])
-        chosen = training.model_dump(include={"lora", "batch_size", "lr", "seed", "device"}) | {
-            "steps": watch.steps,
-            "max_length": watch.max_length,
-            "probe_tokens": watch.probe_tokens,
-            "precision": watch.objective.placement.precision,
-            "methods": {method.name: method.settings.model_dump(mode="json") for method in self._methods},
-        }
-        return Manifest(
-            command=self._command,
-            requested=settings.identity(),
-            settings=settings.model_dump(mode="json") | chosen,
-            inputs={name: digest for name, digest in identity.items() if name != "methods"},
-            versions=versions(),
-        )
-
-    def _report(self, args: Any) -> Result:
-        watch, before, log = self._watch, self._notes.before, self._notes.log
-        after = watch.measurement.read(self._model, watch.objective, "the tuned model")
-        evidence = watch.measurement.evidence(
-            before,
-            after,
-            [],
-            watch.training(self._stack(), log),
-            command="tune",
-            base=watch.source.address,
-            tuned=str(Path(args.output_dir).absolute()),
-            warnings=watch.warnings,
-        )
-        known = [entry for entry in log if math.isfinite(entry.loss)]
-        evidence = evidence.model_copy(
-            update={"log": known, "curve": watch.curve.points(before, after, len(log))}
-        )
+    def _report(self) -> Result:
+        evidence = self._watch.evidence(self._notes.before, self._notes.log, self._methods)
         self.folder = publish(self._folder, self._manifest, evidence, self._request.settings.text).path
         return evidence.result
-
-    def _stack(self) -> list[str]:
-        return [method.name for method in self._methods] or ["plain"]
 
     # What `protect` does otherwise, since it has the trainer and a callback does not.
 

@@ -179,7 +179,7 @@ class Protection(ForgettingCallback):
                 if prepared is not model or set(trained_weights(model).values()) != set(self._trained):
                     raise undrivable(method.name, "it changes which weights are trained")
         progress.note(
-            f"keeptune: method {' + '.join(self._stack())}; the report goes to {self._folder.path}."
+            f"keeptune: method {' + '.join(self._chosen.method)}; the report goes to {self._folder.path}."
         )
 
     def _end_stage(self) -> None:

@@ -2,9 +2,9 @@
 
 import copy
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from keeptune.seeds import keyed_seed
 IGNORED = -100  # transformers' label for a token that carries no loss
 _SURVEYED_ROWS = 256
 _STREAMED_ROWS = 2048
+_ROWS_PER_READ = 64
 _OTHER_MEDIA = "pixel_values", "input_features", "input_values"
 
 
@@ -37,25 +38,28 @@ class Rows:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def sequences(self, index: int) -> list[Tokens]:
-        """Several where the row is packed, and none where it has nothing to learn."""
-        with keyed_randomness(keyed_seed("row", index)):
-            try:
-                collated = self._collator([self._rows[index]])
-            except (KeyError, ValueError, TypeError) as error:
-                raise InputError(
-                    f"The collator cannot take row {index + 1} of the trainer's {self.name}: "
-                    f"{first_line(error)}. Tokenise the rows as the trainer needs them."
-                ) from error
+    def read(self, indices: Sequence[int]) -> list[tuple[int, Tokens]]:
+        """Each sequence with its row's index. A packed row has several, and one with no loss has none."""
+        with keyed_randomness(keyed_seed("rows", *indices)):
+            return [(index, part) for index in indices for part in self._sequences(index)]
+
+    def _sequences(self, index: int) -> list[Tokens]:
+        try:
+            collated = self._collator([self._rows[index]])
+        except (KeyError, ValueError, TypeError) as error:
+            raise InputError(
+                f"The collator cannot take row {index + 1} of the trainer's {self.name}: "
+                f"{first_line(error)}. Tokenise the rows as the trainer needs them."
+            ) from error
         self._require_labelled_text(collated)
         found = (part for row in range(len(collated["input_ids"])) for part in self._unpack(collated, row))
         return [part for part in found if any(part.trained)]
 
     @cached_property
-    def _survey(self) -> list[list[int]]:
+    def _survey(self) -> list[int]:
         """The lengths of the sequences in a sample of the rows."""
-        lengths = [list(map(len, self.sequences(index))) for index in self._shuffled(_SURVEYED_ROWS)]
-        if not any(lengths):
+        lengths = [len(part) for _, part in self.read(self._shuffled(_SURVEYED_ROWS))]
+        if not lengths:
             raise InputError(
                 f"No token of the trainer's {self.name} carries loss. Check its labels, and that "
                 "truncation leaves room for the answers."
@@ -64,26 +68,27 @@ class Rows:
 
     @property
     def longest(self) -> int:
-        return max(length for row in self._survey for length in row)
+        return max(self._survey)
 
     @property
     def tokens_per_row(self) -> float:
-        return sum(map(sum, self._survey)) / len(self._survey)
+        return sum(self._survey) / min(len(self), _SURVEYED_ROWS)
 
     def probe(self, name: str, encoder: Encoder, max_length: int, tokens: int) -> Probe:
         """A fixed sample of the rows, scored on the tokens that the trainer's labels pick."""
         items: list[Item] = []
         digests: set[int] = set()
         spent = 0
-        for index in self._shuffled(tokens):
-            for whole in self.sequences(index):
-                if any((part := whole.cut(0, max_length)).trained):
-                    items.append(Item(index + 1, [part], has_answer=not all(part.trained[1:])))
-                    spent += len(part)
-                words = [token for token in whole.ids if token not in encoder.control]
-                digests.add(content_digest(Text(encoder.decode(words))))
+        order = self._shuffled(tokens)
+        chunks = (order[first : first + _ROWS_PER_READ] for first in range(0, len(order), _ROWS_PER_READ))
+        for index, whole in chain.from_iterable(map(self.read, chunks)):
             if spent >= tokens:
                 break
+            if any((part := whole.cut(0, max_length)).trained):
+                items.append(Item(index + 1, [part], has_answer=not all(part.trained[1:])))
+                spent += len(part)
+            words = [token for token in whole.ids if token not in encoder.control]
+            digests.add(content_digest(Text(encoder.decode(words))))
         if not items:
             raise InputError(
                 f"The trainer's {self.name} has nothing to measure in its first {max_length} tokens. "
@@ -155,7 +160,7 @@ class StepBatches:
         per_epoch = -(-self._micro_batches // self._accumulated)
         epoch, position = divmod(step, per_epoch)
         group = self._order(epoch)[position * self._accumulated : (position + 1) * self._accumulated]
-        found = [(int(row), part) for rows in group for row in rows for part in self._rows.sequences(row)]
+        found = self._rows.read([int(row) for rows in group for row in rows])
         if not found:  # every label of this step is masked, and an empty batch is of use to no method
             return self(step + 1)
         return collate([part for _, part in found], [row for row, _ in found])

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from keeptune.inputs.encode import Encoder
 from keeptune.integrations.rows import Rows
 from keeptune.integrations.starting_model import inner_model, trained_weights
 from keeptune.jobs import defaults
-from keeptune.jobs.measurement import Curve, Measurement
+from keeptune.jobs.guard import versions
+from keeptune.jobs.measurement import Curve, Measurement, Reading
 from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import CheckSettings
 from keeptune.jobs.sources import ProbeFile
@@ -23,7 +25,8 @@ from keeptune.measure.probes import Probe, builtin_probes, tokens_of
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelSource
-from keeptune.runs.records import StepLog, Training
+from keeptune.runs.records import Evidence, Manifest, StepLog, Training
+from keeptune.train.method import Method
 
 
 @dataclass(frozen=True)
@@ -78,12 +81,48 @@ class Watch:
         }
         return hashlib.sha256(repr([rows, self.measurement.questions, settings]).encode()).hexdigest()
 
-    def training(self, methods: list[str], log: list[StepLog]) -> Training:
+    def manifest(self, command: str, identity: dict[str, str], methods: Sequence[Method]) -> Manifest:
+        settings = self.measurement.settings
+        chosen = self._training(methods, []).model_dump(
+            include={"lora", "batch_size", "lr", "seed", "device"}
+        )
+        chosen |= {
+            "steps": self.steps,
+            "max_length": self.max_length,
+            "probe_tokens": self.probe_tokens,
+            "precision": self.objective.placement.precision,
+            "methods": {method.name: method.settings.model_dump(mode="json") for method in methods},
+        }
+        return Manifest(
+            command=command,
+            requested=settings.identity(),
+            settings=settings.model_dump(mode="json") | chosen,
+            inputs={name: digest for name, digest in identity.items() if name != "methods"},
+            versions=versions(),
+        )
+
+    def evidence(self, before: Reading, log: list[StepLog], methods: Sequence[Method]) -> Evidence:
+        """Measure the model as it is now."""
+        after = self.measurement.read(self.source.loaded, self.objective, "the tuned model")
+        evidence = self.measurement.evidence(
+            before,
+            after,
+            [],
+            self._training(methods, log),
+            command="tune",
+            base=self.source.address,
+            tuned=str(Path(self.args.output_dir).absolute()),
+            warnings=self.warnings,
+        )
+        known = [entry for entry in log if math.isfinite(entry.loss)]
+        return evidence.model_copy(update={"log": known, "curve": self.curve.points(before, after, len(log))})
+
+    def _training(self, methods: Sequence[Method], log: list[StepLog]) -> Training:
         args, model = self.args, self.source.loaded
         adapted = inner_model(model) is not model
         return Training(
             data="the trainer's train_dataset",
-            methods=methods,
+            methods=[method.name for method in methods] or ["plain"],
             lora=getattr(model.active_peft_config, "r", 0) if adapted else 0,
             steps=len(log),
             batch_size=self.batch_size,
