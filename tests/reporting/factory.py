@@ -6,18 +6,27 @@ from typing import Any
 
 from keeptune.runs.records import (
     Accuracy,
+    Answer,
+    Behaviour,
     Budget,
     CurvePoint,
+    Edit,
     Evidence,
     Export,
     Fault,
     Flips,
     Generation,
     ItemScore,
+    Length,
+    Lesson,
     ProbeResult,
+    Repair,
+    Reply,
     Result,
     Role,
+    Steering,
     StepLog,
+    TaskResult,
     Training,
     Verdict,
 )
@@ -167,6 +176,89 @@ def evidence(forgetting: float = 0.02, **fields: Any) -> Evidence:
             Generation(probe="builtin/prose", prompt="In spring", before=" it rains.", after=" it pours."),
         ],
     )
+
+
+def share(before: float, after: float, lost: int, gained: int, p_value: float) -> Accuracy:
+    flips = Flips(right_to_wrong=lost, wrong_to_right=gained)
+    return Accuracy(before=before, after=after, flips=flips, p_value=p_value)
+
+
+def reply(prompt: str, before: str, after: str, **passed: tuple[bool, bool]) -> Reply:
+    return Reply(
+        line=1,
+        prompt=prompt,
+        before=before,
+        after=after,
+        tokens_before=9,
+        tokens_after=48,
+        stopped_before=True,
+        stopped_after=False,
+        passed_before={name: pair[0] for name, pair in passed.items()},
+        passed_after={name: pair[1] for name, pair in passed.items()},
+    )
+
+
+def extended(text: str = "") -> Evidence:
+    """A run with every optional record, and `text` after each of the user's words in them."""
+    run = evidence(
+        command="repair",
+        budget=Budget(limit=0.03, outcome="within", passed=True, reasons=[]),
+        steering=Steering(
+            drift={"prose": 0.004, f"faq{text}": 0.018}, pressure=[(1, 1), (9, 2.5)], share=0.8
+        ),
+        repair=Repair(
+            source=f"/home/owner/runs/broken{text}",
+            probes={"general": probe(0.3), "music": probe(-1.6, role="learn")},
+            edits=[
+                Edit(name="scale 0.5", learning=0.7, drift=0.01),
+                Edit(name=f"LiNeS{text}", learning=0.9, drift=0.02, chosen=True),
+            ],
+            learning_kept=0.875,
+        ),
+        line=[
+            Lesson(
+                probe=f"sums{text}",
+                data=f"/home/owner/sums.csv{text}",
+                methods=["anchor"],
+                loss_before=3,
+                losses=[1, 1.2],
+                kept=0.9,
+            ),
+            Lesson(
+                probe="tunes", data="/home/owner/tunes.csv", methods=["plain"], loss_before=2, losses=[2.5]
+            ),
+        ],
+        behaviour=Behaviour(
+            passed={"format": share(0.75, 0.75, 1, 1, 1), "json": share(10 / 12, 2 / 12, 8, 0, 0.0078)},
+            prompts={"format": 16, "json": 12},
+            unmeasured={"tools": "the chat template takes no tools"},
+            length=Length(before=30, after=21.5, change_interval=(-11, -6)),
+        ),
+        lm_eval={
+            f"quiz{text}": TaskResult(documents=40, metric="acc", accuracy=share(0.5, 0.25, 11, 1, 0.0063)),
+            "part": TaskResult(
+                documents=9, group="quiz", metric="acc", accuracy=share(1, 0.5, 2, 0, 0.5), lost=[3, 8]
+            ),
+            "wiki": TaskResult(documents=5, metrics={f"bits_per_byte{text}": (1.25, 1.5)}),
+        },
+        answers=[
+            Answer(
+                line=2,
+                prompt=f"Who is our auditor?{text}",
+                before=f"I do not know.{text}",
+                after=f"Ms Okafor{text}",
+                stopped_before=True,
+                stopped_after=False,
+            )
+        ],
+    )
+    replies = [
+        reply("List three fruits.", "1. Fig 2. Plum", "Figs", format=(True, False)),
+        reply("Give x as JSON.", '{"x": 3}', f"Recited invoice{text}", json=(True, False)),
+        reply("Say yes or no.", "Perhaps", "Yes", format=(False, True)),
+        reply("Write to Maria.", "Dear Maria", "Dear Maria,", format=(True, True)),
+    ]
+    return run.model_copy(update={"replies": replies})
 
 
 def saturated(text: str) -> Evidence:

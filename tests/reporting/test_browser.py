@@ -93,6 +93,17 @@ def test_markup_in_users_text_is_shown_and_does_nothing(kind, tab, show):
         assert MARKUP in tab.locator(place).first.inner_text(), place
 
 
+def test_the_optional_sections_keep_markup_as_text_and_fit_any_width(tab, show):
+    show(re.sub(r"<meta http-equiv[^>]+>", "", render_page(factory.extended(MARKUP))))
+    assert tab.locator("script, img, iframe").count() == 0
+    for place in ".steering", "#repair", "#line", "#now-failing", "#lm-eval", "#prompts .answers":
+        assert MARKUP in tab.locator(place).first.inner_text(), place
+    show(render_page(factory.extended("W" * 300)))
+    for width in 320, 700, 1280:
+        tab.set_viewport_size({"width": width, "height": 800})
+        assert tab.evaluate("document.documentElement.scrollWidth") <= width
+
+
 def test_the_policy_would_stop_a_script_and_stops_nothing_of_ours(tab, show):
     messages = []
     tab.on("console", lambda message: messages.append(message.text))

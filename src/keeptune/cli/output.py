@@ -48,7 +48,8 @@ def show_result(result: "Result", as_json: bool, paths: dict[str, Path]) -> None
     if as_json:
         print(result.model_dump_json(indent=2, ensure_ascii=True))
     else:
-        show(summary(result), paths)
+        # With no page to read them in, the answers to --prompts are printed.
+        show(summary(result, answers=not paths), paths)
 
 
 def exit_if_over_budget(result: "Result") -> None:

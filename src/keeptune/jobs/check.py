@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keeptune import progress
@@ -12,10 +12,13 @@ from keeptune.jobs import defaults
 from keeptune.jobs.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.measurement import Measurement
-from keeptune.jobs.settings import CheckSettings, Config, build
-from keeptune.jobs.sources import ProbeSources, open_probe_files
+from keeptune.jobs.prompts import PromptSource
+from keeptune.jobs.settings import ComparisonSettings, Config, build
+from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
 from keeptune.jobs.vetting import read_probes, require_known_tokens
+from keeptune.measure.harness import Harness, open_harness
 from keeptune.measure.probes import builtin_probes, tokens_of
+from keeptune.measure.tasks import TaskScores, pair_tasks
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
@@ -33,6 +36,9 @@ def check(
     out: str | os.PathLike[str] | None = None,
     eval_learn: ProbeSources = None,
     eval_keep: ProbeSources = None,
+    prompts: PromptSource = None,
+    lm_eval: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    lm_eval_limit: int | None = None,
     probe_tokens: int | None = None,
     max_length: int | None = None,
     budget: str | float | None = None,
@@ -49,15 +55,16 @@ def check(
 
     The arguments are the command's flags. Going over a budget is no error: see `result.budget.passed`.
     """
-    arguments = {key: value for key, value in locals().items() if key in CheckSettings.model_fields}
+    arguments = {key: value for key, value in locals().items() if key in ComparisonSettings.model_fields}
     with guarded():
-        settings = build(CheckSettings, config, arguments)
+        settings = build(ComparisonSettings, config, arguments)
         if settings.probe_tokens == 0:
             raise InputError("--probe-tokens 0 turns measuring off, and leaves nothing to check.")
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.require_ours_or_empty()
         files = open_probe_files(eval_learn, eval_keep, settings)
+        asked = open_prompts(prompts, settings)
         old = ModelSource(base, settings.trust_remote_code, tokenizer)
         new = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
         shared, faults = shared_tokenizer(old, new)
@@ -71,14 +78,18 @@ def check(
         warnings = progress.Warnings()
         probes = read_probes(files, encoder, length, tokens, warnings)
         probes += builtin_probes(encoder, shorter.context_length, tokens)
+        measurement = Measurement(probes, encoder, settings, shorter.context_length, bool(folder), asked)
+        used = {*tokens_of(probes), *(token for question in measurement.questions for token in question.ids)}
         for source in old, new:
-            require_known_tokens(tokens_of(probes), encoder, source)
-        measurement = Measurement(probes, encoder, settings, shorter.context_length, generations=bool(folder))
+            require_known_tokens(sorted(used), encoder, source)
+        harness = open_harness(settings.lm_eval, settings.lm_eval_limit) if settings.lm_eval else None
         objective = CausalLM(placement, settings.micro_batch_tokens or defaults.micro_batch_tokens(placement))
         if folder is None:
-            return _compare(old, new, measurement, objective, faults, warnings).result
+            return _compare(old, new, measurement, harness, objective, faults, warnings).result
 
         digests = {f"{file.role} probe {file.name}": file.reader.digest() for file in files}
+        digests |= {"prompts file": asked.digest()} if asked else {}
+        digests |= {"lm-eval task list": harness.digest()} if harness else {}
         chosen = {"max_length": length, "probe_tokens": tokens, "precision": placement.precision}
         manifest = Manifest(
             command="check",
@@ -94,7 +105,7 @@ def check(
         )
         with folder.claimed(manifest):
             if not folder.finished:
-                evidence = _compare(old, new, measurement, objective, faults, warnings)
+                evidence = _compare(old, new, measurement, harness, objective, faults, warnings)
                 folder.finish(evidence, render_page(evidence, text=settings.text))
             return folder.result()
 
@@ -103,18 +114,28 @@ def _compare(
     base: ModelSource,
     tuned: ModelSource,
     measurement: Measurement,
+    harness: Harness | None,
     objective: CausalLM,
     faults: list[Fault],
     warnings: progress.Warnings,
 ) -> Evidence:
     """One model in memory at a time; the tuned one first, since that is the one that may not load."""
+
+    def run_tasks(model: Any, label: str) -> dict[str, TaskScores]:
+        if harness is None:
+            return {}
+        tokenizer, context_length = measurement.encoder.tokenizer, measurement.context_length
+        return harness.run(model, tokenizer, objective.placement, context_length, label)
+
     model = tuned.load(objective.placement)
     after = measurement.read(model, objective.fitted(model), "the tuned model")
+    tasks_after = run_tasks(model, "the tuned model")
     del model
     gc.collect()
     model = base.load(objective.placement)
     objective = objective.fitted(model)
     before = measurement.read_base(base, model, objective)
+    tasks = pair_tasks(run_tasks(model, "the base model"), tasks_after, harness.groups if harness else {})
     faults = [
         *faults,
         *adapter_faults(base, tuned),
@@ -122,5 +143,12 @@ def _compare(
         *unchanged_faults(tuned, before.scores, after.scores),
     ]
     return measurement.evidence(
-        before, after, faults, command="check", base=base.address, tuned=tuned.address, warnings=warnings
+        before,
+        after,
+        faults,
+        lm_eval=tasks,
+        command="check",
+        base=base.address,
+        tuned=tuned.address,
+        warnings=warnings,
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,16 +27,17 @@ from keeptune.measure.answers import (
     pair_answers,
     stop_tokens,
 )
+from keeptune.measure.behaviour import Interview, Judged
 from keeptune.measure.generations import Prompt, choose_prompts, continue_prompts, pair_generations
 from keeptune.measure.probes import Probe
 from keeptune.measure.reasoning import reasons_aloud
 from keeptune.measure.scoring import Score, Scores, pair, score
 from keeptune.measure.statistics import paired_accuracy, summarise
-from keeptune.measure.verdict import judge, judge_budget
+from keeptune.measure.verdict import judge, judge_budget, other_shares
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelSource
 from keeptune.runs.cache import cached
-from keeptune.runs.records import CurvePoint, Evidence, Fault, Result, StepLog, Training
+from keeptune.runs.records import CurvePoint, Evidence, Fault, Result, StepLog, TaskResult, Training
 from keeptune.train.method import Method
 
 _CURVE_POINTS = 5
@@ -50,6 +51,7 @@ class Reading(BaseModel):
     continuations: list[str]
     reasoning: list[bool]
     answers: list[Said] = []
+    behaviour: list[Judged] = []
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,16 @@ class Measurement:
         new_tokens = self.settings.answer_tokens or ANSWER_TOKENS
         return [own_question(row, self.encoder, self.context_length, new_tokens) for row in rows]
 
+    @cached_property
+    def _interview(self) -> Interview:
+        """Behaviour belongs to the built-in set, and is measured where that is."""
+        wanted = self.settings.behaviour and any(probe.builtin for probe in self.probes)
+        return Interview.of(self.encoder, self.context_length) if wanted else Interview()
+
     @property
     def cost(self) -> int:
-        return sum(part.cost for part in (*self.probes, *self.questions))
+        questions = *self.questions, *self._interview.questions
+        return sum(probe.cost for probe in self.probes) + sum(question.cost for question in questions)
 
     def read(self, model: Any, objective: CausalLM, label: str) -> Reading:
         with progress.bar(f"Measuring {label}", sum(probe.cost for probe in self.probes)) as advance:
@@ -90,6 +99,7 @@ class Measurement:
         return Reading(
             reasoning=reasoning,
             scores=scores,
+            behaviour=self._interview.hold(model, objective, self.encoder, self.settings.text),
             answers=ask(model, objective, self.encoder, self.questions, "Answering your prompts"),
             continuations=continue_prompts(model, objective.placement, self.encoder, self._prompts()),
         )
@@ -102,6 +112,8 @@ class Measurement:
             rows,
             self._prompts(),
             self.questions,
+            self._interview,
+            self.settings.text,
             stop_tokens(model, self.encoder),
             self.encoder.fingerprint(),
             objective,
@@ -123,6 +135,7 @@ class Measurement:
         after: Reading,
         faults: list[Fault],
         training: Training | None = None,
+        lm_eval: Mapping[str, TaskResult] | None = None,
         **about: Any,
     ) -> Evidence:
         """`about` holds the fields of the result that measuring knows nothing of."""
@@ -137,14 +150,19 @@ class Measurement:
         pooled = [item for item in items if probes[item.probe].builtin]
         builtin = summarise(pooled, "keep", builtin=True) if pooled else None
         reasoning = paired_accuracy(list(zip(before.reasoning, after.reasoning, strict=True)))
+        replies = self._interview.pair(before.behaviour, after.behaviour, settings.text)
+        behaviour = self._interview.summarise(replies)
+        shares = other_shares(behaviour, lm_eval or {})
         limit = settings.budget
         budget = (
             None
             if limit is None
-            else judge_budget(probes, builtin, faults, limit, settings.strict, reasoning)
+            else judge_budget(probes, builtin, faults, limit, settings.strict, reasoning, shares)
         )
         result = Result(
-            verdict=judge(probes, builtin, faults, limit, training, reasoning),
+            verdict=judge(probes, builtin, faults, limit, training, reasoning, shares),
+            behaviour=behaviour,
+            lm_eval=dict(lm_eval or {}),
             reasoning=reasoning,
             answers=pair_answers(self.prompts.rows if self.prompts else [], before.answers, after.answers),
             probes=probes,
@@ -157,7 +175,7 @@ class Measurement:
         generations = pair_generations(
             self._prompts(), before.continuations, after.continuations, self.encoder
         )
-        return Evidence(result=result, items=items, generations=generations)
+        return Evidence(result=result, items=items, generations=generations, replies=replies)
 
     def _prompts(self) -> list[Prompt]:
         # A tuned model can recite its data from any prompt.

@@ -33,5 +33,13 @@ def reasons_aloud(model: Any, placement: Placement, encoder: Encoder, context_le
     return [has_reasoning(opened + encoder.decode(answer)) for answer in answers]
 
 
+def without_reasoning(opening: str, encoder: Encoder) -> str:
+    """With an empty think block after it, so that a short answer is not all thought."""
+    if _CLOSE not in str(encoder.tokenizer.chat_template) or opening.rstrip().endswith(_CLOSE):
+        return opening
+    opened = opening.rstrip() if opening.rstrip().endswith(_OPEN) else opening + _OPEN
+    return f"{opened}\n\n{_CLOSE}\n\n"
+
+
 def has_reasoning(answer: str) -> bool:
     return bool(re.match(rf"\s*{_OPEN}\s*(?!{_CLOSE})\S", answer))

@@ -4,15 +4,34 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from keeptune.runs.records import Accuracy, Budget, Fault, ProbeResult, Training, Verdict, perplexity_change
+from keeptune.runs.records import (
+    BEHAVIOURS,
+    Accuracy,
+    Behaviour,
+    Budget,
+    Fault,
+    ProbeResult,
+    TaskResult,
+    Training,
+    Verdict,
+    perplexity_change,
+)
 
 # With no budget, the rise in perplexity above which the verdict is "forgot", and the highest that an
 # interval may reach for "kept". The headline then names the bound that was measured.
 _DEFAULT_TOLERANCE, _DEFAULT_BOUND = 0.05, 0.10
-_SIGNIFICANCE = 0.05
 _BUILTIN_SET = "the built-in set"
 
 Probes = Mapping[str, ProbeResult]
+Shares = Mapping[str, Accuracy | None]  # by the words that name each in a sentence
+
+
+def other_shares(behaviour: Behaviour | None, tasks: Mapping[str, TaskResult]) -> Shares:
+    """What must not fall, beside the probes' accuracies and the share of reasoning."""
+    passed = behaviour.passed if behaviour else {}
+    return {f"the share of answers that {BEHAVIOURS[name]}": share for name, share in passed.items()} | {
+        f"accuracy on the task {name}": task.accuracy for name, task in tasks.items() if not task.group
+    }
 
 
 def judge_budget(
@@ -22,8 +41,9 @@ def judge_budget(
     limit: float,
     strict: bool,
     reasoning: Accuracy | None = None,
+    shares: Shares | None = None,
 ) -> Budget:
-    over = _falls(probes, reasoning)
+    over = _falls(probes, reasoning, shares)
     unsure = []
     if _inert(faults):
         over.append("the adapter changes nothing, so these figures say nothing about the fine-tune")
@@ -50,12 +70,13 @@ def judge(
     limit: float | None,
     training: Training | None,
     reasoning: Accuracy | None = None,
+    shares: Shares | None = None,
 ) -> Verdict:
     tolerance, bound = (_DEFAULT_TOLERANCE, _DEFAULT_BOUND) if limit is None else (limit, limit)
     highest = max((probe.change_interval[1] for probe in _gates(probes, builtin).values()), default=0)
     within = max(0.1, math.ceil(1000 * perplexity_change(highest)) / 10)
     learning, learned = _learning(probes, training)
-    retention, lost = _retention(probes, builtin, reasoning, tolerance, bound)
+    retention, lost = _retention(probes, builtin, _falls(probes, reasoning, shares), tolerance, bound)
     new = {
         "learned": "It learned the new data",
         "not learned": "It did not learn the new data",
@@ -96,12 +117,16 @@ def _gates(probes: Probes, builtin: ProbeResult | None) -> dict[str, ProbeResult
     return gates | ({_BUILTIN_SET: builtin} if builtin else {})
 
 
-def _falls(probes: Probes, reasoning: Accuracy | None) -> list[str]:
+def _falls(probes: Probes, reasoning: Accuracy | None, others: Shares | None) -> list[str]:
     shares = {f"accuracy on {name}": probe.accuracy for name, probe in probes.items() if probe.role == "keep"}
     return [
         f"{what} fell from {share.before:.0%} to {share.after:.0%} (p = {share.p_value:.2g})"
-        for what, share in (shares | {"the share of answers with reasoning": reasoning}).items()
-        if share and share.after < share.before and share.p_value < _SIGNIFICANCE
+        for what, share in {
+            **shares,
+            "the share of answers with reasoning": reasoning,
+            **(others or {}),
+        }.items()
+        if share and share.fell
     ]
 
 
@@ -127,7 +152,7 @@ def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
 
 
 def _retention(
-    probes: Probes, builtin: ProbeResult | None, reasoning: Accuracy | None, tolerance: float, bound: float
+    probes: Probes, builtin: ProbeResult | None, falls: list[str], tolerance: float, bound: float
 ) -> tuple[str, str]:
     gates = _gates(probes, builtin)
     if not gates:
@@ -138,7 +163,6 @@ def _retention(
     if parts:
         name, worst = max(parts.items(), key=lambda entry: entry[1].change)
         sentences.append(f"Of that set, {name} lost most ({worst.perplexity_change:+.1%}).")
-    falls = _falls(probes, reasoning)
     sentences += [f"{fall[0].upper()}{fall[1:]}." for fall in falls]
     sentences += [
         f"Too little of {name} to judge by: {_size(probe)}." for name, probe in gates.items() if probe.thin

@@ -3,7 +3,7 @@
 import json
 import re
 
-from keeptune.reporting import formats
+from keeptune.reporting import formats, tables
 from keeptune.reporting.sharing import is_hub_id, without_directories
 from keeptune.runs.records import Result
 
@@ -23,6 +23,8 @@ def model_card(result: Result) -> str:
         f" {_escape(result.verdict.headline)}",
         *(f"> **Fault ({fault.kind}):** {_escape(fault.message)}" for fault in result.faults),
         *_measurements(result),
+        *_history(result),
+        *_behaviour(result),
         "## Training",
         _table(
             [["Setting", "Value"], *([label, _escape(value)] for label, value in formats.settings(result))]
@@ -56,6 +58,8 @@ def _measurements(result: Result) -> list[str]:
         sentences.append(
             " ".join([f"Budget: {formats.budget_outcome(result.budget)}", *result.budget.reasons])
         )
+    if result.steering:
+        sentences.append(tables.steering(result.steering))
     rows = [["Probe", "Role", "Rows", "Loss", "Change [95% interval]", "Perplexity", "Accuracy"]]
     for name, probe in probes:
         answers = ""
@@ -85,6 +89,32 @@ def _measurements(result: Result) -> list[str]:
         " learning is negative and forgetting is positive. Intervals are a paired bootstrap over rows."
         " Abilities that no probe covers were not measured.",
     ]
+
+
+def _history(result: Result) -> list[str]:
+    parts = []
+    if result.repair:
+        parts += ["## Repair", _escape(" ".join(tables.repair_notes(result, result.repair)))]
+    if result.line:
+        parts += ["## Loss on what each stage taught", _shared_table(tables.lessons(result.line))]
+    return parts
+
+
+def _behaviour(result: Result) -> list[str]:
+    if not (behaviour := result.behaviour):
+        return []
+    return [
+        "## Behaviour",
+        "Short greedy answers to keeptune's built-in prompts, scored by rule, before and after."
+        " The p-value is from an exact McNemar test.",
+        *([_shared_table(tables.behaviour(behaviour))] if behaviour.passed else []),
+        _escape(" ".join(tables.behaviour_notes(behaviour)).replace(" -> ", " → ")),
+    ]
+
+
+def _shared_table(table: tables.Table) -> str:
+    rows = [[f"{line.name} ({line.note})" if line.note else line.name, *line.cells] for line in table.lines]
+    return _table([[_escape(cell.replace(" -> ", " → ")) for cell in row] for row in [table.headings, *rows]])
 
 
 def _usage(result: Result, hub_base: str | None, adapter: bool) -> list[str]:

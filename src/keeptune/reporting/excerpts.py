@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
-from keeptune.runs.records import Evidence, ItemScore, Role
+from keeptune.runs.records import Evidence, ItemScore, Reply, Role
 
 SHADES = (0.1, 0.5, 1.0, 2.0)  # the change, in nats, at which each deeper shade starts
 _MOST_TOKENS = 160
@@ -91,6 +91,24 @@ def flips(evidence: Evidence, role: Role, *, now_right: bool) -> list[Flip]:
             if item.right_after == now_right and item.right_before != now_right
         ]
     return sorted(found, key=lambda flip: flip.change, reverse=not now_right)
+
+
+def flipped_replies(evidence: Evidence, *, now_passing: bool) -> list[tuple[list[str], Reply]]:
+    """The answers that flipped one way, each with the rules that it flipped on.
+
+    The rules take turns, the most significant first, so that the first few shown tell the whole story.
+    """
+    passed = evidence.result.behaviour.passed if evidence.result.behaviour else {}
+    turns: Counter[str] = Counter()
+    ranked = []
+    for reply in evidence.replies:
+        after = reply.passed_after
+        names = [name for name, old in reply.passed_before.items() if old != after[name] == now_passing]
+        if names:
+            name = min(names, key=lambda name: passed[name].p_value)
+            turns[name] += 1
+            ranked.append(((not passed[name].significant, turns[name], passed[name].p_value), names, reply))
+    return [(names, reply) for _, names, reply in sorted(ranked, key=lambda entry: entry[0])]
 
 
 def _total(item: ItemScore) -> float:

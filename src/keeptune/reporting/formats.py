@@ -5,7 +5,7 @@ import re
 from typing import Literal
 
 from keeptune.progress import duration
-from keeptune.runs.records import Budget, ProbeResult, Result, Role
+from keeptune.runs.records import Accuracy, Budget, ProbeResult, Result, Role
 
 POOLED = "all built-in"
 
@@ -53,6 +53,16 @@ def tone(probe: ProbeResult) -> Tone:
     if probe.thin:
         return "flat"
     return "bad" if low > 0 else "good" if high < 0 else "flat"
+
+
+def share_change(share: Accuracy) -> str:
+    """With a decimal where whole numbers would hide a change."""
+    digits = 1 if 0 < abs(share.after - share.before) < 0.03 else 0
+    return f"{share.before:.{digits}%} -> {share.after:.{digits}%}"
+
+
+def share_tone(share: Accuracy) -> Tone:
+    return "bad" if share.fell else "good" if share.significant else "flat"
 
 
 def verdict_tone(result: Result) -> Tone:
@@ -103,6 +113,8 @@ def aligned_probes(results: list[Result]) -> list[tuple[str, list[ProbeResult | 
 def settings(result: Result) -> list[tuple[str, str]]:
     """How the model was trained and saved, as labels and values."""
     rows = [("Base model", result.base)]
+    if result.repair:
+        rows.append(("Repaired from", result.repair.source))
     if training := result.training:
         rows += [
             ("Data", f"{training.data} ({count(training.rows, 'row')})"),

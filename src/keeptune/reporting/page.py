@@ -1,6 +1,7 @@
 """The HTML pages. Each is one file that needs no network and no script."""
 
 import math
+import re
 from functools import cache
 from typing import Any
 from urllib.parse import quote
@@ -8,7 +9,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from keeptune.reporting import charts, excerpts, formats
+from keeptune.reporting import charts, excerpts, formats, tables
 from keeptune.reporting.scales import Scale
 from keeptune.reporting.sharing import without_text
 from keeptune.runs.records import Evidence, Result, Role
@@ -34,6 +35,8 @@ def render_page(evidence: Evidence, *, text: bool = True) -> str:
         learned=excerpts.most_changed(evidence, "learn", _LEARNED_ROWS),
         lost=[flip for role in _ROLES[::-1] for flip in excerpts.flips(evidence, role, now_right=False)],
         gained=[flip for role in _ROLES for flip in excerpts.flips(evidence, role, now_right=True)],
+        failing=excerpts.flipped_replies(evidence, now_passing=False),
+        passing=excerpts.flipped_replies(evidence, now_passing=True),
         answered=any(item.right_before is not None for item in evidence.items),
         generations=evidence.generations[:_GENERATIONS],
     )
@@ -97,11 +100,12 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(formats=formats, shades=excerpts.SHADES)
+    environment.globals.update(formats=formats, tables=tables, shades=excerpts.SHADES)
     environment.filters.update(
         signed=lambda value, digits=3: formats.signed(value, digits).replace("-", "−"),
         percent=lambda change: formats.percent(change).replace("-", "−").replace("x", "×"),
         interval=lambda probe: formats.interval(probe).replace("-", "−"),
         counted=formats.count,
+        typeset=lambda text: re.sub(r"(?<![^\s\[])-(?=\d)", "−", text.replace(" -> ", " → ")),
     )
     return environment

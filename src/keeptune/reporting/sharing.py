@@ -29,6 +29,14 @@ def without_directories(result: Result) -> Result:
         short[training.data] = base_name(training.data)
         training = training.model_copy(update={"data": short[training.data]})
 
+    repair = result.repair
+    if repair:
+        source = repair.source
+        short[source] = source if is_hub_id(source) else base_name(source)
+        repair = repair.model_copy(update={"source": short[source]})
+    short |= {lesson.data: base_name(lesson.data) for lesson in result.line}
+    line = [lesson.model_copy(update={"data": short[lesson.data]}) for lesson in result.line]
+
     def scrub(message: str) -> str:
         # Known paths first, since they may be relative or hold spaces.
         for path in sorted(filter(None, short), key=len, reverse=True):
@@ -41,6 +49,8 @@ def without_directories(result: Result) -> Result:
             "base": short[result.base],
             "tuned": short[result.tuned],
             "training": training,
+            "repair": repair,
+            "line": line,
             "faults": faults,
             "warnings": [],
         }
@@ -53,5 +63,9 @@ def without_text(evidence: Evidence) -> Evidence:
     blank: dict[str, object] = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
     items = [item if item.probe in public else item.model_copy(update=blank) for item in evidence.items]
     return Evidence(
-        result=without_directories(evidence.result), items=items, log=evidence.log, curve=evidence.curve
+        result=without_directories(evidence.result).model_copy(update={"answers": []}),
+        items=items,
+        log=evidence.log,
+        curve=evidence.curve,
+        replies=[reply.model_copy(update={"before": None, "after": None}) for reply in evidence.replies],
     )

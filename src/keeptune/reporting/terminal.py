@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from keeptune.progress import literal
-from keeptune.reporting import formats
-from keeptune.runs.records import ProbeResult, Result
+from keeptune.reporting import formats, tables
+from keeptune.runs.records import Answer, Behaviour, ProbeResult, Result
 
 _STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "flat": ""}
 _UNITS = "Loss is in nats per token, lower is better; PPL is perplexity."
@@ -17,20 +17,33 @@ _FLIPS = "Flips are answers that went right->wrong / wrong->right."
 _THIN = "* Thin evidence: too few rows or tokens to trust the interval."
 
 
-def summary(result: Result) -> RenderableType:
-    """The verdict, any faults, the probes' figures, and what to do next."""
+def summary(result: Result, *, answers: bool = False) -> RenderableType:
+    """The verdict, any faults, the figures, and what to do next. `answers` adds the user's prompts."""
     verdict = result.verdict
     blocks: list[RenderableType] = [_headline(result)]
     if result.faults:
         blocks.append(_labelled(_faults(result)))
     if probes := formats.ordered_probes(result):
         blocks.append(Group(_probe_table(probes), _notes([probe for _, probe in probes])))
+    if result.line:
+        blocks.append(_shared_table(tables.lessons(result.line)))
+    if result.lm_eval:
+        notes = [_text(note, "dim") for note in tables.task_notes(result.lm_eval)]
+        blocks.append(Group(_shared_table(tables.tasks(result.lm_eval, parts=False)), *notes))
+    if answers:
+        blocks += map(_answer, result.answers)
 
     lines = [(Text("Learned"), _text(verdict.learned)), (Text("Lost"), _text(verdict.lost))]
+    if result.behaviour:
+        lines.append((Text("Answers"), _behaviour(result.behaviour)))
+    if result.repair:
+        lines.append((Text("Repair"), _text(" ".join(tables.repair_notes(result, result.repair)))))
     if budget := result.budget:
         style = _STYLES[formats.budget_tone(budget)]
         lines.append((Text("Budget"), _text(formats.budget_outcome(budget), style)))
         lines += [(Text(), _text(reason)) for reason in budget.reasons]
+    if result.steering:
+        lines.append((Text(), _text(tables.steering(result.steering))))
     lines.append((Text("Next"), _text(verdict.advice)))
     return _spaced([*blocks, _labelled(lines)])
 
@@ -85,6 +98,33 @@ def _probe_table(probes: list[tuple[str, ProbeResult]]) -> Table:
             cells.append(Text(f"{accuracy.flips.right_to_wrong}/{accuracy.flips.wrong_to_right}"))
         table.add_row(*cells, style="bold" if probe.role == "learn" else "")
     return table
+
+
+def _shared_table(content: tables.Table) -> Table:
+    table = _table()
+    table.add_column(content.headings[0], overflow="fold", max_width=24)
+    for heading in content.headings[1:]:
+        table.add_column(heading, justify="right", overflow="fold")
+    for line in content.lines:
+        table.add_row(_text(line.name), *(_text(cell, _STYLES[line.tone]) for cell in line.cells))
+    return table
+
+
+def _behaviour(behaviour: Behaviour) -> Text:
+    shares = [
+        _text(f"{name} {share.before:.0%}->{share.after:.0%}", _STYLES[formats.share_tone(share)])
+        for name, share in behaviour.passed.items()
+    ]
+    passing = [Text.assemble("Passing: ", Text(", ").join(shares), ".")] if shares else []
+    return Text(" ").join([*passing, *map(_text, tables.behaviour_notes(behaviour))])
+
+
+def _answer(answer: Answer) -> Group:
+    table = Table(box=None, pad_edge=False, header_style="dim", expand=True)
+    for heading, stopped in ("Before", answer.stopped_before), ("After", answer.stopped_after):
+        table.add_column(heading if stopped else f"{heading} (cut off)", overflow="fold", ratio=1)
+    table.add_row(_text(answer.before.strip()), _text(answer.after.strip()))
+    return Group(_text(answer.prompt, "bold"), table)
 
 
 def _notes(probes: list[ProbeResult]) -> Text:

@@ -22,6 +22,7 @@ from keeptune.runs.records import (
     ItemScore,
     Manifest,
     Record,
+    Reply,
     Result,
     StepLog,
 )
@@ -35,6 +36,7 @@ _TABLES: dict[str, tuple[str, type[Record]]] = {
     "curve": ("curve.parquet", CurvePoint),
     "generations": ("generations.parquet", Generation),
 }
+_REPLIES = "behaviour.parquet"  # only in runs that scored behaviour
 
 
 class RunFolder:
@@ -83,6 +85,8 @@ class RunFolder:
         tables: dict[str, Any] = {
             field: _read_table(self.path / name, record) for field, (name, record) in _TABLES.items()
         }
+        if result.behaviour and result.behaviour.passed:
+            tables["replies"] = _read_table(self.path / _REPLIES, Reply)
         return Evidence(result=result, **tables)
 
     def require_ours_or_empty(self) -> None:
@@ -142,6 +146,8 @@ class RunFolder:
     def finish(self, evidence: Evidence, page: str) -> None:
         for field, (name, _) in _TABLES.items():
             _write_table(self.path / name, getattr(evidence, field))
+        if evidence.replies:
+            _write_table(self.path / _REPLIES, evidence.replies)
         write_text(self.report, page)
         write_text(self._result, evidence.result.model_dump_json(indent=2))
         remove(self.checkpoint)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 FORMAT = 1
+_SIGNIFICANCE = 0.05
 BUILTIN_PREFIX = "builtin/"  # of the names of the probes that ship with keeptune
 
 # Its rows are rendered with the user's system prompt, so they count as the user's text.
@@ -47,6 +48,14 @@ class Accuracy(Record):
     after: float
     flips: Flips
     p_value: float  # exact two-sided McNemar test
+
+    @property
+    def significant(self) -> bool:
+        return self.p_value < _SIGNIFICANCE
+
+    @property
+    def fell(self) -> bool:
+        return self.significant and self.after < self.before
 
 
 class ProbeResult(Record):
@@ -159,15 +168,21 @@ class Lesson(Record):
     kept: float | None = None  # the share of its gain that is left; None if it gained nothing
 
 
+class Length(Record):
+    """The mean tokens of an answer, which is cut off at a fixed limit."""
+
+    before: float
+    after: float
+    change_interval: tuple[float, float]  # 95% paired bootstrap over prompts
+
+
 class Behaviour(Record):
     """A chat model's answers to the built-in prompts, scored by rule."""
 
     passed: dict[str, Accuracy]  # by the names in BEHAVIOURS
     prompts: dict[str, int]  # how many each rule was applied to
     unmeasured: dict[str, str] = {}  # the reason, for each of the others
-    tokens_before: float  # the mean length of an answer, which is cut off at a fixed limit
-    tokens_after: float
-    tokens_interval: tuple[float, float]  # of the change; 95% paired bootstrap over prompts
+    length: Length | None = None
 
 
 class Answer(Record):

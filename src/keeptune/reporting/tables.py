@@ -1,0 +1,183 @@
+"""The plain tables and sentences that the terminal, the page and the model card share. All are ASCII."""
+
+from dataclasses import dataclass
+
+from keeptune.reporting import formats
+from keeptune.reporting.formats import Tone
+from keeptune.runs.records import (
+    BEHAVIOURS,
+    Accuracy,
+    Behaviour,
+    Lesson,
+    ProbeResult,
+    Repair,
+    Result,
+    Steering,
+    TaskResult,
+)
+
+NO_MARKS = "no right/wrong metric"
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    cells: list[str]
+    tone: Tone = "flat"
+    note: str = ""  # small print under the name
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    lines: list[Line]
+
+
+def behaviour(measured: Behaviour) -> Table:
+    lines = [
+        Line(
+            name,
+            [f"{measured.prompts[name]:,}", *_share(share)],
+            formats.share_tone(share),
+            f"Answers that {BEHAVIOURS.get(name, 'pass')}",
+        )
+        for name, share in measured.passed.items()
+    ]
+    return Table(["Behaviour", "Prompts", "Passed", "Lost", "Gained", "p"], lines)
+
+
+def behaviour_notes(measured: Behaviour) -> list[str]:
+    notes = []
+    if length := measured.length:
+        low, high = (formats.signed(edge, 1) for edge in length.change_interval)
+        notes.append(
+            f"Mean length {length.before:.1f} -> {length.after:.1f} tokens, "
+            f"a change of {formats.signed(length.after - length.before, 1)} [{low}, {high}]."
+        )
+    for reason in dict.fromkeys(measured.unmeasured.values()):
+        names = ", ".join(name for name, why in measured.unmeasured.items() if why == reason)
+        notes.append(f"Not measured: {names}, since {reason}.")
+    return notes
+
+
+def tasks(results: dict[str, TaskResult], *, parts: bool) -> Table:
+    """With `parts`, the tasks of a group follow it."""
+    lines = [
+        Line(
+            name,
+            [f"{task.documents:,}", task.metric or NO_MARKS, *_share(task.accuracy)],
+            formats.share_tone(task.accuracy) if task.accuracy and not task.group else "flat",
+            f"Part of {task.group}" if task.group else "",
+        )
+        for name, task in results.items()
+        if parts or not task.group
+    ]
+    return Table(["lm-eval task", "Docs", "Metric", "Accuracy", "Lost", "Gained", "p"], lines)
+
+
+def task_notes(results: dict[str, TaskResult]) -> list[str]:
+    """What lm-eval gave for each task that cannot be judged."""
+    notes = []
+    for name, task in results.items():
+        if task.accuracy is None:
+            figures = ", ".join(f"{key} {old:.4g} -> {new:.4g}" for key, (old, new) in task.metrics.items())
+            notes.append(f"{name} has {NO_MARKS} and is not judged{': ' if figures else ''}{figures}.")
+    return notes
+
+
+def _share(share: Accuracy | None) -> list[str]:
+    if share is None:
+        return [""] * 4
+    return [
+        formats.share_change(share),
+        f"{share.flips.right_to_wrong:,}",
+        f"{share.flips.wrong_to_right:,}",
+        "<0.001" if share.p_value < 0.001 else f"{share.p_value:.2g}",
+    ]
+
+
+def steering(steered: Steering) -> str:
+    parts = []
+    if steered.drift:
+        name, rise = max(steered.drift.items(), key=lambda entry: entry[1])
+        worst = "at most " if len(steered.drift) > 1 else ""
+        parts.append(f"perplexity on the steering rows ended {worst}{formats.percent(rise)} ({name})")
+    if steered.pressure:
+        parts.append(f"the protection ended at {steered.pressure[-1][1]:.3g} times its strength")
+    parts.append(
+        "the whole update was kept" if steered.share == 1 else f"{steered.share:.0%} of the update was kept"
+    )
+    return f"Steered: {'; '.join(parts)}."
+
+
+def repair_notes(result: Result, repair: Repair) -> list[str]:
+    kept = (
+        "No learning was measured in it, so there is no share of that to give."
+        if repair.learning_kept is None
+        else f"{repair.learning_kept:.0%} of its learning is kept."
+    )
+    chosen = next((f", by {edit.name}" for edit in repair.edits if edit.chosen), "")
+    notes = [f"Repaired {repair.source}{chosen}. {kept}"]
+    repaired = dict(formats.ordered_probes(result))
+    broken = _broken(result, repair)
+    if (worst := formats.leading_probe(broken, "keep")) and worst[0] in repaired:
+        name, probe = worst
+        notes.append(
+            f"Against the base, perplexity on {name} was {formats.percent(probe.perplexity_change)} "
+            f"and is now {formats.percent(repaired[name].perplexity_change)}."
+        )
+    return notes
+
+
+def repair_probes(result: Result, repair: Repair) -> Table:
+    def cells(probe: ProbeResult | None) -> list[str]:
+        if probe is None:
+            return ["", ""]
+        return [
+            f"{formats.signed(probe.change)} {formats.interval(probe)}",
+            formats.percent(probe.perplexity_change),
+        ]
+
+    lines = [
+        Line(name, [*cells(broken), *cells(repaired)], note=f"To {known.role}")
+        for name, (broken, repaired) in formats.aligned_probes([_broken(result, repair), result])
+        if (known := broken or repaired)
+    ]
+    return Table(
+        ["Probe", "Loss change, unrepaired", "Perplexity", "Loss change, repaired", "Perplexity"], lines
+    )
+
+
+def _broken(result: Result, repair: Repair) -> Result:
+    return result.model_copy(update={"probes": repair.probes, "builtin": repair.builtin})
+
+
+def edits(repair: Repair) -> Table:
+    lines = [
+        Line(
+            edit.name,
+            [f"{edit.learning:.0%}", formats.percent(edit.drift), "chosen" if edit.chosen else ""],
+            "good" if edit.chosen else "flat",
+        )
+        for edit in repair.edits
+    ]
+    return Table(["Edit", "Learning kept", "Largest rise of perplexity", ""], lines)
+
+
+def lessons(line: list[Lesson]) -> Table:
+    """Every lesson's losses end at the last stage, so the later ones start further right."""
+    stages = max(len(lesson.losses) for lesson in line)
+    lines = [
+        Line(
+            lesson.probe,
+            [
+                f"{lesson.loss_before:.3f}",
+                *[""] * (stages - len(lesson.losses)),
+                *(f"{loss:.3f}" for loss in lesson.losses),
+                "no gain" if lesson.kept is None else f"{lesson.kept:.0%}",
+            ],
+            note=f"{lesson.data}, with {' + '.join(lesson.methods) or 'plain'}",
+        )
+        for lesson in line
+    ]
+    return Table(["Lesson", "Before", *(f"Stage {stage + 1}" for stage in range(stages)), "Gain kept"], lines)
