@@ -6,16 +6,22 @@ from typing import TYPE_CHECKING, Any
 from keeptune.errors import InputError, KeeptuneError, RunError
 
 if TYPE_CHECKING:
+    from keeptune.integrations.callback import ForgettingCallback
+    from keeptune.integrations.protect import protect
     from keeptune.jobs.check import check
     from keeptune.jobs.data import data
     from keeptune.jobs.demo import demo
+    from keeptune.jobs.repair import repair
     from keeptune.jobs.report import report
+    from keeptune.jobs.sweep import sweep
     from keeptune.jobs.tune import tune
     from keeptune.runs.preview import Preview
     from keeptune.runs.records import Result
+    from keeptune.runs.sweep import SweepResult
     from keeptune.train.method import Method, MethodSettings
 
 __all__ = [
+    "ForgettingCallback",
     "InputError",
     "KeeptuneError",
     "Method",
@@ -23,23 +29,32 @@ __all__ = [
     "Preview",
     "Result",
     "RunError",
+    "SweepResult",
     "check",
     "data",
     "demo",
+    "protect",
+    "repair",
     "report",
+    "sweep",
     "tune",
 ]
 
 # Importing torch takes seconds, so nothing is imported until it is used.
 _HOMES = {
+    "ForgettingCallback": "integrations.callback",
     "Method": "train.method",
     "MethodSettings": "train.method",
     "Preview": "runs.preview",
     "Result": "runs.records",
+    "SweepResult": "runs.sweep",
     "check": "jobs.check",
     "data": "jobs.data",
     "demo": "jobs.demo",
+    "protect": "integrations.protect",
+    "repair": "jobs.repair",
     "report": "jobs.report",
+    "sweep": "jobs.sweep",
     "tune": "jobs.tune",
 }
 

@@ -4,9 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import keeptune
-from keeptune.cli import options, output
-
-_TRAINING = "Training"
+from keeptune.cli import options, output, training
 
 
 def tune(
@@ -15,45 +13,24 @@ def tune(
     out: Annotated[Path, Option(metavar="DIR", help="The run folder: model, scores and report.")],
     method: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME", help="anchor (the default) or plain. Repeat to stack.", rich_help_panel=_TRAINING
-        ),
+        training.flag("NAME", "anchor (the default), plain, replay, ewc and others. Repeat to stack."),
     ] = None,
-    anchor_data: Annotated[
-        str | None,
-        Option(
-            metavar="FILE", help="Your old text, in place of the model's samples.", rich_help_panel=_TRAINING
-        ),
-    ] = None,
-    lora: Annotated[
-        int | None,
-        Option(
-            metavar="RANK", help="0 trains all weights. Default: by free memory.", rich_help_panel=_TRAINING
-        ),
-    ] = None,
+    anchor_data: training.AnchorData = None,
+    lora: training.Lora = None,
     adapter: Annotated[
         bool,
-        Option("--adapter", help="Save the LoRA adapter, not a merged model.", rich_help_panel=_TRAINING),
+        Option("--adapter", help="Save the LoRA adapter, not a merged model.", rich_help_panel="Training"),
     ] = False,
-    steps: Annotated[
-        int | None, Option(metavar="N", help="Optimiser steps.", rich_help_panel=_TRAINING)
-    ] = None,
-    epochs: Annotated[
-        float | None, Option(metavar="N", help="Passes over DATA.", rich_help_panel=_TRAINING)
-    ] = None,
-    batch_size: Annotated[
-        int | None, Option(metavar="N", help="Rows a step.", rich_help_panel=_TRAINING)
-    ] = None,
-    lr: Annotated[
-        float | None, Option(metavar="X", help="Peak learning rate.", rich_help_panel=_TRAINING)
-    ] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Default: 0.", rich_help_panel=_TRAINING)] = None,
-    checkpoint_every: Annotated[
-        int | None, Option(metavar="STEPS", help="Default: every five minutes.", rich_help_panel=_TRAINING)
-    ] = None,
+    steps: training.Steps = None,
+    epochs: training.Epochs = None,
+    batch_size: training.BatchSize = None,
+    lr: training.Rate = None,
+    seed: training.Seed = None,
+    checkpoint_every: training.CheckpointEvery = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
     probe_tokens: options.ProbeTokens = None,
+    prompts: options.Prompts = None,
     budget: options.Budget = None,
     strict: options.Strict = False,
     max_length: options.MaxLength = None,
@@ -86,6 +63,7 @@ def tune(
             eval_learn=eval_learn or None,
             eval_keep=eval_keep,
             probe_tokens=probe_tokens,
+            prompts=prompts,
             budget=budget,
             strict=strict or None,
             text=False if no_text else None,

@@ -142,13 +142,14 @@ def _groups(reader: Reader) -> Iterator[list[Row | Skipped]]:
 def _encoded(reader: Reader, encoder: Encoder) -> Iterator[tuple[Row, NDArray[Any], NDArray[Any]] | Skipped]:
     for group in _groups(reader):
         contents = [row.content for row in group if isinstance(row, Row)]
-        documents = iter(encoder.texts([content.text for content in contents if isinstance(content, Text)]))
+        texts = [content.text for content in contents if isinstance(content, Text) and not encoder.labels]
+        documents = iter(encoder.texts(texts))
         for row in group:
             if isinstance(row, Skipped):
                 yield row
                 continue
             try:
-                if isinstance(row.content, Text):
+                if isinstance(row.content, Text) and not encoder.labels:
                     ids = np.array(encoder.ended(next(documents)), "<i4")
                     trained = np.arange(len(ids)) > 0
                 else:
@@ -192,14 +193,14 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
                 row.line,
                 digest,
                 group,
-                isinstance(row.content, Text),
+                isinstance(row.content, Text) and not encoder.labels,
             )
             rows_file.write(np.array(record, _ROW).tobytes())
             ids_file.write(ids.tobytes())
             trained_file.write(trained.tobytes())
-            seen[ids] = True
+            seen[ids[:-1] if encoder.labels else ids] = True
             rows, tokens = rows + 1, tokens + len(ids)
-            conversations += isinstance(row.content, Conversation | Labelled)
+            conversations += isinstance(row.content, Conversation | Labelled) and not encoder.labels
     about = {
         "detected": reader.detected,
         "notes": reader.notes,

@@ -1,9 +1,10 @@
 """From a row's content to tokens, each marked as carrying loss or not."""
 
+import copy
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from keeptune.errors import InputError
 from keeptune.inputs.chat import Rendered, Template, UnusableRow, control_tokens, render_plainly
@@ -29,6 +30,8 @@ class Tokens:
 
 class Encoder:
     """The one place where text becomes tokens, for training, replay and probes alike."""
+
+    labels: list[str] | None = None  # a classifier's
 
     def __init__(self, tokenizer: Any, system: str | None = None, separator: str = "\n") -> None:
         self.tokenizer = tokenizer
@@ -56,6 +59,15 @@ class Encoder:
         rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
         parts = [rules, tokenizer.chat_template, self.prefix, self.end, self.system, self.separator]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def rendering(self, system: str | None, separator: str) -> Self:
+        """The same tokens, for rows that were rendered with other settings."""
+        other = copy.copy(self)
+        other.system, other.separator = system, separator
+        return other
+
+    def for_replay(self) -> Self:
+        return self
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -65,6 +65,10 @@ class Examples:
     def truncated(self) -> Iterator[Skipped]:
         for row in self._cut_rows(nothing_left=False):
             yield self._fault(row, f"its answer is cut short at {self.max_length} tokens")
+        for _, rows in self.corpus.chunks() if self.corpus.encoder.labels else ():
+            for row in rows[rows["length"] == self.max_length]:
+                reason = f"its text fills --max-length {self.max_length}, and whatever follows is not read"
+                yield Skipped(self.corpus.files[row["file"]], int(row["line"]), reason)
 
     def _cut_rows(self, nothing_left: bool) -> Iterator[Any]:
         for _, rows in self.corpus.chunks():

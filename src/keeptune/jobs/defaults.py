@@ -33,7 +33,7 @@ def max_length(
         return given
     on_cpu = placement.device.type == "cpu"
     length = 256 if on_cpu else 1024
-    if corpus is None:
+    if corpus is None or source.labels:
         length *= 2
     elif len(corpus):
         rows = corpus.rows[:: max(1, len(corpus) // 10_000)]
@@ -66,6 +66,11 @@ def steps(
     return min(wanted, max(40, int(_CPU_WORK / source.parameters / (examples.tokens / per_epoch))))
 
 
+def distilling_steps(tuning_steps: int) -> int:
+    """A repair starts with most of the learning in place."""
+    return min(tuning_steps, max(30, tuning_steps // 4))
+
+
 def probe_tokens(training_tokens: float, max_length: int) -> int:
     """A scored token costs a quarter of a trained one, and about four probes are scored twice."""
     return roomy(int(min(_MOST_PROBE_TOKENS, max(_FEWEST_PROBE_TOKENS, training_tokens / 20))), max_length)
@@ -78,12 +83,14 @@ def roomy(probe_tokens: int, max_length: int) -> int:
 
 def learning_rate(source: ModelSource, lora: int) -> float:
     """Adam's best rate falls in step with the width, and LoRA's is about ten times that of full tuning."""
-    full = min(1e-3, 0.08 / getattr(source.config.get_text_config(), "hidden_size", 1024))
+    width = getattr(source.config.get_text_config(), "hidden_size", 1024)
+    # A classifier's step has a target a row, not a token, and so far more noise.
+    full = min(1e-3, (0.025 if source.labels else 0.08) / width)
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
 
 
 def lora(
-    settings: TuneSettings, source: ModelSource, placement: Placement, tokens: int, reference: bool
+    settings: TuneSettings, source: ModelSource, placement: Placement, tokens: int, frozen_copies: int
 ) -> int:
     """Full fine-tuning if it fits in the memory that is free now, with a fifth to spare."""
     if settings.lora is not None:
@@ -92,8 +99,8 @@ def lora(
         return _LORA_RANK
     config = source.config.get_text_config()
     layers = 1 if settings.gradient_checkpointing else getattr(config, "num_hidden_layers", 32)
-    # Weights, gradients and Adam's two moments in fp32, and the frozen starting model.
-    weights = source.parameters * (16 + 4 * reference)
+    # Weights, gradients and Adam's two moments in fp32, and the frozen models that teach.
+    weights = source.parameters * (16 + 4 * frozen_copies)
     activations = tokens * (120 * layers * getattr(config, "hidden_size", 4096) + 24 * config.vocab_size)
     needed, free = weights + activations, placement.free_bytes()
     fits = 1.2 * needed <= free

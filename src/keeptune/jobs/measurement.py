@@ -114,7 +114,7 @@ class Measurement:
             self.questions,
             self._interview,
             self.settings.text,
-            stop_tokens(model, self.encoder),
+            stop_tokens(model, self.encoder) if self.questions or self._interview.questions else [],
             self.encoder.fingerprint(),
             objective,
             model.dtype,

@@ -1,20 +1,34 @@
 """Everything that `tune` settles and checks before it loads any weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from keeptune import progress
+from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder, tokenizer_digest
-from keeptune.inputs.examples import Examples
+from keeptune.inputs.encode import tokenizer_digest
+from keeptune.inputs.examples import Batches, Examples
+from keeptune.inputs.labels import joined_labels
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.split import HeldOut, hold_out
 from keeptune.jobs import defaults
+from keeptune.jobs.encoding import encoder_for
+from keeptune.jobs.lineage import Lineage
+from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import TuneSettings
 from keeptune.jobs.sources import HELD_OUT, ProbeFile
-from keeptune.jobs.vetting import read_probes, require_known_tokens, require_something_to_learn, warn_of_rows
-from keeptune.measure.probes import Probe, builtin_probes, held_out_probe, tokens_of
+from keeptune.jobs.vetting import (
+    read_probes,
+    require_known_tokens,
+    require_something_to_keep,
+    require_something_to_learn,
+    warn_of_rows,
+)
+from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe, tokens_of
+from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
 from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelSource
 from keeptune.train.method import Language, Method
@@ -31,6 +45,8 @@ class Inputs:
     data: Reader
     probes: list[ProbeFile]
     method_files: dict[str, Reader]
+    prompts: Prompts | None = None
+    broken: ModelSource | None = None  # the fine-tune of `model` that is to be repaired
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -38,6 +54,10 @@ class Inputs:
             f"{file.role} probe {file.name}": file.reader for file in self.probes
         }
         digests = {role: reader.digest() for role, reader in (readers | self.method_files).items()}
+        if self.prompts:
+            digests["prompts"] = self.prompts.digest()
+        if self.broken:
+            digests["tuned model"] = self.broken.digest
         return digests | {
             "model": self.model.digest,
             "tokenizer": tokenizer_digest(self.model.tokenizer),
@@ -50,6 +70,8 @@ class Plan:
     placement: Placement
     examples: Examples
     probes: list[Probe]
+    steering: list[Probe]  # the rows that hold the run to its budget; none if nothing does
+    lineage: Lineage
     language: Language
     warnings: progress.Warnings
     max_length: int
@@ -64,8 +86,18 @@ class Plan:
     def precision(self) -> str:
         return self.placement.precision
 
+    @property
+    def loaded_dtype(self) -> torch.dtype | None:
+        """Weights about to be trained whole must not pass through bf16 on the way."""
+        return None if self.lora else torch.float32
+
+    @cached_property
+    def batches(self) -> Batches:
+        return Batches(self.examples, self.batch_size, self.settings.seed)
+
     def resolved(self) -> dict[str, Any]:
         chosen = {name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens")}
+        chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.lineage.lessons)}
         return self.settings.model_dump(mode="json") | chosen | {"device": self.placement.device.type}
 
 
@@ -73,7 +105,13 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     source, warnings = inputs.model, progress.Warnings()
     fixed = settings.model_copy(update={name: stored[name] for name in RESOLVED if name in stored})
     placement = choose_placement(settings.device, fixed.precision)
-    encoder = Encoder(source.tokenizer, settings.system, settings.prompt_separator)
+    if source.labels and inputs.broken and inputs.broken.labels:
+        source.labels = joined_labels(source.labels, inputs.broken.labels)
+    encoder = encoder_for(source, inputs.data, fixed, placement, warnings)
+    if settings.adapter and source.labels and len(source.labels) != source.config.num_labels:
+        raise InputError(
+            "An adapter cannot add labels to its base. Leave out --adapter to get a merged model."
+        )
     corpus = Corpus(inputs.data, encoder)
     max_length = defaults.max_length(fixed.max_length, source, placement, corpus)
     everything = Examples(corpus, max_length)
@@ -88,6 +126,18 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
         rough_steps = defaults.steps(fixed, everything, batch_size, source, placement)
         probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step, max_length)
     probes, held = _probes(inputs, everything, probe_tokens, warnings)
+    # A run that began without lessons or steering goes on without them.
+    follows = source.run and (not stored or stored.get("earlier_stages"))
+    lineage = Lineage.of(source.run, encoder, warnings) if source.run and follows else Lineage()
+    if probe_tokens:
+        probes = _with_lessons(probes, lineage) + builtin_probes(encoder, source.context_length, probe_tokens)
+        require_something_to_keep(probes, settings.budget, warnings)
+    steering: list[Probe] = []
+    if settings.budget is not None and (not stored or stored.get("steered")):
+        if any(method.steerable for method in methods):
+            probes, steering = _steering(inputs, probes, everything, probe_tokens, warnings)
+        else:
+            progress.note("No method of this run has a strength to steer, so the budget only judges it.")
     if settings.group_by and not held.groups:
         warnings.add("--group-by has no effect, since no rows are held out.")
     examples = Examples(corpus, max_length, excluded=held.groups)
@@ -98,27 +148,46 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
             "out. Group by a finer column, or give --eval-learn to train on them all."
         )
     steps = defaults.steps(fixed, examples, batch_size, source, placement)
-    if steps * batch_size < len(examples) and not (settings.steps or settings.epochs):
+    if inputs.broken:
+        steps = steps if fixed.steps or fixed.epochs else defaults.distilling_steps(steps)
+        if held.rows:
+            warnings.add(
+                "The model to repair may have been trained on the held-out rows, so part of its learning "
+                "there may be memorising. --eval-learn takes rows that it never saw."
+            )
+    elif steps * batch_size < len(examples) and not (settings.steps or settings.epochs):
         share = steps * batch_size / len(examples)
         warnings.add(
             f"With no GPU, the default of {steps} steps reads {share:.0%} of the data. --epochs 1 reads all."
         )
 
-    files = {role: Corpus(reader, encoder) for role, reader in inputs.method_files.items()}
+    files = {role: Corpus(reader, encoder.for_replay()) for role, reader in inputs.method_files.items()}
     for other in files.values():
         warn_of_rows(other.skipped(), "cannot be used", other.name, warnings)
         require_known_tokens(other.vocabulary, encoder, source)
     require_known_tokens(tokens_of(probes), encoder, source)
     measured = frozenset().union(*(probe.digests for probe in probes))
     micro_batch_tokens = settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
-    reference = any(method.needs_reference for method in methods)
-    lora = defaults.lora(fixed, source, placement, max(micro_batch_tokens, max_length), reference)
+    frozen_copies = (bool(steering) or any(method.needs_reference for method in methods)) + bool(
+        inputs.broken
+    )
+    lora = defaults.lora(fixed, source, placement, max(micro_batch_tokens, max_length), frozen_copies)
     return Plan(
         settings=settings,
         placement=placement,
         examples=examples,
         probes=probes,
-        language=Language(encoder, max_length, source.context_length, tokens_per_step, files, measured),
+        steering=steering,
+        lineage=lineage,
+        language=Language(
+            encoder,
+            max_length,
+            source.context_length,
+            tokens_per_step,
+            files,
+            measured,
+            lineage.rows(measured),
+        ),
         warnings=warnings,
         max_length=max_length,
         batch_size=batch_size,
@@ -172,4 +241,41 @@ def _probes(
             warnings.add(
                 f"{corpus.name} has too few different rows to hold any out, so learning is not measured."
             )
-    return probes + builtin_probes(corpus.encoder, inputs.model.context_length, tokens), held
+    return probes, held
+
+
+def _with_lessons(probes: list[Probe], lineage: Lineage) -> list[Probe]:
+    lessons = lineage.probes()
+    if taken := {probe.name for probe in probes} & {probe.name for probe in lessons}:
+        raise InputError(
+            f"The probe name {min(taken)} is an earlier stage's. Name the file, as in NAME=FILE."
+        )
+    return probes + lessons
+
+
+def _steering(
+    inputs: Inputs, probes: list[Probe], examples: Examples, tokens: int, warnings: progress.Warnings
+) -> tuple[list[Probe], list[Probe]]:
+    """The probes, less any rows that steer, and those that do."""
+    encoder = examples.corpus.encoder
+    readers = {file.name: file.reader for file in inputs.probes}
+    verifying, steering = [], []
+    for probe in probes:
+        if probe.role == "keep" and not probe.builtin:
+            larger, size = probe, round(OVERSAMPLING * tokens)
+            if probe.name in readers:
+                larger = file_probe(
+                    probe.name, "keep", readers[probe.name], encoder, examples.max_length, size
+                )
+            probe, rows = set_aside(probe, larger)
+            if rows:
+                steering.append(replace(rows, skipped=[]))
+                progress.note(
+                    f"{probe.name}: {len(rows.items):,} rows steer, and {len(probe.items):,} others verify."
+                )
+            else:
+                warnings.add(f"{probe.name} has too few rows to spare any for steering. It only verifies.")
+        verifying.append(probe)
+    if not encoder.labels:
+        steering.append(general_rows(encoder, inputs.model.context_length, tokens))
+    return verifying, steering

@@ -5,16 +5,17 @@ from itertools import groupby
 from typing import Any
 
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.reader import Reader
 from keeptune.jobs import defaults
+from keeptune.jobs.encoding import encoder_for
 from keeptune.jobs.guard import guarded
 from keeptune.jobs.settings import TuneSettings
 from keeptune.jobs.vetting import require_known_tokens, require_something_to_learn
 from keeptune.measure.scoring import pieces
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
+from keeptune.progress import Warnings
 from keeptune.runs.preview import Example, Lengths, Preview, RowFault
 
 
@@ -28,8 +29,8 @@ def preview_tokens(
 ) -> Preview:
     with guarded():
         source = ModelSource(model, settings.trust_remote_code, tokenizer)
-        corpus = Corpus(reader, Encoder(source.tokenizer, settings.system, settings.prompt_separator))
         placement = choose_placement(settings.device, settings.precision)
+        corpus = Corpus(reader, encoder_for(source, reader, settings, placement, Warnings()))
         examples = Examples(corpus, defaults.max_length(settings.max_length, source, placement, corpus))
         require_something_to_learn(examples)
         require_known_tokens(corpus.vocabulary, corpus.encoder, source)

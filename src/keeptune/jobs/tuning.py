@@ -1,96 +1,116 @@
-"""Carrying out a plan: measure, train, export, reload, measure."""
+"""Carrying out a plan, up to the end of training."""
 
-import gc
+import copy
 import time
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from keeptune import progress
-from keeptune.errors import InputError, RunError
-from keeptune.inputs.batch import Batch
-from keeptune.inputs.examples import Batches
-from keeptune.jobs.measurement import Curve, Measurement
+from keeptune.errors import InputError
+from keeptune.jobs.encoding import objective_for
+from keeptune.jobs.measurement import Curve, Measurement, Reading
 from keeptune.jobs.plan import Plan
+from keeptune.measure.steering import Gauge
+from keeptune.methods.budget import BudgetKeeper
 from keeptune.models import adapters
-from keeptune.models.export import save_model, stop_at
 from keeptune.models.modes import evaluating
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.records import Evidence, Export, Fault, StepLog, Training
+from keeptune.runs.records import Steering, StepLog
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Method, Stage
 
 # A training step's time over that of its forward pass.
 _FULL_STEP, _LORA_STEP = 4.0, 2.9
-# The largest gap in a log-probability that the order of sums can explain, by precision.
-_RELOAD_TOLERANCE = {"fp32": 5e-3, "bf16": 0.5}
 
 
-def carry_out(plan: Plan, source: ModelSource, methods: list[Method], folder: RunFolder) -> Evidence:
-    settings = plan.settings
-    # Weights about to be trained whole must not pass through bf16 on the way.
-    loaded_dtype = None if plan.lora else torch.float32
-    base = source.load(plan.placement, loaded_dtype, merge=True)
-    objective = CausalLM(plan.placement, plan.micro_batch_tokens).fitted(base)
-    model = adapters.trainable(base, plan.lora, settings.seed, _trainable_tokens(plan, base))
-    if settings.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise InputError(f"{source.name} cannot recompute activations. Remove gradient_checkpointing.")
-        model.activation_checkpointing_enable({"use_reentrant": False})
-    reference = base if any(method.needs_reference for method in methods) else None
-    batches = Batches(plan.examples, plan.batch_size, settings.seed)
-    stage = Stage(plan.steps, settings.seed, objective, batches, reference, plan.language)
+@dataclass
+class Trained:
+    """A model with its stage behind it. Nothing here holds the starting model, so that can be freed."""
+
+    model: Any
+    objective: TokenObjective
+    before: Reading
+    log: list[StepLog]
+    curve: Curve
+    steering: Steering | None
+
+
+def load_base(plan: Plan, source: ModelSource) -> tuple[Any, TokenObjective]:
+    base = source.load(plan.placement, plan.loaded_dtype, merge=True)
+    return base, objective_for(plan.language.encoder, plan.placement, plan.micro_batch_tokens).fitted(base)
+
+
+def tune_base(
+    plan: Plan, source: ModelSource, methods: list[Method], measurement: Measurement, folder: RunFolder
+) -> Trained:
+    base, objective = load_base(plan, source)
+    model = trainable(plan, base, source.name)
+    stage = stage_of(plan, objective, base, methods)
+    # Prepared methods hold the starting model, and the caller's must not.
+    methods = [copy.copy(method) for method in methods]
+    if plan.steering:
+        methods.append(budget_keeper(plan, Gauge(plan.steering, objective, base), methods))
     for method in methods:
         model = method.prepare(model, stage)
-
-    sample = objective.split(batches(0))[0]
-    measurement = Measurement(plan.probes, plan.language.encoder, settings, source.context_length)
-    curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
-    _announce(plan, methods, _seconds_per_token(base, objective, sample), 2 * measurement.cost + curve.cost)
+    announce(plan, methods, base, stage, measurement)
     before = measurement.read_base(source, base, objective)
-    del base, reference
+    del base
+    return run_stage(plan, model, stage, methods, before, folder)
 
+
+def trainable(plan: Plan, start: Any, name: str) -> Any:
+    model = adapters.trainable(start, plan.lora, plan.settings.seed, _trainable_tokens(plan, start))
+    if plan.settings.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise InputError(f"{name} cannot recompute activations. Remove gradient_checkpointing.")
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def stage_of(plan: Plan, objective: TokenObjective, base: Any, methods: list[Method]) -> Stage:
+    reference = base if plan.steering or any(method.needs_reference for method in methods) else None
+    return Stage(plan.steps, plan.settings.seed, objective, plan.batches, reference, plan.language)
+
+
+def budget_keeper(plan: Plan, gauge: Gauge, methods: list[Method]) -> BudgetKeeper:
+    assert plan.settings.budget is not None
+    return BudgetKeeper(plan.settings.budget, gauge, [method for method in methods if method.steerable])
+
+
+def run_stage(
+    plan: Plan, model: Any, stage: Stage, methods: list[Method], before: Reading, folder: RunFolder
+) -> Trained:
+    """`methods` are prepared."""
+    settings, objective = plan.settings, stage.objective
+    assert isinstance(objective, TokenObjective)
+    curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
     optimisation = Optimisation(plan.lr, settings.warmup, settings.weight_decay, settings.max_grad_norm)
     log = train(model, stage, [*methods, curve], optimisation, folder.checkpoint, settings.checkpoint_every)
-    trained = _log_probabilities(model, objective, sample)
-    # Two models at once may not fit, and the stage and its methods hold the starting one.
-    del stage, method
-    methods.clear()
-    gc.collect()
-    _stop_at_end_of_turn(plan, model)
-    progress.note("Saving the model, and loading it again to check it.")
-    dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
-    save_model(model, source.tokenizer, folder.model, dtype, source.location if settings.adapter else None)
-    del model
-    gc.collect()
+    steering = next((method.outcome for method in methods if isinstance(method, BudgetKeeper)), None)
+    return Trained(model, objective, before, log, curve, steering)
 
-    # What is measured is what was saved, so a fault in the export shows in the figures.
-    saved = ModelSource(folder.model, settings.trust_remote_code, base=source)
-    reloaded = saved.load(plan.placement, loaded_dtype)
-    difference = float((_log_probabilities(reloaded, objective, sample) - trained).abs().max())
-    faults = _export_faults(plan, saved.stored_dtype, difference)
-    after = measurement.read(reloaded, objective, "the tuned model")
-    untemplated = plan.examples.corpus.conversations and not plan.language.encoder.template
-    evidence = measurement.evidence(
-        before,
-        after,
-        faults,
-        _training(plan, log),
-        command="tune",
-        base=source.address,
-        tuned=str(folder.model.absolute()),
-        warnings=plan.warnings,
-        export=Export(
-            form="adapter" if settings.adapter else "merged",
-            dtype=saved.stored_dtype,
-            reload_difference=difference,
-            prompt_separator=settings.prompt_separator if untemplated else None,
-        ),
+
+def announce(plan: Plan, methods: list[Method], base: Any, stage: Stage, measurement: Measurement) -> None:
+    objective = stage.objective
+    assert isinstance(objective, TokenObjective)
+    sample, started = objective.split(stage.batches(0))[0], time.monotonic()
+    with evaluating(base):
+        objective.predict(base, sample).losses.cpu()
+    seconds_per_token = (time.monotonic() - started) / int(sample.inputs["attention_mask"].sum())
+    measured = 2 * measurement.cost + Curve(plan.probes, objective, plan.steps, plan.probe_tokens).cost
+    per_step = plan.language.tokens_per_step + sum(method.overhead() for method in methods)
+    training = plan.steps * per_step * seconds_per_token * (_LORA_STEP if plan.lora else _FULL_STEP)
+    stack = " + ".join(method.name for method in methods)
+    trained = f"LoRA of rank {plan.lora}" if plan.lora else "full fine-tuning"
+    measuring = f" and {progress.duration(measured * seconds_per_token)} of measuring"
+    progress.note(
+        f"Method: {stack}; {trained} on {plan.placement.device.type} in {plan.precision}.\n"
+        f"{plan.steps:,} steps of {plan.batch_size} rows of up to {plan.max_length} tokens, "
+        f"at rate {plan.lr:g}.\n"
+        f"Estimated time: {progress.duration(training)} of training{measuring if measured else ''}."
     )
-    return evidence.model_copy(update={"log": log, "curve": curve.points(before, after, len(log))})
 
 
 def _trainable_tokens(plan: Plan, base: Any) -> list[int]:
@@ -112,69 +132,3 @@ def _trainable_tokens(plan: Plan, base: Any) -> list[int]:
             f"To train them, put trainable_tokens = {names} in --config, or use --lora 0."
         )
     return tokens
-
-
-def _stop_at_end_of_turn(plan: Plan, model: Any) -> None:
-    encoder = plan.language.encoder
-    if plan.examples.corpus.conversations and stop_at(model, encoder.end_of_turn) and plan.settings.adapter:
-        plan.warnings.add(
-            f"Answers end with {encoder.decode(encoder.end_of_turn)}, where the base model does not stop, "
-            f"and an adapter cannot change that. Generate with eos_token_id={encoder.end_of_turn[0]}."
-        )
-
-
-def _seconds_per_token(model: Any, objective: CausalLM, sample: Batch) -> float:
-    started = time.monotonic()
-    _log_probabilities(model, objective, sample)
-    return (time.monotonic() - started) / int(sample.inputs["attention_mask"].sum())
-
-
-def _announce(plan: Plan, methods: list[Method], seconds_per_token: float, measured_tokens: int) -> None:
-    per_step = plan.language.tokens_per_step + sum(method.overhead() for method in methods)
-    training = plan.steps * per_step * seconds_per_token * (_LORA_STEP if plan.lora else _FULL_STEP)
-    stack = " + ".join(method.name for method in methods)
-    trained = f"LoRA of rank {plan.lora}" if plan.lora else "full fine-tuning"
-    measuring = f" and {progress.duration(measured_tokens * seconds_per_token)} of measuring"
-    progress.note(
-        f"Method: {stack}; {trained} on {plan.placement.device.type} in {plan.precision}.\n"
-        f"{plan.steps:,} steps of {plan.batch_size} rows of up to {plan.max_length} tokens, "
-        f"at rate {plan.lr:g}.\n"
-        f"Estimated time: {progress.duration(training)} of training{measuring if measured_tokens else ''}."
-    )
-
-
-def _log_probabilities(model: Any, objective: CausalLM, sample: Batch) -> Tensor:
-    with evaluating(model):
-        return -objective.predict(model, sample).losses.cpu()
-
-
-def _export_faults(plan: Plan, dtype: str, difference: float) -> list[Fault]:
-    if difference <= _RELOAD_TOLERANCE[plan.precision]:
-        return []
-    gap = f"The saved model's log-probabilities differ from the trained one's by up to {difference:.3g}."
-    if not difference < float("inf"):
-        raise RunError(f"The trained model's loss is not finite. Run again with an --lr below {plan.lr:g}.")
-    if dtype == "float32" and plan.precision == "fp32":
-        raise RunError(
-            f"{gap} The checkpoint is kept. The export is at fault; --lora 16 --adapter avoids it."
-        )
-    cure = 'Set export_dtype = "float32", or keep the adapter with --adapter.'
-    return [Fault(kind="precision", message=f"{gap} Rounding to {dtype} erased part of the update. {cure}")]
-
-
-def _training(plan: Plan, log: list[StepLog]) -> Training:
-    return Training(
-        data=plan.examples.corpus.name,
-        methods=plan.settings.method,
-        lora=plan.lora,
-        steps=len(log),
-        batch_size=plan.batch_size,
-        max_length=plan.max_length,
-        lr=plan.lr,
-        seed=plan.settings.seed,
-        rows=plan.examples.rows,
-        tokens=sum(step.tokens for step in log),
-        seconds=sum(step.seconds for step in log),
-        device=plan.placement.device.type,
-        precision=plan.precision,
-    )

@@ -32,6 +32,17 @@ def require_something_to_learn(examples: Examples) -> None:
         raise nothing_to_learn(examples.corpus.name, next(examples.skipped(), None))
 
 
+def require_something_to_keep(
+    probes: Sequence[Probe], budget: float | None, warnings: progress.Warnings
+) -> None:
+    if any(probe.role == "keep" for probe in probes):
+        return
+    lack = "No built-in probe fits this model, so forgetting is measured only on --eval-keep files."
+    if budget is not None:
+        raise InputError(f"{lack} Give one, of rows with the old labels, or leave out --budget.")
+    warnings.add(f"{lack} Give one, of rows with the old labels.")
+
+
 def require_known_tokens(tokens: list[int], encoder: Encoder, source: ModelSource) -> None:
     size = source.config.get_text_config().vocab_size
     if unknown := [token for token in tokens if token >= size]:

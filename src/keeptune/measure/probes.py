@@ -119,6 +119,8 @@ def held_out_probe(name: str, corpus: Corpus, rows: Sequence[int], max_length: i
 
 def builtin_probes(encoder: Encoder, context_length: int, tokens: int) -> list[Probe]:
     """Model-written texts that ship with the package. No protection ever sees them."""
+    if encoder.labels:
+        return []
     length = min(BUILTIN_LENGTH, context_length)
     probes = []
     for name in (*_BUILTIN, "instructions") if encoder.template else _BUILTIN:
@@ -141,11 +143,11 @@ def builtin_rows(name: str) -> Iterator[Reader]:
 def _item(content: Content, line: int, encoder: Encoder, max_length: int) -> Item:
     fitted = partial(_last, max_length=max_length, prefix=encoder.prefix)
     match content:
-        case Text():
+        case Text() if not encoder.labels:
             item = Item(line, windows(document(encoder.texts([content.text])[0]), max_length, encoder.prefix))
         case Cloze():
             item = Item(line, [fitted(encoder.for_training(content))], has_answer=True)
-        case Choice():
+        case Choice() if not encoder.labels:
             choices = [fitted(encoder.continuation(content.query, choice)) for choice in content.choices]
             item = Item(line, [choices[content.gold]], True, choices, content.gold)
         case _:

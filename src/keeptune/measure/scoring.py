@@ -10,7 +10,7 @@ from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.measure.probes import Item, Probe
 from keeptune.models.modes import evaluating
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import TokenObjective
 from keeptune.runs.records import INSTRUCTIONS, ItemScore
 
 _SEQUENCES_PER_BATCH = 256
@@ -30,14 +30,17 @@ Scores = dict[str, list[Score]]
 
 
 def score(
-    model: Any, objective: CausalLM, probes: Sequence[Probe], advance: Callable[[int], None] = lambda _: None
+    model: Any,
+    objective: TokenObjective,
+    probes: Sequence[Probe],
+    advance: Callable[[int], None] = lambda _: None,
 ) -> Scores:
     """Leaves the model's mode and the random state as they were."""
     return {probe.name: _score_probe(model, objective, probe, advance) for probe in probes}
 
 
 def _score_probe(
-    model: Any, objective: CausalLM, probe: Probe, advance: Callable[[int], None]
+    model: Any, objective: TokenObjective, probe: Probe, advance: Callable[[int], None]
 ) -> list[Score]:
     sequences = [sequence for item in probe.items for sequence in item.sequences]
     scored: dict[int, Score] = {}
@@ -95,7 +98,9 @@ def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encode
             ]
             right, answer = not wrong, scores.likeliest[: wrong[0] + 1] if wrong else targets
         fields[f"right_{when}"] = right
-        if text:
+        if text and encoder.labels:
+            fields[f"answer_{when}"] = encoder.labels[answer[0]]
+        elif text:
             fields[f"answer_{when}"] = encoder.decode(
                 [token for token in answer if token not in encoder.control]
             )
@@ -113,6 +118,13 @@ def _targets(tokens: Tokens) -> list[int]:
 
 def pieces(ids: list[int], encoder: Encoder) -> list[str]:
     """The text of each token. A character that spans several tokens goes to the last of them."""
+    if not encoder.labels:
+        return _pieces(ids, encoder)
+    *text, last = _pieces(ids[:-1], encoder)
+    return [*text, last + "\n", encoder.labels[ids[-1]]]
+
+
+def _pieces(ids: list[int], encoder: Encoder) -> list[str]:
     texts = []
     start = shown = 0  # ids[start:shown] is context: some tokenizers drop the space that starts a text
     for end in range(1, len(ids) + 1):

@@ -19,15 +19,15 @@ from torch.nn import functional
 
 from keeptune import progress
 from keeptune.methods.damping import PASSES, damp, fit_damping
-from keeptune.methods.samples import FileReplay, Replay, SelfReplay
-from keeptune.methods.trimming import starting_weights, trim
+from keeptune.methods.replay_sources import replay_for
+from keeptune.methods.trimming import batches_ahead, starting_weights, trim
 from keeptune.models.modes import evaluating, without_dropout
+from keeptune.models.objectives import TokenObjective
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _FILE = "anchor data"
 _TOKENS_TO_FIT_DAMPING = 3072
-_TOKENS_TO_TRIM_BY = 1536  # at least; a long run can afford a hundredth of its tokens
 
 
 class AnchorSettings(MethodSettings):
@@ -43,6 +43,8 @@ class Anchor(Method):
     name = "anchor"
     Settings = AnchorSettings
     needs_reference = True
+    steerable = True
+    sweep = ({}, {"strength": 4.0}, {"strength": 0.25})
     zero_strength = {"strength": 0.0}
 
     def files(self) -> dict[str, str]:
@@ -50,6 +52,7 @@ class Anchor(Method):
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.language and stage.reference
+        assert isinstance(stage.objective, TokenObjective)
         self._reference, self._objective = stage.reference, stage.objective
         self._tokens = max(
             self.settings.min_tokens, round(self.settings.share * stage.language.tokens_per_step)
@@ -57,11 +60,7 @@ class Anchor(Method):
         self._stage = stage
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
-        self._replay: Replay
-        if self.settings.data:
-            self._replay = FileReplay(stage, self._tokens, stage.language.files[_FILE])
-        else:
-            self._replay = SelfReplay(stage, self._tokens)
+        self._replay = replay_for(stage, self._tokens, stage.language.files.get(_FILE))
         return model
 
     def overhead(self) -> float:
@@ -74,10 +73,9 @@ class Anchor(Method):
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
         if not self.settings.strength:
             return
-        batch = self._replay.batch(step)
         # The KL needs no next token, so a crop's last position counts too.
-        batch = batch.with_weights(batch.inputs["attention_mask"].float())
-        scale = self.settings.strength / float(batch.weights.sum())
+        batch = self._objective.everywhere(self._replay.batch(step))
+        scale = self.pressure * self.settings.strength / float(batch.weights.sum())
         for part in self._objective.split(batch):
             with evaluating(self._reference):
                 teacher = self._objective.logits(self._reference, part).log_softmax(
@@ -85,7 +83,7 @@ class Anchor(Method):
                 )  # [positions, vocabulary]
             # With dropout on, the starting model itself would be penalised.
             with without_dropout(model):
-                yield scale * forward_kl(teacher, self._objective.logits(model, part))
+                yield scale * forward_kl(teacher, self._objective.logits(model, part)).sum()
 
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
@@ -97,14 +95,13 @@ class Anchor(Method):
         damp(model, self._damping)
 
     def end_stage(self, model: nn.Module) -> None:
-        stage = self._stage
-        assert stage.language
         if not (self.settings.strength and self.settings.trim):
             return
-        # The batches that would have come next: rows not yet seen, if there are any.
-        count = max(math.ceil(_TOKENS_TO_TRIM_BY / stage.language.tokens_per_step), stage.steps // 100)
-        batches = [stage.batches(stage.steps + ahead) for ahead in range(count)]
-        share = trim(model, self._start, self._reference, self._objective, batches, self.settings.trim)
+        # With room left in a budget, learning is not given away.
+        tolerance = self.settings.trim * min(self.pressure, 1.0) ** 2
+        share = trim(
+            model, self._start, self._reference, self._objective, batches_ahead(self._stage), tolerance
+        )
         progress.note(f"The new data needs {share:.0%} of the update; the rest is given back.")
 
     def state(self) -> dict[str, Tensor]:
@@ -115,8 +112,8 @@ class Anchor(Method):
 
 
 def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
-    """Summed over positions. A token that the teacher rules out adds nothing."""
+    """[positions]. A token that the teacher rules out adds nothing."""
     teacher = teacher_log_probabilities.clamp(min=-1e4)
     return functional.kl_div(
-        logits.log_softmax(-1).clamp(min=-1e4), teacher, log_target=True, reduction="sum"
-    )
+        logits.log_softmax(-1).clamp(min=-1e4), teacher, log_target=True, reduction="none"
+    ).sum(-1)

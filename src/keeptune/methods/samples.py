@@ -13,7 +13,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.chat import MARKER
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import document
+from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.examples import Examples
 from keeptune.models.generate import generate
 from keeptune.models.objectives import CausalLM
@@ -58,6 +58,17 @@ class Replay:
     def batch(self, step: int, draw: int = 0) -> Batch:
         """Another `draw` gives other crops of the same step's text."""
         draws = random.Random(keyed_seed(self._stage.seed, "replay", step, draw))
+        return collate([*self._rows(step, draws), *self._lesson_rows(step, draws)])
+
+    def _lesson_rows(self, step: int, draws: random.Random) -> list[Tokens]:
+        """As many tokens again from what earlier runs taught, which the model seldom writes unasked."""
+        assert self._stage.language
+        lessons, rows = self._stage.language.lessons, list[Tokens]()
+        while lessons and sum(map(len, rows)) < self._tokens:
+            rows.append(draws.choice(lessons[(step + len(rows)) % len(lessons)]))
+        return rows
+
+    def _rows(self, step: int, draws: random.Random) -> list[Tokens]:
         crops: list[list[int]] = []
         left = self._tokens
         while left >= _SHORTEST_CROP:
@@ -66,7 +77,7 @@ class Replay:
             length = self._length if longest else min(self._length, max(_SHORTEST_CROP, left // 3))
             crops.append(self._crop(self._draw(step, draws), length, draws))
             left -= len(crops[-1])
-        return collate([document(ids) for ids in crops])
+        return [document(ids) for ids in crops]
 
     def _crop(self, sample: Sample, length: int, draws: random.Random) -> list[int]:
         if sample.conversation and length >= min(self._length, self._tokens) // 3:
@@ -80,19 +91,24 @@ class Replay:
         return (prefix + sample.ids[offset:])[:length]
 
 
+def replayable(corpus: Corpus, stage: Stage, length: int) -> Examples:
+    assert stage.language
+    measured = stage.language.measured
+    examples = Examples(corpus, length, excluded=measured, column="digest")
+    if not examples:
+        raise InputError(
+            f"{corpus.name} has no row to replay: each is unusable, or is also in a probe, and what is "
+            "measured is never trained on. Give other old text."
+        )
+    if shared := corpus.count_among(measured):
+        progress.warn(f"{shared} rows of {corpus.name} are also in a probe, and are not replayed.")
+    return examples
+
+
 class FileReplay(Replay):
     def __init__(self, stage: Stage, tokens_per_step: int, corpus: Corpus) -> None:
         super().__init__(stage, tokens_per_step)
-        assert stage.language
-        measured = stage.language.measured
-        self._examples = Examples(corpus, self._length, excluded=measured, column="digest")
-        if not self._examples:
-            raise InputError(
-                f"{corpus.name} has no row to replay: each is unusable, or is also in a probe, and what is "
-                "measured is never trained on. Give other text as --anchor-data."
-            )
-        if shared := corpus.count_among(measured):
-            progress.warn(f"{shared} rows of {corpus.name} are also in a probe, and are not replayed.")
+        self._examples = replayable(corpus, stage, self._length)
 
     def _draw(self, step: int, draws: random.Random) -> Sample:
         row, tokens = self._examples[draws.randrange(len(self._examples))]

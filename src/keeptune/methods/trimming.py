@@ -5,6 +5,7 @@ while forgetting grows with the square of the distance. So the last stretch is m
 noise, and retreating over it costs little. How far to retreat is read from the new data alone.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -14,18 +15,51 @@ from keeptune import progress
 from keeptune.inputs.batch import Batch
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import Objective
+from keeptune.train.method import Stage
 
-_SHARES = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3]
+_TOKENS_AHEAD = 1536  # at least; a long run can afford a hundredth of its tokens
+LEAST_SHARE = 0.3
+_SHARES = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, LEAST_SHARE]
 
 
 def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
     """The reference already holds them, but for an adapter's own, which are small."""
-    known = dict(reference.named_parameters())
+    known = dict(reference.named_parameters(remove_duplicate=False))
     return {
         name: known[name].detach() if name in known else weight.detach().clone()
         for name, weight in model.named_parameters()
         if weight.requires_grad
     }
+
+
+class Retreat:
+    """Moves the trained weights back along the straight line to `start`, in place."""
+
+    def __init__(self, model: nn.Module, start: dict[str, Tensor]) -> None:
+        self._model, self._start = model, start
+        self.share = 1.0
+
+    def move_to(self, share: float) -> None:
+        with torch.no_grad():
+            for name, weight in self._start.items():
+                self._model.get_parameter(name).lerp_(weight, 1 - share / self.share)
+        self.share = share
+
+
+def batches_ahead(stage: Stage) -> list[Batch]:
+    """Those that would have come next: rows not yet seen, if there are any."""
+    assert stage.language
+    count = max(math.ceil(_TOKENS_AHEAD / stage.language.tokens_per_step), stage.steps // 100)
+    return [stage.batches(stage.steps + ahead) for ahead in range(count)]
+
+
+def total_loss(model: nn.Module, objective: Objective, batches: Sequence[Batch]) -> float:
+    with evaluating(model):
+        return sum(
+            float((objective.predict(model, part).losses * part.weights[part.weights != 0]).sum())
+            for batch in batches
+            for part in objective.split(batch)
+        )
 
 
 def trim(
@@ -37,34 +71,18 @@ def trim(
     tolerance: float,
 ) -> float:
     """Keep the least share of the update whose learning on `batches` is within `tolerance` of the best."""
-    parts = [part for batch in batches for part in objective.split(batch)]
-    share = 1.0
-
-    def loss(of: nn.Module) -> float:
-        with evaluating(of):
-            return sum(
-                float((objective.predict(of, part).losses * part.weights[part.weights != 0]).sum())
-                for part in parts
-            )
-
-    def move_to(wanted: float) -> None:
-        nonlocal share
-        with torch.no_grad():
-            for name, weight in start.items():
-                model.get_parameter(name).lerp_(weight, 1 - wanted / share)
-        share = wanted
-
+    update = Retreat(model, start)
     with progress.bar("Trimming the update", len(_SHARES)) as advance:
-        before = loss(reference)
+        before = total_loss(reference, objective, batches)
         learned: list[float] = []
         for index, wanted in enumerate(_SHARES):
-            move_to(wanted)
-            learned.append(before - loss(model))
+            update.move_to(wanted)
+            learned.append(before - total_loss(model, objective, batches))
             advance(1)
             floor = max(learned) - tolerance * abs(max(learned))
             if learned[-1] < floor:
                 # The curve is nearly straight between two rungs.
                 rung = _SHARES[index - 1]
-                move_to(wanted + (rung - wanted) * (floor - learned[-1]) / (learned[-2] - learned[-1]))
+                update.move_to(wanted + (rung - wanted) * (floor - learned[-1]) / (learned[-2] - learned[-1]))
                 break
-    return share
+    return update.share

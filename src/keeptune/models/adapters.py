@@ -27,7 +27,7 @@ def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = ()) -> An
             r=rank,
             lora_alpha=2 * rank,
             target_modules="all-linear",
-            task_type="CAUSAL_LM",
+            task_type="SEQ_CLS" if type(base).__name__.endswith("Classification") else "CAUSAL_LM",
             trainable_token_indices=_token_rows(model, list(tokens)) if tokens else None,
         )
         with seeded(keyed_seed(seed, "lora")), warnings.catch_warnings():
@@ -43,7 +43,7 @@ def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = ()) -> An
 
 def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embedding] if embedding.weight is head.weight else [embedding, head]
+    layers = [embedding] if head is None or embedding.weight is head.weight else [embedding, head]
     return {name: tokens for name, module in model.named_modules() if module in layers}
 
 
@@ -91,7 +91,7 @@ def merge(model: Any, name: str) -> Any:
         expected = model(input_ids=ids).logits.float()
     inner = model.get_base_model()
     head = inner.get_output_embeddings()
-    if _adapts(head) or _adapts(inner.get_input_embeddings()):
+    if head is not None and (_adapts(head) or _adapts(inner.get_input_embeddings())):
         _untie(inner, head)
     # PEFT merges in place, and these weights may be shared with a model that the caller still holds.
     for layer in inner.modules():

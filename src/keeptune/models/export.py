@@ -33,7 +33,7 @@ def save_model(
         options = {}
         # Many published configs hold sampling options that they never use. Transformers loads such a
         # config, and then refuses to save it.
-        if not model.generation_config.do_sample:
+        if model.can_generate() and not model.generation_config.do_sample:
             for name in _SAMPLING_OPTIONS:
                 setattr(model.generation_config, name, None)
     with replacing(folder) as partial:

@@ -1,5 +1,6 @@
 """Objectives turn a batch into a loss per target. They are all that the loop knows of a model."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -37,12 +38,75 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
-class CausalLM:
-    """Next-token prediction. `fitted` turns on each fast path that gives the plain path's answer."""
+class TokenObjective(ABC):
+    """Cross-entropy on rows of tokens."""
 
     placement: Placement
     micro_batch_tokens: int
     packs: bool = False  # rows go end to end without padding, kept apart by their position ids
+
+    def fitted(self, model: Any) -> "TokenObjective":
+        return self
+
+    def split(self, batch: Batch) -> list[Batch]:
+        lengths = batch.inputs["attention_mask"].sum(1).tolist()
+        groups: list[list[int]] = []
+        for row in sorted(range(len(batch)), key=lambda row: -lengths[row]):
+            group = [*groups[-1], row] if groups else []
+            cost = sum(lengths[member] if self.packs else lengths[group[0]] for member in group)
+            if group and cost <= self.micro_batch_tokens:
+                groups[-1] = group
+            else:
+                groups.append([row])
+        return [
+            _trimmed(batch.select(group), lengths[group[0]]).to(self.placement.device) for group in groups
+        ]
+
+    def predict(self, model: nn.Module, batch: Batch) -> Prediction:
+        logits = self.logits(model, batch)
+        targets = batch.targets[batch.weights != 0]
+        return Prediction(functional.cross_entropy(logits, targets, reduction="none"), logits)
+
+    @abstractmethod
+    def logits(self, model: Any, batch: Batch) -> Tensor: ...
+
+    def everywhere(self, batch: Batch) -> Batch:
+        """With a weight wherever the model predicts anything, for a loss that needs no target."""
+        return batch
+
+
+@dataclass(frozen=True)
+class Classifier(TokenObjective):
+    """A row ends with its label, which the model is not shown."""
+
+    separator: int | None = None  # where the model has token types: the token that ends a pair's first text
+
+    def fitted(self, model: Any) -> "Classifier":
+        # A decoder finds the end of a row by the pad token, so without one it takes a row at a time.
+        return self if model.config.pad_token_id is not None else replace(self, micro_batch_tokens=1)
+
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        """[rows with a weight, labels] in fp32."""
+        mask = batch.inputs["attention_mask"]
+        text = functional.pad(
+            mask[:, 1:], (0, 1)
+        )  # [rows, positions]: the mask, less each row's last position
+        inputs = {"input_ids": batch.inputs["input_ids"], "attention_mask": text}
+        if model.config.pad_token_id is None:
+            inputs = {name: tensor[:, :-1] for name, tensor in inputs.items()}
+        else:
+            inputs["input_ids"] = inputs["input_ids"].masked_fill(text == 0, model.config.pad_token_id)
+        if self.separator is not None:
+            ends = (inputs["input_ids"] == self.separator).long()
+            inputs["token_type_ids"] = (ends.cumsum(1) - ends).clamp(max=1)
+        with self.placement.autocast():
+            return model(**inputs).logits[batch.weights.any(1)].float()
+
+
+@dataclass(frozen=True)
+class CausalLM(TokenObjective):
+    """Next-token prediction. `fitted` turns on each fast path that gives the plain path's answer."""
+
     selects: bool = False  # the output head sees only the positions that carry loss
 
     def fitted(self, model: Any) -> "CausalLM":
@@ -72,24 +136,8 @@ class CausalLM:
                     objective = candidate
         return objective
 
-    def split(self, batch: Batch) -> list[Batch]:
-        lengths = batch.inputs["attention_mask"].sum(1).tolist()
-        groups: list[list[int]] = []
-        for row in sorted(range(len(batch)), key=lambda row: -lengths[row]):
-            group = [*groups[-1], row] if groups else []
-            cost = sum(lengths[member] if self.packs else lengths[group[0]] for member in group)
-            if group and cost <= self.micro_batch_tokens:
-                groups[-1] = group
-            else:
-                groups.append([row])
-        return [
-            _trimmed(batch.select(group), lengths[group[0]]).to(self.placement.device) for group in groups
-        ]
-
-    def predict(self, model: nn.Module, batch: Batch) -> Prediction:
-        logits = self.logits(model, batch)
-        targets = batch.targets[batch.weights != 0]
-        return Prediction(functional.cross_entropy(logits, targets, reduction="none"), logits)
+    def everywhere(self, batch: Batch) -> Batch:
+        return batch.with_weights(batch.inputs["attention_mask"].float())
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
         """[targets, vocabulary] in fp32."""

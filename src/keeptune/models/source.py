@@ -13,11 +13,12 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
 )
 
 from keeptune.errors import InputError, first_line
-from keeptune.models import adapters, files
+from keeptune.models import adapters, files, heads
 from keeptune.models.modes import twin
 from keeptune.models.placement import Placement
 from keeptune.runs.folder import RunFolder
@@ -48,6 +49,7 @@ class ModelSource:
         self.base = base
         self.adapter: dict[str, Any] | None = None  # its adapter_config.json
         self.loaded: Any = model if isinstance(model, nn.Module) else None
+        self.run: RunFolder | None = None  # where it was named by the folder of the run that made it
         self._tokenizer = tokenizer
         self.config: Any
         if isinstance(model, nn.Module):
@@ -57,6 +59,8 @@ class ModelSource:
             return
 
         self.name = os.fspath(model)
+        folder = RunFolder(self.name)
+        self.run = folder if folder.started else None
         self.location = _locate(self.name)
         if adapter_config := files.find(self.location, "adapter_config.json"):
             self.adapter = files.read_json(adapter_config)
@@ -64,7 +68,8 @@ class ModelSource:
             self.config = self.base.config
         elif files.find(self.location, "config.json"):
             self.config = self._read(AutoConfig, "configuration")
-            self._require_causal()
+            if not self.labels:
+                self._require_causal()
         elif Path(self.location).is_dir():
             raise InputError(
                 f"{self.name} holds no model: it has no config.json. Give the folder that has one."
@@ -83,6 +88,26 @@ class ModelSource:
         cure = "Pass tokenizer=..." if self.loaded else "Save one beside the model with save_pretrained."
         raise InputError(f"{self.name} has no tokenizer. {cure}")
 
+    @cached_property
+    def labels(self) -> list[str] | None:
+        """A classifier's, and None for a language model. Set it, and the model loads with those labels."""
+        inner = self.loaded.get_base_model() if hasattr(self.loaded, "get_base_model") else self.loaded
+        kind = type(inner).__name__ if self.loaded else (self.config.architectures or [""])[0]
+        if not kind.endswith("ForSequenceClassification"):
+            return None
+        if self.config.num_labels < 2 or self.config.problem_type not in (
+            None,
+            "single_label_classification",
+        ):
+            raise InputError(
+                f"{self.name} gives a score, or several labels at once. Give a classifier with one label a row."
+            )
+        return heads.labels_of(self.config)
+
+    @property
+    def _auto_class(self) -> Any:
+        return AutoModelForSequenceClassification if self.labels else AutoModelForCausalLM
+
     @property
     def address(self) -> str:
         """Its name in stored results, where a relative path could be taken for a hub id."""
@@ -90,14 +115,16 @@ class ModelSource:
 
     @property
     def context_length(self) -> int:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+        # RoBERTa's positions begin after the id of its pad token, which only its tokenizer knows.
+        return min(positions, self.tokenizer.model_max_length) if self.labels else positions
 
     @cached_property
     def parameters(self) -> int:
         if self.loaded:
             return sum(weight.numel() for weight in self.loaded.parameters())
         with torch.device("meta"):
-            shell = AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
+            shell = self._auto_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
         return shell.num_parameters()
 
     @cached_property
@@ -133,18 +160,24 @@ class ModelSource:
 
     def load(self, placement: Placement, dtype: torch.dtype | None = None, merge: bool = False) -> Any:
         """The frozen model. A model that the caller loaded is left as it is: this is its twin."""
-        dtype = dtype or placement.frozen_dtype
+        model = self._as_stored(placement, dtype or placement.frozen_dtype)
+        relabelled = self.labels and self.labels != heads.labels_of(self.config)
+        model = adapters.merge(model, self.name) if merge or relabelled else model
+        if self.labels:
+            heads.relabel(model, self.labels)
+        return model
+
+    def _as_stored(self, placement: Placement, dtype: torch.dtype) -> Any:
         if self.loaded:
             model = twin(self.loaded)
             for weight in model.parameters():
                 weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
         elif self.adapter and self.base:
-            base = self.base.load(placement, dtype, merge=True)
+            base = adapters.merge(self.base._as_stored(placement, dtype), self.base.name)
             model = adapters.attach(base, self.location, files.tensor_shapes(self._weight_files), self.name)
         else:
             model = self._load_weights(dtype)
-        model = model.to(placement.device).eval().requires_grad_(False)
-        return adapters.merge(model, self.name) if merge else model
+        return model.to(placement.device).eval().requires_grad_(False)
 
     @cached_property
     def _weight_files(self) -> list[Path]:
@@ -155,7 +188,7 @@ class ModelSource:
         # This key would send transformers to files that were not checked above.
         vars(self.config).pop("transformers_weights", None)
         model, loading = self._read(
-            AutoModelForCausalLM,
+            self._auto_class,
             "weights",
             config=self.config,
             dtype=dtype,
@@ -199,7 +232,7 @@ class ModelSource:
         kind = (config.architectures or [config.model_type])[0]
         if not known or encoder or config.is_encoder_decoder or kind.endswith("Classification"):
             raise InputError(
-                f"{self.name} is a {kind}, not a causal language model. Give one that writes text."
+                f"{self.name} is a {kind}, not a causal language model or a sequence classifier. Give one of those."
             )
 
     def _named_base(self, depth: int) -> "ModelSource":

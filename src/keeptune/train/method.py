@@ -1,6 +1,6 @@
 """The method protocol: the few places where a method may change a stage of training."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder
+from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.models.objectives import Objective, Prediction
 from keeptune.runs.records import StepLog
 
@@ -25,6 +25,7 @@ class Language:
     tokens_per_step: int  # on average
     files: dict[str, Corpus]  # those that methods asked for, by the role that they gave
     measured: frozenset[int] = frozenset()  # digests of the probes' rows, which nothing may train on
+    lessons: Sequence[Sequence[Tokens]] = ()  # rows that each earlier run of this model was trained on
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Method:
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     pressure: float = 1.0
     sweep: ClassVar[tuple[dict[str, Any], ...]] = ()  # settings worth trying, the most promising first
+    # For settings added since a release: the values that make a run begun before them go on as it began.
+    earlier_settings: ClassVar[dict[str, Any]] = {}
     # For the contract suite: the settings of zero strength, and the clauses that cannot apply.
     zero_strength: ClassVar[dict[str, Any] | None] = None
     exempt: ClassVar[frozenset[str]] = frozenset()

@@ -1,0 +1,147 @@
+"""After training: save the model, load it again, measure that, and finish the run folder."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keeptune import progress
+from keeptune.errors import RunError
+from keeptune.inputs.batch import Batch
+from keeptune.jobs.measurement import Measurement
+from keeptune.jobs.plan import Plan
+from keeptune.jobs.tuning import Trained
+from keeptune.models.export import save_model, stop_at
+from keeptune.models.modes import evaluating
+from keeptune.models.objectives import TokenObjective
+from keeptune.models.source import ModelSource
+from keeptune.reporting.card import model_card
+from keeptune.reporting.page import render_page
+from keeptune.runs.atomic import write_text
+from keeptune.runs.folder import RunFolder
+from keeptune.runs.records import Evidence, Export, Fault, Result, StepLog, Training
+
+# The largest gap in a log-probability that the order of sums can explain, by precision.
+_RELOAD_TOLERANCE = {"fp32": 5e-3, "bf16": 0.5}
+
+
+def conclude(
+    plan: Plan,
+    source: ModelSource,
+    trained: Trained,
+    measurement: Measurement,
+    folder: RunFolder,
+    tokenizer: Any,
+    faults: Sequence[Fault] = (),
+) -> Evidence:
+    """Uses up `trained.model`: two models at once may not fit."""
+    settings, objective = plan.settings, trained.objective
+    model, trained.model = trained.model, None
+    gc.collect()
+    sample = objective.split(plan.batches(0))[0]
+    expected = _log_probabilities(model, objective, sample)
+    _stop_at_end_of_turn(plan, model)
+    progress.note("Saving the model, and loading it again to check it.")
+    dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
+    save_model(model, tokenizer, folder.model, dtype, source.location if settings.adapter else None)
+    del model
+    gc.collect()
+
+    # What is measured is what was saved, so a fault in the export shows in the figures.
+    saved = ModelSource(folder.model, settings.trust_remote_code, base=source)
+    reloaded = saved.load(plan.placement, plan.loaded_dtype)
+    difference = float((_log_probabilities(reloaded, objective, sample) - expected).abs().max())
+    faults = [*faults, *_export_faults(plan, saved.stored_dtype, difference)]
+    after = measurement.read(reloaded, objective, "the tuned model")
+    untemplated = plan.examples.corpus.conversations and not plan.language.encoder.template
+    evidence = measurement.evidence(
+        trained.before,
+        after,
+        faults,
+        _training(plan, trained.log),
+        command=folder.manifest().command,
+        base=source.address,
+        tuned=str(folder.model.absolute()),
+        warnings=plan.warnings,
+        steering=trained.steering,
+        export=Export(
+            form="adapter" if settings.adapter else "merged",
+            dtype=saved.stored_dtype,
+            reload_difference=difference,
+            prompt_separator=settings.prompt_separator if untemplated else None,
+        ),
+    )
+    curve = trained.curve.points(trained.before, after, len(trained.log)) if trained.log else []
+    return evidence.model_copy(
+        update={"result": _candid(evidence.result), "log": trained.log, "curve": curve}
+    )
+
+
+def finish(plan: Plan, evidence: Evidence, folder: RunFolder) -> None:
+    lineage = plan.lineage.extended(folder.manifest(), evidence.result, plan.examples, plan.probes)
+    lineage.save(folder, plan.settings.text)
+    result = evidence.result.model_copy(update={"line": lineage.line()})
+    evidence = evidence.model_copy(update={"result": result})
+    write_text(folder.model / "README.md", model_card(result))
+    folder.finish(evidence, render_page(evidence, text=plan.settings.text))
+
+
+def _candid(result: Result) -> Result:
+    """A run that was steered and still failed says so before anything else."""
+    if not (result.steering and result.budget and result.budget.outcome == "over"):
+        return result
+    verdict = result.verdict.model_copy(
+        update={
+            "headline": f"The budget could not be met. {result.verdict.headline}",
+            "advice": "Allow a larger --budget, lower --lr, or give old rows like those it lost as --anchor-data.",
+        }
+    )
+    return result.model_copy(update={"verdict": verdict})
+
+
+def _stop_at_end_of_turn(plan: Plan, model: Any) -> None:
+    encoder = plan.language.encoder
+    if plan.examples.corpus.conversations and stop_at(model, encoder.end_of_turn) and plan.settings.adapter:
+        plan.warnings.add(
+            f"Answers end with {encoder.decode(encoder.end_of_turn)}, where the base model does not stop, "
+            f"and an adapter cannot change that. Generate with eos_token_id={encoder.end_of_turn[0]}."
+        )
+
+
+def _log_probabilities(model: Any, objective: TokenObjective, sample: Batch) -> Tensor:
+    with evaluating(model):
+        return -objective.predict(model, sample).losses.cpu()
+
+
+def _export_faults(plan: Plan, dtype: str, difference: float) -> list[Fault]:
+    if difference <= _RELOAD_TOLERANCE[plan.precision]:
+        return []
+    gap = f"The saved model's log-probabilities differ from the trained one's by up to {difference:.3g}."
+    if not difference < float("inf"):
+        raise RunError(f"The trained model's loss is not finite. Run again with an --lr below {plan.lr:g}.")
+    if dtype == "float32" and plan.precision == "fp32":
+        raise RunError(
+            f"{gap} The checkpoint is kept. The export is at fault; --lora 16 --adapter avoids it."
+        )
+    cure = 'Set export_dtype = "float32", or keep the adapter with --adapter.'
+    return [Fault(kind="precision", message=f"{gap} Rounding to {dtype} erased part of the update. {cure}")]
+
+
+def _training(plan: Plan, log: list[StepLog]) -> Training:
+    return Training(
+        data=plan.examples.corpus.name,
+        methods=plan.settings.method,
+        lora=plan.lora,
+        steps=len(log),
+        batch_size=plan.batch_size,
+        max_length=plan.max_length,
+        lr=plan.lr,
+        seed=plan.settings.seed,
+        rows=plan.examples.rows,
+        tokens=sum(step.tokens for step in log),
+        seconds=sum(step.seconds for step in log),
+        device=plan.placement.device.type,
+        precision=plan.precision,
+    )

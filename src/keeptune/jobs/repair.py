@@ -1,0 +1,163 @@
+"""`keeptune repair`: bring a model that forgot within a budget, and keep what it learned."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.reader import Source
+from keeptune.jobs.concluding import conclude
+from keeptune.jobs.edits import EditSearch
+from keeptune.jobs.encoding import require_one_kind
+from keeptune.jobs.faults import adapter_faults, shared_tokenizer
+from keeptune.jobs.guard import guarded
+from keeptune.jobs.measurement import Curve, Measurement
+from keeptune.jobs.plan import Inputs, Plan
+from keeptune.jobs.running import chosen_methods, open_method_files, run_in, tune_settings
+from keeptune.jobs.settings import Config, TuneSettings
+from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
+from keeptune.jobs.tuning import Trained, announce, budget_keeper, load_base, run_stage, stage_of, trainable
+from keeptune.measure.scoring import Scores, pair, score
+from keeptune.measure.statistics import summarise
+from keeptune.measure.steering import Gauge
+from keeptune.methods.distil import Distil
+from keeptune.methods.trimming import batches_ahead
+from keeptune.models.source import ModelLike, ModelSource
+from keeptune.runs.folder import RunFolder
+from keeptune.runs.records import Edit, Evidence, Repair, Result, Steering, perplexity_change
+from keeptune.train.method import Method
+
+_ENOUGH = 0.98  # of the learning: an edit that keeps this much needs no distilling
+
+
+def repair(
+    base: ModelLike,
+    tuned: ModelLike,
+    data: Source,
+    out: str | os.PathLike[str],
+    *,
+    budget: str | float | None = None,
+    anchor_data: str | os.PathLike[str] | None = None,
+    lora: int | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    lr: float | None = None,
+    seed: int | None = None,
+    checkpoint_every: int | None = None,
+    eval_learn: ProbeSources = None,
+    eval_keep: ProbeSources = None,
+    probe_tokens: int | None = None,
+    strict: bool | None = None,
+    text: bool | None = None,
+    system: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    group_by: str | None = None,
+    encoding: str | None = None,
+    trust_remote_code: bool | None = None,
+    tokenizer: Any = None,
+    config: Config = None,
+) -> Result:
+    """Bring `tuned`, a fine-tune of `base` on `data`, within `budget`, and write the new model to `out`.
+
+    The arguments are the command's flags. Missing the budget is no error: see `result.budget.passed`.
+    """
+    arguments = {key: value for key, value in locals().items() if key in TuneSettings.model_fields}
+    with guarded():
+        settings = tune_settings(config, arguments, anchor_data)
+        if settings.budget is None:
+            raise InputError("repair needs to know how much may stay lost. Give it, as in --budget 2%.")
+        if settings.method != ["anchor"] or settings.adapter:
+            raise InputError("repair uses the anchor and saves a whole model. Remove method and adapter.")
+        methods = chosen_methods(settings, config)
+        folder = RunFolder(out)
+        folder.require_ours_or_empty()
+        old = ModelSource(base, settings.trust_remote_code, tokenizer)
+        broken = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
+        require_one_kind(old, broken)
+        shared, faults = shared_tokenizer(old, broken)
+        inputs = Inputs(
+            model=ModelSource(base, settings.trust_remote_code, shared),
+            broken=broken,
+            data=open_data(data, settings, settings.group_by),
+            probes=open_probe_files(eval_learn, eval_keep, settings),
+            method_files=open_method_files(methods, settings),
+        )
+
+        def work(plan: Plan, measurement: Measurement) -> Evidence:
+            trained, edits, scores = _mend(plan, inputs.model, broken, methods, measurement, folder)
+            found = [*faults, *adapter_faults(old, broken)]
+            evidence = conclude(plan, inputs.model, trained, measurement, folder, broken.tokenizer, found)
+            record = _record(plan, broken, trained.before.scores, scores, edits, evidence.result)
+            return evidence.model_copy(
+                update={"result": evidence.result.model_copy(update={"repair": record})}
+            )
+
+        return run_in(folder, "repair", inputs, settings, methods, work)
+
+
+def _mend(
+    plan: Plan,
+    source: ModelSource,
+    broken: ModelSource,
+    methods: list[Method],
+    measurement: Measurement,
+    folder: RunFolder,
+) -> tuple[Trained, list[Edit], Scores]:
+    """The repaired model, the edits that were tried, and the broken model's scores."""
+    if not plan.steering:
+        raise InputError("The --eval-keep files are too small to steer by. Give one of 20 rows or more.")
+    assert plan.settings.budget is not None
+    broken.labels = source.labels
+    tuned = broken.load(plan.placement, plan.loaded_dtype, merge=True)
+    base, objective = load_base(plan, source)
+    stage, gauge = stage_of(plan, objective, base, methods), Gauge(plan.steering, objective, base)
+    search = EditSearch(base, tuned, objective, batches_ahead(stage), gauge, plan.settings.budget)
+    before = measurement.read_base(source, base, objective)
+    with progress.bar("Measuring the model to repair", sum(probe.cost for probe in plan.probes)) as advance:
+        scores = score(tuned, objective, plan.probes, advance)
+
+    tried = search.run()
+    edit = search.best(tried)
+    progress.note(f"The best weight edit is: {edit.name}. It keeps {edit.learning:.0%} of the learning.")
+    trained = None
+    if not search.within(edit) or edit.learning < _ENOUGH:
+        model = trainable(plan, search.edited(edit.factors), source.name)
+        stack = [Distil(tuned), *map(copy.copy, methods)]
+        stack.append(budget_keeper(plan, gauge, stack))
+        for method in stack:
+            model = method.prepare(model, stage)
+        announce(plan, stack, base, stage, measurement)
+        trained = run_stage(plan, model, stage, stack, before, folder)
+        tried.append(search.judged(f"{edit.name}, then {plan.steps} steps of distilling", model))
+
+    best = search.best(tried)
+    if trained is None or best is not tried[-1]:
+        drift = {name: perplexity_change(change) for name, change in best.drift.changes.items()}
+        curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
+        trained = Trained(
+            search.edited(best.factors), objective, before, [], curve, Steering(drift=drift, share=1)
+        )
+    return trained, [candidate.record(candidate is best) for candidate in tried], scores
+
+
+def _record(
+    plan: Plan, broken: ModelSource, before: Scores, after: Scores, edits: list[Edit], result: Result
+) -> Repair:
+    items = pair(plan.probes, before, after, plan.language.encoder, text=False)
+    probes = {
+        probe.name: summarise([item for item in items if item.probe == probe.name], probe.role, probe.builtin)
+        for probe in plan.probes
+    }
+    pooled = [item for item in items if probes[item.probe].builtin]
+    learned = next((name for name, probe in probes.items() if probe.role == "learn"), None)
+    gain = -probes[learned].change if learned else 0.0
+    return Repair(
+        source=broken.address,
+        probes=probes,
+        builtin=summarise(pooled, "keep", builtin=True) if pooled else None,
+        edits=edits,
+        learning_kept=-result.probes[learned].change / gain if learned and gain > 0 else None,
+    )

@@ -1,0 +1,75 @@
+"""What `tune` and `repair` do around their work: settle the methods, and start, resume or find the run."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from keeptune import progress
+from keeptune.inputs.reader import Reader
+from keeptune.jobs.concluding import finish
+from keeptune.jobs.guard import versions
+from keeptune.jobs.measurement import Measurement
+from keeptune.jobs.plan import Inputs, Plan, make_plan
+from keeptune.jobs.settings import Config, TuneSettings, build, validate
+from keeptune.jobs.sources import open_other
+from keeptune.methods import check_stack
+from keeptune.runs.folder import RunFolder
+from keeptune.runs.records import Evidence, Manifest, Result
+from keeptune.train.method import Method
+
+
+def tune_settings(
+    config: Config, arguments: Mapping[str, Any], anchor_data: str | os.PathLike[str] | None
+) -> TuneSettings:
+    settings = build(TuneSettings, config, arguments)
+    if anchor_data is None:
+        return settings
+    anchor = settings.methods.get("anchor", {}) | {"data": os.fspath(anchor_data)}
+    return build(TuneSettings, config, {**arguments, "methods": settings.methods | {"anchor": anchor}})
+
+
+def chosen_methods(settings: TuneSettings, config: Config) -> list[Method]:
+    return [
+        kind(validate(kind.Settings, settings.methods.get(name, {}), config, f"methods.{name}."))
+        for name, kind in check_stack(settings.method).items()
+    ]
+
+
+def open_method_files(methods: list[Method], settings: TuneSettings) -> dict[str, Reader]:
+    return {role: open_other(path, settings) for method in methods for role, path in method.files().items()}
+
+
+def run_in(
+    folder: RunFolder,
+    command: str,
+    inputs: Inputs,
+    settings: TuneSettings,
+    methods: list[Method],
+    work: Callable[[Plan, Measurement], Evidence],
+) -> Result:
+    stored = {}
+    if folder.used:
+        folder.require_same_run(command, settings.identity(), inputs.digests)
+        if folder.finished:
+            progress.note(f"{folder.path} holds this run, finished. Nothing is trained again.")
+            return folder.result()
+        # The run goes on as it began, even if a later release has other defaults.
+        stored = folder.manifest().settings
+        for method in methods:
+            begun_with = method.earlier_settings | stored["methods"][method.name]
+            method.settings = method.Settings.model_validate(begun_with)
+    plan = make_plan(inputs, settings, methods, stored)
+    encoder, context = plan.language.encoder, inputs.model.context_length
+    measurement = Measurement(plan.probes, encoder, settings, context, prompts=inputs.prompts)
+    own = {method.name: method.settings.model_dump(mode="json") for method in methods}
+    manifest = Manifest(
+        command=command,
+        requested=settings.identity(),
+        settings=plan.resolved() | {"methods": own},
+        inputs=inputs.digests,
+        versions=versions(),
+    )
+    with folder.claimed(manifest):
+        if not folder.finished:
+            finish(plan, work(plan, measurement), folder)
+        return folder.result()

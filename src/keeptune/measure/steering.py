@@ -1,0 +1,84 @@
+"""Rows to steer a run by. None of them is in a probe, so the probes can verify the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from keeptune.inputs.encode import Encoder
+from keeptune.measure.probes import BUILTIN_LENGTH, FEWEST_ITEMS, Item, Probe, builtin_rows, file_probe
+from keeptune.measure.scoring import Scores, score
+from keeptune.measure.statistics import paired_interval
+from keeptune.models.objectives import TokenObjective
+
+GENERAL = "general text"
+# A keep file is sampled to this many times the probe's size, and the surplus steers.
+OVERSAMPLING = 1.5
+
+
+def general_rows(encoder: Encoder, context_length: int, tokens: int) -> Probe:
+    """Model-written, like the built-in probes and in about their mixture."""
+    items: list[Item] = []
+    for name in ("steering", "steering-chat") if encoder.template else ("steering",):
+        with builtin_rows(name) as reader:
+            items += file_probe(
+                name, "keep", reader, encoder, min(BUILTIN_LENGTH, context_length), tokens
+            ).items
+    return Probe(GENERAL, "keep", items)
+
+
+def set_aside(probe: Probe, larger: Probe) -> tuple[Probe, Probe | None]:
+    """The probe that verifies, and the rows that steer, given a `larger` sample of the same file.
+
+    Where the file has no surplus, a third of the probe's own rows steer. Too small a file only verifies.
+    """
+    for verifying in probe.items, probe.items[: max(FEWEST_ITEMS, 2 * len(probe.items) // 3)]:
+        taken = {_opening(item) for item in verifying}
+        steering = [item for item in larger.items if _opening(item) not in taken]
+        if len(steering) >= FEWEST_ITEMS // 2:
+            return replace(probe, items=verifying), replace(larger, items=steering)
+    return probe, None
+
+
+def _opening(item: Item) -> tuple[int, ...]:
+    return tuple(item.parts[0].ids)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The rise of loss on each set of steering rows, and the end of its 95% interval."""
+
+    changes: dict[str, float]
+    bounds: dict[str, float]
+
+    @property
+    def worst(self) -> float:
+        return max(self.changes.values())
+
+    @property
+    def bound(self) -> float:
+        return max(self.bounds.values())
+
+
+class Gauge:
+    """Reads how far a model has drifted from `base`, which is scored once and not kept."""
+
+    def __init__(self, rows: Sequence[Probe], objective: TokenObjective, base: Any) -> None:
+        self._rows, self._objective = rows, objective
+        self._before = _totals(score(base, objective, rows))
+        self.cost = sum(probe.cost for probe in rows)
+
+    def read(self, model: Any) -> Drift:
+        changes, bounds = {}, {}
+        for name, (losses, tokens) in _totals(score(model, self._objective, self._rows)).items():
+            rises = np.nan_to_num(losses - self._before[name][0], nan=1e9)
+            changes[name], bounds[name] = float(rises.sum() / tokens.sum()), paired_interval(rises, tokens)[1]
+        return Drift(changes, bounds)
+
+
+def _totals(scores: Scores) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    return {
+        name: (np.array([sum(item.losses) for item in items]), np.array([len(item.losses) for item in items]))
+        for name, items in scores.items()
+    }

@@ -1,0 +1,38 @@
+"""`lessons.json`: what a run and those before it taught, so that a later run can protect and measure it."""
+
+from typing import Any
+
+from keeptune.runs.records import FORMAT, Lesson, Record
+
+LESSONS_FILE = "lessons.json"
+
+
+class StoredTokens(Record):
+    ids: list[int]
+    trained: list[bool]
+    digest: int = 0  # of the row's content
+
+
+class StoredItem(Record):
+    line: int
+    parts: list[StoredTokens]
+    has_answer: bool = False
+    choices: list[StoredTokens] = []
+    gold: int = 0
+
+
+class StoredLesson(Record):
+    """Under `--no-text` it holds no tokens, and a later run reads the data again."""
+
+    data: str
+    digest: str
+    reading: dict[str, Any]  # the settings that the data was read and split with
+    held_out: bool  # its probe was rows of the data
+    figures: Lesson | None = None  # None if its learning was not measured
+    rows: list[StoredTokens] = []  # a sample of those trained on
+    probe: list[StoredItem] = []
+
+
+class Lessons(Record):
+    format: int = FORMAT
+    lessons: list[StoredLesson]  # the first stage's first

@@ -1,0 +1,179 @@
+import json
+import math
+
+import pytest
+import tiny
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import keeptune
+from keeptune import InputError
+from keeptune.inputs.encode import Encoder, document
+from keeptune.measure.probes import Item, Probe, builtin_probes
+from keeptune.measure.steering import general_rows, set_aside
+from keeptune.methods.budget import next_pressure
+from keeptune.runs.folder import RunFolder
+from keeptune.train import loop
+
+RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
+WEAK = {"methods": {"anchor": {"strength": 0.02, "min_tokens": 64}}}
+
+
+@pytest.fixture(scope="module")
+def keep_file(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("keep") / "old.jsonl", tiny.sentences(90, seed=1))
+
+
+def probe(rows):
+    return Probe("p", "keep", [Item(line, [document([row, row])]) for line, row in enumerate(rows)])
+
+
+@pytest.mark.parametrize(
+    ("pressure", "drift", "expected"),
+    [(1, 0.04, 2), (2, 0.015, 1.5), (1, 1.0, 4), (1, -0.1, 0.5), (32, 1.0, 64), (0.2, 0, 0.125)],
+)
+def test_pressure_follows_the_drift_within_bounds(pressure, drift, expected):
+    assert next_pressure(pressure, drift, 0.02) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("sample", "file", "sizes"), [(20, 30, (20, 10)), (30, 30, (20, 10)), (12, 12, (12, 0))]
+)
+def test_rows_that_steer_do_not_verify(sample, file, sizes):
+    verifying, steering = set_aside(probe(range(sample)), probe([*range(file), 0, 1]))
+    steering = steering.items if steering else []
+    assert (len(verifying.items), len(steering)) == sizes
+    assert not any(one.parts == other.parts for one in steering for other in verifying.items)
+
+
+def test_the_general_steering_rows_are_in_no_built_in_probe(chat):
+    encoder = Encoder(AutoTokenizer.from_pretrained(chat))
+    steering = [item.parts for item in general_rows(encoder, 512, 10**6).items]
+    assert len(steering) > 30
+    assert not any(
+        item.parts in steering for one in builtin_probes(encoder, 512, 10**6) for item in one.items
+    )
+
+
+def test_a_budget_holds_where_the_unsteered_run_breaks_it(tmp_path, base, new_file, keep_file):
+    free, held = (
+        keeptune.tune(base, new_file, tmp_path / name, eval_keep=keep_file, budget=limit, config=WEAK, **RUN)
+        for name, limit in (("free", None), ("held", "5%"))
+    )
+    assert free.probes["old"].perplexity_change > 0.1
+    assert held.budget.passed
+    assert held.steering.pressure[-1][1] > 1
+    assert held.probes["held-out"].change < 0.5 * free.probes["held-out"].change < 0
+    # The same, by plain transformers and on rows that keeptune never saw.
+    old, new = (
+        tiny.plain_loss(
+            AutoModelForCausalLM.from_pretrained(path), tiny.tokenizer(), tiny.sentences(60, seed=5)
+        )
+        for path in (base, tmp_path / "held" / "model")
+    )
+    assert math.expm1(new - old) < 0.06
+
+
+def test_a_loose_budget_eases_the_protection(tmp_path, base, new_file):
+    result = keeptune.tune(base, new_file, tmp_path, budget="500%", **RUN | {"steps": 10})
+    assert result.steering.pressure[-1][1] < 1
+    assert result.steering.share == 1
+
+
+def test_the_rows_that_verify_steer_nothing(tmp_path, base, new_file):
+    few = [tiny.write_rows(tmp_path / f"{seed}.jsonl", tiny.sentences(8, seed)) for seed in (1, 2)]
+    for index, file in enumerate(few):
+        result = keeptune.tune(
+            base, new_file, tmp_path / str(index), eval_keep=file, budget="2%", **tiny.QUICK
+        )
+    assert any("only verifies" in warning for warning in result.warnings)
+    assert tiny.same_weights(tmp_path / "0", tmp_path / "1")
+
+
+def test_a_budget_that_cannot_be_met_is_said_plainly(tmp_path, cli, base, new_file, keep_file):
+    flags = "--steps", 6, "--lr", 0.1, "--probe-tokens", 400, "--eval-keep", keep_file, "--json"
+    code, out, _ = cli("tune", base, new_file, "--out", tmp_path, "--budget", "0.1%", *flags)
+    assert code == 1
+    assert json.loads(out)["verdict"]["headline"].startswith("The budget could not be met.")
+
+
+def test_a_method_with_no_strength_is_only_judged(tmp_path, capsys, base, new_file):
+    for name, limit in ("a", None), ("b", "0.1%"):
+        result = keeptune.tune(base, new_file, tmp_path / name, method="plain", budget=limit, **tiny.QUICK)
+    assert "only judges" in capsys.readouterr().err
+    assert result.steering is None
+    assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def interrupted(monkeypatch, job):
+    save = loop.save_checkpoint
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "save_checkpoint", save_and_stop)
+        job()
+    return job()
+
+
+def test_a_steered_run_resumes_exactly(tmp_path, monkeypatch, base, new_file, keep_file):
+    options = RUN | {"steps": 10, "eval_keep": keep_file, "budget": "1%", "config": WEAK}
+    whole = keeptune.tune(base, new_file, tmp_path / "a", **options)
+    resumed = interrupted(
+        monkeypatch, lambda: keeptune.tune(base, new_file, tmp_path / "b", checkpoint_every=5, **options)
+    )
+    assert resumed.steering == whole.steering
+    assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_repair_meets_the_budget_and_keeps_more_than_any_edit(
+    tmp_path, base, forgetful, new_file, keep_file, lora
+):
+    stored = (forgetful / "model" / "model.safetensors").read_bytes()
+    result = keeptune.repair(
+        base, forgetful, new_file, tmp_path, budget="5%", eval_keep=keep_file, lora=lora, **RUN
+    )
+    repair = result.repair
+    assert repair.probes["old"].perplexity_change > 0.2
+    assert result.budget.passed
+    *edits, distilled = repair.edits
+    assert distilled.chosen
+    assert distilled.learning > max(edit.learning for edit in edits if edit.drift <= 0.05)
+    models = [
+        AutoModelForCausalLM.from_pretrained(path) for path in (base, forgetful / "model", tmp_path / "model")
+    ]
+    old, broken, mended = (
+        tiny.plain_loss(model, tiny.tokenizer(), tiny.invoices(40, seed=3)) for model in models
+    )
+    assert repair.learning_kept == pytest.approx((old - mended) / (old - broken), abs=0.05)
+    assert repair.learning_kept > 0.6
+    assert (forgetful / "model" / "model.safetensors").read_bytes() == stored
+    assert keeptune.report(tmp_path) == result
+
+
+def test_a_model_within_its_budget_is_left_as_it_is(tmp_path, cli, base, forgetful, new_file):
+    code, out, _ = cli("repair", base, forgetful, new_file, "--out", tmp_path, "--budget", "9000%", "--json")
+    assert code == 0
+    assert [edit["name"] for edit in json.loads(out)["repair"]["edits"]] == ["unchanged"]
+    assert tiny.same_weights(tmp_path, forgetful, 1e-6)
+    assert not RunFolder(tmp_path).evidence().log
+
+
+def test_repair_takes_an_adapter_and_resumes_exactly(tmp_path, monkeypatch, base, new_file, keep_file):
+    keeptune.tune(base, new_file, tmp_path / "lora", method="plain", adapter=True, **RUN | {"lr": 2e-2})
+    given = base, tmp_path / "lora" / "model", new_file
+    options = RUN | {"steps": 6, "budget": "5%", "eval_keep": keep_file}
+    keeptune.repair(*given, tmp_path / "a", **options)
+    interrupted(monkeypatch, lambda: keeptune.repair(*given, tmp_path / "b", checkpoint_every=3, **options))
+    assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_repair_refuses_what_it_cannot_mend(tmp_path, base, forgetful, dropout, new_file):
+    with pytest.raises(InputError, match="--budget 2%"):
+        keeptune.repair(base, forgetful, new_file, tmp_path)
+    with pytest.raises(InputError, match="no learning to keep"):
+        keeptune.repair(forgetful / "model", base, new_file, tmp_path, budget="2%", **tiny.QUICK)
+    with pytest.raises(InputError, match="differ in shape"):
+        keeptune.repair(base, dropout, new_file, tmp_path, budget="2%", **tiny.QUICK)
