@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForSequenceClassification
 
 import keeptune
 from keeptune.methods.ewc import EWC
@@ -36,9 +37,28 @@ def test_mix_review_adds_a_decaying_share_of_the_old_file(tmp_path, language_mod
         assert mixed.weights.sum(1).tolist() == [len(ids) - 1 for ids in rows]
 
 
+def test_mix_review_gives_a_classifier_whole_old_rows_with_their_labels(tmp_path, monkeypatch):
+    config = tiny.model(id2label={0: "new", 1: "old"}, pad_token_id=0).config
+    folder = tiny.save(tmp_path / "model", AutoModelForSequenceClassification.from_config(config))
+    old = tiny.write_rows(
+        tmp_path / "old.jsonl", [{"text": text, "label": "old"} for text in tiny.sentences(9)]
+    )
+    new = [{"text": text, "label": "new"} for text in tiny.invoices(20)]
+    batches, choose = [], MixReview.choose_batch
+    monkeypatch.setattr(
+        MixReview, "choose_batch", lambda *given: batches.append(choose(*given)) or batches[-1]
+    )
+    options = tiny.QUICK | {"probe_tokens": 0, "config": {"methods": {"mix-review": {"data": str(old)}}}}
+    keeptune.tune(folder, new, tmp_path / "run", method="mix-review", **options)
+    assert len(batches) == 4
+    for batch in batches:
+        assert len(batch) > 4
+        assert batch.targets[batch.weights != 0].tolist() == [0] * 4 + [1] * (len(batch) - 4)
+
+
 @pytest.mark.parametrize("kind", [Rehearsal, MixReview, EWC])
 def test_a_stage_without_text_is_refused(classifier, kind):
-    with pytest.raises(keeptune.InputError, match="language models only"):
+    with pytest.raises(keeptune.InputError, match="models that read text"):
         kind().prepare(*classifier([[0.0], [0.0]]))
 
 

@@ -3,6 +3,7 @@ import copy
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from keeptune import InputError
 from keeptune.methods import check_stack
@@ -68,6 +69,13 @@ def test_after_adam_the_osf_update_still_avoids_the_largest_singular_directions(
         assert (left[:, :8].T @ change).norm() < 1e-3 * change.norm()
         assert (change @ right[:8].T).norm() < 1e-3 * change.norm()
         assert (left[:, 8] @ change).norm() > 1e-2 * change.norm()
+
+
+def test_osf_trains_a_classifiers_head_whole(language_model):
+    model = AutoModelForSequenceClassification.from_config(tiny.model().config)
+    wrapped = OSF().prepare(model, language_model()[1])
+    trained = [name for name, weight in wrapped.named_parameters() if weight.requires_grad]
+    assert [name for name in trained if "_proj.osf" not in name] == ["base_model.model.score.weight"]
 
 
 def test_osf_refuses_a_share_that_freezes_nothing():

@@ -8,7 +8,8 @@ those of a trained model cancel. Departures:
 
 - An example is a crop of text (`samples.py`), and F is per token, as the task loss is.
 - Without `data`, the starting model writes the text, so F estimates the true Fisher information. With
-  `data`, the targets are the file's, which gives the empirical Fisher.
+  `data`, the targets are the file's, which gives the empirical Fisher. So does a classifier, whose rows
+  come labelled (`replay_sources.py`).
 - Under LoRA, F belongs to the adapted weights and θ - θ₀ is the adapter's product; the Fisher of LoRA's
   own first factor is zero at the start. Only F's row and column sums are kept, and their outer product
   stands for it, because the whole would be as large as the model.

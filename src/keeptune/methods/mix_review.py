@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from keeptune.inputs.batch import Batch, collate
-from keeptune.inputs.encode import Tokens, document
+from keeptune.inputs.encode import Tokens
 from keeptune.methods.old_text import UsesOldText
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import MethodSettings, Stage
@@ -43,7 +43,7 @@ class MixReview(UsesOldText):
     zero_strength = {"ratio": 0.0}
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
-        self._stage = stage
+        self._stage, self._labelled = stage, bool(self.language(stage).encoder.labels)
         mean_ratio = sum(map(self._ratio, range(stage.steps))) / stage.steps
         self._mean_tokens = mean_ratio * self.language(stage).tokens_per_step
         self._replay = self.old_text(stage, self._mean_tokens)
@@ -66,17 +66,22 @@ class MixReview(UsesOldText):
         rows: list[Tokens] = []
         draws = count()
         while tokens > 1:  # a lone token has nothing to predict
-            inputs = self._replay.batch(step, next(draws)).inputs
-            crops = [
-                ids[mask.bool()].tolist()
-                for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
-            ]
-            order.shuffle(crops)  # the long ones come first, and would fill a small share alone
-            for crop in crops:
+            drawn = _rows_of(self._replay.batch(step, next(draws)))
+            order.shuffle(drawn)  # the long ones come first, and would fill a small share alone
+            for row in drawn:
                 if tokens > 1:
-                    rows.append(document(crop[:tokens]))
+                    # A classifier's row ends with its label, so it cannot be cut.
+                    rows.append(row if self._labelled else Tokens(row.ids[:tokens], row.trained[:tokens]))
                     tokens -= len(rows[-1])
         return rows
+
+
+def _rows_of(batch: Batch) -> list[Tokens]:
+    lengths = batch.inputs["attention_mask"].sum(1).tolist()
+    return [
+        Tokens(ids[:length].tolist(), [False, *weights[: length - 1].bool().tolist()])
+        for ids, weights, length in zip(batch.inputs["input_ids"], batch.weights, lengths, strict=True)
+    ]
 
 
 def _joined(first: Batch, second: Batch) -> Batch:

@@ -1,7 +1,8 @@
 """Where a method's old text comes from: the file in its `data` setting, or else the model's own samples."""
 
 from keeptune.errors import InputError
-from keeptune.methods.samples import FileReplay, Replay, SelfReplay
+from keeptune.methods.replay_sources import replay_for
+from keeptune.methods.samples import Replay
 from keeptune.train.method import Language, Method, Stage
 
 _FEWEST_TOKENS = 2  # one to read and one to predict
@@ -21,11 +22,12 @@ class UsesOldText(Method):
 
     def language(self, stage: Stage) -> Language:
         if not stage.language:
-            raise InputError(f"{self.name} needs old text, so it suits language models only. Use l2-sp.")
+            raise InputError(
+                f"{self.name} needs old text, so it suits only models that read text. Use l2-sp."
+            )
         return stage.language
 
     def old_text(self, stage: Stage, tokens_per_step: float) -> Replay:
-        tokens, files = max(_FEWEST_TOKENS, round(tokens_per_step)), self.language(stage).files
-        if self.settings.data:
-            return FileReplay(stage, tokens, files[self._role])
-        return SelfReplay(stage, tokens)
+        files = self.language(stage).files
+        corpus = files[self._role] if self.settings.data else None
+        return replay_for(stage, max(_FEWEST_TOKENS, round(tokens_per_step)), corpus)

@@ -7,7 +7,8 @@ nor writes along the frozen directions. From Nayak et al. (arXiv 2504.07097), th
 
 - PEFT projects the gradients, which Adam's scaling of each coordinate then turns back towards the frozen
   directions. Here the step that Adam took is projected too.
-- The same share is frozen in every linear layer. Embeddings, norms and the output head are not trained.
+- The same share is frozen in every linear layer. Embeddings, norms and a language model's head are not
+  trained. A classifier's head is trained whole, since it may have new labels to learn.
 """
 
 from typing import Any
@@ -41,12 +42,14 @@ class OSF(Method):
     exempt = frozenset({"zero strength", "lora", "gpt-2"})
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
-        _require_suitable(model, self.settings.frozen)
+        targets, head = _suitable_layers(model, self.settings.frozen), _classifier_head(model)
         self._parameters = sum(weight.numel() for weight in model.parameters())
         self._tokens = stage.language.tokens_per_step if stage.language else 0
         progress.note("Splitting each weight into its singular directions.")
-        config = OSFConfig(effective_rank=self.settings.frozen, target_modules="all-linear")
+        config = OSFConfig(effective_rank=self.settings.frozen, target_modules=targets)
         wrapped = get_peft_model(model, config)
+        for weight in head:
+            weight.requires_grad_(True)
         self._layers: list[Any] = [layer for layer in wrapped.modules() if isinstance(layer, OSFLayer)]
         return wrapped
 
@@ -83,7 +86,14 @@ def _along(basis: Tensor, vectors: Tensor) -> Tensor:
     return basis @ (basis.T @ vectors)
 
 
-def _require_suitable(model: Any, frozen: float) -> None:
+def _classifier_head(model: Any) -> list[Tensor]:
+    if model.get_output_embeddings() is not None:
+        return []
+    body = set(model.base_model.parameters())
+    return [weight for weight in model.parameters() if weight not in body]
+
+
+def _suitable_layers(model: Any, frozen: float) -> list[str]:
     layers = list(model.modules())
     if any(isinstance(layer, BaseTunerLayer) for layer in layers):
         raise InputError("osf trains factors of the whole weights, so it cannot go with LoRA. Add --lora 0.")
@@ -92,12 +102,16 @@ def _require_suitable(model: Any, frozen: float) -> None:
             "osf needs linear layers, and PEFT cannot split the Conv1D layers that this model has, as GPT-2 "
             "does. Choose another --method."
         )
-    head = model.get_output_embeddings()
-    ranks = [min(one.weight.shape) for one in layers if isinstance(one, nn.Linear) and one is not head]
-    if not ranks or min(ranks) < 2:
+    body = set(model.base_model.modules()) - {model.get_output_embeddings()}
+    linear = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear) and one in body}
+    # A gate with one output has nothing to split.
+    ranks = {name: rank for name, one in linear.items() if (rank := min(one.weight.shape)) > 1}
+    if not ranks:
         raise InputError("osf needs linear layers with two or more directions. Choose another --method.")
-    if int(frozen * min(ranks)) < 1:
+    least = min(ranks.values())
+    if int(frozen * least) < 1:
         raise InputError(
-            f"osf would freeze nothing in a layer of {min(ranks)} directions. Raise its setting frozen "
-            f"above {1 / min(ranks):.3g}."
+            f"osf would freeze nothing in a layer of {least} directions. Raise its setting frozen "
+            f"above {1 / least:.3g}."
         )
+    return list(ranks)
