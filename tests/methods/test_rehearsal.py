@@ -56,6 +56,14 @@ def test_mix_review_gives_a_classifier_whole_old_rows_with_their_labels(tmp_path
         assert batch.targets[batch.weights != 0].tolist() == [0] * 4 + [1] * (len(batch) - 4)
 
 
+def test_mix_review_trains_on_the_labels_that_the_starting_model_gives(tmp_path):
+    config = tiny.model(id2label={0: "new", 1: "old"}, pad_token_id=0).config
+    folder = tiny.save(tmp_path / "model", AutoModelForSequenceClassification.from_config(config))
+    new = [{"text": text, "label": "new"} for text in tiny.invoices(20)]
+    keeptune.tune(folder, new, tmp_path / "run", method="mix-review", **tiny.QUICK | {"probe_tokens": 0})
+    assert all(step.tokens > 4 for step in RunFolder(tmp_path / "run").evidence().log)
+
+
 @pytest.mark.parametrize("kind", [Rehearsal, MixReview, EWC])
 def test_a_stage_without_text_is_refused(classifier, kind):
     with pytest.raises(keeptune.InputError, match="models that read text"):

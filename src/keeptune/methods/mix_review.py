@@ -77,11 +77,12 @@ class MixReview(UsesOldText):
 
 
 def _rows_of(batch: Batch) -> list[Tokens]:
-    lengths = batch.inputs["attention_mask"].sum(1).tolist()
-    return [
-        Tokens(ids[:length].tolist(), [False, *weights[: length - 1].bool().tolist()])
-        for ids, weights, length in zip(batch.inputs["input_ids"], batch.weights, lengths, strict=True)
-    ]
+    rows = []
+    for row, end in enumerate((batch.inputs["attention_mask"].sum(1) - 1).tolist()):
+        # A label that the starting model supplied is among the targets only.
+        ids = [int(batch.inputs["input_ids"][row, 0]), *batch.targets[row, :end].tolist()]
+        rows.append(Tokens(ids, [False, *batch.weights[row, :end].bool().tolist()]))
+    return rows
 
 
 def _joined(first: Batch, second: Batch) -> Batch:
