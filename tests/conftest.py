@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -11,6 +12,13 @@ def _isolated(tmp_path_factory):
     os.environ["OMP_NUM_THREADS"] = "1"
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Every run collects garbage, and walking the libraries' objects would take longer than a tiny run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

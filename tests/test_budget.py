@@ -15,7 +15,7 @@ from keeptune.runs.folder import RunFolder
 from keeptune.train import loop
 
 RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
-WEAK = {"methods": {"anchor": {"strength": 0.02, "min_tokens": 64}}}
+WEAK = {"methods": {"anchor": {"strength": 0.02, "min_tokens": 64, "trim": 0, "directions": 0}}}
 
 
 @pytest.fixture(scope="module")

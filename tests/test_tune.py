@@ -233,7 +233,7 @@ def test_no_text_keeps_the_users_words_out_of_the_whole_folder(tmp_path, base):
         ({"epochs": 1}, "--steps or --epochs"),
         ({"lr": -1}, "--lr cannot be -1"),
         ({"max_length": 9999}, "at most 256 tokens"),
-        ({"method": "ewc2"}, "Choose from: anchor, plain"),
+        ({"method": "ewc2"}, "Choose from: anchor, .*plain"),
         ({"method": ["plain", "anchor"]}, "cannot stack"),
         ({"method": "plain", "anchor_data": "old.txt"}, "does not use anchor"),
         ({"config": {"warmpu": 0.1}}, "Did you mean warmup"),

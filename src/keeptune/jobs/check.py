@@ -9,17 +9,18 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder, tokenizer_digest
 from keeptune.jobs import defaults
+from keeptune.jobs.encoding import label_encoder, objective_for, require_one_kind, share_labels
 from keeptune.jobs.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.prompts import PromptSource
 from keeptune.jobs.settings import ComparisonSettings, Config, build
 from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
-from keeptune.jobs.vetting import read_probes, require_known_tokens
+from keeptune.jobs.vetting import read_probes, require_known_tokens, require_something_to_keep
 from keeptune.measure.harness import Harness, open_harness
 from keeptune.measure.probes import builtin_probes, tokens_of
 from keeptune.measure.tasks import TaskScores, pair_tasks
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import TokenObjective
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.page import render_page
@@ -67,23 +68,34 @@ def check(
         asked = open_prompts(prompts, settings)
         old = ModelSource(base, settings.trust_remote_code, tokenizer)
         new = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
+        require_one_kind(old, new)
         shared, faults = shared_tokenizer(old, new)
-        encoder = Encoder(shared, settings.system, settings.prompt_separator)
-
         placement = choose_placement(settings.device, settings.precision)
+        warnings = progress.Warnings()
+        encoder = Encoder(shared, settings.system, settings.prompt_separator)
+        if old.labels:
+            if settings.lm_eval or not files:
+                raise InputError(
+                    "Classifiers are compared on your own rows alone. Give --eval-keep, and no --lm-eval."
+                )
+            share_labels(old, new, warnings)
+            encoder = label_encoder(old, settings, placement)
+
         shorter = min(old, new, key=lambda source: source.context_length)
         length = defaults.max_length(settings.max_length, shorter, placement)
         usual = _PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU
         tokens = settings.probe_tokens or defaults.roomy(usual, length)
-        warnings = progress.Warnings()
         probes = read_probes(files, encoder, length, tokens, warnings)
         probes += builtin_probes(encoder, shorter.context_length, tokens)
+        require_something_to_keep(probes, settings.budget, warnings)
         measurement = Measurement(probes, encoder, settings, shorter.context_length, bool(folder), asked)
         used = {*tokens_of(probes), *(token for question in measurement.questions for token in question.ids)}
         for source in old, new:
             require_known_tokens(sorted(used), encoder, source)
         harness = open_harness(settings.lm_eval, settings.lm_eval_limit) if settings.lm_eval else None
-        objective = CausalLM(placement, settings.micro_batch_tokens or defaults.micro_batch_tokens(placement))
+        objective = objective_for(
+            encoder, placement, settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
+        )
         if folder is None:
             return _compare(old, new, measurement, harness, objective, faults, warnings).result
 
@@ -115,7 +127,7 @@ def _compare(
     tuned: ModelSource,
     measurement: Measurement,
     harness: Harness | None,
-    objective: CausalLM,
+    objective: TokenObjective,
     faults: list[Fault],
     warnings: progress.Warnings,
 ) -> Evidence:

@@ -67,6 +67,7 @@ def conclude(
         warnings=plan.warnings,
         steering=trained.steering,
         export=Export(
+            labels=plan.language.encoder.labels,
             form="adapter" if settings.adapter else "merged",
             dtype=saved.stored_dtype,
             reload_difference=difference,
@@ -95,7 +96,7 @@ def _candid(result: Result) -> Result:
     verdict = result.verdict.model_copy(
         update={
             "headline": f"The budget could not be met. {result.verdict.headline}",
-            "advice": "Allow a larger --budget, lower --lr, or give old rows like those it lost as --anchor-data.",
+            "advice": "Raise --budget, lower --lr, or give rows like the lost ones as --anchor-data.",
         }
     )
     return result.model_copy(update={"verdict": verdict})

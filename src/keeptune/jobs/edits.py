@@ -55,8 +55,8 @@ class EditSearch:
         shapes = {name: weight.shape for name, weight in self._old.items()}
         if other := [name for name, weight in tuned.named_parameters() if shapes.get(name) != weight.shape]:
             raise InputError(
-                f"The two models differ in shape ({listed(other)}), so their weights cannot be mixed. Give the "
-                "model that it was tuned from; if tokens were added, resize that one and save it again."
+                f"The two models differ in shape ({listed(other)}), so their weights cannot be mixed. "
+                "Give the model that it was tuned from; if tokens were added, resize it and save it again."
             )
         self._before = total_loss(base, objective, batches)
         self._gain = self._before - total_loss(tuned, objective, batches)

@@ -32,7 +32,7 @@ def encoder_for(
             met.add(row.content.label)
         if len(met) > len(known) + _MOST_NEW_LABELS:
             raise InputError(
-                f"{data.name} has over {_MOST_NEW_LABELS:,} labels. Name the right column with --column label=NAME."
+                f"{data.name} has over {_MOST_NEW_LABELS:,} labels. Name their column: --column label=NAME."
             )
     source.labels = joined_labels(known, met)
     new = source.labels[len(known) :]
@@ -61,6 +61,18 @@ def objective_for(encoder: Encoder, placement: Placement, micro_batch_tokens: in
     tokenizer = encoder.tokenizer
     typed = any(tokenizer("a", "b").get("token_type_ids", []))
     return Classifier(placement, micro_batch_tokens, separator=tokenizer.sep_token_id if typed else None)
+
+
+def share_labels(base: ModelSource, tuned: ModelSource, warnings: progress.Warnings) -> None:
+    """From now on both classifiers load with the labels of either, in one order."""
+    assert base.labels and tuned.labels
+    lost = [name for name in base.labels if find_label(name, tuned.labels) is None]
+    if lost:
+        warnings.add(
+            f"{tuned.name} has no label {listed(lost, 8)}, and so gets those rows wrong. If it only calls "
+            "them otherwise, correct id2label in its config.json."
+        )
+    base.labels = tuned.labels = joined_labels(base.labels, tuned.labels)
 
 
 def require_one_kind(base: ModelSource, tuned: ModelSource) -> None:

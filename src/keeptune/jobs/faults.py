@@ -11,7 +11,7 @@ from keeptune.measure.probes import Probe
 from keeptune.measure.scoring import Scores, score
 from keeptune.models.adapters import listed
 from keeptune.models.modes import twin
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
 from keeptune.runs.records import Fault
@@ -81,7 +81,7 @@ def precision_faults(
     base: ModelSource,
     tuned: ModelSource,
     model: Any,
-    objective: CausalLM,
+    objective: TokenObjective,
     probes: Sequence[Probe],
     before: Scores,
     warnings: Warnings,

@@ -15,7 +15,7 @@ from keeptune.inputs.split import hold_out
 from keeptune.jobs.sources import HELD_OUT
 from keeptune.measure.probes import Item, Probe, held_out_probe
 from keeptune.runs.atomic import write_text
-from keeptune.runs.folder import RunFolder, _read_json
+from keeptune.runs.folder import RunFolder, read_record
 from keeptune.runs.lessons import LESSONS_FILE, Lessons, StoredItem, StoredLesson, StoredTokens
 from keeptune.runs.records import Lesson, Manifest, Result
 
@@ -31,7 +31,7 @@ class Lineage:
     def of(cls, run: RunFolder, encoder: Encoder, warnings: progress.Warnings) -> "Lineage":
         path = run.path / LESSONS_FILE
         stored = (
-            _read_json(path, Lessons).lessons
+            read_record(path, Lessons).lessons
             if path.exists()
             else [_describe(run.manifest(), run.result(), 1)]
         )
@@ -111,8 +111,8 @@ def _filled(lesson: StoredLesson, stage: int, encoder: Encoder, warnings: progre
             lesson = _read_again(lesson, encoder)
         except InputError:
             warnings.add(
-                f"Stage {stage} stored none of its rows, and {lesson.data} is gone or has changed, so what it "
-                "taught is neither replayed nor measured. Put the file back, or give rows like it as "
+                f"Stage {stage} stored none of its rows, and {lesson.data} is gone or has changed, so what "
+                "it taught is neither replayed nor measured. Put the file back, or give rows like it as "
                 "--anchor-data and --eval-keep."
             )
             return lesson

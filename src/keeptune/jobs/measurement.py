@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 from keeptune import progress
-from keeptune.errors import RunError
+from keeptune.errors import InputError, RunError
 from keeptune.inputs.encode import Encoder
 from keeptune.jobs.guard import versions
 from keeptune.jobs.prompts import Prompts
@@ -34,7 +34,7 @@ from keeptune.measure.reasoning import reasons_aloud
 from keeptune.measure.scoring import Score, Scores, pair, score
 from keeptune.measure.statistics import paired_accuracy, summarise
 from keeptune.measure.verdict import judge, judge_budget, other_shares
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
 from keeptune.runs.cache import cached
 from keeptune.runs.records import CurvePoint, Evidence, Fault, Result, StepLog, TaskResult, Training
@@ -64,6 +64,8 @@ class Measurement:
     prompts: Prompts | None = None
 
     def __post_init__(self) -> None:
+        if self.prompts and self.encoder.labels:
+            raise InputError("A classifier writes no answers. Leave out --prompts.")
         _ = self.questions  # a prompt that cannot be asked is refused before any model is run
 
     @cached_property
@@ -84,7 +86,7 @@ class Measurement:
         questions = *self.questions, *self._interview.questions
         return sum(probe.cost for probe in self.probes) + sum(question.cost for question in questions)
 
-    def read(self, model: Any, objective: CausalLM, label: str) -> Reading:
+    def read(self, model: Any, objective: TokenObjective, label: str) -> Reading:
         with progress.bar(f"Measuring {label}", sum(probe.cost for probe in self.probes)) as advance:
             scores = score(model, objective, self.probes, advance)
         for name, items in scores.items():
@@ -104,7 +106,7 @@ class Measurement:
             continuations=continue_prompts(model, objective.placement, self.encoder, self._prompts()),
         )
 
-    def read_base(self, source: ModelSource, model: Any, objective: CausalLM) -> Reading:
+    def read_base(self, source: ModelSource, model: Any, objective: TokenObjective) -> Reading:
         """Runs that start from one model and use the same probes share its scores through the cache."""
         rows = hashlib.sha256(repr([(probe.name, probe.items) for probe in self.probes]).encode()).hexdigest()
         key = [
@@ -181,7 +183,7 @@ class Measurement:
         # A tuned model can recite its data from any prompt.
         return (
             choose_prompts(self.probes, self.context_length)
-            if self.settings.text and self.generations
+            if self.settings.text and self.generations and not self.encoder.labels
             else []
         )
 
@@ -191,7 +193,9 @@ class Curve(Method):
 
     name = "curve"
 
-    def __init__(self, probes: Sequence[Probe], objective: CausalLM, steps: int, probe_tokens: int) -> None:
+    def __init__(
+        self, probes: Sequence[Probe], objective: TokenObjective, steps: int, probe_tokens: int
+    ) -> None:
         super().__init__()
         firsts = (next((probe for probe in probes if probe.role == role), None) for role in ("learn", "keep"))
         self._probes = [probe.head(max(1, probe_tokens // _CURVE_SHARE)) for probe in firsts if probe]

@@ -11,11 +11,10 @@ from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import tokenizer_digest
 from keeptune.inputs.examples import Batches, Examples
-from keeptune.inputs.labels import joined_labels
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.split import HeldOut, hold_out
 from keeptune.jobs import defaults
-from keeptune.jobs.encoding import encoder_for
+from keeptune.jobs.encoding import encoder_for, share_labels
 from keeptune.jobs.lineage import Lineage
 from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import TuneSettings
@@ -55,7 +54,7 @@ class Inputs:
         }
         digests = {role: reader.digest() for role, reader in (readers | self.method_files).items()}
         if self.prompts:
-            digests["prompts"] = self.prompts.digest()
+            digests["prompts file"] = self.prompts.digest()
         if self.broken:
             digests["tuned model"] = self.broken.digest
         return digests | {
@@ -105,8 +104,8 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     source, warnings = inputs.model, progress.Warnings()
     fixed = settings.model_copy(update={name: stored[name] for name in RESOLVED if name in stored})
     placement = choose_placement(settings.device, fixed.precision)
-    if source.labels and inputs.broken and inputs.broken.labels:
-        source.labels = joined_labels(source.labels, inputs.broken.labels)
+    if source.labels and inputs.broken:
+        share_labels(source, inputs.broken, warnings)
     encoder = encoder_for(source, inputs.data, fixed, placement, warnings)
     if settings.adapter and source.labels and len(source.labels) != source.config.num_labels:
         raise InputError(
@@ -171,6 +170,8 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     frozen_copies = (bool(steering) or any(method.needs_reference for method in methods)) + bool(
         inputs.broken
     )
+    if fixed.lora is None and not settings.adapter and any("lora" in method.exempt for method in methods):
+        fixed = fixed.model_copy(update={"lora": 0})
     lora = defaults.lora(fixed, source, placement, max(micro_batch_tokens, max_length), frozen_copies)
     return Plan(
         settings=settings,

@@ -34,4 +34,6 @@ def report(
         raise InputError(
             f"Cannot write {page}: {error.strerror}. Choose another place with --out."
         ) from error
-    return stored if isinstance(stored, SweepResult) else stored.result
+    if isinstance(stored, SweepResult):
+        return stored
+    return stored.result if text else stored.result.model_copy(update={"answers": []})

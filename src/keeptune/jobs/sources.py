@@ -51,7 +51,7 @@ def open_prompts(prompts: PromptSource, settings: CheckSettings) -> Prompts | No
 
 def open_probe_files(learn: ProbeSources, keep: ProbeSources, settings: DataSettings) -> list[ProbeFile]:
     roles: tuple[tuple[Role, ProbeSources], ...] = ("learn", learn), ("keep", keep)
-    entries = [(role, name, source) for role, given in roles for name, source in _entries(given)]
+    entries = [(role, name, source) for role, given in roles for name, source in probe_entries(given)]
     stems = [name or _stem(source, role) for role, name, source in entries]
     taken = Counter([*stems, HELD_OUT] if learn is None else stems)
     probes: dict[str, ProbeFile] = {}
@@ -64,13 +64,13 @@ def open_probe_files(learn: ProbeSources, keep: ProbeSources, settings: DataSett
     return list(probes.values())
 
 
-def _entries(given: Any) -> list[tuple[str | None, Source]]:
+def probe_entries(given: Any) -> list[tuple[str | None, Source]]:
     if given is None:
         return []
     if isinstance(given, Mapping):
         return list(given.items())
     if isinstance(given, list | tuple) and not any(isinstance(entry, Mapping) for entry in given[:1]):
-        return [pair for entry in given for pair in _entries(entry)]
+        return [pair for entry in given for pair in probe_entries(entry)]
     if isinstance(given, str) and "=" in given and not Path(given).exists():
         name, _, path = given.partition("=")
         return [(name or None, path)]

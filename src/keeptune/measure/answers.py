@@ -12,7 +12,7 @@ from keeptune.inputs.chat import UnusableRow, render_plainly, spell_out
 from keeptune.inputs.encode import Encoder, with_system
 from keeptune.inputs.rows import Conversation, Row, Text
 from keeptune.models.generate import generate
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import TokenObjective
 from keeptune.runs.records import Answer
 
 ANSWER_TOKENS = 128
@@ -39,7 +39,7 @@ class Said(BaseModel):
 
 
 def ask(
-    model: Any, objective: CausalLM, encoder: Encoder, questions: Sequence[Question], label: str
+    model: Any, objective: TokenObjective, encoder: Encoder, questions: Sequence[Question], label: str
 ) -> list[Said]:
     if not questions:
         return []

@@ -14,7 +14,7 @@ from keeptune.measure.answers import Question, Said, ask
 from keeptune.measure.reasoning import without_reasoning
 from keeptune.measure.rules import Case, apply_rules, builtin_cases
 from keeptune.measure.statistics import paired_accuracy, paired_interval
-from keeptune.models.objectives import CausalLM
+from keeptune.models.objectives import TokenObjective
 from keeptune.runs.records import BEHAVIOURS, Behaviour, Length, Reply
 
 _NEW_TOKENS = 48
@@ -52,7 +52,7 @@ class Interview:
         unmeasured = {name: reasons.get(name, _NO_ROOM) for name in BEHAVIOURS if name not in asked}
         return cls(cases, questions, unmeasured)
 
-    def hold(self, model: Any, objective: CausalLM, encoder: Encoder, keep_text: bool) -> list[Judged]:
+    def hold(self, model: Any, objective: TokenObjective, encoder: Encoder, keep_text: bool) -> list[Judged]:
         answers = ask(model, objective, encoder, self.questions, "Scoring behaviour")
         return [
             Judged(

@@ -85,7 +85,7 @@ class Harness:
 
 def open_harness(names: Sequence[str], limit: int | None) -> Harness:
     if find_spec("lm_eval") is None:
-        raise InputError("--lm-eval needs lm-eval. Install it with: pip install 'keeptune[lm-eval]'")
+        raise InputError("--lm-eval needs lm-eval. In keeptune's folder, run: pip install '.[lm-eval]'")
     tasks, groups, definitions = {}, {}, []
     with _quiet_and_seeded():
         for name, manager, specs, files in _resolved(names):

@@ -16,7 +16,7 @@ _NEW_TOKENS = 16
 
 def reasons_aloud(model: Any, placement: Placement, encoder: Encoder, context_length: int) -> list[bool]:
     """For each built-in instruction, whether the answer opens with reasoning. Empty for other models."""
-    if _CLOSE not in str(encoder.tokenizer.chat_template):
+    if not encoder.template or _CLOSE not in str(encoder.tokenizer.chat_template):
         return []
     with builtin_rows("instructions") as reader:
         contents = [row.content for row in reader if isinstance(row, Row)]
@@ -35,7 +35,11 @@ def reasons_aloud(model: Any, placement: Placement, encoder: Encoder, context_le
 
 def without_reasoning(opening: str, encoder: Encoder) -> str:
     """With an empty think block after it, so that a short answer is not all thought."""
-    if _CLOSE not in str(encoder.tokenizer.chat_template) or opening.rstrip().endswith(_CLOSE):
+    if (
+        not encoder.template
+        or _CLOSE not in str(encoder.tokenizer.chat_template)
+        or opening.rstrip().endswith(_CLOSE)
+    ):
         return opening
     opened = opening.rstrip() if opening.rstrip().endswith(_OPEN) else opening + _OPEN
     return f"{opened}\n\n{_CLOSE}\n\n"

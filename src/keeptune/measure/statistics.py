@@ -9,6 +9,7 @@ from keeptune.measure.probes import FEWEST_ITEMS
 from keeptune.runs.records import Accuracy, Flips, ItemScore, ProbeResult, Role
 
 _RESAMPLES = 2000
+_PARTS = 20  # of the resamples, drawn one after another to bound the memory
 _FEWEST_TOKENS = 20
 
 
@@ -38,8 +39,9 @@ def paired_interval(changes: np.ndarray, tokens: np.ndarray) -> tuple[float, flo
     It resamples rows, since the tokens of one row rise and fall together.
     """
     generator = np.random.default_rng(0)
-    draws = (generator.integers(len(changes), size=len(changes)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([changes[rows].sum() / tokens[rows].sum() for rows in draws], [0.025, 0.975])
+    shape = _RESAMPLES // _PARTS, len(changes)
+    draws = (generator.integers(len(changes), size=shape) for _ in range(_PARTS))
+    low, high = np.quantile([changes[rows].sum(1) / tokens[rows].sum(1) for rows in draws], [0.025, 0.975])
     return float(low), float(high)
 
 

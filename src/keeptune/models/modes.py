@@ -40,4 +40,10 @@ def seeded(seed: int) -> Iterator[None]:
 def twin(model: M) -> M:
     """A separate model on the same weight memory. Give it its own copy of a weight before changing that."""
     shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
-    return copy.deepcopy(model, shared)
+    copied = copy.deepcopy(model, shared)
+    for module in copied.modules():
+        # Trainers put in a `forward` of their own, which would go on running the original's weights.
+        if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+            vars(module).pop("forward")
+            vars(module).pop("_original_forward", None)
+    return copied

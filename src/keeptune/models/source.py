@@ -100,7 +100,7 @@ class ModelSource:
             "single_label_classification",
         ):
             raise InputError(
-                f"{self.name} gives a score, or several labels at once. Give a classifier with one label a row."
+                f"{self.name} gives a score, or several labels at once. Give a single-label classifier."
             )
         return heads.labels_of(self.config)
 
@@ -232,7 +232,7 @@ class ModelSource:
         kind = (config.architectures or [config.model_type])[0]
         if not known or encoder or config.is_encoder_decoder or kind.endswith("Classification"):
             raise InputError(
-                f"{self.name} is a {kind}, not a causal language model or a sequence classifier. Give one of those."
+                f"{self.name} is a {kind}, not a causal language model. Give one, or a sequence classifier."
             )
 
     def _named_base(self, depth: int) -> "ModelSource":

@@ -39,7 +39,7 @@ def _front_matter(result: Result, hub_base: str | None, adapter: bool) -> str:
     fields = {
         **({"base_model": hub_base} if hub_base else {}),
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "text-classification" if _classifies(result) else "text-generation",
         "tags": tags,
     }
     # JSON is YAML, and its quoting is certain.
@@ -117,14 +117,19 @@ def _shared_table(table: tables.Table) -> str:
     return _table([[_escape(cell.replace(" -> ", " → ")) for cell in row] for row in [table.headings, *rows]])
 
 
+def _classifies(result: Result) -> bool:
+    return bool(result.export and result.export.labels)
+
+
 def _usage(result: Result, hub_base: str | None, adapter: bool) -> list[str]:
-    imports = ["from transformers import AutoModelForCausalLM, AutoTokenizer"]
-    load = ["model = AutoModelForCausalLM.from_pretrained(path)"]
+    loader = "AutoModelForSequenceClassification" if _classifies(result) else "AutoModelForCausalLM"
+    imports = [f"from transformers import {loader}, AutoTokenizer"]
+    load = [f"model = {loader}.from_pretrained(path)"]
     if adapter:
         imports.insert(0, "from peft import PeftModel")
         base = json.dumps(hub_base or "path/to/the/base/model")
         load = [
-            f"base = AutoModelForCausalLM.from_pretrained({base})",
+            f"base = {loader}.from_pretrained({base})",
             "model = PeftModel.from_pretrained(base, path)",
         ]
     code = [

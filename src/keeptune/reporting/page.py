@@ -25,7 +25,7 @@ def render_page(evidence: Evidence, *, text: bool = True) -> str:
     if not text:
         evidence = without_text(evidence)
     result = evidence.result
-    template = _environment().get_template("report.html")
+    template = templates().get_template("report.html")
     return template.render(
         result=result,
         text_left_out=not text or any(not item.pieces for item in evidence.items),
@@ -45,7 +45,7 @@ def render_page(evidence: Evidence, *, text: bool = True) -> str:
 def render_comparison(runs: dict[str, Evidence]) -> str:
     """Runs on the same probes, side by side. Each links to its own report, in the folder of its name."""
     results = {name: run.result for name, run in runs.items()}
-    template = _environment().get_template("comparison.html")
+    template = templates().get_template("comparison.html")
     return template.render(
         results=results,
         links={name: f"{quote(name, safe='')}/report.html" for name in runs},
@@ -91,7 +91,7 @@ def _finalize(value: object) -> object:
 
 
 @cache
-def _environment() -> Environment:
+def templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("keeptune.reporting"),
         autoescape=True,

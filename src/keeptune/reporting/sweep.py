@@ -11,9 +11,9 @@ from rich.text import Text
 from keeptune.progress import duration
 from keeptune.reporting import formats
 from keeptune.reporting.frontier import Point, frontier_chart
-from keeptune.reporting.page import _environment
+from keeptune.reporting.page import templates
 from keeptune.reporting.sharing import base_name, is_hub_id
-from keeptune.reporting.terminal import _labelled, _spaced, _table, _text
+from keeptune.reporting.terminal import bare_table, labelled, safe_text, spaced
 from keeptune.runs.records import perplexity_change
 from keeptune.runs.sweep import ARMS, Arm, Estimate, SweepResult
 
@@ -38,7 +38,7 @@ def render_sweep(sweep: SweepResult, *, text: bool = True) -> str:
         if (new := arm.learning) and (old := arm.forgetting)
     ]
     chosen = sweep.recommendation.arm if sweep.recommendation else None
-    template = _environment().get_template("sweep.html")
+    template = templates().get_template("sweep.html")
     return template.render(
         sweep=sweep,
         headline=_headline(sweep),
@@ -80,10 +80,10 @@ def sweep_summary(sweep: SweepResult) -> RenderableType:
     lines += [("Note", note) for note in sweep.notes]
     if lines:
         blocks.append(_sentences(lines))
-    blocks.append(_text(_headline(sweep), "bold"))
+    blocks.append(safe_text(_headline(sweep), "bold"))
     if advice := sweep.recommendation:
         blocks.append(_sentences([("Why", advice.reason), *(("But", caveat) for caveat in advice.caveats)]))
-    return _spaced(blocks)
+    return spaced(blocks)
 
 
 def _headline(sweep: SweepResult) -> str:
@@ -121,7 +121,7 @@ def _settings(sweep: SweepResult) -> list[tuple[str, str]]:
 
 
 def _arm_table(sweep: SweepResult) -> Table:
-    table = _table()
+    table = bare_table()
     table.add_column("", no_wrap=True)
     table.add_column("Arm", overflow="fold")
     judged = sweep.budget is not None
@@ -133,7 +133,7 @@ def _arm_table(sweep: SweepResult) -> Table:
         chosen = arm == sweep.recommended
         table.add_row(
             Text(">" * chosen + "*" * arm.frontier, justify="right"),
-            _text(arm.label),
+            safe_text(arm.label),
             _with_margin(arm.learning),
             _with_margin(arm.forgetting),
             Text(formats.percent(perplexity_change(arm.forgetting.value))),
@@ -152,9 +152,9 @@ def _with_margin(estimate: Estimate) -> Text:
 def _sentences(lines: list[tuple[str, str]]) -> Table:
     """A label is set once over the sentences that share it."""
     before = ["", *(label for label, _ in lines)]
-    return _labelled(
+    return labelled(
         [
-            (Text("" if label == last else label), _text(sentence))
+            (Text("" if label == last else label), safe_text(sentence))
             for last, (label, sentence) in zip(before, lines, strict=False)
         ]
     )

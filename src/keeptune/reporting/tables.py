@@ -164,6 +164,12 @@ def edits(repair: Repair) -> Table:
     return Table(["Edit", "Learning kept", "Largest rise of perplexity", ""], lines)
 
 
+def _share_kept(lesson: Lesson) -> str:
+    if lesson.losses[-1] is None:
+        return "not measured"
+    return "no gain" if lesson.kept is None else f"{lesson.kept:.0%}"
+
+
 def lessons(line: list[Lesson]) -> Table:
     """Every lesson's losses end at the last stage, so the later ones start further right."""
     stages = max(len(lesson.losses) for lesson in line)
@@ -173,8 +179,8 @@ def lessons(line: list[Lesson]) -> Table:
             [
                 f"{lesson.loss_before:.3f}",
                 *[""] * (stages - len(lesson.losses)),
-                *(f"{loss:.3f}" for loss in lesson.losses),
-                "no gain" if lesson.kept is None else f"{lesson.kept:.0%}",
+                *("-" if loss is None else f"{loss:.3f}" for loss in lesson.losses),
+                _share_kept(lesson),
             ],
             note=f"{lesson.data}, with {' + '.join(lesson.methods) or 'plain'}",
         )

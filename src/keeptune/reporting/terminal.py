@@ -22,46 +22,46 @@ def summary(result: Result, *, answers: bool = False) -> RenderableType:
     verdict = result.verdict
     blocks: list[RenderableType] = [_headline(result)]
     if result.faults:
-        blocks.append(_labelled(_faults(result)))
+        blocks.append(labelled(_faults(result)))
     if probes := formats.ordered_probes(result):
         blocks.append(Group(_probe_table(probes), _notes([probe for _, probe in probes])))
     if result.line:
         blocks.append(_shared_table(tables.lessons(result.line)))
     if result.lm_eval:
-        notes = [_text(note, "dim") for note in tables.task_notes(result.lm_eval)]
+        notes = [safe_text(note, "dim") for note in tables.task_notes(result.lm_eval)]
         blocks.append(Group(_shared_table(tables.tasks(result.lm_eval, parts=False)), *notes))
     if answers:
         blocks += map(_answer, result.answers)
 
-    lines = [(Text("Learned"), _text(verdict.learned)), (Text("Lost"), _text(verdict.lost))]
+    lines = [(Text("Learned"), safe_text(verdict.learned)), (Text("Lost"), safe_text(verdict.lost))]
     if result.behaviour:
         lines.append((Text("Answers"), _behaviour(result.behaviour)))
     if result.repair:
-        lines.append((Text("Repair"), _text(" ".join(tables.repair_notes(result, result.repair)))))
+        lines.append((Text("Repair"), safe_text(" ".join(tables.repair_notes(result, result.repair)))))
     if budget := result.budget:
         style = _STYLES[formats.budget_tone(budget)]
-        lines.append((Text("Budget"), _text(formats.budget_outcome(budget), style)))
-        lines += [(Text(), _text(reason)) for reason in budget.reasons]
+        lines.append((Text("Budget"), safe_text(formats.budget_outcome(budget), style)))
+        lines += [(Text(), safe_text(reason)) for reason in budget.reasons]
     if result.steering:
-        lines.append((Text(), _text(tables.steering(result.steering))))
-    lines.append((Text("Next"), _text(verdict.advice)))
-    return _spaced([*blocks, _labelled(lines)])
+        lines.append((Text(), safe_text(tables.steering(result.steering))))
+    lines.append((Text("Next"), safe_text(verdict.advice)))
+    return spaced([*blocks, labelled(lines)])
 
 
 def side_by_side(results: dict[str, Result]) -> RenderableType:
     """Several runs on the same probes, a column each."""
     lines = []
     for name, result in results.items():
-        lines += [(_text(name), _headline(result)), *_faults(result)]
-    blocks: list[RenderableType] = [_labelled(lines)]
+        lines += [(safe_text(name), _headline(result)), *_faults(result)]
+    blocks: list[RenderableType] = [labelled(lines)]
 
     aligned = formats.aligned_probes(list(results.values()))
     if not aligned:
-        return _spaced(blocks)
-    table = _table()
+        return spaced(blocks)
+    table = bare_table()
     table.add_column("Change of loss", overflow="fold")
     for name in results:
-        table.add_column(_text(name), justify="right", overflow="fold")
+        table.add_column(safe_text(name), justify="right", overflow="fold")
         table.add_column("PPL", justify="right", no_wrap=True)
     role = None
     for name, probes in aligned:
@@ -76,12 +76,12 @@ def side_by_side(results: dict[str, Result]) -> RenderableType:
     notes = [_UNITS, "Each change is given with the wider side of its 95% interval."]
     if any(probe and probe.thin for _, probes in aligned for probe in probes):
         notes.append(_THIN)
-    return _spaced([*blocks, Group(table, Text("\n".join(notes), "dim"))])
+    return spaced([*blocks, Group(table, Text("\n".join(notes), "dim"))])
 
 
 def _probe_table(probes: list[tuple[str, ProbeResult]]) -> Table:
     answered = any(probe.accuracy for _, probe in probes)
-    table = _table()
+    table = bare_table()
     # Every column may fold: rich would squeeze the names out of a narrow terminal if only they could.
     table.add_column("Probe", overflow="fold", max_width=24)
     for heading in ["Loss", "Change [95% interval]", "PPL", *(["Flips"] if answered else [])]:
@@ -101,30 +101,30 @@ def _probe_table(probes: list[tuple[str, ProbeResult]]) -> Table:
 
 
 def _shared_table(content: tables.Table) -> Table:
-    table = _table()
+    table = bare_table()
     table.add_column(content.headings[0], overflow="fold", max_width=24)
     for heading in content.headings[1:]:
         table.add_column(heading, justify="right", overflow="fold")
     for line in content.lines:
-        table.add_row(_text(line.name), *(_text(cell, _STYLES[line.tone]) for cell in line.cells))
+        table.add_row(safe_text(line.name), *(safe_text(cell, _STYLES[line.tone]) for cell in line.cells))
     return table
 
 
 def _behaviour(behaviour: Behaviour) -> Text:
     shares = [
-        _text(f"{name} {share.before:.0%}->{share.after:.0%}", _STYLES[formats.share_tone(share)])
+        safe_text(f"{name} {share.before:.0%}->{share.after:.0%}", _STYLES[formats.share_tone(share)])
         for name, share in behaviour.passed.items()
     ]
     passing = [Text.assemble("Passing: ", Text(", ").join(shares), ".")] if shares else []
-    return Text(" ").join([*passing, *map(_text, tables.behaviour_notes(behaviour))])
+    return Text(" ").join([*passing, *map(safe_text, tables.behaviour_notes(behaviour))])
 
 
 def _answer(answer: Answer) -> Group:
     table = Table(box=None, pad_edge=False, header_style="dim", expand=True)
     for heading, stopped in ("Before", answer.stopped_before), ("After", answer.stopped_after):
         table.add_column(heading if stopped else f"{heading} (cut off)", overflow="fold", ratio=1)
-    table.add_row(_text(answer.before.strip()), _text(answer.after.strip()))
-    return Group(_text(answer.prompt, "bold"), table)
+    table.add_row(safe_text(answer.before.strip()), safe_text(answer.after.strip()))
+    return Group(safe_text(answer.prompt, "bold"), table)
 
 
 def _notes(probes: list[ProbeResult]) -> Text:
@@ -148,26 +148,26 @@ def _perplexity(probe: ProbeResult) -> Text:
 
 
 def _name(name: str, thin: bool) -> Text:
-    return _text(name + ("*" if thin else ""))
+    return safe_text(name + ("*" if thin else ""))
 
 
 def _headline(result: Result) -> Text:
-    return _text(result.verdict.headline, f"bold {_STYLES[formats.verdict_tone(result)]}".strip())
+    return safe_text(result.verdict.headline, f"bold {_STYLES[formats.verdict_tone(result)]}".strip())
 
 
 def _faults(result: Result) -> list[tuple[Text, Text]]:
-    return [(Text("FAULT", "red"), _text(fault.message, "red")) for fault in result.faults]
+    return [(Text("FAULT", "red"), safe_text(fault.message, "red")) for fault in result.faults]
 
 
-def _text(text: str, style: str = "") -> Text:
+def safe_text(text: str, style: str = "") -> Text:
     return literal(formats.printable(text), style)
 
 
-def _table() -> Table:
+def bare_table() -> Table:
     return Table(box=None, pad_edge=False, header_style="dim")
 
 
-def _labelled(lines: list[tuple[Text, Text]]) -> Table:
+def labelled(lines: list[tuple[Text, Text]]) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", overflow="fold")
     grid.add_column(overflow="fold")
@@ -177,5 +177,5 @@ def _labelled(lines: list[tuple[Text, Text]]) -> Table:
     return grid
 
 
-def _spaced(blocks: list[RenderableType]) -> Group:
+def spaced(blocks: list[RenderableType]) -> Group:
     return Group(*[part for block in blocks for part in (Text(), block)][1:])

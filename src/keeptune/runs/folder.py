@@ -68,17 +68,18 @@ class RunFolder:
         return self.started and self._result.is_file()
 
     def manifest(self) -> Manifest:
-        return _read_json(self._manifest, Manifest)
+        return read_record(self._manifest, Manifest)
 
     def result(self) -> Result:
         if not self.started:
             raise InputError(
                 f"{self.path} is not a run folder: it has no run.json. Give a run's --out folder."
             )
-        self.manifest()
+        if self.manifest().command == "sweep":
+            raise InputError(f"{self.path} holds a sweep, not one run. Give the folder of one of its arms.")
         if not self.finished:
             raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
-        return _read_json(self._result, Result)
+        return read_record(self._result, Result)
 
     def evidence(self) -> Evidence:
         result = self.result()
@@ -177,7 +178,7 @@ def _cause(error: Exception) -> str:
     return "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)
 
 
-def _read_json(path: Path, record: type[R]) -> R:
+def read_record(path: Path, record: type[R]) -> R:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

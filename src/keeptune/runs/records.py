@@ -130,6 +130,7 @@ class Export(Record):
     dtype: str
     reload_difference: float  # largest gap in log-probability between the trained and the reloaded model
     prompt_separator: str | None = None  # what follows a prompt, where answers were trained with no template
+    labels: list[str] | None = None  # a classifier's, in the order of its logits
 
 
 class Steering(Record):
@@ -164,7 +165,7 @@ class Lesson(Record):
     data: str
     methods: list[str]
     loss_before: float  # just before its own stage
-    losses: list[float]  # after its own stage, and after each later one
+    losses: list[float | None]  # after its own stage, and after each later one; None where not measured
     kept: float | None = None  # the share of its gain that is left; None if it gained nothing
 
 

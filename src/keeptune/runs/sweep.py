@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from keeptune.errors import InputError
 from keeptune.runs.atomic import write_text
-from keeptune.runs.folder import RunFolder, _read_json
+from keeptune.runs.folder import RunFolder, read_record
 from keeptune.runs.records import FORMAT, Manifest, Record
 
 COMMAND = "sweep"
@@ -135,7 +135,7 @@ class SweepFolder(RunFolder):
         self.manifest()
         if not self.finished:
             raise InputError(f"The sweep in {self.path} has no arms yet. Run its command again to go on.")
-        return _read_json(self._result, SweepResult)
+        return read_record(self._result, SweepResult)
 
     def describe(self, manifest: Manifest, shared: Shared) -> None:
         """Unlike a run's, a sweep's manifest grows, with each method that is added."""

@@ -49,7 +49,9 @@ def train(
     """Train `model`, as the methods have prepared it, going on from `checkpoint` if that exists."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     # The objective places the batches and sets the precision, so that measuring gets the same.
-    accelerator = Accelerator(device_placement=False, mixed_precision="no")
+    accelerator = Accelerator(device_placement=False)
+    # Accelerate's precision is global to the process, and a trainer before us may have set it.
+    accelerator.native_amp, accelerator.scaler = False, None
     if accelerator.num_processes > 1:
         raise InputError("keeptune trains in one process. Start it without torchrun or accelerate launch.")
     groups = [

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from keeptune import progress
 from keeptune.errors import KeeptuneError, RunError, first_line
 from keeptune.inputs.reader import Source
-from keeptune.jobs.sources import ProbeSources, _entries
+from keeptune.jobs.sources import ProbeSources, probe_entries
 from keeptune.jobs.sweeping.arms import tables_of
 from keeptune.jobs.sweeping.request import OF_THE_SWEEP, SweepSettings, Tables
 from keeptune.jobs.tune import tune
@@ -92,7 +92,7 @@ class Runner:
         for key in _FLAGS:
             words += [f"--{key.replace('_', '-')}", str(settings.pop(key))]
         for flag, given in ("--eval-learn", self.eval_learn), ("--eval-keep", self.eval_keep):
-            for name, source in _entries(given):
+            for name, source in probe_entries(given):
                 words += [flag, (f"{name}=" if name else "") + _word(source, "FILE")]
         if self.settings.precision is None:
             del settings["precision"]  # it follows the device, which may be another
@@ -105,7 +105,7 @@ class Runner:
     @property
     def from_memory(self) -> bool:
         """Whether an input is a Python object, for which a command can only leave a place."""
-        probes = [source for _, source in _entries(self.eval_learn) + _entries(self.eval_keep)]
+        probes = [source for _, source in probe_entries(self.eval_learn) + probe_entries(self.eval_keep)]
         paths = all(isinstance(one, str | os.PathLike) for one in (self.model, self.data, *probes))
         return not paths or self.tokenizer is not None
 

@@ -1,0 +1,118 @@
+"""The standard benchmark's protocol, and the store that lets every benchmark go on where it stopped.
+
+A run is 40 steps of 4 rows of at most 128 tokens at rate 3e-4. Learning is the loss drop on 64 fixed
+rows of the domain's test file; forgetting is the loss rise on the first 128 tokens of 96 fixed
+documents of general/test. On the "train" split both come from training files: choose settings there.
+"""
+
+import argparse
+import gzip
+import hashlib
+import json
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+import keeptune
+
+SMOL, INSTRUCT, GPT2 = (
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "distilbert/distilgpt2",
+)
+DOMAINS = "music", "math", "smiles"
+LENGTH = 128
+PROBE_TOKENS = 96 * (LENGTH + 1)
+TRAINING = {"lora": 0, "steps": 40, "batch_size": 4, "max_length": LENGTH, "lr": 3e-4}
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the data folder that docs/benchmarks.md describes")
+    parser.add_argument("--only", default="", help="run only the cases whose values, joined by spaces, hold this")
+    return parser
+
+
+@cache
+def read(data: Path, domain: str, split: str) -> list[dict]:
+    name = f"chat/dolly-alpaca.{split}" if domain == "chat" else f"{domain}/{split}"
+    with gzip.open(data / f"{name}.jsonl.gz", "rt", encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def fixed_rows(rows: list[dict], count: int, model: str) -> list[dict]:
+    """Texts are cut to their first tokens. Conversations with no room for an answer are passed over."""
+    rows = random.Random(0).sample(rows, 3 * count)
+    if "text" not in rows[0]:
+        unusable = {row.line for row in keeptune.data(rows, model=model, max_length=LENGTH).skipped}
+        return [row for line, row in enumerate(rows, 1) if line not in unusable][:count]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    cut = []
+    for row in rows[:count]:
+        offsets = tokenizer(row["text"], return_offsets_mapping=True, verbose=False)["offset_mapping"]
+        cut.append({"text": row["text"][: offsets[LENGTH][0]] if len(offsets) > LENGTH else row["text"]})
+    return cut
+
+
+def training_rows(data: Path, domain: str, split: str = "test") -> list[dict]:
+    rows = read(data, domain, "train")
+    held = random.Random(0).sample(rows, 3 * 64) if split == "train" else []
+    return [row for row in rows if row not in held]
+
+
+def probes(data: Path, model: str, domain: str, split: str = "test") -> dict:
+    """As arguments of `tune` or `check`."""
+    return {
+        "eval_learn": {"learn": fixed_rows(read(data, domain, split), 64, model)},
+        "eval_keep": {"general": fixed_rows(read(data, "general", split), 96, model)},
+        "probe_tokens": PROBE_TOKENS,
+        "text": False,
+    }
+
+
+def scratch(*key: object) -> Path:
+    """The same folder every time, so that a run that was stopped goes on from its checkpoint."""
+    return Path(tempfile.gettempdir()) / "keeptune-benchmarks" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+
+
+def changes(result: keeptune.Result) -> dict[str, list[float]]:
+    """By probe: the change of loss, and the two ends of its interval."""
+    found = result.probes | ({"builtin": result.builtin} if result.builtin else {})
+    return {name: [round(x, 4) for x in (probe.change, *probe.change_interval)] for name, probe in found.items()}
+
+
+def standard_run(data: Path, model: str, domain: str, split: str = "test", **options: object) -> dict:
+    out, started = scratch(model, domain, split, options), time.monotonic()
+    given = TRAINING | probes(data, model, domain, split) | options
+    result = keeptune.tune(model, training_rows(data, domain, split), out, **given)
+    shutil.rmtree(out)
+    return {"change_low_high": changes(result), "seconds": round(time.monotonic() - started)}
+
+
+class Results(list):
+    """results/NAME.json: a line for each finished case, with its figures."""
+
+    def __init__(self, name: str) -> None:
+        self.path = Path(__file__).parent / "results" / f"{name}.json"
+        super().__init__(json.loads(self.path.read_text()) if self.path.exists() else [])
+
+    def having(self, **values: object) -> list[dict]:
+        return [run for run in self if all(run.get(key) == value for key, value in values.items())]
+
+    def complete(self, cases: Iterable[dict], only: str, run: Callable[..., dict]) -> None:
+        for case in cases:
+            if self.having(**case) or only not in " ".join(map(str, case.values())):
+                continue
+            self.append(case | run(**case))
+            print(json.dumps(self[-1]), flush=True)
+            self.path.write_text("[\n" + ",\n".join(map(json.dumps, self)) + "\n]\n")
+
+
+def markdown(headings: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
