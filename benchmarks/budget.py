@@ -13,7 +13,19 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from common import DOMAINS, LENGTH, SMOL, TRAINING, Results, changes, markdown, parser, probes, scratch, training_rows
+from common import (
+    DOMAINS,
+    LENGTH,
+    SMOL,
+    TRAINING,
+    Results,
+    changes,
+    markdown,
+    parser,
+    probes,
+    scratch,
+    training_rows,
+)
 
 import keeptune
 
@@ -60,7 +72,14 @@ def main() -> None:
     cases = [{"command": command, "domain": domain} for command in ("tune", "repair") for domain in DOMAINS]
     results = Results("budget")
     results.complete(cases, arguments.only, partial(run, arguments.data))
-    headings = ["Command", "Data", "Share of plain's learning", "Perplexity on general", "Plain's", "Its own verdict"]
+    headings = [
+        "Command",
+        "Data",
+        "Share of plain's learning",
+        "Perplexity on general",
+        "Plain's",
+        "Its own verdict",
+    ]
     print(markdown(headings, rows(results)))
 
 

@@ -13,7 +13,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common import SMOL, Results, markdown, parser, scratch
+from common import INSTRUCT, SMOL, Results, markdown, parser, scratch
 
 MUSIC = f"{SMOL} music/train.jsonl.gz"
 SHORT = "--steps 40 --batch-size 4 --max-length 128"
@@ -24,29 +24,36 @@ COMMANDS = [
     f"check {SMOL} runs/music --eval-learn music/test.jsonl.gz {KEEP} --out runs/check",
     f"tune {MUSIC} {SHORT} --lora 16 {KEEP} --out runs/lora",
     "demo",
-    f"tune {MUSIC} --out runs/no-flags",
+    f"tune {INSTRUCT} chat/dolly-messages.test.jsonl.gz --out runs/no-flags",
 ]
 
 
 def run(data: Path, command: str) -> dict:
     folder = scratch("commands")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in "music", "general":
+    for name in "music", "general", "chat":
         if not (folder / name).exists():
             (folder / name).symlink_to((data / name).absolute())
     environment = os.environ | {"KEEPTUNE_CACHE": str(folder / "cache")}
     started = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "keeptune", *shlex.split(command)], cwd=folder, env=environment)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "keeptune", *shlex.split(command)], cwd=folder, env=environment
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"keeptune {command} failed.")
-    return {"seconds": round(time.monotonic() - started, 2), "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2)}
+    return {
+        "seconds": round(time.monotonic() - started, 2),
+        "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
+    }
 
 
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("commands")
-    results.complete([{"command": command} for command in COMMANDS], arguments.only, partial(run, arguments.data))
+    results.complete(
+        [{"command": command} for command in COMMANDS], arguments.only, partial(run, arguments.data)
+    )
     rows = [
         [
             f"`keeptune {found['command']}`",

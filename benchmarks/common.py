@@ -33,9 +33,13 @@ TRAINING = {"lora": 0, "steps": 40, "batch_size": 4, "max_length": LENGTH, "lr":
 
 
 def parser(description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("data", type=Path, help="the data folder that docs/benchmarks.md describes")
-    parser.add_argument("--only", default="", help="run only the cases whose values, joined by spaces, hold this")
+    parser.add_argument(
+        "--only", default="", help="run only the cases whose values, joined by spaces, hold this"
+    )
     return parser
 
 
@@ -78,13 +82,19 @@ def probes(data: Path, model: str, domain: str, split: str = "test") -> dict:
 
 def scratch(*key: object) -> Path:
     """The same folder every time, so that a run that was stopped goes on from its checkpoint."""
-    return Path(tempfile.gettempdir()) / "keeptune-benchmarks" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    return (
+        Path(tempfile.gettempdir())
+        / "keeptune-benchmarks"
+        / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    )
 
 
 def changes(result: keeptune.Result) -> dict[str, list[float]]:
     """By probe: the change of loss, and the two ends of its interval."""
     found = result.probes | ({"builtin": result.builtin} if result.builtin else {})
-    return {name: [round(x, 4) for x in (probe.change, *probe.change_interval)] for name, probe in found.items()}
+    return {
+        name: [round(x, 4) for x in (probe.change, *probe.change_interval)] for name, probe in found.items()
+    }
 
 
 def standard_run(data: Path, model: str, domain: str, split: str = "test", **options: object) -> dict:

@@ -30,11 +30,16 @@ def run(data: Path, method: str) -> dict:
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("stages")
-    results.complete([{"method": "anchor"}, {"method": "plain"}], arguments.only, partial(run, arguments.data))
+    results.complete(
+        [{"method": "anchor"}, {"method": "plain"}], arguments.only, partial(run, arguments.data)
+    )
     rows = [
         [
             f"`{found['method']}`",
-            *(f"{one['loss_before'] - one['losses'][0]:.3f}, {one['kept']:.1%}" for one in found["line"].values()),
+            *(
+                f"{one['loss_before'] - one['losses'][0]:.3f}, {one['kept']:.1%}"
+                for one in found["line"].values()
+            ),
             f"{sum(found['general_by_stage']):.3f}",
         ]
         for found in results

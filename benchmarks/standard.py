@@ -1,6 +1,6 @@
 """What the default learns and forgets, against plain fine-tuning, by the protocol in common.py.
 
-    python benchmarks/standard.py DATA_FOLDER [--only TEXT]
+python benchmarks/standard.py DATA_FOLDER [--only TEXT]
 """
 
 import statistics
@@ -19,7 +19,13 @@ CASES = [
 METHODS = "plain", "anchor"
 HEADINGS = [
     *("Model", "Data", "Seeds"),
-    *("Learned: plain, default", "Share", "Forgot: plain, default", "Share", "Built-in prose: plain, default"),
+    *(
+        "Learned: plain, default",
+        "Share",
+        "Forgot: plain, default",
+        "Share",
+        "Built-in prose: plain, default",
+    ),
 ]
 
 
@@ -32,7 +38,8 @@ def rows(results: Results) -> Iterator[list[str]]:
         cells = [Path(model).name, domain, str(len(seeds))]
         for probe, sign in ("learn", -1), ("general", 1), ("builtin/prose", 1):
             plain, default = (
-                sign * statistics.mean(run["change_low_high"][probe][0] for run in arm if run["seed"] in seeds)
+                sign
+                * statistics.mean(run["change_low_high"][probe][0] for run in arm if run["seed"] in seeds)
                 for arm in arms
             )
             cells += [f"{plain:.3f}, {default:.3f}", f"{default / plain:.1%}"]

@@ -78,6 +78,10 @@ def test_no_text_stores_no_rows_and_the_data_is_read_again(tmp_path, base, new_f
         keeptune.tune(tmp_path / name, later_file, tmp_path / f"{name}-2", **tiny.QUICK)
     (lesson,) = json.loads((tmp_path / "private" / "lessons.json").read_text())["lessons"]
     assert lesson["rows"] == lesson["probe"] == []
+    assert json.loads((tmp_path / "private-2" / "lessons.json").read_text())["lessons"][0]["rows"] == []
+    for name, quoted in ("open-2", True), ("private-2", False):
+        items = RunFolder(tmp_path / name).evidence().items
+        assert any("QTY" in "".join(item.pieces) for item in items) == quoted
     assert tiny.same_weights(tmp_path / "open-2", tmp_path / "private-2")
     tiny.write_rows(data, tiny.invoices(150, seed=1))
     changed = keeptune.tune(tmp_path / "private", later_file, tmp_path / "changed", **tiny.QUICK)
@@ -89,6 +93,19 @@ def test_a_run_stored_without_lessons_is_followed_from_its_data(tmp_path, monkey
     result = keeptune.tune("finished", later_file, "next", **tiny.QUICK)
     taught = RunFolder("finished").result().probes["held-out"]
     assert result.probes["stage-1"].loss_before == pytest.approx(taught.loss_after, abs=1e-4)
+
+
+def test_an_unchanged_model_keeps_all_its_gain_though_some_rows_steer(tmp_path, first, later_file):
+    result = keeptune.tune(first, later_file, tmp_path, budget="2%", **tiny.QUICK | {"lr": 1e-9})
+    assert "stage-1" in result.steering.drift
+    assert result.line[0].kept == pytest.approx(1, abs=1e-4)
+    with pytest.raises(InputError, match="holds another run"):
+        keeptune.tune(first / "model", later_file, tmp_path, budget="2%", **tiny.QUICK | {"lr": 1e-9})
+
+
+def test_an_earlier_probe_is_not_replayed_from_the_old_data(tmp_path, capsys, first, new_file, later_file):
+    keeptune.tune(first, later_file, tmp_path, anchor_data=new_file, **tiny.QUICK)
+    assert "are also in a probe, and are not replayed" in capsys.readouterr().err
 
 
 def test_a_newer_format_of_lessons_is_refused(tmp_path, first, later_file):

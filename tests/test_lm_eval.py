@@ -157,7 +157,7 @@ def test_bad_tasks_are_refused(tmp_path, monkeypatch, task, base):
     with pytest.raises(InputError, match="needs tasks to limit"):
         keeptune.check(base, base, lm_eval_limit=5)
     monkeypatch.setattr("keeptune.measure.harness.find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"pip install 'keeptune\[lm-eval\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[lm-eval\]'"):
         keeptune.check(base, base, lm_eval="endings", **SMALL)
 
 

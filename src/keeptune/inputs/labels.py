@@ -37,6 +37,8 @@ def joined_labels(known: Sequence[str], met: Iterable[str]) -> list[str]:
 class LabelEncoder(Encoder):
     """The last id of a row is the index of its label, and no token. Longer texts are cut to `max_length`."""
 
+    labels: list[str]
+
     def __init__(self, tokenizer: Any, labels: Sequence[str], max_length: int) -> None:
         self.tokenizer = tokenizer
         self.labels = list(labels)

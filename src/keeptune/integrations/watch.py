@@ -15,8 +15,9 @@ from keeptune.inputs.encode import Encoder
 from keeptune.integrations.rows import Rows
 from keeptune.integrations.starting_model import inner_model, trained_weights
 from keeptune.jobs import defaults
+from keeptune.jobs.curve import Curve
 from keeptune.jobs.guard import versions
-from keeptune.jobs.measurement import Curve, Measurement, Reading
+from keeptune.jobs.measurement import Measurement, Reading
 from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import CheckSettings
 from keeptune.jobs.sources import ProbeFile

@@ -100,7 +100,7 @@ def precision_faults(
         rounded = twin(model)
         for weight in rounded.parameters():
             weight.data = weight.data.to(getattr(torch, new)).to(weight.dtype)
-        probe = next(probe for probe in probes if probe.role == "keep").head(_ROUNDING_TOKENS)
+        probe = next((probe for probe in probes if probe.role == "keep"), probes[0]).head(_ROUNDING_TOKENS)
         pairs = list(zip(before[probe.name], score(rounded, objective, [probe])[probe.name], strict=False))
         change = sum(sum(b.losses) - sum(a.losses) for a, b in pairs) / sum(len(a.losses) for a, _ in pairs)
         message += (

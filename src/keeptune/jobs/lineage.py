@@ -39,7 +39,13 @@ class Lineage:
 
     def probes(self) -> list[Probe]:
         return [
-            Probe(lesson.figures.probe, "keep", [_item(item) for item in lesson.probe])
+            Probe(
+                lesson.figures.probe,
+                "keep",
+                [_item(item) for item in lesson.probe],
+                digests=frozenset(lesson.probe_digests),
+                private=lesson.private,
+            )
             for lesson in self.lessons
             if lesson.figures and lesson.probe
         ]
@@ -69,9 +75,21 @@ class Lineage:
         return [lesson.figures for lesson in self.lessons if lesson.figures] if len(self.lessons) > 1 else []
 
     def save(self, folder: RunFolder, text: bool) -> None:
-        blank: dict[str, object] = {} if text else {"rows": [], "probe": []}
-        lessons = Lessons(lessons=[lesson.model_copy(update=blank) for lesson in self.lessons])
+        blank: dict[str, object] = {"rows": [], "probe": [], "probe_digests": []}
+        lessons = Lessons(
+            lessons=[
+                lesson if text and not lesson.private else lesson.model_copy(update=blank)
+                for lesson in self.lessons
+            ]
+        )
         write_text(folder.path / LESSONS_FILE, lessons.model_dump_json())
+
+
+def stages_of(run: RunFolder | None) -> int:
+    if run is None:
+        return 0
+    path = run.path / LESSONS_FILE
+    return len(read_record(path, Lessons).lessons) if path.exists() else 1
 
 
 def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
@@ -82,6 +100,7 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
     )
     if probe:
         figures = Lesson(
+            stage=stage,
             probe=f"stage-{stage}",
             data=data,
             methods=result.training.methods,
@@ -94,6 +113,7 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
         digest=manifest.inputs["data"],
         reading={key: manifest.settings[key] for key in _READING},
         held_out=name == HELD_OUT and f"learn probe {HELD_OUT}" not in manifest.inputs,
+        private=not manifest.settings["text"],
         figures=figures,
     )
 
@@ -101,8 +121,12 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
 def _followed(lesson: Lesson, result: Result) -> Lesson:
     probe = result.probes.get(lesson.probe)
     gain = lesson.loss_before - (lesson.losses[0] or 0.0)
-    kept = (lesson.loss_before - probe.loss_after) / gain if probe and gain > 0 else None
-    return lesson.model_copy(update={"losses": [*lesson.losses, probe and probe.loss_after], "kept": kept})
+    loss = probe.loss_after if probe else None
+    # A budget takes some of the probe's rows to steer by, and the level of the rest is another.
+    if probe and result.steering and lesson.losses[-1] is not None:
+        loss = lesson.losses[-1] + probe.change
+    kept = (lesson.loss_before - loss) / gain if loss is not None and gain > 0 else None
+    return lesson.model_copy(update={"losses": [*lesson.losses, loss], "kept": kept})
 
 
 def _filled(lesson: StoredLesson, stage: int, encoder: Encoder, warnings: progress.Warnings) -> StoredLesson:
@@ -152,7 +176,8 @@ def _with_tokens(lesson: StoredLesson, examples: Examples, probe: Probe | None) 
         )
         for item in (probe.items if probe else [])
     ]
-    return lesson.model_copy(update={"rows": rows, "probe": items})
+    digests = sorted(probe.digests) if probe else []
+    return lesson.model_copy(update={"rows": rows, "probe": items, "probe_digests": digests})
 
 
 def _stored(tokens: Tokens, digest: int = 0) -> StoredTokens:

@@ -1,6 +1,6 @@
 """Everything that `tune` settles and checks before it loads any weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,58 +9,25 @@ import torch
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import tokenizer_digest
 from keeptune.inputs.examples import Batches, Examples
-from keeptune.inputs.reader import Reader
-from keeptune.inputs.split import HeldOut, hold_out
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import encoder_for, share_labels
 from keeptune.jobs.lineage import Lineage
-from keeptune.jobs.prompts import Prompts
+from keeptune.jobs.opened import Inputs
+from keeptune.jobs.probing import choose_probes, choose_steering, earlier_stages
 from keeptune.jobs.settings import TuneSettings
-from keeptune.jobs.sources import HELD_OUT, ProbeFile
 from keeptune.jobs.vetting import (
-    read_probes,
     require_known_tokens,
     require_something_to_keep,
     require_something_to_learn,
     warn_of_rows,
 )
-from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe, tokens_of
-from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
+from keeptune.measure.probes import Probe, tokens_of
 from keeptune.models.placement import Placement, choose_placement
-from keeptune.models.source import ModelSource
 from keeptune.train.method import Language, Method
 
 # A resumed run takes these from its folder: the machine, and with it the defaults, may have changed.
 RESOLVED = "max_length", "batch_size", "steps", "probe_tokens", "lora", "lr", "precision"
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a run reads. Opening them is cheap, and fails at once for a missing file."""
-
-    model: ModelSource
-    data: Reader
-    probes: list[ProbeFile]
-    method_files: dict[str, Reader]
-    prompts: Prompts | None = None
-    broken: ModelSource | None = None  # the fine-tune of `model` that is to be repaired
-
-    @cached_property
-    def digests(self) -> dict[str, str]:
-        readers = {"data": self.data} | {
-            f"{file.role} probe {file.name}": file.reader for file in self.probes
-        }
-        digests = {role: reader.digest() for role, reader in (readers | self.method_files).items()}
-        if self.prompts:
-            digests["prompts file"] = self.prompts.digest()
-        if self.broken:
-            digests["tuned model"] = self.broken.digest
-        return digests | {
-            "model": self.model.digest,
-            "tokenizer": tokenizer_digest(self.model.tokenizer),
-        }
 
 
 @dataclass(frozen=True)
@@ -124,17 +91,17 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     if probe_tokens is None:
         rough_steps = defaults.steps(fixed, everything, batch_size, source, placement)
         probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step, max_length)
-    probes, held = _probes(inputs, everything, probe_tokens, warnings)
     # A run that began without lessons or steering goes on without them.
-    follows = source.run and (not stored or stored.get("earlier_stages"))
-    lineage = Lineage.of(source.run, encoder, warnings) if source.run and follows else Lineage()
+    lineage = (
+        earlier_stages(inputs, encoder, warnings) if not stored or stored.get("earlier_stages") else Lineage()
+    )
+    probes, held = choose_probes(inputs, everything, lineage, probe_tokens, warnings)
     if probe_tokens:
-        probes = _with_lessons(probes, lineage) + builtin_probes(encoder, source.context_length, probe_tokens)
         require_something_to_keep(probes, settings.budget, warnings)
     steering: list[Probe] = []
     if settings.budget is not None and (not stored or stored.get("steered")):
         if any(method.steerable for method in methods):
-            probes, steering = _steering(inputs, probes, everything, probe_tokens, warnings)
+            probes, steering = choose_steering(inputs, probes, everything, probe_tokens, warnings)
         else:
             progress.note("No method of this run has a strength to steer, so the budget only judges it.")
     if settings.group_by and not held.groups:
@@ -167,9 +134,8 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     require_known_tokens(tokens_of(probes), encoder, source)
     measured = frozenset().union(*(probe.digests for probe in probes))
     micro_batch_tokens = settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
-    frozen_copies = (bool(steering) or any(method.needs_reference for method in methods)) + bool(
-        inputs.broken
-    )
+    reference = bool(steering) or any(method.needs_reference for method in methods)
+    frozen_copies = reference + bool(inputs.broken)
     if fixed.lora is None and not settings.adapter and any("lora" in method.exempt for method in methods):
         fixed = fixed.model_copy(update={"lora": 0})
     lora = defaults.lora(fixed, source, placement, max(micro_batch_tokens, max_length), frozen_copies)
@@ -214,69 +180,3 @@ def _describe(examples: Examples, settings: TuneSettings, warnings: progress.War
         )
     if settings.system is not None and not corpus.conversations and not corpus.encoder.template:
         warnings.add("--system applies to prompts and answers, and the data has none.")
-
-
-def _probes(
-    inputs: Inputs, examples: Examples, tokens: int, warnings: progress.Warnings
-) -> tuple[list[Probe], HeldOut]:
-    if not tokens:
-        if inputs.probes:
-            warnings.add("--probe-tokens 0 turns measuring off, so the probe files are not read.")
-        return [], HeldOut()
-    corpus, max_length = examples.corpus, examples.max_length
-    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings)
-    for probe in probes:
-        if shared := corpus.count_among(probe.digests):
-            effect = "shows memorising, not learning" if probe.role == "learn" else "hides forgetting"
-            warnings.add(
-                f"{shared:,} of the training rows are also in the probe {probe.name}, which then {effect}."
-            )
-    held = HeldOut()
-    if not any(probe.role == "learn" for probe in probes):
-        held = hold_out(corpus, max_length, tokens)
-        if held.rows:
-            probes.insert(0, held_out_probe(HELD_OUT, corpus, held.rows, max_length, tokens))
-            progress.note(f"{len(held.rows):,} rows are held out, to measure learning.")
-        else:
-            held = HeldOut()
-            warnings.add(
-                f"{corpus.name} has too few different rows to hold any out, so learning is not measured."
-            )
-    return probes, held
-
-
-def _with_lessons(probes: list[Probe], lineage: Lineage) -> list[Probe]:
-    lessons = lineage.probes()
-    if taken := {probe.name for probe in probes} & {probe.name for probe in lessons}:
-        raise InputError(
-            f"The probe name {min(taken)} is an earlier stage's. Name the file, as in NAME=FILE."
-        )
-    return probes + lessons
-
-
-def _steering(
-    inputs: Inputs, probes: list[Probe], examples: Examples, tokens: int, warnings: progress.Warnings
-) -> tuple[list[Probe], list[Probe]]:
-    """The probes, less any rows that steer, and those that do."""
-    encoder = examples.corpus.encoder
-    readers = {file.name: file.reader for file in inputs.probes}
-    verifying, steering = [], []
-    for probe in probes:
-        if probe.role == "keep" and not probe.builtin:
-            larger, size = probe, round(OVERSAMPLING * tokens)
-            if probe.name in readers:
-                larger = file_probe(
-                    probe.name, "keep", readers[probe.name], encoder, examples.max_length, size
-                )
-            probe, rows = set_aside(probe, larger)
-            if rows:
-                steering.append(replace(rows, skipped=[]))
-                progress.note(
-                    f"{probe.name}: {len(rows.items):,} rows steer, and {len(probe.items):,} others verify."
-                )
-            else:
-                warnings.add(f"{probe.name} has too few rows to spare any for steering. It only verifies.")
-        verifying.append(probe)
-    if not encoder.labels:
-        steering.append(general_rows(encoder, inputs.model.context_length, tokens))
-    return verifying, steering

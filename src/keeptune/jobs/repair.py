@@ -9,12 +9,14 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
 from keeptune.jobs.concluding import conclude
+from keeptune.jobs.curve import Curve
 from keeptune.jobs.edits import EditSearch
 from keeptune.jobs.encoding import require_one_kind
 from keeptune.jobs.faults import adapter_faults, shared_tokenizer
 from keeptune.jobs.guard import guarded
-from keeptune.jobs.measurement import Curve, Measurement
-from keeptune.jobs.plan import Inputs, Plan
+from keeptune.jobs.measurement import Measurement
+from keeptune.jobs.opened import Inputs
+from keeptune.jobs.plan import Plan
 from keeptune.jobs.running import chosen_methods, open_method_files, run_in, tune_settings
 from keeptune.jobs.settings import Config, TuneSettings
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
@@ -132,9 +134,11 @@ def _mend(
         announce(plan, stack, base, stage, measurement)
         trained = run_stage(plan, model, stage, stack, before, folder)
         tried.append(search.judged(f"{edit.name}, then {plan.steps} steps of distilling", model))
+        del model, stack, method
 
     best = search.best(tried)
     if trained is None or best is not tried[-1]:
+        trained = None  # its model must go before another is built
         drift = {name: perplexity_change(change) for name, change in best.drift.changes.items()}
         curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
         trained = Trained(

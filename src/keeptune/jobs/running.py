@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from keeptune import progress
+from keeptune.errors import InputError
 from keeptune.inputs.reader import Reader
 from keeptune.jobs.concluding import finish
 from keeptune.jobs.guard import versions
 from keeptune.jobs.measurement import Measurement
-from keeptune.jobs.plan import Inputs, Plan, make_plan
+from keeptune.jobs.opened import Inputs
+from keeptune.jobs.plan import Plan, make_plan
 from keeptune.jobs.settings import Config, TuneSettings, build, validate
 from keeptune.jobs.sources import open_other
 from keeptune.methods import check_stack
@@ -50,14 +52,18 @@ def run_in(
     stored = {}
     if folder.used:
         folder.require_same_run(command, settings.identity(), inputs.digests)
+        stored = folder.manifest().settings
+        if "earlier_stages" in stored and bool(stored["earlier_stages"]) != bool(inputs.model.run):
+            raise InputError(
+                f"{folder.path} holds another run: one starts from a run folder, with its earlier stages, "
+                "and the other from the model alone. Choose a new --out, or repeat the original command."
+            )
         if folder.finished:
             progress.note(f"{folder.path} holds this run, finished. Nothing is trained again.")
             return folder.result()
         # The run goes on as it began, even if a later release has other defaults.
-        stored = folder.manifest().settings
         for method in methods:
-            begun_with = method.earlier_settings | stored["methods"][method.name]
-            method.settings = method.Settings.model_validate(begun_with)
+            method.settings = method.Settings.model_validate(stored["methods"][method.name])
     plan = make_plan(inputs, settings, methods, stored)
     encoder, context = plan.language.encoder, inputs.model.context_length
     measurement = Measurement(plan.probes, encoder, settings, context, prompts=inputs.prompts)

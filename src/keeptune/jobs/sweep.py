@@ -6,7 +6,7 @@ from typing import Any
 
 from keeptune.inputs.reader import Source
 from keeptune.jobs.guard import guarded, versions
-from keeptune.jobs.plan import Inputs
+from keeptune.jobs.opened import Inputs
 from keeptune.jobs.running import open_method_files
 from keeptune.jobs.settings import Config
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files

@@ -9,7 +9,8 @@ from keeptune.inputs.reader import Source
 from keeptune.jobs.concluding import conclude
 from keeptune.jobs.guard import guarded
 from keeptune.jobs.measurement import Measurement
-from keeptune.jobs.plan import Inputs, Plan
+from keeptune.jobs.opened import Inputs
+from keeptune.jobs.plan import Plan
 from keeptune.jobs.prompts import PromptSource
 from keeptune.jobs.running import chosen_methods, open_method_files, run_in, tune_settings
 from keeptune.jobs.settings import Config, TuneSettings

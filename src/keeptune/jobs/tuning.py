@@ -7,8 +7,9 @@ from typing import Any
 
 from keeptune import progress
 from keeptune.errors import InputError
+from keeptune.jobs.curve import Curve
 from keeptune.jobs.encoding import objective_for
-from keeptune.jobs.measurement import Curve, Measurement, Reading
+from keeptune.jobs.measurement import Measurement, Reading
 from keeptune.jobs.plan import Plan
 from keeptune.measure.steering import Gauge
 from keeptune.methods.budget import BudgetKeeper

@@ -26,7 +26,7 @@ class Prompt:
 def choose_prompts(probes: Sequence[Probe], context_length: int) -> list[Prompt]:
     prompts = []
     for probe in probes:
-        if probe.builtin and probe.name not in _BUILTIN_SHOWN:
+        if probe.private or (probe.builtin and probe.name not in _BUILTIN_SHOWN):
             continue
         openings = []
         for item in probe.items[:8]:

@@ -50,6 +50,7 @@ class Probe:
     builtin: bool = False
     digests: frozenset[int] = frozenset()  # of every row of its file, sampled or not
     skipped: list[Skipped] = field(default_factory=list)
+    private: bool = False  # its text is never stored or shown
 
     @property
     def cost(self) -> int:

@@ -73,10 +73,14 @@ def pair(
 ) -> list[ItemScore]:
     """The records to store. Without `text`, they hold nothing of the user's rows but figures."""
     return [
-        _pair(probe, item, old, new, encoder, text or (probe.builtin and probe.name != INSTRUCTIONS))
+        _pair(probe, item, old, new, encoder, _shown(probe, text))
         for probe in probes
         for item, old, new in zip(probe.items, before[probe.name], after[probe.name], strict=True)
     ]
+
+
+def _shown(probe: Probe, text: bool) -> bool:
+    return (text and not probe.private) or (probe.builtin and probe.name != INSTRUCTIONS)
 
 
 def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encoder, text: bool) -> ItemScore:

@@ -34,15 +34,15 @@ def set_aside(probe: Probe, larger: Probe) -> tuple[Probe, Probe | None]:
     Where the file has no surplus, a third of the probe's own rows steer. Too small a file only verifies.
     """
     for verifying in probe.items, probe.items[: max(FEWEST_ITEMS, 2 * len(probe.items) // 3)]:
-        taken = {_opening(item) for item in verifying}
-        steering = [item for item in larger.items if _opening(item) not in taken]
+        taken = set[tuple[int, ...]]().union(*map(_windows, verifying))
+        steering = [item for item in larger.items if taken.isdisjoint(_windows(item))]
         if len(steering) >= FEWEST_ITEMS // 2:
             return replace(probe, items=verifying), replace(larger, items=steering)
     return probe, None
 
 
-def _opening(item: Item) -> tuple[int, ...]:
-    return tuple(item.parts[0].ids)
+def _windows(item: Item) -> set[tuple[int, ...]]:
+    return {tuple(part.ids) for part in item.parts}
 
 
 @dataclass(frozen=True)

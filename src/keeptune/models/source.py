@@ -66,6 +66,11 @@ class ModelSource:
             self.adapter = files.read_json(adapter_config)
             self.base = base or self._named_base(depth)
             self.config = self.base.config
+            if self.adapter.get("task_type") == "SEQ_CLS" and not self.base.labels:
+                raise InputError(
+                    f"The adapter {self.name} is a classifier's, and {self.base.name} has no labels. "
+                    "Merge it with PEFT's merge_and_unload, and give the saved classifier."
+                )
         elif files.find(self.location, "config.json"):
             self.config = self._read(AutoConfig, "configuration")
             if not self.labels:

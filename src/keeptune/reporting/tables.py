@@ -173,6 +173,7 @@ def _share_kept(lesson: Lesson) -> str:
 def lessons(line: list[Lesson]) -> Table:
     """Every lesson's losses end at the last stage, so the later ones start further right."""
     stages = max(len(lesson.losses) for lesson in line)
+    first = line[0].stage
     lines = [
         Line(
             lesson.probe,
@@ -186,4 +187,6 @@ def lessons(line: list[Lesson]) -> Table:
         )
         for lesson in line
     ]
-    return Table(["Lesson", "Before", *(f"Stage {stage + 1}" for stage in range(stages)), "Gain kept"], lines)
+    return Table(
+        ["Lesson", "Before", *(f"Stage {first + stage}" for stage in range(stages)), "Gain kept"], lines
+    )

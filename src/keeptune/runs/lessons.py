@@ -22,15 +22,17 @@ class StoredItem(Record):
 
 
 class StoredLesson(Record):
-    """Under `--no-text` it holds no tokens, and a later run reads the data again."""
+    """A private one is stored without tokens, and a later run reads its data again."""
 
     data: str
     digest: str
     reading: dict[str, Any]  # the settings that the data was read and split with
     held_out: bool  # its probe was rows of the data
+    private: bool = False  # made with --no-text, so no later run stores or shows its rows either
     figures: Lesson | None = None  # None if its learning was not measured
     rows: list[StoredTokens] = []  # a sample of those trained on
     probe: list[StoredItem] = []
+    probe_digests: list[int] = []
 
 
 class Lessons(Record):

@@ -161,6 +161,7 @@ class Repair(Record):
 class Lesson(Record):
     """One stage in a line of runs, and what became of what it taught."""
 
+    stage: int = 1
     probe: str
     data: str
     methods: list[str]

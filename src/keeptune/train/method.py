@@ -56,8 +56,6 @@ class Method:
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     pressure: float = 1.0
     sweep: ClassVar[tuple[dict[str, Any], ...]] = ()  # settings worth trying, the most promising first
-    # For settings added since a release: the values that make a run begun before them go on as it began.
-    earlier_settings: ClassVar[dict[str, Any]] = {}
     # For the contract suite: the settings of zero strength, and the clauses that cannot apply.
     zero_strength: ClassVar[dict[str, Any] | None] = None
     exempt: ClassVar[frozenset[str]] = frozenset()

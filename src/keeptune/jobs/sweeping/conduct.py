@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.jobs.plan import Inputs, make_plan
+from keeptune.jobs.opened import Inputs
+from keeptune.jobs.plan import make_plan
 from keeptune.jobs.sweeping import allowance, judging
 from keeptune.jobs.sweeping.arms import plan_arms
 from keeptune.jobs.sweeping.runner import Runner

@@ -1,0 +1,73 @@
+"""Following the probes during training, for the report's charts."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from keeptune.jobs.measurement import Reading
+from keeptune.measure.probes import Probe
+from keeptune.measure.scoring import Score, Scores, score
+from keeptune.models.objectives import TokenObjective
+from keeptune.runs.records import CurvePoint, StepLog
+from keeptune.train.method import Method
+
+_CURVE_POINTS = 5
+_CURVE_SHARE = 8  # the curve's samples are this many times smaller than the probes
+
+
+class Curve(Method):
+    """Watches learning and forgetting during training, on small samples. It changes nothing."""
+
+    name = "curve"
+
+    def __init__(
+        self, probes: Sequence[Probe], objective: TokenObjective, steps: int, probe_tokens: int
+    ) -> None:
+        super().__init__()
+        firsts = (next((probe for probe in probes if probe.role == role), None) for role in ("learn", "keep"))
+        self._probes = [probe.head(max(1, probe_tokens // _CURVE_SHARE)) for probe in firsts if probe]
+        self._objective = objective
+        # Denser early on, where most happens.
+        self._due = {
+            math.ceil(steps * (point / _CURVE_POINTS) ** 1.5) for point in range(1, _CURVE_POINTS)
+        } - {steps}
+        self._losses: dict[int, list[float]] = {}  # by step, a loss for each probe
+
+    @property
+    def cost(self) -> int:
+        return len(self._due) * sum(probe.cost for probe in self._probes)
+
+    def observe(self, model: nn.Module, log: StepLog) -> bool:
+        if log.step in self._due:
+            self._losses[log.step] = self._means(score(model, self._objective, self._probes))
+        return False
+
+    def points(self, before: Reading, after: Reading, last_step: int) -> list[CurvePoint]:
+        start = self._means(before.scores)
+        losses = {0: start} | self._losses | {last_step: self._means(after.scores)}
+        return [
+            CurvePoint(
+                step=step, probe=probe.name, role=probe.role, change=losses[step][index] - start[index]
+            )
+            for index, probe in enumerate(self._probes)
+            for step in sorted(losses)
+        ]
+
+    def _means(self, scores: Scores) -> list[float]:
+        return [_mean_loss(scores[probe.name][: len(probe.items)]) for probe in self._probes]
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            str(step): torch.tensor(losses, dtype=torch.float64)
+            for step, losses in self._losses.items()
+            if losses
+        }
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self._losses = {int(step): losses.tolist() for step, losses in state.items()}
+
+
+def _mean_loss(scores: Sequence[Score]) -> float:
+    return sum(sum(item.losses) for item in scores) / sum(len(item.losses) for item in scores)

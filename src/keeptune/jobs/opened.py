@@ -1,0 +1,37 @@
+"""The inputs of a run that trains, and the hashes that tell them from others."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from keeptune.inputs.encode import tokenizer_digest
+from keeptune.inputs.reader import Reader
+from keeptune.jobs.prompts import Prompts
+from keeptune.jobs.sources import ProbeFile
+from keeptune.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run reads. Opening them is cheap, and fails at once for a missing file."""
+
+    model: ModelSource
+    data: Reader
+    probes: list[ProbeFile]
+    method_files: dict[str, Reader]
+    prompts: Prompts | None = None
+    broken: ModelSource | None = None  # the fine-tune of `model` that is to be repaired
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        readers = {"data": self.data} | {
+            f"{file.role} probe {file.name}": file.reader for file in self.probes
+        }
+        digests = {role: reader.digest() for role, reader in (readers | self.method_files).items()}
+        if self.prompts:
+            digests["prompts file"] = self.prompts.digest()
+        if self.broken:
+            digests["tuned model"] = self.broken.digest
+        return digests | {
+            "model": self.model.digest,
+            "tokenizer": tokenizer_digest(self.model.tokenizer),
+        }
