@@ -57,9 +57,9 @@ def test_the_general_steering_rows_are_in_no_built_in_probe(chat):
 def test_a_budget_holds_where_the_unsteered_run_breaks_it(tmp_path, base, new_file, keep_file):
     free, held = (
         keeptune.tune(base, new_file, tmp_path / name, eval_keep=keep_file, budget=limit, config=WEAK, **RUN)
-        for name, limit in (("free", None), ("held", "5%"))
+        for name, limit in (("free", None), ("held", "2%"))
     )
-    assert free.probes["old"].perplexity_change > 0.1
+    assert free.probes["old"].perplexity_change > 0.035
     assert held.budget.passed
     assert held.steering.pressure[-1][1] > 1
     assert held.probes["held-out"].change < 0.5 * free.probes["held-out"].change < 0
@@ -70,7 +70,7 @@ def test_a_budget_holds_where_the_unsteered_run_breaks_it(tmp_path, base, new_fi
         )
         for path in (base, tmp_path / "held" / "model")
     )
-    assert math.expm1(new - old) < 0.06
+    assert math.expm1(new - old) < 0.025
 
 
 def test_a_loose_budget_eases_the_protection(tmp_path, base, new_file):

@@ -11,7 +11,7 @@ import keeptune
 from keeptune import InputError
 from keeptune.runs.folder import RunFolder
 
-RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 300}
+RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
 
 
 @pytest.fixture(scope="module")
