@@ -177,3 +177,16 @@ def test_repair_refuses_what_it_cannot_mend(tmp_path, base, forgetful, dropout, 
         keeptune.repair(forgetful / "model", base, new_file, tmp_path, budget="2%", **tiny.QUICK)
     with pytest.raises(InputError, match="differ in shape"):
         keeptune.repair(base, dropout, new_file, tmp_path, budget="2%", **tiny.QUICK)
+
+
+@pytest.mark.parametrize("method", ["replay", "l2-sp", "ewc"])
+def test_a_tight_budget_changes_how_other_methods_train(tmp_path, base, new_file, method):
+    config = {"methods": {method: {"tokens": 64} if method == "ewc" else {}}}
+    for name, limit in ("a", None), ("b", "0.01%"):
+        keeptune.tune(
+            base, new_file, tmp_path / name, method=method, budget=limit, config=config, **tiny.QUICK
+        )
+    free, held = (RunFolder(tmp_path / name).evidence().log[1].extra[method] for name in "ab")
+    pressure = RunFolder(tmp_path / "b").result().steering.pressure[0][1]
+    assert pressure != 1
+    assert held == pytest.approx(pressure * free, rel=1e-4)

@@ -503,3 +503,13 @@ def test_unsupported_trainers_are_refused(base, tmp_path, monkeypatch):
     one = trainer(base, tmp_path)
     monkeypatch.setattr(TrainingArguments, "world_size", 2)
     refused(one, "one process")
+
+
+def test_a_model_fresh_from_a_bf16_trainer_can_be_tuned_in_the_same_process(tmp_path, base, new_file):
+    earlier = sft(base, tmp_path / "sft", bf16=True)
+    earlier.train()
+    weights = {name: weight.clone() for name, weight in earlier.model.state_dict().items()}
+    result = keeptune.tune(earlier.model, new_file, tmp_path / "run", method="plain", **tiny.QUICK)
+    assert result.probes["held-out"].change < 0
+    assert result.export.reload_difference < 1e-4
+    assert all(torch.equal(weight, weights[name]) for name, weight in earlier.model.state_dict().items())

@@ -145,3 +145,12 @@ def test_every_answer_is_printed_or_in_the_page_and_the_file_is_part_of_the_run(
     file.write_text("another")
     code, _, error = cli(*command, "--out", tmp_path / "run")
     assert (code, "the prompts file has changed" in error) == (2, True)
+
+
+def test_tune_answers_with_the_base_and_with_the_saved_model(tmp_path, base, new_file):
+    options = tiny.QUICK | SMALL | {"method": "plain", "lr": 3e-2, "prompts": ["the cat"]}
+    (answer,) = keeptune.tune(base, new_file, tmp_path, **options).answers
+    ids = tiny.tokenizer()("the cat")["input_ids"]
+    assert (answer.before, answer.after) == (greedy(base, ids), greedy(tmp_path / "model", ids))
+    assert answer.before != answer.after
+    assert keeptune.report(tmp_path, text=False).answers == []

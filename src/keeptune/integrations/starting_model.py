@@ -10,15 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from keeptune.models.modes import seeded, twin
+from keeptune.models.modes import TRAINER_WRAPPERS, inner_model, seeded, twin
 
-_WRAPPERS = "forward", "_original_forward"
 Wrappers = dict[tuple[nn.Module, str], Any]  # by module and attribute
-
-
-def inner_model(model: Any) -> Any:
-    """The model under a PEFT adapter, or else the model itself."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 @contextmanager
@@ -37,7 +31,7 @@ def keyed_randomness(seed: int) -> Iterator[None]:
 
 def wrappers_of(model: Any) -> Wrappers:
     owners = {model, inner_model(model)}
-    return {(owner, name): vars(owner).get(name) for owner in owners for name in _WRAPPERS}
+    return {(owner, name): vars(owner).get(name) for owner in owners for name in TRAINER_WRAPPERS}
 
 
 @contextmanager
@@ -58,11 +52,7 @@ def wrapped(model: Any, wrappers: Wrappers) -> Iterator[None]:
 
 
 def unwrapped(model: Any) -> AbstractContextManager[None]:
-    """Put aside the `forward` that Accelerate or TRL has set on the model itself.
-
-    Accelerate's imposes its precision, so that this model and the starting one would round differently.
-    TRL's is bound to this very model, so a copy that kept it would run the model in training.
-    """
+    """Put aside the trainer's `forward`, whose precision would round this model unlike the starting one."""
     return wrapped(model, {})
 
 
@@ -72,8 +62,7 @@ def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def frozen_copy(model: nn.Module) -> nn.Module:
     """The model as it is now, for good. Only the weights that will be trained are held twice."""
-    with unwrapped(model):
-        copy = twin(model)
+    copy = twin(model)
     for weight in trained_weights(copy).values():
         weight.data = weight.data.clone()
     for name, weight in model.named_parameters():

@@ -7,9 +7,9 @@ from pydantic import Field
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from keeptune.errors import InputError
-from keeptune.integrations.starting_model import inner_model
 from keeptune.jobs.settings import CheckSettings, Config, S, build, validate
 from keeptune.methods import check_stack
+from keeptune.models.modes import inner_model
 from keeptune.train.method import Method
 
 # These change the batch or its loss, which the trainer keeps to itself.

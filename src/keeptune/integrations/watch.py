@@ -13,7 +13,7 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder
 from keeptune.integrations.rows import Rows
-from keeptune.integrations.starting_model import inner_model, trained_weights
+from keeptune.integrations.starting_model import trained_weights
 from keeptune.jobs import defaults
 from keeptune.jobs.curve import Curve
 from keeptune.jobs.guard import versions
@@ -23,6 +23,7 @@ from keeptune.jobs.settings import CheckSettings
 from keeptune.jobs.sources import ProbeFile
 from keeptune.jobs.vetting import read_probes, require_known_tokens
 from keeptune.measure.probes import Probe, builtin_probes, tokens_of
+from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelSource

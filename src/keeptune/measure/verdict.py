@@ -181,13 +181,13 @@ def _retention(
 
 def _advice(learning: str, retention: str, training: Training | None) -> str:
     if retention == "unmeasured":
-        return "Run `keeptune check` on the result before you rely on it."
+        return "Before you rely on it, run `keeptune check` with an --eval-keep file."
     if retention == "forgot":
         if training is None:
-            return "Tune it again with `keeptune tune`, which protects what the model knew."
+            return "Mend it with `keeptune repair`, or tune it again with `keeptune tune`, which protects it."
         if "anchor" not in training.methods:
             return "Run again with --method anchor, the default, which protects what the model knew."
-        return f"Run again with --lr {training.lr / 2:.2g}, or raise the anchor's `share` in --config."
+        return f"Run again with --budget 2%, which steers the protection, or with --lr {training.lr / 2:.2g}."
     if learning == "not learned":
         return "Preview the rows with `keeptune data`, then try another --lr, or more data."
     if retention == "inconclusive":

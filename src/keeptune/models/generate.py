@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from keeptune.models.modes import evaluating, seeded
+from keeptune.models.modes import evaluating, inner_model, seeded
 from keeptune.models.placement import Placement
 
 
@@ -40,7 +40,7 @@ def generate(
         return scores
 
     # Transformers fills whatever a config leaves unset from the model's own, so that is put aside.
-    owner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    owner = inner_model(model)
     own_config, owner.generation_config = owner.generation_config, GenerationConfig()
     try:
         with evaluating(model), seeded(seed or 0), placement.autocast():

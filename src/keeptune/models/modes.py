@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
+
+TRAINER_WRAPPERS = "forward", "_original_forward"
 
 
 @contextmanager
@@ -37,13 +39,17 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def inner_model(model: Any) -> Any:
+    """The model under a PEFT adapter, or else the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def twin(model: M) -> M:
     """A separate model on the same weight memory. Give it its own copy of a weight before changing that."""
     shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
     copied = copy.deepcopy(model, shared)
-    for module in copied.modules():
-        # Trainers put in a `forward` of their own, which would go on running the original's weights.
-        if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
-            vars(module).pop("forward")
-            vars(module).pop("_original_forward", None)
+    # Trainers give the whole model a `forward` of their own, which would go on running the original.
+    for whole in copied, inner_model(copied):
+        for name in () if hasattr(whole, "_hf_hook") else TRAINER_WRAPPERS:
+            vars(whole).pop(name, None)
     return copied

@@ -19,7 +19,7 @@ from transformers import (
 
 from keeptune.errors import InputError, first_line
 from keeptune.models import adapters, files, heads
-from keeptune.models.modes import twin
+from keeptune.models.modes import inner_model, twin
 from keeptune.models.placement import Placement
 from keeptune.runs.folder import RunFolder
 
@@ -96,8 +96,9 @@ class ModelSource:
     @cached_property
     def labels(self) -> list[str] | None:
         """A classifier's, and None for a language model. Set it, and the model loads with those labels."""
-        inner = self.loaded.get_base_model() if hasattr(self.loaded, "get_base_model") else self.loaded
-        kind = type(inner).__name__ if self.loaded else (self.config.architectures or [""])[0]
+        kind = (
+            type(inner_model(self.loaded)).__name__ if self.loaded else (self.config.architectures or [""])[0]
+        )
         if not kind.endswith("ForSequenceClassification"):
             return None
         if self.config.num_labels < 2 or self.config.problem_type not in (
