@@ -22,8 +22,8 @@ COMMANDS = [
     "--help",
     f"tune {MUSIC} {SHORT} --lr 3e-4 {KEEP} --out runs/music",
     f"check {SMOL} runs/music --eval-learn music/test.jsonl.gz {KEEP} --out runs/check",
-    f"tune {MUSIC} {SHORT} --lora 16 {KEEP} --out runs/lora",
     "demo",
+    f"tune {MUSIC} {SHORT} --lora 16 {KEEP} --out runs/lora",
     f"tune {INSTRUCT} chat/dolly-messages.test.jsonl.gz --out runs/no-flags",
 ]
 
