@@ -10,7 +10,7 @@ from keeptune import InputError
 from keeptune.inputs.encode import Encoder, document
 from keeptune.measure.probes import Item, Probe, builtin_probes
 from keeptune.measure.steering import general_rows, set_aside
-from keeptune.methods.budget import next_pressure
+from keeptune.methods.budget import Course, next_course
 from keeptune.runs.folder import RunFolder
 from keeptune.train import loop
 
@@ -27,12 +27,18 @@ def probe(rows):
     return Probe("p", "keep", [Item(line, [document([row, row])]) for line, row in enumerate(rows)])
 
 
+# A quarter of the squared rates is spent, and there is room for a drift of 0.04.
 @pytest.mark.parametrize(
-    ("pressure", "drift", "expected"),
-    [(1, 0.04, 2), (2, 0.015, 1.5), (1, 1.0, 4), (1, -0.1, 0.5), (32, 1.0, 64), (0.2, 0, 0.125)],
+    ("grown", "pressure", "rate"),
+    [(0.01, 1, 1), (0.0025, 0.5, 1), (-0.01, 0.5, 1), (0.0225, 1.5, 2 / 3), (0.04, 2, 0.5), (9.0, 2, 0.2)],
 )
-def test_pressure_follows_the_drift_within_bounds(pressure, drift, expected):
-    assert next_pressure(pressure, drift, 0.02) == pytest.approx(expected)
+def test_the_course_follows_the_forecast_within_bounds(grown, pressure, rate):
+    assert next_course(Course(0, 1, 1), 5, grown, 0.04, 1, 3) == pytest.approx((5, pressure, rate))
+
+
+def test_a_slowed_run_speeds_up_to_use_the_room_that_is_left():
+    course = next_course(Course(2, 8, 0.25), 5, 0.01, 0.04, 0.5, 6)
+    assert 0.01 + 0.01 / 0.5 * course.rate**2 * 6 == pytest.approx(0.04)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +68,9 @@ def test_a_budget_holds_where_the_unsteered_run_breaks_it(tmp_path, base, new_fi
     assert free.probes["old"].perplexity_change > 0.035
     assert held.budget.passed
     assert held.steering.pressure[-1][1] > 1
+    step, factor = min(held.steering.rate, key=lambda pair: pair[1])
+    usual, slowed = (RunFolder(tmp_path / name).evidence().log[step].lr for name in ("free", "held"))
+    assert slowed == pytest.approx(factor * usual) and factor < 1
     assert held.probes["held-out"].change < 0.5 * free.probes["held-out"].change < 0
     # The same, by plain transformers and on rows that keeptune never saw.
     old, new = (

@@ -128,7 +128,7 @@ def _mend(
     if not search.within(edit) or edit.learning < _ENOUGH:
         model = trainable(plan, search.edited(edit.factors), source.name)
         stack = [Distil(tuned), *map(copy.copy, methods)]
-        stack.append(budget_keeper(plan, gauge, stack))
+        stack.append(budget_keeper(plan, gauge, stack, edit.drift.bound))
         for method in stack:
             model = method.prepare(model, stage)
         announce(plan, stack, base, stage, measurement)

@@ -75,9 +75,16 @@ def stage_of(plan: Plan, objective: TokenObjective, base: Any, methods: list[Met
     return Stage(plan.steps, plan.settings.seed, objective, plan.batches, reference, plan.language)
 
 
-def budget_keeper(plan: Plan, gauge: Gauge, methods: list[Method]) -> BudgetKeeper:
+def budget_keeper(plan: Plan, gauge: Gauge, methods: list[Method], drift: float = 0.0) -> BudgetKeeper:
     assert plan.settings.budget is not None
-    return BudgetKeeper(plan.settings.budget, gauge, [method for method in methods if method.steerable])
+    rates = [_optimisation(plan).rate(step, plan.steps) for step in range(plan.steps)]
+    steered = [method for method in methods if method.steerable]
+    return BudgetKeeper(plan.settings.budget, gauge, steered, rates, drift)
+
+
+def _optimisation(plan: Plan) -> Optimisation:
+    settings = plan.settings
+    return Optimisation(plan.lr, settings.warmup, settings.weight_decay, settings.max_grad_norm)
 
 
 def run_stage(
@@ -87,7 +94,7 @@ def run_stage(
     settings, objective = plan.settings, stage.objective
     assert isinstance(objective, TokenObjective)
     curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
-    optimisation = Optimisation(plan.lr, settings.warmup, settings.weight_decay, settings.max_grad_norm)
+    optimisation = _optimisation(plan)
     log = train(model, stage, [*methods, curve], optimisation, folder.checkpoint, settings.checkpoint_every)
     steering = next((method.outcome for method in methods if isinstance(method, BudgetKeeper)), None)
     return Trained(model, objective, before, log, curve, steering)

@@ -47,7 +47,7 @@ def _windows(item: Item) -> set[tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class Drift:
-    """The rise of loss on each set of steering rows, and the end of its 95% interval."""
+    """The rise of loss on each set of steering rows, and that plus about one standard error."""
 
     changes: dict[str, float]
     bounds: dict[str, float]
@@ -73,7 +73,8 @@ class Gauge:
         changes, bounds = {}, {}
         for name, (losses, tokens) in _totals(score(model, self._objective, self._rows)).items():
             rises = np.nan_to_num(losses - self._before[name][0], nan=1e9)
-            changes[name], bounds[name] = float(rises.sum() / tokens.sum()), paired_interval(rises, tokens)[1]
+            changes[name] = float(rises.sum() / tokens.sum())
+            bounds[name] = (changes[name] + paired_interval(rises, tokens)[1]) / 2
         return Drift(changes, bounds)
 
 

@@ -1,14 +1,17 @@
 """Holding a run to a forgetting budget. It joins the stack when `--budget` is given.
 
-Now and then it reads the drift on the steering rows, and raises or lowers the pressure of the methods
-that have a strength. At the end it shortens the update if the drift may still be over the limit.
+Under Adam, drift grows about with the sum of the squared rates, and a stronger penalty alone does not stop
+that: its own gradient is noisy too. So each reading of the steering rows forecasts the drift at the end,
+and moves both the strength of the protection and the rate. What is still too much is taken off the update.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from keeptune import progress
 from keeptune.measure.steering import Gauge
@@ -18,73 +21,111 @@ from keeptune.train.method import Method, Stage
 
 _FEWEST_READINGS, _MOST_READINGS = 4, 50
 _READING_SHARE = 0.25  # tokens read per token trained: a sixteenth of the training time
-_LEAST_PRESSURE, _MOST_PRESSURE = 1 / 8, 64.0
+_LEAST_PRESSURE, _MOST_PRESSURE = 1 / 8, 8.0
+_LEAST_RATE = 0.2
+# Training may end this many times over the limit, since the last fifth of an update teaches little.
+_OVERSHOOT = 1.5
 _TRIES_TO_SHORTEN = 4
 
 
-def next_pressure(pressure: float, drift: float, limit: float) -> float:
-    """Drift falls about in step with the pressure, but a reading is noisy, so each move is bounded."""
-    ratio = drift / limit if limit else math.inf
-    return min(max(pressure * min(max(ratio, 0.5), 4.0), _LEAST_PRESSURE), _MOST_PRESSURE)
+class Course(NamedTuple):
+    """From `step` on: the factors on the protection's strength and on the scheduled rate."""
+
+    step: int
+    pressure: float
+    rate: float
+
+
+def next_course(last: Course, step: int, grown: float, room: float, spent: float, left: float) -> Course:
+    """Drift has `grown`, of the `room` for it, over `spent` of squared rates; `left` are to come."""
+    pace = max(grown, 1e-9) / spent
+    forecast = grown + pace * last.rate**2 * left
+    change = min(max(math.sqrt(max(forecast, 0) / max(room, 1e-9)), 0.5), 2.0)
+    # Use up the room that is left, but go no slower than a run that fits it at one rate throughout.
+    squared = max((room - grown) / left, room / (spent / last.rate**2 + left)) / pace
+    return Course(
+        step,
+        pressure=min(max(last.pressure * change, _LEAST_PRESSURE), _MOST_PRESSURE),
+        rate=min(max(math.sqrt(max(squared, 0)), _LEAST_RATE), 1.0),
+    )
 
 
 class BudgetKeeper(Method):
     name = "budget"
     needs_reference = True
 
-    def __init__(self, limit: float, gauge: Gauge, steered: Sequence[Method]) -> None:
+    def __init__(
+        self,
+        limit: float,
+        gauge: Gauge,
+        steered: Sequence[Method],
+        rates: Sequence[float],
+        drift: float = 0.0,
+    ) -> None:
+        """`rates` are those scheduled, by step, and `drift` is the model's when the stage begins."""
         super().__init__()
         self._limit = math.log1p(limit)  # in nats
-        self._gauge = gauge
-        self._steered = steered
-        self._history: list[tuple[int, float]] = []
+        self._gauge, self._steered, self._rates, self._first_drift = gauge, steered, rates, drift
+        self._courses = [Course(0, 1.0, 1.0)]
         self.outcome: Steering | None = None
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.reference and stage.language
         self._start = starting_weights(model, stage.reference)
-        self._steps = stage.steps
         affordable = _READING_SHARE * stage.steps * stage.language.tokens_per_step / self._gauge.cost
         count = min(max(int(affordable), _FEWEST_READINGS), _MOST_READINGS)
-        self._due = {math.ceil(stage.steps * index / (count + 1)) for index in range(1, count + 1)}
+        # Denser early on, while the rate is high and a change of course still counts.
+        self._due = {math.ceil(stage.steps * (index / (count + 1)) ** 2) for index in range(1, count + 1)}
         self._due -= {stage.steps}
         return model
 
     def overhead(self) -> float:
-        return 0.25 * (len(self._due) + 1) * self._gauge.cost / self._steps
+        return 0.25 * (len(self._due) + 1) * self._gauge.cost / len(self._rates)
+
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] *= self._courses[-1].rate
 
     def observe(self, model: nn.Module, log: StepLog) -> bool:
         if log.step in self._due:
-            drift = self._gauge.read(model)
-            # Part of the drift is the optimiser's noise, which goes as the rate decays.
-            allowed = self._limit * (2 - log.step / self._steps)
-            self._history.append((log.step, next_pressure(self.pressure, drift.bound, allowed)))
+            ends = [course.step for course in self._courses[1:]] + [log.step]
+            spent = sum(
+                (course.rate * rate) ** 2
+                for course, end in zip(self._courses, ends, strict=True)
+                for rate in self._rates[course.step : end]
+            )
+            left = sum(rate**2 for rate in self._rates[log.step :])
+            grown = self._gauge.read(model).bound - self._first_drift
+            room = _OVERSHOOT * self._limit - self._first_drift
+            self._courses.append(next_course(self._courses[-1], log.step, grown, room, spent, left))
             self._press()
         return False
 
     def _press(self) -> None:
-        for method in self, *self._steered:
-            method.pressure = self._history[-1][1] if self._history else 1.0
+        for method in self._steered:
+            method.pressure = self._courses[-1].pressure
 
     def end_stage(self, model: nn.Module) -> None:
         update, drift = Retreat(model, self._start), self._gauge.read(model)
         for _ in range(_TRIES_TO_SHORTEN):
             if drift.bound <= self._limit or update.share <= LEAST_SHARE:
                 break
-            # Drift grows with the square of the distance, and its interval with the distance itself.
-            wanted = update.share * 0.98 * (self._limit / drift.bound) ** 0.6
+            # Drift grows with the square of the distance, and its error with the distance itself.
+            wanted = update.share * 0.99 * (self._limit / drift.bound) ** 0.55
             update.move_to(max(wanted, LEAST_SHARE))
             drift = self._gauge.read(model)
         if update.share < 1:
             progress.note(f"To meet the budget, the update is shortened to {update.share:.0%}.")
-        rises = {name: perplexity_change(change) for name, change in drift.changes.items()}
-        self.outcome = Steering(drift=rises, pressure=self._history, share=update.share)
+        self.outcome = Steering(
+            drift={name: perplexity_change(change) for name, change in drift.changes.items()},
+            pressure=[(course.step, course.pressure) for course in self._courses[1:]],
+            rate=[(course.step, course.rate) for course in self._courses[1:]],
+            share=update.share,
+        )
 
     def state(self) -> dict[str, Tensor]:
-        return {"history": torch.tensor(self._history, dtype=torch.float64)} if self._history else {}
+        return {"courses": torch.tensor(self._courses, dtype=torch.float64)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        self._history = [
-            (int(step), pressure) for step, pressure in (state["history"].tolist() if state else [])
-        ]
+        self._courses = [Course(int(step), *factors) for step, *factors in state["courses"].tolist()]
         self._press()

@@ -104,6 +104,8 @@ def steering(steered: Steering) -> str:
         parts.append(f"perplexity on the steering rows ended {worst}{formats.percent(rise)} ({name})")
     if steered.pressure:
         parts.append(f"the protection ended at {steered.pressure[-1][1]:.3g} times its strength")
+    if steered.rate and steered.rate[-1][1] < 1:
+        parts.append(f"the rate ended at {steered.rate[-1][1]:.0%} of its schedule")
     parts.append(
         "the whole update was kept" if steered.share == 1 else f"{steered.share:.0%} of the update was kept"
     )

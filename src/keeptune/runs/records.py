@@ -138,6 +138,7 @@ class Steering(Record):
 
     drift: dict[str, float]  # the final rise of perplexity on each set of steering rows
     pressure: list[tuple[int, float]] = []  # from each step on, the factor on the protection's strength
+    rate: list[tuple[int, float]] = []  # and the factor on the scheduled rate
     share: float  # of the update that was kept
 
 

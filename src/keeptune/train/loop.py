@@ -92,6 +92,7 @@ def train(
             group["lr"] = rate
         for method in methods:
             method.before_step(step, optimizer)
+        rate = optimizer.param_groups[0]["lr"]
         optimizer.step()
         optimizer.zero_grad()
         for method in methods:
