@@ -13,7 +13,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common import INSTRUCT, SMOL, Results, markdown, parser, scratch
+from common import SMOL, Results, markdown, parser, scratch
 
 MUSIC = f"{SMOL} music/train.jsonl.gz"
 SHORT = "--steps 40 --batch-size 4 --max-length 128"
@@ -24,14 +24,13 @@ COMMANDS = [
     f"check {SMOL} runs/music --eval-learn music/test.jsonl.gz {KEEP} --out runs/check",
     "demo",
     f"tune {MUSIC} {SHORT} --lora 16 {KEEP} --out runs/lora",
-    f"tune {INSTRUCT} chat/dolly-messages.test.jsonl.gz --out runs/no-flags",
 ]
 
 
 def run(data: Path, command: str) -> dict:
     folder = scratch("commands")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in "music", "general", "chat":
+    for name in "music", "general":
         if not (folder / name).exists():
             (folder / name).symlink_to((data / name).absolute())
     environment = os.environ | {"KEEPTUNE_CACHE": str(folder / "cache")}
