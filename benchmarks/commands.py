@@ -23,7 +23,6 @@ COMMANDS = [
     f"tune {MUSIC} {SHORT} --lr 3e-4 {KEEP} --out runs/music",
     f"check {SMOL} runs/music --eval-learn music/test.jsonl.gz {KEEP} --out runs/check",
     "demo",
-    f"tune {MUSIC} {SHORT} --lora 16 {KEEP} --out runs/lora",
 ]
 
 
