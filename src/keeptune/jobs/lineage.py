@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from keeptune import progress
@@ -29,13 +29,8 @@ class Lineage:
 
     @classmethod
     def of(cls, run: RunFolder, encoder: Encoder, warnings: progress.Warnings) -> "Lineage":
-        path = run.path / LESSONS_FILE
-        stored = (
-            read_record(path, Lessons).lessons
-            if path.exists()
-            else [_describe(run.manifest(), run.result(), 1)]
-        )
-        return cls([_filled(lesson, stage, encoder, warnings) for stage, lesson in enumerate(stored, 1)])
+        stored = enumerate(_stored_lessons(run), 1)
+        return cls([_filled(lesson, stage, encoder, warnings) for stage, lesson in stored])
 
     def probes(self) -> list[Probe]:
         return [
@@ -86,10 +81,14 @@ class Lineage:
 
 
 def stages_of(run: RunFolder | None) -> int:
-    if run is None:
-        return 0
+    return len(_stored_lessons(run)) if run else 0
+
+
+def _stored_lessons(run: RunFolder) -> list[StoredLesson]:
     path = run.path / LESSONS_FILE
-    return len(read_record(path, Lessons).lessons) if path.exists() else 1
+    if path.exists():
+        return read_record(path, Lessons).lessons
+    return [_describe(run.manifest(), run.result(), 1)]
 
 
 def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
@@ -189,5 +188,5 @@ def _tokens(stored: StoredTokens) -> Tokens:
 
 
 def _item(stored: StoredItem) -> Item:
-    item = Item(stored.line, [_tokens(part) for part in stored.parts], stored.has_answer)
-    return replace(item, choices=[_tokens(choice) for choice in stored.choices], gold=stored.gold)
+    parts, choices = list(map(_tokens, stored.parts)), list(map(_tokens, stored.choices))
+    return Item(stored.line, parts, stored.has_answer, choices, stored.gold)
