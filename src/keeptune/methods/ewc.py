@@ -47,7 +47,8 @@ class EWC(UsesOldText):
     name = "ewc"
     Settings = EWCSettings
     steerable = True
-    sweep = ({"strength": 300.0}, {"strength": 3000.0}, {"strength": 30.0})
+    # By estimate F averages 1e-5 to 5e-5 in a small language model, so these pull about as l2-sp's do.
+    sweep = ({"strength": 1000.0}, {"strength": 10000.0}, {"strength": 100.0})
     zero_strength = {"strength": 0.0}
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
