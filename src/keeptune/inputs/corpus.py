@@ -17,7 +17,7 @@ from keeptune.inputs.digests import content_digest, text_digest
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Conversation, Labelled, Row, Skipped, Text
-from keeptune.runs.cache import cache_folder, cached
+from keeptune.runs.cache import cache_folder, read_cached
 
 # Part of the cache key. Raise it when rows are read, rendered or stored differently.
 _LAYOUT = 1
@@ -54,10 +54,7 @@ class Corpus:
             reader.listing(),
             encoder.fingerprint(),
         ]
-        try:
-            self._open(cached("tokens", key, lambda folder: _write(folder, reader, encoder)))
-        except (FileNotFoundError, _Damaged, json.JSONDecodeError):
-            self._open(cached("tokens", key, lambda folder: _write(folder, reader, encoder), fresh=True))
+        read_cached("tokens", key, lambda folder: _write(folder, reader, encoder), self._open)
 
     def _open(self, folder: Path) -> None:
         self._folder = folder
@@ -115,13 +112,9 @@ def disk_array(length: int, dtype: DTypeLike) -> NDArray[Any]:
         return np.memmap(file, dtype, "w+", shape=length).view(np.ndarray)
 
 
-class _Damaged(Exception):
-    pass
-
-
 def _mapped(path: Path, dtype: DTypeLike, length: int) -> NDArray[Any]:
     if path.stat().st_size != length * np.dtype(dtype).itemsize:
-        raise _Damaged
+        raise ValueError(f"{path} does not hold {length} entries")
     return np.memmap(path, dtype, "r").view(np.ndarray) if length else np.zeros(0, dtype)
 
 

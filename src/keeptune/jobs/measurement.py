@@ -2,13 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from keeptune import progress
 from keeptune.errors import InputError, RunError
@@ -30,11 +30,11 @@ from keeptune.measure.generations import Prompt, choose_prompts, continue_prompt
 from keeptune.measure.probes import Probe
 from keeptune.measure.reasoning import reasons_aloud
 from keeptune.measure.scoring import Scores, pair, score
-from keeptune.measure.statistics import paired_accuracy, summarise
+from keeptune.measure.statistics import paired_accuracy, summarise_probes
 from keeptune.measure.verdict import judge, judge_budget, other_shares
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
-from keeptune.runs.cache import cached
+from keeptune.runs.cache import read_cached
 from keeptune.runs.records import Evidence, Fault, Result, TaskResult, Training
 
 
@@ -46,6 +46,18 @@ class Reading(BaseModel):
     reasoning: list[bool]
     answers: list[Said] = []
     behaviour: list[Judged] = []
+
+
+def finite_scores(model: Any, objective: TokenObjective, probes: Sequence[Probe], label: str) -> Scores:
+    with progress.bar(f"Measuring {label}", sum(probe.cost for probe in probes)) as advance:
+        scores = score(model, objective, probes, advance)
+    for name, items in scores.items():
+        if not all(math.isfinite(sum(item.losses)) for item in items):
+            raise RunError(
+                f"The loss of {label} on {name} is not finite: its weights are broken. "
+                "If training broke them, lower --lr."
+            )
+    return scores
 
 
 @dataclass(frozen=True)
@@ -81,14 +93,7 @@ class Measurement:
         return sum(probe.cost for probe in self.probes) + sum(question.cost for question in questions)
 
     def read(self, model: Any, objective: TokenObjective, label: str) -> Reading:
-        with progress.bar(f"Measuring {label}", sum(probe.cost for probe in self.probes)) as advance:
-            scores = score(model, objective, self.probes, advance)
-        for name, items in scores.items():
-            if not all(math.isfinite(sum(item.losses)) for item in items):
-                raise RunError(
-                    f"The loss of {label} on {name} is not finite: its weights are broken. "
-                    "If training broke them, lower --lr."
-                )
+        scores = finite_scores(model, objective, self.probes, label)
         reasoning = (
             reasons_aloud(model, objective.placement, self.encoder, self.context_length) if scores else []
         )
@@ -120,10 +125,7 @@ class Measurement:
         def write(path: Path) -> None:
             path.write_text(self.read(model, objective, "the base model").model_dump_json(), encoding="utf-8")
 
-        try:
-            return Reading.model_validate_json(cached("scores", key, write).read_bytes())
-        except ValidationError:
-            return Reading.model_validate_json(cached("scores", key, write, fresh=True).read_bytes())
+        return read_cached("scores", key, write, lambda path: Reading.model_validate_json(path.read_bytes()))
 
     def evidence(
         self,
@@ -137,14 +139,7 @@ class Measurement:
         """`about` holds the fields of the result that measuring knows nothing of."""
         settings = self.settings
         items = pair(self.probes, before.scores, after.scores, self.encoder, settings.text)
-        probes = {
-            probe.name: summarise(
-                [item for item in items if item.probe == probe.name], probe.role, probe.builtin
-            )
-            for probe in self.probes
-        }
-        pooled = [item for item in items if probes[item.probe].builtin]
-        builtin = summarise(pooled, "keep", builtin=True) if pooled else None
+        probes, builtin = summarise_probes(self.probes, items)
         reasoning = paired_accuracy(list(zip(before.reasoning, after.reasoning, strict=True)))
         replies = self._interview.pair(before.behaviour, after.behaviour, settings.text)
         behaviour = self._interview.summarise(replies)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy.special import bdtr
 
-from keeptune.measure.probes import FEWEST_ITEMS
+from keeptune.measure.probes import FEWEST_ITEMS, Probe
 from keeptune.runs.records import Accuracy, Flips, ItemScore, ProbeResult, Role
 
 _RESAMPLES = 2000
@@ -31,6 +31,18 @@ def summarise(items: Sequence[ItemScore], role: Role, builtin: bool = False) -> 
         token_flips=count_flips(tops),
         accuracy=paired_accuracy(answers),
     )
+
+
+def summarise_probes(
+    probes: Sequence[Probe], items: Sequence[ItemScore]
+) -> tuple[dict[str, ProbeResult], ProbeResult | None]:
+    """The figures of each probe, and of the built-in ones pooled."""
+    results = {
+        probe.name: summarise([item for item in items if item.probe == probe.name], probe.role, probe.builtin)
+        for probe in probes
+    }
+    pooled = [item for item in items if results[item.probe].builtin]
+    return results, summarise(pooled, "keep", builtin=True) if pooled else None
 
 
 def paired_interval(changes: np.ndarray, tokens: np.ndarray) -> tuple[float, float]:

@@ -5,11 +5,14 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
 from keeptune.errors import RunError
 from keeptune.runs.atomic import replacing
+
+T = TypeVar("T")
 
 
 def cache_folder() -> Path:
@@ -33,3 +36,12 @@ def cached(kind: str, key: object, build: Callable[[Path], object], fresh: bool 
             with replacing(entry) as partial:
                 build(partial)
     return entry
+
+
+def read_cached(kind: str, key: object, build: Callable[[Path], object], read: Callable[[Path], T]) -> T:
+    """What `read` makes of the entry. One that it finds damaged (a ValueError) or in part is built again."""
+    entry = cached(kind, key, build)
+    try:
+        return read(entry)
+    except (FileNotFoundError, ValueError):
+        return read(cached(kind, key, build, fresh=True))
