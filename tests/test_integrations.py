@@ -3,6 +3,8 @@
 import json
 import random
 from dataclasses import replace
+from datetime import date
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from trl import SFTConfig, SFTTrainer
 
 import keeptune
 from keeptune import InputError, RunError
+from keeptune.integrations.starting_model import weights_digest
 from keeptune.methods.anchor import Anchor
 from keeptune.runs.folder import RunFolder
 
@@ -347,6 +350,45 @@ def test_resuming_keeps_the_first_scores_or_is_refused(base, tmp_path):
         trained(watched(tmp_path)[0], checkpoint)
 
 
+@pytest.mark.parametrize("earlier_release", [False, True])
+def test_a_model_with_an_added_token_resumes(earlier_release, base, tmp_path, monkeypatch):
+    def run(seed, resume=None):
+        model, tokenizer = load(base), tiny.tokenizer()
+        tokenizer.add_tokens(["<new>"])
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        one = trainer(model, tmp_path, save_strategy="steps", save_steps=1, max_steps=2)
+        return trained(one, resume, method="plain", probe_tokens=0, tokenizer=tokenizer)
+
+    with monkeypatch.context() as patch:
+        if earlier_release:
+            patch.setattr(
+                "keeptune.integrations.callback.weights_digest", lambda *given: weights_digest(*given[:2])
+            )
+        whole = run(0)
+    assert torch.equal(run(0 if earlier_release else 1, str(tmp_path / "checkpoint-1")), whole)
+
+
+def test_a_template_that_writes_the_date_resumes_the_next_day(base, tmp_path, monkeypatch):
+    def run(day, resume=None, answer="today"):
+        clock = SimpleNamespace(now=lambda: date(2030, 1, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        trained(
+            trainer(base, tmp_path, save_strategy="steps", save_steps=1, max_steps=2),
+            resume,
+            method="plain",
+            tokenizer=tiny.tokenizer("{{ strftime_now('%d') }}" + tiny.TEMPLATE),
+            eval_keep=[{"prompt": "the cat", "completion": answer}],
+            prompts=["an owl"],
+            config={"probe_tokens": 100, "behaviour": False, "answer_tokens": 1},
+        )
+
+    run(1)
+    run(2, str(tmp_path / "checkpoint-1"))
+    with pytest.raises(InputError, match="in its probes"):
+        run(2, str(tmp_path / "checkpoint-1"), answer="at night")
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_stage_ends_on_the_best_model_with_the_state_of_then(lora, base, tmp_path, method):
     def end_stage(self, model):
@@ -436,6 +478,16 @@ def test_a_failed_report_does_not_cost_the_model(base, tmp_path, method):
     run = keeptune.protect(one, method="custom", probe_tokens=100, text=False)
     one.train()
     with pytest.raises(RunError, match="not finite"):
+        _ = run.result
+
+
+@pytest.mark.parametrize("hook", ["_end_stage", "_report"])
+def test_nor_does_any_other_failure_at_the_end(hook, base, tmp_path, monkeypatch):
+    one = trainer(base, tmp_path, max_steps=1)
+    run = keeptune.protect(one, method="plain", probe_tokens=0)
+    monkeypatch.setattr(run, hook, lambda: 1 / 0)
+    one.train()
+    with pytest.raises(RunError, match="ZeroDivisionError"):
         _ = run.result
 
 

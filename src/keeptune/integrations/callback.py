@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from keeptune import progress
-from keeptune.errors import KeeptuneError, RunError
+from keeptune.errors import KeeptuneError, RunError, first_line
 from keeptune.inputs.encode import tokenizer_digest
 from keeptune.integrations import saved
 from keeptune.integrations.destination import choose_folder, publish, reserve
@@ -128,6 +128,23 @@ class ForgettingCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._tally = None
+        missing = "keeptune could not finish its work on it"
+        try:
+            with self._aside("end"), guarded():
+                self._follow_best_checkpoint(args, state)
+                self._end_stage()
+                missing = "there is no report"
+                self._outcome = self._report()
+        except Exception as error:
+            # Raised here, it would end the user's script before that has saved the trained model.
+            if isinstance(error, KeeptuneError):
+                self._outcome = error
+            else:
+                self._outcome = RunError(f"{type(error).__name__}: {first_line(error)}.")
+                self._outcome.__cause__ = error
+            progress.fail(f"The model is trained, but {missing}. {self._outcome}")
+
+    def _follow_best_checkpoint(self, args: Any, state: Any) -> None:
         best = state.best_model_checkpoint
         if args.load_best_model_at_end and best and state.best_global_step != state.global_step:
             # The trainer has gone back to those weights, so the methods and the log go back with it.
@@ -138,15 +155,6 @@ class ForgettingCallback(TrainerCallback):
                 f"The trainer went back to its best checkpoint, at step {state.best_global_step} of "
                 f"{state.global_step}. The figures are of that model."
             )
-        with self._aside("end"):
-            self._end_stage()
-            try:
-                with guarded():
-                    self._outcome = self._report()
-            except KeeptuneError as error:
-                # Raised here, it would end the user's script before that has saved the trained model.
-                progress.fail(f"The model is trained, but there is no report. {error}")
-                self._outcome = error
 
     @contextmanager
     def _aside(self, *purpose: int | str) -> Iterator[None]:
@@ -167,15 +175,18 @@ class ForgettingCallback(TrainerCallback):
         return Watch(self._request, source, args, state.max_steps, loader, self._eval_loaders(), tokens)
 
     def _identity(self, stored: saved.Saved | None) -> dict[str, str]:
-        start = self._starting_model()
+        start, tokenizer = self._starting_model(), self._watch.source.tokenizer
         if stored and start is self._model:  # which by now has the checkpoint's weights
             digest = stored.notes.identity[_MODEL]
         else:
-            digest = weights_digest(start, without=adapter_names(self._model))
+            adapter = adapter_names(self._model)
+            digest = weights_digest(start, adapter, tokenizer.vocab_size)
+            if stored and digest != stored.notes.identity[_MODEL]:
+                digest = weights_digest(start, adapter)  # as earlier releases took it
         methods = [(method.name, method.settings.model_dump_json()) for method in self._methods]
         return {
             _MODEL: digest,
-            "tokenizer": tokenizer_digest(self._watch.source.tokenizer),
+            "tokenizer": tokenizer_digest(tokenizer),
             "probes": self._watch.digest(),
             "methods": repr(methods),
         }

@@ -78,11 +78,13 @@ def adapter_names(model: nn.Module) -> list[str]:
     return list(trained_weights(model)) if inner_model(model) is not model else []
 
 
-def weights_digest(model: nn.Module, without: list[str]) -> str:
-    content = hashlib.sha256()
+def weights_digest(model: Any, without: list[str], tokens: int | None = None) -> str:
+    """Rows past the first `tokens` are left out: resizing the embeddings draws them anew in each process."""
+    content, embedded = hashlib.sha256(), model.get_input_embeddings().weight.shape[:1]
     for name, weight in model.named_parameters():
         if name not in without:
-            content.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            known = weight[:tokens] if weight.shape[:1] == embedded else weight
+            content.update(known.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return content.hexdigest()
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +77,17 @@ class Watch:
 
     def digest(self) -> str:
         """Of all that the starting model's stored scores and answers depend on, beside the model."""
-        rows = [(probe.name, probe.role, probe.items) for probe in self.probes]
+        rows: list[Any] = [(probe.name, probe.role, probe.items) for probe in self.probes]
+        asked: object = self.measurement.questions
+        if "strftime_now" in str(self.source.tokenizer.chat_template):
+            # The template writes the date into every prompt, and a run may go on the next day.
+            rows = [(probe.name, probe.role, _targets(probe)) for probe in self.probes]
+            asked = self.measurement.prompts and self.measurement.prompts.digest()
         free = {"budget", "strict", "probe_tokens", "method", "methods"}
         settings = {
             key: value for key, value in self.measurement.settings.identity().items() if key not in free
         }
-        return hashlib.sha256(repr([rows, self.measurement.questions, settings]).encode()).hexdigest()
+        return hashlib.sha256(repr([rows, asked, settings]).encode()).hexdigest()
 
     def manifest(self, command: str, identity: dict[str, str], methods: Sequence[Method]) -> Manifest:
         settings = self.measurement.settings
@@ -160,6 +166,10 @@ class Watch:
                 "Give eval_learn= rows like the training rows, which are not among them."
             )
         return probes + builtin_probes(self.encoder, self.source.context_length, tokens)
+
+
+def _targets(probe: Probe) -> list[list[int]]:
+    return [list(compress(one.ids, one.trained)) for item in probe.items for one in item.sequences]
 
 
 def _trains_in_bf16(args: Any, model: Any) -> bool:
