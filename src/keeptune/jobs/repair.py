@@ -14,15 +14,15 @@ from keeptune.jobs.edits import EditSearch
 from keeptune.jobs.encoding import require_one_kind
 from keeptune.jobs.faults import adapter_faults, shared_tokenizer
 from keeptune.jobs.guard import guarded
-from keeptune.jobs.measurement import Measurement
+from keeptune.jobs.measurement import Measurement, finite_scores
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.plan import Plan
 from keeptune.jobs.running import chosen_methods, open_method_files, run_in, tune_settings
 from keeptune.jobs.settings import Config, TuneSettings
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
 from keeptune.jobs.tuning import Trained, announce, budget_keeper, load_base, run_stage, stage_of, trainable
-from keeptune.measure.scoring import Scores, pair, score
-from keeptune.measure.statistics import summarise
+from keeptune.measure.scoring import Scores, pair
+from keeptune.measure.statistics import summarise_probes
 from keeptune.measure.steering import Gauge
 from keeptune.methods.distil import Distil
 from keeptune.methods.trimming import batches_ahead
@@ -79,9 +79,9 @@ def repair(
         old = ModelSource(base, settings.trust_remote_code, tokenizer)
         broken = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
         require_one_kind(old, broken)
-        shared, faults = shared_tokenizer(old, broken)
+        old.tokenizer, faults = shared_tokenizer(old, broken)
         inputs = Inputs(
-            model=ModelSource(base, settings.trust_remote_code, shared),
+            model=old,
             broken=broken,
             data=open_data(data, settings, settings.group_by),
             probes=open_probe_files(eval_learn, eval_keep, settings),
@@ -89,9 +89,9 @@ def repair(
         )
 
         def work(plan: Plan, measurement: Measurement) -> Evidence:
-            trained, edits, scores = _mend(plan, inputs.model, broken, methods, measurement, folder)
+            trained, edits, scores = _mend(plan, old, broken, methods, measurement, folder)
             found = [*faults, *adapter_faults(old, broken)]
-            evidence = conclude(plan, inputs.model, trained, measurement, folder, broken.tokenizer, found)
+            evidence = conclude(plan, old, trained, measurement, folder, broken.tokenizer, found)
             record = _record(plan, broken, trained.before.scores, scores, edits, evidence.result)
             return evidence.model_copy(
                 update={"result": evidence.result.model_copy(update={"repair": record})}
@@ -110,7 +110,9 @@ def _mend(
 ) -> tuple[Trained, list[Edit], Scores]:
     """The repaired model, the edits that were tried, and the broken model's scores."""
     if not plan.steering:
-        raise InputError("The --eval-keep files are too small to steer by. Give one of 20 rows or more.")
+        raise InputError(
+            "The --eval-keep files are too small to steer by. Give one of 15 different rows or more."
+        )
     assert plan.settings.budget is not None
     broken.labels = source.labels
     tuned = broken.load(plan.placement, plan.loaded_dtype, merge=True)
@@ -118,8 +120,7 @@ def _mend(
     stage, gauge = stage_of(plan, objective, base, methods), Gauge(plan.steering, objective, base)
     search = EditSearch(base, tuned, objective, batches_ahead(stage), gauge, plan.settings.budget)
     before = measurement.read_base(source, base, objective)
-    with progress.bar("Measuring the model to repair", sum(probe.cost for probe in plan.probes)) as advance:
-        scores = score(tuned, objective, plan.probes, advance)
+    scores = finite_scores(tuned, objective, plan.probes, "the model to repair")
 
     tried = search.run()
     edit = search.best(tried)
@@ -151,17 +152,13 @@ def _record(
     plan: Plan, broken: ModelSource, before: Scores, after: Scores, edits: list[Edit], result: Result
 ) -> Repair:
     items = pair(plan.probes, before, after, plan.language.encoder, text=False)
-    probes = {
-        probe.name: summarise([item for item in items if item.probe == probe.name], probe.role, probe.builtin)
-        for probe in plan.probes
-    }
-    pooled = [item for item in items if probes[item.probe].builtin]
+    probes, builtin = summarise_probes(plan.probes, items)
     learned = next((name for name, probe in probes.items() if probe.role == "learn"), None)
     gain = -probes[learned].change if learned else 0.0
     return Repair(
         source=broken.address,
         probes=probes,
-        builtin=summarise(pooled, "keep", builtin=True) if pooled else None,
+        builtin=builtin,
         edits=edits,
         learning_kept=-result.probes[learned].change / gain if learned and gain > 0 else None,
     )
