@@ -81,6 +81,18 @@ LmEvalLimit = Annotated[
     int | None,
     Option(metavar="N", help="Use the first N documents of each task.", rich_help_panel=_MEASURING),
 ]
+Stress = Annotated[
+    str | None,
+    Option(
+        metavar="FILE",
+        help="Report how much of what was learned survives a short run on this file. Needs --eval-learn.",
+        rich_help_panel=_MEASURING,
+    ),
+]
+StressSteps = Annotated[
+    int | None,
+    Option(metavar="N", help="Steps of that run; 30 by default.", rich_help_panel=_MEASURING),
+]
 Strict = Annotated[
     bool, Option("--strict", help="Also fail the budget when it is inconclusive.", rich_help_panel=_MEASURING)
 ]

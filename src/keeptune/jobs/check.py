@@ -8,6 +8,7 @@ from typing import Any
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder, tokenizer_digest
+from keeptune.inputs.reader import Source
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import label_encoder, objective_for, require_one_kind, share_labels
 from keeptune.jobs.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
@@ -16,6 +17,7 @@ from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.prompts import PromptSource
 from keeptune.jobs.settings import ComparisonSettings, Config, build
 from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
+from keeptune.jobs.stress import StressRun, open_stress
 from keeptune.jobs.vetting import read_probes, require_known_tokens, require_something_to_keep
 from keeptune.measure.harness import Harness, open_harness
 from keeptune.measure.probes import builtin_probes, tokens_of
@@ -40,6 +42,8 @@ def check(
     prompts: PromptSource = None,
     lm_eval: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     lm_eval_limit: int | None = None,
+    stress: Source | None = None,
+    stress_steps: int | None = None,
     probe_tokens: int | None = None,
     max_length: int | None = None,
     budget: str | float | None = None,
@@ -66,6 +70,7 @@ def check(
             folder.require_ours_or_empty()
         files = open_probe_files(eval_learn, eval_keep, settings)
         asked = open_prompts(prompts, settings)
+        stress_data = open_stress(stress, files, settings)
         old = ModelSource(base, settings.trust_remote_code, tokenizer)
         new = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
         require_one_kind(old, new)
@@ -96,13 +101,20 @@ def check(
         objective = objective_for(
             encoder, placement, settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
         )
+        stress_run = (
+            StressRun(stress_data, new, measurement, objective, settings, tokens, warnings)
+            if stress_data
+            else None
+        )
         if folder is None:
-            return _compare(old, new, measurement, harness, objective, faults, warnings).result
+            return _compare(old, new, measurement, harness, stress_run, objective, faults, warnings).result
 
         digests = {f"{file.role} probe {file.name}": file.reader.digest() for file in files}
         digests |= {"prompts file": asked.digest()} if asked else {}
         digests |= {"lm-eval task list": harness.digest()} if harness else {}
+        digests |= {"stress data": stress_data.digest()} if stress_data else {}
         chosen = {"max_length": length, "probe_tokens": tokens, "precision": placement.precision}
+        chosen |= stress_run.resolved() if stress_run else {}
         manifest = Manifest(
             command="check",
             requested=settings.identity(),
@@ -117,7 +129,7 @@ def check(
         )
         with folder.claimed(manifest):
             if not folder.finished:
-                evidence = _compare(old, new, measurement, harness, objective, faults, warnings)
+                evidence = _compare(old, new, measurement, harness, stress_run, objective, faults, warnings)
                 folder.finish(evidence, render_page(evidence, text=settings.text))
             return folder.result()
 
@@ -127,6 +139,7 @@ def _compare(
     tuned: ModelSource,
     measurement: Measurement,
     harness: Harness | None,
+    stress_run: StressRun | None,
     objective: TokenObjective,
     faults: list[Fault],
     warnings: progress.Warnings,
@@ -139,6 +152,9 @@ def _compare(
         tokenizer, context_length = measurement.encoder.tokenizer, measurement.context_length
         return harness.run(model, tokenizer, objective.placement, context_length, label)
 
+    # Training needs the most memory, so if it fails it should do so before the measuring.
+    stressed = stress_run.run() if stress_run else None
+    gc.collect()
     model = tuned.load(objective.placement)
     after = measurement.read(model, objective.fitted(model), "the tuned model")
     tasks_after = run_tasks(model, "the tuned model")
@@ -154,7 +170,7 @@ def _compare(
         *precision_faults(base, tuned, model, objective, measurement.probes, before.scores, warnings),
         *unchanged_faults(tuned, before.scores, after.scores),
     ]
-    return measurement.evidence(
+    evidence = measurement.evidence(
         before,
         after,
         faults,
@@ -164,3 +180,4 @@ def _compare(
         tuned=tuned.address,
         warnings=warnings,
     )
+    return stressed.added_to(evidence, after.scores, measurement.encoder) if stressed else evidence

@@ -83,6 +83,11 @@ class ComparisonSettings(CheckSettings):
 
     lm_eval: list[str] = []
     lm_eval_limit: int | None = Field(None, ge=1)
+    stress_steps: int | None = Field(None, ge=1)
+    stress_batch_size: int | None = Field(None, ge=1)
+    stress_lr: float | None = Field(None, gt=0)
+    stress_lora: int | None = Field(None, ge=0)
+    stress_seed: int | None = None
 
     @field_validator("lm_eval", mode="before")
     @classmethod

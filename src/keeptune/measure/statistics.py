@@ -6,11 +6,12 @@ import numpy as np
 from scipy.special import bdtr
 
 from keeptune.measure.probes import FEWEST_ITEMS, Probe
-from keeptune.runs.records import Accuracy, Flips, ItemScore, ProbeResult, Role
+from keeptune.runs.records import Accuracy, Flips, ItemScore, ProbeResult, Role, Survival
 
 _RESAMPLES = 2000
 _PARTS = 20  # of the resamples, drawn one after another to bound the memory
 _FEWEST_TOKENS = 20
+_LEAST_TOTAL = 1e-9
 
 
 def summarise(items: Sequence[ItemScore], role: Role, builtin: bool = False) -> ProbeResult:
@@ -45,15 +46,40 @@ def summarise_probes(
     return results, summarise(pooled, "keep", builtin=True) if pooled else None
 
 
+def survival(items: Sequence[ItemScore]) -> Survival:
+    """A share of a gain that may be none has no bounds, so it is then left undefined."""
+    tuned = summarise(items, "learn")
+    gained = np.array([sum(item.loss_before) - sum(item.loss_after) for item in items])
+    left = np.array([sum(item.loss_before) - sum(item.loss_stressed) for item in items])
+    answers = [
+        (item.right_after, bool(item.right_stressed)) for item in items if item.right_after is not None
+    ]
+    return Survival(
+        loss_base=tuned.loss_before,
+        loss_tuned=tuned.loss_after,
+        loss_stressed=sum(sum(item.loss_stressed) for item in items) / tuned.tokens,
+        share=float(left.sum() / gained.sum()) if tuned.improved else None,
+        share_interval=_ratio_interval(left, gained) if tuned.improved and len(items) > 1 else None,
+        accuracy_base=tuned.accuracy.before if tuned.accuracy else None,
+        accuracy=paired_accuracy(answers),
+    )
+
+
 def paired_interval(changes: np.ndarray, tokens: np.ndarray) -> tuple[float, float]:
     """95% percentile bootstrap of total change over total tokens.
 
     It resamples rows, since the tokens of one row rise and fall together.
     """
+    return _ratio_interval(changes, tokens)
+
+
+def _ratio_interval(above: np.ndarray, below: np.ndarray) -> tuple[float, float]:
     generator = np.random.default_rng(0)
-    shape = _RESAMPLES // _PARTS, len(changes)
-    draws = (generator.integers(len(changes), size=shape) for _ in range(_PARTS))
-    low, high = np.quantile([changes[rows].sum(1) / tokens[rows].sum(1) for rows in draws], [0.025, 0.975])
+    shape = _RESAMPLES // _PARTS, len(above)
+    draws = (generator.integers(len(above), size=shape) for _ in range(_PARTS))
+    # A resample with no gain belongs in a tail: dividing by its negative total would turn its sign.
+    ratios = [above[rows].sum(1) / below[rows].sum(1).clip(min=_LEAST_TOTAL) for rows in draws]
+    low, high = np.quantile(ratios, [0.025, 0.975])
     return float(low), float(high)
 
 

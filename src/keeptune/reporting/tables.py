@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from keeptune.reporting import formats
 from keeptune.reporting.formats import Tone
+from keeptune.reporting.sharing import base_name
 from keeptune.runs.records import (
     BEHAVIOURS,
     Accuracy,
@@ -13,6 +14,8 @@ from keeptune.runs.records import (
     Repair,
     Result,
     Steering,
+    Stress,
+    Survival,
     TaskResult,
 )
 
@@ -164,6 +167,50 @@ def edits(repair: Repair) -> Table:
         for edit in repair.edits
     ]
     return Table(["Edit", "Learning kept", "Largest rise of perplexity", ""], lines)
+
+
+def survival(result: Result, stress: Stress) -> list[Table]:
+    """The losses, and then the accuracies if any probe has answers."""
+    losses, accuracies = [], []
+    for name, probe in stress.probes.items():
+        figures = [f"{loss:.3f}" for loss in (probe.loss_base, probe.loss_tuned, probe.loss_stressed)]
+        losses.append(Line(name, [*figures, _surviving(probe, result.probes[name].thin)]))
+        if answers := probe.accuracy:
+            figures = [f"{share:.1%}" for share in (probe.accuracy_base, answers.before, answers.after)]
+            accuracies.append(Line(name, [*figures, *_share(answers)[1:]]))
+    models = ["Base", "Tuned", "Stressed"]
+    both = [
+        Table(["Loss under stress", *models, "Gain left [95% interval]"], losses),
+        Table(["Accuracy under stress", *models, "Lost", "Gained", "p"], accuracies),
+    ]
+    return [table for table in both if table.lines]
+
+
+def _surviving(probe: Survival, thin: bool) -> str:
+    if probe.share is None:
+        return "undefined: no clear gain"
+    share, *edges = (f"{value:z,.1%}" for value in (probe.share, *(probe.share_interval or ())))
+    return f"{share} [{', '.join(edges) or 'one row'}]{' (thin)' if thin else ''}"
+
+
+def stress_notes(stress: Stress) -> list[str]:
+    """The file goes by its base name, since a page may be shared."""
+    run, held = stress.training, stress.held_out
+    notes = [
+        f"A copy of the tuned model was trained plainly on {base_name(run.data)}: "
+        f"{formats.count(run.steps, 'step')} of {formats.count(run.batch_size, 'row')} at rate {run.lr:g}, "
+        f"{f'LoRA of rank {run.lora}' if run.lora else 'all weights'}."
+    ]
+    if held is None:
+        return [*notes, "What it learned there was not measured: no rows could be held out."]
+    notes.append(
+        f"Its loss on {formats.count(held.items, 'held-out row')} of that file went "
+        f"{held.loss_before:.3f} -> {held.loss_after:.3f}, a change of {formats.signed(held.change)} "
+        f"{formats.interval(held)}{', on thin evidence' if held.thin else ''}."
+    )
+    if not held.improved:
+        notes.append("It did not measurably learn that file, so what survives says little.")
+    return notes
 
 
 def _share_kept(lesson: Lesson) -> str:

@@ -27,6 +27,8 @@ def summary(result: Result, *, answers: bool = False) -> RenderableType:
         blocks.append(Group(_probe_table(probes), _notes([probe for _, probe in probes])))
     if result.line:
         blocks.append(_shared_table(tables.lessons(result.line)))
+    if result.stress:
+        blocks += map(_shared_table, tables.survival(result, result.stress))
     if result.lm_eval:
         notes = [safe_text(note, "dim") for note in tables.task_notes(result.lm_eval)]
         blocks.append(Group(_shared_table(tables.tasks(result.lm_eval, parts=False)), *notes))
@@ -38,6 +40,8 @@ def summary(result: Result, *, answers: bool = False) -> RenderableType:
         lines.append((Text("Answers"), _behaviour(result.behaviour)))
     if result.repair:
         lines.append((Text("Repair"), safe_text(" ".join(tables.repair_notes(result, result.repair)))))
+    if result.stress:
+        lines.append((Text("Stress"), safe_text(" ".join(tables.stress_notes(result.stress)))))
     if budget := result.budget:
         style = _STYLES[formats.budget_tone(budget)]
         lines.append((Text("Budget"), safe_text(formats.budget_outcome(budget), style)))

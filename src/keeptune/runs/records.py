@@ -79,6 +79,10 @@ class ProbeResult(Record):
         """Relative: 0.02 is a rise of 2%."""
         return perplexity_change(self.change)
 
+    @property
+    def improved(self) -> bool:
+        return self.change_interval[1] < 0
+
 
 def perplexity_change(loss_change: float) -> float:
     return math.expm1(min(loss_change, 700.0))
@@ -211,6 +215,26 @@ class TaskResult(Record):
     metrics: dict[str, tuple[float, float]] = {}  # lm-eval's own figures, before and after
 
 
+class Survival(Record):
+    """What a stress run left of the gain on one probe to learn. The gain is base minus tuned loss."""
+
+    loss_base: float
+    loss_tuned: float
+    loss_stressed: float
+    share: float | None = None  # None unless the gain's interval lies above zero
+    share_interval: tuple[float, float] | None = None  # 95% paired bootstrap over items; None for one item
+    accuracy_base: float | None = None
+    accuracy: Accuracy | None = None  # before is the tuned model, and after the stressed copy
+
+
+class Stress(Record):
+    """A short run of plain training on a copy of the tuned model. No verdict rests on it."""
+
+    training: Training
+    held_out: ProbeResult | None = None  # what that run itself learned; None if no rows could be spared
+    probes: dict[str, Survival]
+
+
 class Result(Record):
     """What `tune`, `check` and `repair` return, `--json` prints and `result.json` holds."""
 
@@ -232,6 +256,7 @@ class Result(Record):
     export: Export | None = None
     steering: Steering | None = None
     repair: Repair | None = None
+    stress: Stress | None = None
     line: list[Lesson] = []  # from the first stage to this one, where the model came from an earlier run
 
 
@@ -246,6 +271,8 @@ class ItemScore(Record):
     top_after: list[bool]
     right_before: bool | None = None  # None where the row has no answer
     right_after: bool | None = None
+    loss_stressed: list[float] = []  # only for a probe to learn, under `check --stress`
+    right_stressed: bool | None = None
     # The rest is text, and is empty for the user's rows in a run made with `--no-text`.
     pieces: list[str] = []  # the text of every token, scored or not; joined, they give the row
     scored: list[bool] = []  # one per piece
