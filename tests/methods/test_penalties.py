@@ -114,3 +114,13 @@ def test_recadam_never_pulls_past_the_start(classifier, capsys):
     step_once(method, model)
     assert model.weight.flatten().tolist() == pytest.approx([0.95, 1.05])
     assert "below 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_reentrant_checkpointing_leaves_the_fisher_as_it_is(language_model, lora):
+    model, stage = language_model(lora)
+    update = Update(model.train(), stage.reference)
+    expected = estimate_fisher(model, update, stage.objective, stage.batches(0))
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    model.enable_input_require_grads()
+    torch.testing.assert_close(estimate_fisher(model, update, stage.objective, stage.batches(0)), expected)
