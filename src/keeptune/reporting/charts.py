@@ -28,6 +28,8 @@ COLOURS = ("#1f83c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8
 _RUN_COLOURS = ("#9467bd", "#009e73", "#8a8a8a", "#cc79a7")
 MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}
 INK = "#010101"  # swapped for `currentColor`, so axes and labels follow the page's light or dark theme
+# An image cannot see the page behind it. This grey has a contrast of 4 or more with white and with black.
+_INK_ON_ANY_PAPER = "#797f87"
 _MOST_POINTS = 300
 _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
@@ -172,10 +174,16 @@ def signed_tick(value: float, _position: int) -> str:
     return f"{value:+g}".replace("-", "−") if value else "0"
 
 
-def inline_svg(figure: Figure, name: str) -> Markup:
+def standalone_svg(figure: Figure, name: str, *, fit: bool = False) -> str:
+    return str(inline_svg(figure, name, fit=fit)).replace("currentColor", _INK_ON_ANY_PAPER)
+
+
+def inline_svg(figure: Figure, name: str, *, fit: bool = False) -> Markup:
+    """With `fit`, the image grows to hold what was drawn outside the figure."""
     buffer = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
+    box = "tight" if fit else None
+    figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata, bbox_inches=box)
     svg = buffer.getvalue()
     svg = svg[svg.index("<svg") :].replace(INK, "currentColor")
     # Every figure numbers its groups from 1, and ids must be unique in a page.

@@ -13,7 +13,17 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from keeptune.progress import duration
-from keeptune.reporting.charts import COLOURS, INK, MARKERS, Chart, Key, inline_svg, signed_tick, styled
+from keeptune.reporting.charts import (
+    COLOURS,
+    INK,
+    MARKERS,
+    Chart,
+    Key,
+    inline_svg,
+    signed_tick,
+    standalone_svg,
+    styled,
+)
 from keeptune.reporting.formats import printable
 
 _NAME = "frontier"
@@ -23,8 +33,6 @@ _LEAST_SPAN = 0.01  # nats; without it, rounding noise would fill an axis
 # Protected runs forget a small share of what plain ones do, and would pile up on a linear axis.
 _LINEAR_UP_TO = 0.01
 _WIDE = 0.2
-# An image cannot see the page behind it. This grey has a contrast of 4 or more with white and with black.
-_INK_ON_ANY_PAPER = "#797f87"
 
 
 @dataclass(frozen=True)
@@ -72,8 +80,7 @@ def frontier_chart(
         if file:
             axes.set_position((0.085, 0.115, 0.66, 0.87))
             _add_legend(figure, looks, guides, _cost(points))
-            alone = str(inline_svg(figure, _NAME)).replace("currentColor", _INK_ON_ANY_PAPER)
-            file.write_text(alone, encoding="utf-8")
+            file.write_text(standalone_svg(figure, _NAME), encoding="utf-8")
     caption = (
         f"Up and to the left is better. Bars are 95% intervals. {_cost(points)}. "
         "Outlined marks, joined by steps, are the frontier: no other run is better on both."

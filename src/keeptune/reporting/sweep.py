@@ -64,7 +64,7 @@ def results_csv(sweep: SweepResult, *, text: bool = True) -> str:
         for estimate in arm.learning, arm.forgetting:
             cells += [estimate.value, *estimate.interval, estimate.probe] if estimate else [None] * 4
         cells += [round(arm.seconds, 1), arm.frontier, arm.budget, arm == sweep.recommended, arm.error]
-        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
+        writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return buffer.getvalue()
 
 
@@ -79,10 +79,10 @@ def sweep_summary(sweep: SweepResult) -> RenderableType:
         lines.append(("Not run", f"{counts}. The report and the table name each."))
     lines += [("Note", note) for note in sweep.notes]
     if lines:
-        blocks.append(_sentences(lines))
+        blocks.append(sentences(lines))
     blocks.append(safe_text(_headline(sweep), "bold"))
     if advice := sweep.recommendation:
-        blocks.append(_sentences([("Why", advice.reason), *(("But", caveat) for caveat in advice.caveats)]))
+        blocks.append(sentences([("Why", advice.reason), *(("But", caveat) for caveat in advice.caveats)]))
     return spaced(blocks)
 
 
@@ -149,7 +149,7 @@ def _with_margin(estimate: Estimate) -> Text:
     return Text.assemble(f"{estimate.value:.3f}", (f"+/-{margin:.3f}", "dim"))
 
 
-def _sentences(lines: list[tuple[str, str]]) -> Table:
+def sentences(lines: list[tuple[str, str]]) -> Table:
     """A label is set once over the sentences that share it."""
     before = ["", *(label for label, _ in lines)]
     return labelled(
@@ -160,7 +160,7 @@ def _sentences(lines: list[tuple[str, str]]) -> Table:
     )
 
 
-def _inert(cell: str) -> str:
+def inert(cell: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
     cell = formats.printable(cell)
     return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
