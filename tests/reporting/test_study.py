@@ -116,9 +116,10 @@ def test_the_best_arm_is_chosen_by_validation_and_reported_by_test():
         *seeds({"mix": 0.5}, [2.0, 2.0, 2.0], validation=3.0),
         *seeds({"mix": 1}, [3.0, 3.4, 4.1], validation=2.9, learned=1.8)[::-1],
     )
-    assert findings.verdict(found) == "mix=1 retains music best: a loss of 3.500, against 4.500 for mix=0."
+    assert findings.verdict(found) == "mix=1 retains music best: a loss of 3.500, against 4.500 with mix=0."
     assert "-1.000 [-1.248, -0.752]" in findings.support(found)  # 4.303 x 0.1 / sqrt(3)
     assert "1.800 and 2.000" in findings.support(found)
+    assert "Its lead over mix=0.5 (2.000) may be chance" in findings.support(found)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,7 @@ def test_each_figure_is_set_beside_learned_loss_on_the_arms_that_have_it():
     assert reference.correlation.rho == pytest.approx(stats.spearmanr(learned, range(6)).statistic)
     assert (cka.arms, cka.correlation.rho, cka.reference.rho) == pytest.approx((5, -1, 0.9))
     assert (intruders.name, intruders.correlation) == ("intruders", None)
-    assert "(CKA) (rank correlation -1.00, p = 0.017, 5 arms)" in findings.prediction(found, rows)
+    assert "a rank correlation of -1.00 over 5 arms, p = 0.017" in findings.prediction(found, rows)
     few = facet(*map(arm, range(4)))
     assert findings.prediction(few, predictors(few)).startswith("Too few arms")
 

@@ -84,7 +84,8 @@ def _draw(axes: Axes, arm: Arm, probe: str, stage: int, look: Look) -> list[floa
     end = min(trace[-1][0] for trace in traces)
     places = [tokens for tokens, _ in traces[0] if tokens < end]
     places = [*places[:: math.ceil(len(places) / _MOST_POINTS) or 1], end]
-    seeds = np.array([np.interp(places, *zip(*trace, strict=True)) for trace in traces])  # (seeds, places)
+    pairs = [np.array(trace).T for trace in traces]
+    seeds = np.array([np.interp(places, xs, ys) for xs, ys in pairs])  # (seeds, places)
     means = [over_seeds(losses.tolist()) for losses in seeds.T]
     losses = [mean.value for mean in means]
     axes.plot(places, losses, color=look.colour, linewidth=1.5, marker=look.marker, ms=4.5, markevery=[-1])

@@ -66,7 +66,7 @@ class Drawing:
             return standalone_svg(self.figure, self.name, fit=True)
 
 
-def loss_axis(axes: Axes, label: str, side: str = "y", among: Sequence[float] = ()) -> None:
+def loss_axis(axes: Axes, label: str, side: str = "y", among: Sequence[float] = (), least: float = 0) -> None:
     """Call it after plotting. With `among`, the axis spans those losses and not all that was drawn."""
     axis, set_limits = (axes.yaxis, axes.set_ylim) if side == "y" else (axes.xaxis, axes.set_xlim)
     axes.autoscale_view()
@@ -74,9 +74,9 @@ def loss_axis(axes: Axes, label: str, side: str = "y", among: Sequence[float] = 
     if among:
         room = 0.06 * (max(among) - min(among))
         low, high = min(among) - room, max(among) + room
-    lacking = max(0.0, _LEAST_SPAN - (high - low)) / 2
+    lacking = max(0.0, max(least, _LEAST_SPAN) - (high - low)) / 2
     set_limits(low - lacking, high + lacking)
-    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axis.set_major_locator(MaxNLocator("auto", min_n_ticks=3, steps=[1, 2, 5, 10]))
     axis.set_label_text(label)
     axes.ticklabel_format(axis="y" if side == "y" else "x", useOffset=False)
     axis.grid(color=INK, alpha=0.15, linewidth=0.6)

@@ -38,6 +38,11 @@ def label(figure: str) -> str:
     return _LABELS.get(figure, figure)
 
 
+def precision(mean: Mean) -> str:
+    """Figures have no common scale: two CKAs may differ in the fourth place, and two ranks by tens."""
+    return ".4f" if abs(mean.value) < 1 else ".3f"
+
+
 def number(mean: Mean, form: str = ".3f") -> str:
     if mean.known:
         return format(mean.value, form)

@@ -1,6 +1,6 @@
 """What a study found, in sentences. They are plain ASCII but for the user's names."""
 
-from keeptune.measure.arms import Arm, Facet, difference, ranked, retained_loss
+from keeptune.measure.arms import Arm, Facet, difference, names, ranked, retained_loss
 from keeptune.measure.resistance import FEWEST_ARMS, Match, Predictor, Quality
 from keeptune.reporting.formats import count
 from keeptune.reporting.study.figures import interval, label, number, p_value
@@ -51,7 +51,7 @@ def verdict(facet: Facet) -> str:
     other = baseline(facet, arm)
     gap = difference(arm, other, retained_loss)
     ours, theirs = number(arm.retained), number(other.retained)
-    losses = f"a loss of {ours}, against {theirs} for {other.name}"
+    losses = f"a loss of {ours}, against {theirs} with {names([arm.values, other.values])[1]}"
     claim = f"{arm.name} {'retains' if len(facet.stages) > 1 else 'learns'} {facet.retained} best: {losses}."
     if gap.sign < 0:
         return claim
@@ -90,6 +90,10 @@ def support(facet: Facet) -> str:
         )
     if facet.later != facet.retained:
         parts.append(f"On {facet.later} they end at {number(arm.later)} and {number(other.later)}.")
+    second = ranked(facet.arms)[1]
+    lead = difference(arm, second, retained_loss)
+    if second is not other and (lead.value >= 0 or (lead.interval and not lead.sign)):
+        parts.append(f"Its lead over {second.name} ({number(second.retained)}) may be chance.")
     return " ".join(parts)
 
 
@@ -123,7 +127,7 @@ def prediction(facet: Facet, predictors: list[Predictor]) -> str:
     top = tried[0]
     parts = [
         f"Of {count(len(tried), 'figure')}, the one that follows retained loss most closely is "
-        f"{_inside(top.name)} (rank correlation {found.rho:+.2f}, {p_value(found)}, {top.arms} arms)."
+        f"{_inside(top.name)}: a rank correlation of {found.rho:+.2f} over {top.arms} arms, {p_value(found)}."
     ]
     if found.p_value * len(tried) >= _SIGNIFICANCE:
         parts.append("Allowing for the number of figures tried, that could be chance.")
@@ -141,7 +145,8 @@ def answer(match: Match, quality: Quality) -> str:
         why = "there is one seed" if single else "no seed has the figures in both arms"
         return f"Cannot tell {question}: {why if contrasts else 'no stage follows'}."
     more, less, unsure = (
-        _listed([_inside(each.name) for each in contrasts if each.verdict == side]) for side in (1, -1, 0)
+        _listed([_inside(each.name) for each in contrasts if each.verdict == side], joint)
+        for side, joint in ((1, "and"), (-1, "and"), (0, "or"))
     )
     if not (more or less):
         return f"Cannot tell {question}: no interval excludes zero."
@@ -173,5 +178,5 @@ def _inside(figure: str) -> str:
     return text[0].lower() + text[1:] if text[1:2].islower() else text
 
 
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+def _listed(words: list[str], joint: str = "and") -> str:
+    return f" {joint} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

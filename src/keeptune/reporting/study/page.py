@@ -68,7 +68,7 @@ def _settings(result: StudyResult) -> list[tuple[str, str]]:
         # A stage that several arms share was trained once.
         seconds = {stage.key: stage.seconds for run in runs for stage in run.stages if stage.steps}
         rows += [
-            ("Seeds", ", ".join(map(str, sorted({run.seed for run in runs})))),
+            ("Seed numbers", ", ".join(map(str, sorted({run.seed for run in runs})))),
             ("Stages trained", f"{len(seconds):,}, in {duration(sum(seconds.values()))}"),
         ]
     return rows

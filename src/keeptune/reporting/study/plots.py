@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,6 +17,7 @@ from keeptune.reporting.study.drawing import WIDTH, Drawing, Look, loss_axis
 
 _MOST_LINES = 4
 _MOST_GROUPS = 8
+_MOST_NUMBERS = 20
 _LABEL_ROOM = 15, 11  # pixels, across and up
 
 
@@ -43,7 +45,7 @@ def mixture(facet: Facet, name: str) -> Drawing | None:
         if later_stage:
             keys = [Line2D([], [], color=INK, linestyle=style) for style in ("-", "--")]
             labels = ["retained: after the last stage", "learned: just after teaching"]
-            place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0.2}
+            place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0.2}
             axes.legend(keys, labels, ncols=2, frameon=False, labelcolor=INK, **place)
     caption = f"Loss on {facet.retained}; lower is better. {_bars(facet)}{choice}"
     if later_stage:
@@ -103,6 +105,8 @@ def frontier(facet: Facet, name: str) -> Drawing | None:
     groups = _groups(scored)
     looks = {arm: Look.number(index) for index, arms in enumerate(groups.values()) for arm in arms}
     best = findings.best(facet)
+    crowded = len(scored) > _MOST_NUMBERS
+    numbered = [arm for arm in (best, *front, *([] if crowded else scored)) if arm and arm in scored]
     with styled(name):
         figure = Figure(figsize=(WIDTH, 3.9))
         beside = len(facet.stages) > 1
@@ -116,23 +120,26 @@ def frontier(facet: Facet, name: str) -> Drawing | None:
             for arm, mean in across.items():
                 _point(axes, mean, arm.retained, looks[arm], arm in front, arm is best)
         xs, ys = [arm.later.value for arm in front], [arm.retained.value for arm in front]
+        kept = [arm.retained.value for arm in scored]
         rightmost = max(arm.later.value for arm in scored)
         left.step([*xs, rightmost], [*ys, ys[-1]], where="post", color=INK, alpha=0.7, lw=1.4, zorder=1)
         for axes, label, across in panels:
             loss_axis(axes, f"{_kept(facet)} loss" if axes is left else "")
-            loss_axis(axes, label, "x")
-            _number(axes, facet, {arm: across[arm] for arm in [*front, *scored]}, best)
+            # Learned losses that barely differ must look alike beside retained ones that do.
+            loss_axis(axes, label, "x", least=0 if axes is left else (max(kept) - min(kept)) / 2)
+            if axes is left or not crowded:
+                _number(axes, facet, {arm: across[arm] for arm in numbered}, best, below=crowded)
     caption = (
         f"Loss on {facet.retained} against loss on {facet.later}, after the last stage; down and to the left "
-        f"is better. {_bars(facet)} Marks are numbered by arm. The outlined ones, joined by steps, are the "
-        "frontier: no other arm’s mean is better on both."
+        f"is better. {_bars(facet)} Outlined marks, joined by steps, are the frontier: no other arm’s mean "
+        "is better on both. A number beside a mark is its arm’s."
     )
     if best in scored:
         caption += " The ring is the best by validation loss."
     if beside:
         caption += " On the right are the same arms, by how well they had learned."
     legend = [(label, Look.number(index)) for index, label in enumerate(groups)]
-    key = "; ".join(f"{number} is {arm.name}" for number, arm in enumerate(facet.arms, 1) if arm in scored)
+    key = "; ".join(f"{number} is {arm.name}" for number, arm in enumerate(facet.arms, 1) if arm in numbered)
     return Drawing(name, f"{_kept(facet)} against later loss", caption, figure, legend, f"Arm {key}.")
 
 
@@ -160,7 +167,7 @@ def _point(axes: Axes, x: Mean, y: Mean, look: Look, outlined: bool, ringed: boo
         axes.plot(x.value, y.value, "o", color=INK, fillstyle="none", markersize=15, clip_on=False)
 
 
-def _number(axes: Axes, facet: Facet, across: dict[Arm, Mean], best: Arm | None) -> None:
+def _number(axes: Axes, facet: Facet, across: dict[Arm, Mean], best: Arm | None, below: bool) -> None:
     """Where two numbers would overlap, the first is written and the other left out."""
     taken: list[np.ndarray] = []
     for arm, mean in across.items():
@@ -168,7 +175,9 @@ def _number(axes: Axes, facet: Facet, across: dict[Arm, Mean], best: Arm | None)
         place = axes.transData.transform(point)
         if mean.known and not any((abs(place - other) < _LABEL_ROOM).all() for other in taken):
             taken.append(place)
-            text, offset = str(facet.arms.index(arm) + 1), (7, 6) if arm is best else (4, 4)
+            gap = 6.5 if arm is best else 4
+            offset = (-gap - 9, -gap - 6) if below else (gap, gap)  # nothing lies below the frontier
+            text = str(facet.arms.index(arm) + 1)
             axes.annotate(text, point, offset, textcoords="offset points", color=INK, size=7.5)
 
 
