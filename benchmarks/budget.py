@@ -10,7 +10,6 @@ import math
 import shutil
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from common import (
@@ -69,9 +68,9 @@ def rows(results: Results) -> Iterator[list[str]]:
 
 def main() -> None:
     arguments = parser(__doc__).parse_args()
-    cases = [{"command": command, "domain": domain} for command in ("tune", "repair") for domain in DOMAINS]
+    cases = [{"command": command, "domain": domain} for command in ("repair", "tune") for domain in DOMAINS]
     results = Results("budget")
-    results.complete(cases, arguments.only, partial(run, arguments.data))
+    results.complete(cases, arguments, run)
     headings = [
         "Command",
         "Data",

@@ -10,7 +10,6 @@ import shlex
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 from common import SMOL, Results, markdown, parser, scratch
@@ -49,9 +48,7 @@ def run(data: Path, command: str) -> dict:
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("commands")
-    results.complete(
-        [{"command": command} for command in COMMANDS], arguments.only, partial(run, arguments.data)
-    )
+    results.complete([{"command": command} for command in COMMANDS], arguments, run)
     rows = [
         [
             f"`keeptune {found['command']}`",

@@ -9,12 +9,15 @@ import argparse
 import gzip
 import hashlib
 import json
+import multiprocessing
+import os
 import random
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import cache, partial
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -39,6 +42,12 @@ def parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("data", type=Path, help="the data folder that docs/benchmarks.md describes")
     parser.add_argument(
         "--only", default="", help="run only the cases whose values, joined by spaces, hold this"
+    )
+    parser.add_argument(
+        "--workers",
+        type=int,
+        default=1,
+        help="cases at once, which share the cores; seconds then mean little",
     )
     return parser
 
@@ -98,11 +107,15 @@ def changes(result: keeptune.Result) -> dict[str, list[float]]:
 
 
 def standard_run(data: Path, model: str, domain: str, split: str = "test", **options: object) -> dict:
-    out, started = scratch(model, domain, split, options), time.monotonic()
+    out, started, used = scratch(model, domain, split, options), time.monotonic(), time.process_time()
     given = TRAINING | probes(data, model, domain, split) | options
     result = keeptune.tune(model, training_rows(data, domain, split), out, **given)
     shutil.rmtree(out)
-    return {"change_low_high": changes(result), "seconds": round(time.monotonic() - started)}
+    return {
+        "change_low_high": changes(result),
+        "seconds": round(time.monotonic() - started),
+        "cpu_seconds": round(time.process_time() - used),
+    }
 
 
 class Results(list):
@@ -115,13 +128,33 @@ class Results(list):
     def having(self, **values: object) -> list[dict]:
         return [run for run in self if all(run.get(key) == value for key, value in values.items())]
 
-    def complete(self, cases: Iterable[dict], only: str, run: Callable[..., dict]) -> None:
-        for case in cases:
-            if self.having(**case) or only not in " ".join(map(str, case.values())):
-                continue
-            self.append(case | run(**case))
+    def complete(
+        self, cases: Iterable[dict], arguments: argparse.Namespace, run: Callable[..., dict]
+    ) -> None:
+        """`run` takes the data folder, and a case's values by name."""
+        wanted = [
+            case
+            for case in cases
+            if not self.having(**case) and arguments.only in " ".join(map(str, case.values()))
+        ]
+        for case, figures in _finished(wanted, partial(run, arguments.data), arguments.workers):
+            self.append(case | figures)
             print(json.dumps(self[-1]), flush=True)
             self.path.write_text("[\n" + ",\n".join(map(json.dumps, self)) + "\n]\n")
+
+
+def _finished(cases: list[dict], run: Callable[..., dict], workers: int) -> Iterator[tuple[dict, dict]]:
+    if workers == 1:
+        yield from ((case, run(**case)) for case in cases)
+        return
+    os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // workers))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        futures = {pool.submit(run, **case): case for case in cases}
+        for future in as_completed(futures):
+            if error := future.exception():
+                print(f"{futures[future]} failed: {error!r}", flush=True)
+            else:
+                yield futures[future], future.result()
 
 
 def markdown(headings: list[str], rows: Iterable[list[str]]) -> str:

@@ -4,19 +4,19 @@
 
 The field runs on the "train" split of common.py, and the finalists are chosen there:
 the two runs of other methods that forget least among those with 95% of plain's learning. Only they meet
-the test rows, where standard.py has the default. Seconds are the whole run's, so run this on an idle machine.
+the test rows, where standard.py has the default. The cost is the whole run's processor time.
 """
 
-from functools import partial
 from pathlib import Path
 
 from common import DOMAINS, SMOL, TRAINING, Results, markdown, parser, standard_run
 
-from keeptune.methods import find_method, method_names
+from keeptune.methods import find_method
 from keeptune.reporting.frontier import Point, frontier_chart
 
 PLOT = Path(__file__).parent.parent / "docs" / "frontier.svg"
 RATE = TRAINING["lr"]
+METHODS = "anchor replay mix-review ewc l2-sp recadam rho-1 flow eaft weight-averaging lines osf".split()  # noqa: SIM905
 
 
 def case(method: str, settings: dict, lr: float = RATE) -> dict:
@@ -25,10 +25,9 @@ def case(method: str, settings: dict, lr: float = RATE) -> dict:
 
 def field() -> list[dict]:
     """Each method's first setting comes before any method's second."""
-    others = [name for name in method_names() if name != "plain"]
     return [
         *(case("plain", {}, lr) for lr in (RATE, 1e-4, 3e-5)),
-        *(case(name, find_method(name).sweep[place]) for place in range(2) for name in others),
+        *(case(name, find_method(name).sweep[place]) for place in range(2) for name in METHODS),
     ]
 
 
@@ -43,7 +42,9 @@ def point(found: dict) -> Point:
     )
     varied = found["settings"] | ({} if found["lr"] == RATE else {"rate": found["lr"]})
     label = ", ".join([found["method"], *(f"{key} {value:g}" for key, value in varied.items())])
-    return Point(label, found["method"], -learned, (-high, -low), forgot, tuple(interval), found["seconds"])
+    return Point(
+        label, found["method"], -learned, (-high, -low), forgot, tuple(interval), found["cpu_seconds"]
+    )
 
 
 def finalists(results: Results) -> list[dict]:
@@ -64,9 +65,9 @@ def finalists(results: Results) -> list[dict]:
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("frontier")
-    results.complete(field(), arguments.only, partial(run, arguments.data))
+    results.complete(field(), arguments, run)
     if all(results.having(**one) for one in field()):
-        results.complete(finalists(results), arguments.only, partial(run, arguments.data))
+        results.complete(finalists(results), arguments, run)
     if points := [point(found) for found in results.having(split="train")]:
         frontier_chart(points, chosen="anchor", file=PLOT)
     rows = [
@@ -80,7 +81,7 @@ def main() -> None:
         ]
         for found, one in zip(results, map(point, results), strict=True)
     ]
-    print(markdown(["Split", "Data", "Method", "Learned", "Forgot", "Seconds"], rows))
+    print(markdown(["Split", "Data", "Method", "Learned", "Forgot", "CPU seconds"], rows))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python benchmarks/long_run.py DATA_FOLDER [--only TEXT]
 """
 
 import shutil
-from functools import partial
 from pathlib import Path
 
 from common import SMOL, TRAINING, Results, changes, markdown, parser, probes, scratch, training_rows
@@ -45,9 +44,7 @@ def row(found: dict) -> list[str]:
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("long_run")
-    results.complete(
-        [{"method": "plain"}, {"method": "anchor"}], arguments.only, partial(run, arguments.data)
-    )
+    results.complete([{"method": "plain"}, {"method": "anchor"}], arguments, run)
     print(markdown(["Method", "Learned", "Forgot", "Accuracy", "Answers lost, gained"], map(row, results)))
 
 

@@ -7,7 +7,6 @@ during its own stage.
 """
 
 import shutil
-from functools import partial
 from pathlib import Path
 
 from common import DOMAINS, SMOL, TRAINING, Results, markdown, parser, probes, scratch, training_rows
@@ -30,9 +29,7 @@ def run(data: Path, method: str) -> dict:
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("stages")
-    results.complete(
-        [{"method": "anchor"}, {"method": "plain"}], arguments.only, partial(run, arguments.data)
-    )
+    results.complete([{"method": "anchor"}, {"method": "plain"}], arguments, run)
     rows = [
         [
             f"`{found['method']}`",

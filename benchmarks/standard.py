@@ -54,7 +54,7 @@ def main() -> None:
         for method in METHODS
     ]
     results = Results("standard")
-    results.complete(cases, arguments.only, lambda **case: standard_run(arguments.data, **case))
+    results.complete(cases, arguments, standard_run)
     print(markdown(HEADINGS, rows(results)))
 
 
