@@ -168,6 +168,9 @@ def test_without_a_budget_it_is_least_forgetting_at_nearly_the_best_learning():
     assert advise([arm("plain", -0.1, 0.0)]) is None
     assert "not compared with e" in advise([*arms, Arm(name="e", method="e", lr=1)]).caveats[0]
 
+    mute = arms[1].model_copy(update={"fell": ["accuracy on faq fell from 90% to 10%"]})
+    assert advise([arms[0], mute]).caveats[0] == "In this arm, accuracy on faq fell from 90% to 10%."
+
     close = advise([*arms, arm("d", 0.99, 0.12, margin=0.03)])
     assert close.ties == ["d-0.001"]
     assert "cannot separate it from d (lr=0.001)" in close.caveats[0]
@@ -247,6 +250,7 @@ def test_other_changes_are_refused(again, clock, old_file, tmp_path):
 
 def test_a_budget_judges_the_arms_and_is_not_given_to_them(again, clock, tmp_path):
     assert again(budget="0%").recommendation.within_budget is False
+    assert list((tmp_path / "sweep").glob("arms/*/model"))
     result = again(budget="100000%", time="5m")
     best = max(result.with_status("done"), key=lambda one: one.learning.value)
     assert (result.recommended, result.recommendation.within_budget) == (best, True)

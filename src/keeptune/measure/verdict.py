@@ -43,7 +43,7 @@ def judge_budget(
     reasoning: Accuracy | None = None,
     shares: Shares | None = None,
 ) -> Budget:
-    over = _falls(probes, reasoning, shares)
+    over = falls(probes, reasoning, shares)
     unsure = []
     if _inert(faults):
         over.append("the adapter changes nothing, so these figures say nothing about the fine-tune")
@@ -76,7 +76,7 @@ def judge(
     highest = max((probe.change_interval[1] for probe in _gates(probes, builtin).values()), default=0)
     within = max(0.1, math.ceil(1000 * perplexity_change(highest)) / 10)
     learning, learned = _learning(probes, training)
-    retention, lost = _retention(probes, builtin, _falls(probes, reasoning, shares), tolerance, bound)
+    retention, lost = _retention(probes, builtin, falls(probes, reasoning, shares), tolerance, bound)
     new = {
         "learned": "It learned the new data",
         "not learned": "It did not learn the new data",
@@ -117,7 +117,7 @@ def _gates(probes: Probes, builtin: ProbeResult | None) -> dict[str, ProbeResult
     return gates | ({_BUILTIN_SET: builtin} if builtin else {})
 
 
-def _falls(probes: Probes, reasoning: Accuracy | None, others: Shares | None) -> list[str]:
+def falls(probes: Probes, reasoning: Accuracy | None, others: Shares | None) -> list[str]:
     shares = {f"accuracy on {name}": probe.accuracy for name, probe in probes.items() if probe.role == "keep"}
     return [
         f"{what} fell from {share.before:.0%} to {share.after:.0%} (p = {share.p_value:.2g})"

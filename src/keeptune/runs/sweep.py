@@ -40,6 +40,7 @@ class Arm(Record):
     forgetting: Estimate | None = None  # on whichever lost most of the keep files and the built-in set
     frontier: bool = False  # no other arm is as good on both and better on one
     budget: Literal["within", "inconclusive", "over"] | None = None
+    fell: list[str] = []  # the accuracies and behaviours that fell significantly, which the axes do not show
 
     @property
     def setting(self) -> str:

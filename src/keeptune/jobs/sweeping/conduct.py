@@ -82,7 +82,8 @@ def _conclude(runner: Runner, sweep: SweepResult) -> SweepResult:
     sweep = sweep.model_copy(update={"notes": _notes(runner, sweep)})
     folder.store(sweep)
     for arm in arms:
-        if arm.status != "not run" and arm != sweep.recommended:
+        # Where the pick has moved back to an arm with no model, the last pick's is all that the user has.
+        if arm.status != "not run" and arm != sweep.recommended and (not advice or advice.model):
             shutil.rmtree(folder.arm(arm.name).model, ignore_errors=True)
     write_text(folder.table, results_csv(sweep, text=runner.settings.text))
     write_text(folder.report, render_sweep(sweep, text=runner.settings.text))

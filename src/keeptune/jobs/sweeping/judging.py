@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from keeptune.measure.verdict import judge_budget, other_shares
+from keeptune.measure.verdict import falls, judge_budget, other_shares
 from keeptune.reporting.formats import leading_probe, percent
 from keeptune.reporting.frontier import undominated
 from keeptune.runs.records import Result, Role, perplexity_change
@@ -29,9 +29,8 @@ class _Scored:
 
 
 def with_figures(arm: Arm, result: Result, limit: float | None, strict: bool) -> Arm:
-    outcome = None
+    outcome, shares = None, other_shares(result.behaviour, result.lm_eval)
     if limit is not None:
-        shares = other_shares(result.behaviour, result.lm_eval)
         outcome = judge_budget(
             result.probes, result.builtin, result.faults, limit, strict, result.reasoning, shares
         ).outcome
@@ -40,6 +39,7 @@ def with_figures(arm: Arm, result: Result, limit: float | None, strict: bool) ->
             "learning": _estimate(result, "learn"),
             "forgetting": _estimate(result, "keep"),
             "budget": outcome,
+            "fell": falls(result.probes, result.reasoning, shares),
             # A killed sweep cannot store the time that it had spent, but the checkpoint has the steps'.
             "seconds": max(arm.seconds, result.training.seconds if result.training else 0.0),
         }
@@ -85,6 +85,7 @@ def recommend(
     ]
     plain = [one for one in scored if one.arm.method == BASELINE]
     caveats = [
+        f"In this arm, {'; '.join(pick.arm.fell)}." if pick.arm.fell else "",
         _ties(ties, "learning" if by_learning else "forgetting"),
         _unmeasured(arms),
         *_doubts(pick, plain),
