@@ -19,8 +19,8 @@ from keeptune.methods import find_method, method_names
 from keeptune.runs.folder import RunFolder
 from keeptune.train import loop
 
-# A method that is exempt from "lora" or "gpt-2" must refuse it.
-CLAUSES = {"zero strength", "some strength", "accumulation", "resume", "export", "lora", "gpt-2"}
+# A method that is exempt from "full", "lora" or "gpt-2" must refuse it.
+CLAUSES = {"zero strength", "some strength", "accumulation", "resume", "export", "full", "lora", "gpt-2"}
 # 14 rows in fours leave a short last batch; their answers have very different lengths.
 ROWS = [{"prompt": f"q{row}", "completion": "x;" * [1, 2, 20, 45][row % 4]} for row in range(14)]
 STEPS = 5
@@ -45,8 +45,8 @@ def methods(clause):
     pairs = [
         (name, lora)
         for name in exempt
-        for lora in ((0,) if "lora" in exempt[name] else (0, 4))
-        if clause not in exempt[name]
+        for kind, lora in (("full", 0), ("lora", 4))
+        if not {clause, kind} & exempt[name]
     ]
     return pytest.mark.parametrize(("name", "lora"), pairs)
 
@@ -120,11 +120,12 @@ def test_declared_settings_and_conflicts_are_real(name):
     [
         (name, what)
         for name in method_names()
-        for what in sorted(find_method(name).exempt & {"lora", "gpt-2"})
+        for what in sorted(find_method(name).exempt & {"full", "lora", "gpt-2"})
     ],
 )
 def test_what_cannot_apply_is_refused(tmp_path, base, dropout, name, what):
-    model, lora, cure = (base, 4, "--lora 0") if what == "lora" else (dropout, 0, "GPT-2")
+    cases = {"full": (base, 0, "--lora 16"), "lora": (base, 4, "--lora 0"), "gpt-2": (dropout, 0, "GPT-2")}
+    model, lora, cure = cases[what]
     with pytest.raises(keeptune.InputError, match=cure):
         run(model, tmp_path, name, lora)
 

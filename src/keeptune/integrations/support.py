@@ -34,6 +34,10 @@ def build_methods(settings: ProtectSettings, config: Config) -> list[Method]:
         raise InputError(f"{given} is given, but this run does not use {name}. Add it to method=.")
     kinds = check_stack(settings.method)
     for name, kind in kinds.items():
+        if kind.merges:
+            raise undrivable(
+                name, "it changes the weights under the adapter, which the trainer does not save"
+            )
         for hook in _UNDRIVABLE_HOOKS:
             if getattr(kind, hook) is not getattr(Method, hook):
                 raise undrivable(name, f"it changes the batches or their loss ({hook})")

@@ -15,7 +15,7 @@ from keeptune.models.source import ModelSource
 
 _FEWEST_PROBE_TOKENS = 4096
 _MOST_PROBE_TOKENS = 65536
-_LORA_RANK = 16
+LORA_RANK = 16
 # Parameters times tokens that a processor trains on by default: about half an hour on two cores.
 _CPU_WORK = 1.5e13
 _GIB = 1 << 30
@@ -90,13 +90,18 @@ def learning_rate(source: ModelSource, lora: int) -> float:
 
 
 def lora(
-    settings: TuneSettings, source: ModelSource, placement: Placement, tokens: int, frozen_copies: int
+    settings: TuneSettings,
+    source: ModelSource,
+    placement: Placement,
+    tokens: int,
+    frozen_copies: int,
+    flag: str = "--lora",
 ) -> int:
     """Full fine-tuning if it fits in the memory that is free now, with a fifth to spare."""
     if settings.lora is not None:
         return settings.lora
     if settings.adapter or settings.trainable_tokens:
-        return _LORA_RANK
+        return LORA_RANK
     config = source.config.get_text_config()
     layers = 1 if settings.gradient_checkpointing else getattr(config, "num_hidden_layers", 32)
     # Weights, gradients and Adam's two moments in fp32, and the frozen models that teach.
@@ -107,9 +112,9 @@ def lora(
     progress.note(
         f"Full fine-tuning needs about {needed / _GIB:.1f} GiB and {free / _GIB:.1f} GiB is free, so "
         + (
-            "all weights are trained (--lora 16 for LoRA)."
+            f"all weights are trained ({flag} 16 for LoRA)."
             if fits
-            else "LoRA is used (--lora 0 for all weights)."
+            else f"LoRA is used ({flag} 0 for all weights)."
         )
     )
-    return 0 if fits else _LORA_RANK
+    return 0 if fits else LORA_RANK

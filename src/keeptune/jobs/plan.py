@@ -138,6 +138,11 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     frozen_copies = reference + bool(inputs.broken)
     if fixed.lora is None and not settings.adapter and any("lora" in method.exempt for method in methods):
         fixed = fixed.model_copy(update={"lora": 0})
+    for name in (method.name for method in methods if method.merges):
+        if settings.adapter:
+            raise InputError(f"{name} changes the weights under its adapter too. Leave out --adapter.")
+        if fixed.lora is None:
+            fixed = fixed.model_copy(update={"lora": defaults.LORA_RANK})
     lora = defaults.lora(fixed, source, placement, max(micro_batch_tokens, max_length), frozen_copies)
     return Plan(
         settings=settings,

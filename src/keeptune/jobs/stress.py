@@ -95,7 +95,7 @@ class StressRun:
 
         tokens = max(objective.micro_batch_tokens, length)
         asked = TuneSettings.model_validate({"lora": settings.stress_lora})
-        self._lora = defaults.lora(asked, tuned, placement, tokens, frozen_copies=0)
+        self._lora = defaults.lora(asked, tuned, placement, tokens, frozen_copies=0, flag="stress_lora =")
         self._lr = settings.stress_lr or defaults.learning_rate(tuned, self._lora)
         self._batch_size = settings.stress_batch_size or defaults.batch_size(self._examples, placement)
         self._steps, self._seed = settings.stress_steps or _STEPS, settings.stress_seed or 0
@@ -119,7 +119,7 @@ class StressRun:
         trained = f"LoRA of rank {self._lora}" if self._lora else "all weights"
         progress.note(
             f"Stressing a copy of the tuned model: {self._steps:,} steps of {self._batch_size} rows at rate "
-            f"{self._lr:g}, training {trained} (stress_lora in --config chooses)."
+            f"{self._lr:g}, training {trained}."
         )
         stage = Stage(self._steps, self._seed, objective, Batches(examples, self._batch_size, self._seed))
         try:

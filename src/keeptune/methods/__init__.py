@@ -6,6 +6,7 @@ from itertools import permutations
 
 from keeptune.errors import InputError, first_line
 from keeptune.methods.anchor import Anchor
+from keeptune.methods.dropout import Dropout
 from keeptune.methods.eaft import EAFT
 from keeptune.methods.ewc import EWC
 from keeptune.methods.flow import Flow
@@ -15,8 +16,10 @@ from keeptune.methods.mix_review import MixReview
 from keeptune.methods.osf import OSF
 from keeptune.methods.plain import Plain
 from keeptune.methods.recadam import RecAdam
+from keeptune.methods.relora import ReLoRA
 from keeptune.methods.replay import Rehearsal
 from keeptune.methods.rho1 import Rho1
+from keeptune.methods.sam import SAM
 from keeptune.methods.weight_averaging import WeightAveraging
 from keeptune.train.method import Method
 
@@ -26,6 +29,7 @@ _BUILT_IN: dict[str, type[Method]] = {
     method.name: method
     for method in (
         Anchor,
+        Dropout,
         EAFT,
         EWC,
         Flow,
@@ -36,7 +40,9 @@ _BUILT_IN: dict[str, type[Method]] = {
         Plain,
         RecAdam,
         Rehearsal,
+        ReLoRA,
         Rho1,
+        SAM,
         WeightAveraging,
     )
 }
@@ -72,4 +78,4 @@ def check_stack(names: Sequence[str]) -> Mapping[str, type[Method]]:
             raise InputError(f"--method {first} is given twice. Give it once.")
         if first == Plain.name or second in methods[first].conflicts:
             raise InputError(f"The methods {first} and {second} cannot stack. Choose one of them.")
-    return methods
+    return dict(sorted(methods.items(), key=lambda entry: not entry[1].goes_first))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from keeptune import progress
 from keeptune.inputs.batch import Batch
+from keeptune.models.adapters import changing_weights, takes_merges
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import Objective
 from keeptune.train.method import Stage
@@ -25,10 +26,15 @@ _SHARES = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, LEAST_SHARE]
 def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
     """The reference already holds them, but for an adapter's own, which are small."""
     known = dict(reference.named_parameters(remove_duplicate=False))
+    weights = changing_weights(model)
+    if merged := [name for name, weight in weights.items() if takes_merges(weight)]:
+        # Each restart draws another A. The update is then what was merged and s·BA, so scaling B is enough.
+        weights = {name: weight for name, weight in weights.items() if ".lora_A." not in name}
+        for name in merged:
+            known[name] = known[name.removeprefix("base_model.model.").replace(".base_layer", "")]
     return {
         name: known[name].detach() if name in known else weight.detach().clone()
-        for name, weight in model.named_parameters()
-        if weight.requires_grad
+        for name, weight in weights.items()
     }
 
 
@@ -42,7 +48,8 @@ class Retreat:
     def move_to(self, share: float) -> None:
         with torch.no_grad():
             for name, weight in self._start.items():
-                self._model.get_parameter(name).lerp_(weight, 1 - share / self.share)
+                trained = self._model.get_parameter(name)
+                trained.lerp_(weight.to(trained), 1 - share / self.share)
         self.share = share
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch import Tensor, nn
 
 from keeptune.errors import InputError, first_line
 from keeptune.models.modes import evaluating, seeded, twin
@@ -15,11 +16,12 @@ from keeptune.seeds import keyed_seed
 _UNTRAINED_NORM = 0.05
 
 
-def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = ()) -> Any:
+def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = (), unadapted: bool = False) -> Any:
     """A model to train, which shares with `base` every weight that stays frozen. Rank 0 trains all.
 
     `base` stays the starting model whatever is trained, so LoRA needs no second copy of it, and
-    nothing relies on "adapter off" being the same thing.
+    nothing relies on "adapter off" being the same thing. With `unadapted`, what LoRA does not reach,
+    such as embeddings and norms, is trained whole.
     """
     model = twin(base)
     if rank:
@@ -33,12 +35,32 @@ def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = ()) -> An
         with seeded(keyed_seed(seed, "lora")), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers itself
             model = get_peft_model(model, config)
+        for name, weight in model.named_parameters() if unadapted else ():
+            weight.requires_grad_(".base_layer." not in name)
     else:
         model.requires_grad_(True)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.to(torch.float32, copy=True)
     return model
+
+
+def open_for_merging(weight: Any) -> None:
+    """Give a frozen weight memory of its own, in fp32: bf16 would round a small update away."""
+    weight.data = weight.data.to(torch.float32, copy=True)
+    weight.takes_merges = True
+
+
+def takes_merges(weight: Tensor) -> bool:
+    return hasattr(weight, "takes_merges")
+
+
+def changing_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad or takes_merges(weight)
+    }
 
 
 def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]]:

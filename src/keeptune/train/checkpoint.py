@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keeptune.errors import InputError, first_line
+from keeptune.models.adapters import changing_weights
 from keeptune.runs.atomic import replacing
 from keeptune.runs.folder import require_known_format
 from keeptune.runs.records import FORMAT, StepLog
@@ -71,10 +72,9 @@ def load_checkpoint(
 
 def _changing(model: nn.Module) -> dict[str, Tensor]:
     stored = model.state_dict().keys()
-    weights: dict[str, Tensor] = {
-        name: weight for name, weight in model.named_parameters() if weight.requires_grad
+    return changing_weights(model) | {
+        name: buffer for name, buffer in model.named_buffers() if name in stored
     }
-    return weights | {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 from accelerate import Accelerator
@@ -23,19 +24,29 @@ from keeptune.train.method import Method, Stage
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 
+Decay = Literal["linear", "cosine", "none"]
+
+
+class Diverged(RunError):
+    pass
+
 
 @dataclass(frozen=True)
 class Optimisation:
-    """AdamW, with a linear warm-up over a share of the steps and then a linear decay."""
+    """AdamW, with a linear warm-up over a share of the steps and then a decay to zero, or none."""
 
     lr: float
     warmup: float = 0.05
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
+    decay: Decay = "linear"
+    beta2: float = 0.999
 
     def rate(self, step: int, steps: int) -> float:
         warm = max(1, round(self.warmup * steps))
-        return self.lr * min((step + 1) / warm, (steps - step) / max(1, steps - warm))
+        left = min(1.0, (steps - step) / max(1, steps - warm))
+        decayed = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "none": 1.0}[self.decay]
+        return self.lr * min((step + 1) / warm, decayed)
 
 
 def train(
@@ -61,7 +72,7 @@ def train(
         },
         {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, optimisation.lr, fused=True)
+    optimizer = torch.optim.AdamW(groups, optimisation.lr, (0.9, optimisation.beta2), fused=True)
     log: list[StepLog] = []
     over = False
     if checkpoint and checkpoint.exists():
@@ -83,7 +94,7 @@ def train(
             method.adjust_gradients(step, model, compute)
         norm = accelerator.clip_grad_norm_(weights, optimisation.max_grad_norm or math.inf)
         if not math.isfinite(loss + sum(extra.values()) + float(norm)):
-            raise RunError(
+            raise Diverged(
                 f"The loss or its gradient is not finite at step {step + 1}, so no model was saved. "
                 f"Lower --lr (now {optimisation.lr:g}); at step 1, the model's own weights are at fault."
             )

@@ -53,6 +53,8 @@ class Method:
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     needs_reference: ClassVar[bool] = False
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
+    goes_first: ClassVar[bool] = False  # in a stack, whatever order was asked for
+    merges: ClassVar[bool] = False  # it needs LoRA, and changes the weights under the adapter too
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     pressure: float = 1.0
     sweep: ClassVar[tuple[dict[str, Any], ...]] = ()  # settings worth trying, the most promising first
