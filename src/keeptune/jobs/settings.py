@@ -3,16 +3,13 @@
 import os
 import tomllib
 from collections.abc import Mapping
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from keeptune.errors import InputError, first_line
-
-Config = str | os.PathLike[str] | Mapping[str, Any] | None
-S = TypeVar("S", bound=BaseModel)
+from keeptune.jobs.validation import Config, S, validate
 
 # These change how a run is carried out and not what it computes, so a run may go on with new values.
 _FREE_TO_CHANGE = {
@@ -160,33 +157,3 @@ def build(kind: type[S], config: Config, arguments: Mapping[str, Any]) -> S:
     if isinstance(values.get("method"), str):
         values["method"] = [values["method"]]
     return validate(kind, values, config, flags=frozenset(given))
-
-
-def validate(
-    kind: type[S],
-    values: Mapping[str, Any],
-    config: Config,
-    table: str = "",
-    flags: frozenset[str] = frozenset(),
-) -> S:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        message = problem["msg"].removeprefix("Value error, ")
-        if not problem["loc"]:
-            raise InputError(f"{message[0].upper()}{message[1:]}.") from None
-        key = ".".join(map(str, problem["loc"]))
-        origin = "the config" if config is None or isinstance(config, Mapping) else os.fspath(config)
-        if problem["type"] == "extra_forbidden":
-            close = get_close_matches(key, kind.model_fields, 1)
-            cure = (
-                f"Did you mean {close[0]}?"
-                if close
-                else f"Known keys: {', '.join(kind.model_fields) or 'none'}."
-            )
-            raise InputError(f"Unknown key {table}{key} in {origin}. {cure}") from None
-        name = f"--{key.replace('_', '-')}" if key in flags else f"{table}{key} in {origin}"
-        raise InputError(
-            f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."
-        ) from None

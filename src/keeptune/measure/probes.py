@@ -1,5 +1,6 @@
 """Probes: fixed samples of rows, tokenised once and scored before and after."""
 
+import hashlib
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,6 +64,12 @@ class Probe:
             spent += self.items[count].cost
             count += 1
         return replace(self, items=self.items[:count])
+
+
+def probe_key(probe: Probe) -> str:
+    """A hash of what it scores. Stored studies hold it, so it must not change."""
+    content = [(item.gold, [(one.ids, one.trained) for one in item.sequences]) for item in probe.items]
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
 
 def tokens_of(probes: Iterable[Probe]) -> list[int]:

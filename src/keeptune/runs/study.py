@@ -1,12 +1,14 @@
 """What a study stores. Its report and its findings are built from `StudyResult` alone."""
 
 import os
+from pathlib import Path
 from typing import Any, Literal
 
 from keeptune.errors import InputError
+from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import RunFolder, read_record
 from keeptune.runs.inspection import Inspection
-from keeptune.runs.records import FORMAT, Record
+from keeptune.runs.records import FORMAT, Manifest, Record
 
 COMMAND = "study"
 
@@ -44,6 +46,14 @@ class StageRecord(Work):
 
     format: int = FORMAT
     settings: dict[str, Any]  # all that decides its weights, the key of the stage before included
+
+
+class Measured(Record):
+    """stages/KEY/measured.json. Both are keyed by a hash of the probe's rows."""
+
+    format: int = FORMAT
+    standings: dict[str, Standing] = {}
+    inspections: dict[str, Inspection] = {}
 
 
 class StageResult(Work):
@@ -105,12 +115,32 @@ class StudyOutline(Record):
     warnings: list[str] = []
 
 
+class StageFolder:
+    def __init__(self, stages: Path, key: str) -> None:
+        self.path = stages / key
+        self.model = self.path / "model"
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.record = self.path / "stage.json"
+        self.measured = self.path / "measured.json"
+
+
 class StudyFolder(RunFolder):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
         self.table = self.path / "results.csv"
         self.stages = self.path / "stages"
-        self.result_file = self._result
+        self.tokenizers = self.path / "tokenizers"
+
+    def stored_keys(self) -> set[str]:
+        return {record.parent.name for record in self.stages.glob("*/stage.json")}
+
+    def store(self, result: StudyResult, table: str) -> None:
+        write_text(self.table, table)
+        write_text(self._result, result.model_dump_json())
+
+    def describe(self, manifest: Manifest) -> None:
+        """Unlike a run's, a study's manifest follows the plan that was run last."""
+        write_text(self._manifest, manifest.model_dump_json(indent=2))
 
     def study(self) -> StudyResult:
         self.manifest()

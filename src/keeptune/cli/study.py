@@ -1,0 +1,81 @@
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import keeptune
+from keeptune.cli import options, output
+from keeptune.errors import InputError
+
+if TYPE_CHECKING:
+    from keeptune.runs.study import StudyOutline, StudyResult
+
+
+def study(
+    plan: Annotated[
+        str, Argument(help="A TOML file, or quick, data-matched, compute-matched or finetune-only.")
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The study's folder. Stages that it holds are not redone.")
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FILE", help="A data set of the plan. Built-in plans read general and domain."),
+    ] = None,
+    values: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=A,B", help="The choices for one of the plan's variables."),
+    ] = None,
+    seeds: Annotated[int | None, Option(metavar="N", help="How many seeds to run.")] = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="One of the plan's presets, such as published.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print arms, tokens and time; train nothing.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Train through several stages, over a grid of settings and seeds, and see what each arm retains."""
+    with output.running():
+        result = keeptune.study(
+            plan,
+            out,
+            data=_pairs(data, "--data", "FILE"),
+            values={name: _choices(text) for name, text in _pairs(values, "--set", "A,B").items()},
+            seeds=seeds,
+            preset=preset,
+            dry_run=dry_run,
+        )
+    paths = {"Report": out / "report.html", "Table": out / "results.csv"} if out and not dry_run else {}
+    show_study(result, json, paths)
+
+
+def show_study(result: "StudyResult | StudyOutline", as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.study import outline_summary, study_summary
+    from keeptune.runs.study import StudyResult
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        output.show(
+            study_summary(result) if isinstance(result, StudyResult) else outline_summary(result), paths
+        )
+
+
+def _pairs(entries: list[str] | None, flag: str, value: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for entry in entries or []:
+        name, _, text = entry.partition("=")
+        if not (name and text):
+            raise InputError(f"{flag} {entry} lacks a name or a value. Write it as {flag} NAME={value}.")
+        if name in pairs:
+            raise InputError(f"{flag} {name} is given twice. Give it once.")
+        pairs[name] = text
+    return pairs
+
+
+def _choices(text: str) -> list[Any]:
+    """TOML values, or else bare words."""
+    try:
+        return tomllib.loads(f"choices = [{text}]")["choices"]
+    except tomllib.TOMLDecodeError:
+        return [word.strip() for word in text.split(",")]

@@ -1,0 +1,168 @@
+"""`keeptune study`: a plan of several stages, over a grid of settings and seeds."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from keeptune import progress
+from keeptune.errors import InputError, RunError
+from keeptune.inputs.reader import Source
+from keeptune.jobs.guard import guarded, versions
+from keeptune.jobs.studying.grid import Arm, plan_arms
+from keeptune.jobs.studying.material import Material
+from keeptune.jobs.studying.outline import seconds_for
+from keeptune.jobs.studying.reading import PlanSource, plan_name, read_plan
+from keeptune.jobs.studying.results import Examiner
+from keeptune.jobs.studying.training import train_stage
+from keeptune.jobs.studying.tree import Node, grow
+from keeptune.reporting.study import render_study, results_csv
+from keeptune.runs.atomic import write_text
+from keeptune.runs.records import Manifest
+from keeptune.runs.study import (
+    COMMAND,
+    ArmOutline,
+    ArmRun,
+    StageFolder,
+    StudyFolder,
+    StudyOutline,
+    StudyResult,
+)
+from keeptune.train.loop import Diverged
+
+Runs = Sequence[tuple[Arm, list[Node]]]
+
+
+def study(
+    plan: PlanSource,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    data: Mapping[str, Source] | None = None,
+    values: Mapping[str, Any] | None = None,
+    seeds: int | None = None,
+    preset: str | None = None,
+    dry_run: bool = False,
+) -> StudyResult | StudyOutline:
+    """Run every arm of `plan`: a TOML file, a built-in plan's name, or a mapping of the same content.
+
+    `values` replaces the choices of the plan's variables, as in {"mix": [0, 0.5]}. Stages that `out`
+    already holds are not trained again. With `dry_run` nothing is trained or written, and the outline is
+    returned. Raises InputError or RunError.
+    """
+    with guarded():
+        name, read = plan_name(plan), read_plan(plan, preset)
+        arms = plan_arms(read, values or {}, name)
+        if seeds is not None and seeds < 1:
+            raise InputError(f"--seeds cannot be {seeds}: it is how many seeds to run. Give 1 or more.")
+        if out is None and not dry_run:
+            raise InputError("A study needs a folder. Add --out DIR, or --dry-run to see what it would do.")
+        folder = None if out is None else StudyFolder(out)
+        if folder:
+            folder.require_ours_or_empty()
+        if folder and folder.used:
+            folder.require_same_run(COMMAND, {}, {})
+        material = Material(read, name, arms, data or {}, folder.tokenizers if folder else None, dry_run)
+        # Every arm has one seed before any has two.
+        runs = [(arm, grow(arm, seed, material)) for seed in range(seeds or read.seeds) for arm in arms]
+        outline = _outline(runs, material, folder)
+        if dry_run or folder is None:
+            return outline
+        settings = {
+            "plan": read.model_dump(mode="json"),
+            "values": dict(values or {}),
+            "seeds": outline.seeds,
+        }
+        manifest = Manifest(command=COMMAND, requested={}, settings=settings, inputs={}, versions=versions())
+        with folder.claimed(manifest):
+            folder.describe(manifest)
+            material.origin.keep_tokenizer(folder.tokenizers)
+            return _conduct(runs, material, folder, outline)
+
+
+def _outline(runs: Runs, material: Material, folder: StudyFolder | None) -> StudyOutline:
+    def tokens(node: Node) -> int:
+        return node.stage.epochs * node.blocks * (material.plan.max_length - 1)
+
+    distinct = {node.key: node for _, nodes in runs for node in nodes if node.draws}
+    left = [node for node in distinct.values() if not (folder and _stored(node, folder))]
+    return StudyOutline(
+        title=material.plan.title,
+        parameters=material.origin.parameters,
+        seeds=sorted({nodes[0].seed for _, nodes in runs}),
+        arms=[
+            ArmOutline(values=arm.values, tokens=[tokens(node) for node in nodes])
+            for arm, nodes in runs
+            if nodes[0].seed == 0
+        ],
+        stages=len(distinct),
+        stages_left=len(left),
+        tokens_left=sum(map(tokens, left)),
+        seconds_left=seconds_for(left, material),
+        warnings=material.warnings,
+    )
+
+
+def _stored(node: Node, folder: StudyFolder) -> bool:
+    return not node.draws or StageFolder(folder.stages, node.key).record.exists()
+
+
+def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: StudyOutline) -> StudyResult:
+    examiner = Examiner(material, folder.stages)
+    finished: dict[int, ArmRun] = {}
+    diverged: set[str] = set()
+    trained = 0
+
+    def store() -> StudyResult:
+        result = StudyResult(
+            title=outline.title,
+            model=material.origin.name,
+            parameters=outline.parameters,
+            data=material.sources,
+            runs=[finished[index] for index in sorted(finished)],
+            unfinished=len(runs) - len(finished),
+            warnings=material.warnings,
+        )
+        folder.store(result, results_csv(result))
+        return result
+
+    progress.note(
+        f"{len(outline.arms)} arms under {len(outline.seeds)} seeds have {outline.stages} distinct stages; "
+        f"{outline.stages_left} are left to train"
+        + (f", in about {progress.duration(outline.seconds_left)}." if outline.stages_left else ".")
+    )
+    # The stored runs come first, so that a study that is extended and then stopped still shows them.
+    waiting = [any(not _stored(node, folder) for node in nodes) for _, nodes in runs]
+    for index in sorted(range(len(runs)), key=waiting.__getitem__):
+        arm, nodes = runs[index]
+        for node in nodes:
+            if node.key in diverged:
+                break
+            if _stored(node, folder):
+                continue
+            trained += 1
+            about = f"{node.stage.name}, seed {node.seed}{_varied(arm, runs)}"
+            progress.note(f"Stage {trained} of {outline.stages_left}: {about}")
+            try:
+                train_stage(node, material, folder.stages)
+            except Diverged:
+                diverged.add(node.key)
+                material.warn(f"The loss is not finite in {about}, so that run is left out. Lower its lr.")
+                break
+        else:
+            finished[index] = examiner.run(arm, nodes)
+            if waiting[index]:
+                store()
+    if not finished:
+        raise RunError("The loss is not finite in every arm. Lower the stages' lr.")
+    if others := folder.stored_keys() - {node.key for _, nodes in runs for node in nodes}:
+        progress.note(f"{len(others)} stored stages are not in this plan. They are kept, and not reported.")
+    result = store()
+    write_text(folder.report, render_study(result))
+    return result
+
+
+def _varied(arm: Arm, runs: Runs) -> str:
+    return "".join(
+        f", {name} {value}"
+        for name, value in arm.values.items()
+        if any(other.values.get(name) != value for other, _ in runs)
+    )

@@ -1,0 +1,98 @@
+"""All that the stages of a study draw on, opened and checked before any of them trains."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from keeptune import progress
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.encode import tokenizer_digest
+from keeptune.inputs.reader import Reader, Source
+from keeptune.jobs import defaults
+from keeptune.jobs.studying.datasets import choose_sources, open_source, read_sets
+from keeptune.jobs.studying.grid import Arm
+from keeptune.jobs.studying.origin import Origin
+from keeptune.jobs.studying.schema import Portion, StudyPlan
+from keeptune.jobs.vetting import warn_of_rows
+from keeptune.measure.probes import probe_key
+from keeptune.models.objectives import CausalLM
+from keeptune.models.placement import choose_placement
+from keeptune.models.scratch import check_config
+
+_BOUNDLESS = 1 << 50
+_LOGITS_AT_ONCE = 1 << 22
+
+
+class Material:
+    def __init__(
+        self,
+        plan: StudyPlan,
+        name: str,
+        arms: Sequence[Arm],
+        given: Mapping[str, Source],
+        tokenizers: Path | None,
+        dry: bool,
+    ) -> None:
+        """A `dry` run leaves a stream unread where the plan says how much of it is taken."""
+        self.plan, self.name, self.warnings = plan, name, progress.Warnings()
+        self.placement = choose_placement(plan.device, plan.precision)
+        if plan.model.config is not None:
+            check_config(plan.model.config, "model.config")
+        sources = choose_sources(plan, given, name)
+        texts = (plan.model.tokenizer_data or [arms[0].stages[0].data[0].name]) if plan.model.config else []
+        portions = (portion for arm in arms for stage in arm.stages for portion in stage.data)
+        whole = {one.name for one in portions if (one.size, one.tokens, one.share) == (None, None, None)}
+        opened = {
+            one: open_source(plan.data[one], source, fetch=not dry or one in {*texts, *whole})
+            for one, source in sources.items()
+        }
+        readers = {one: reader for one, reader in opened.items() if reader is not None}
+        for one in opened.keys() - readers.keys():
+            self.warn(f"{sources[one]} was not fetched. The figures assume that it has enough tokens.")
+        self.sources = {
+            one: str(sources[one]) if plan.data[one].stream_rows else reader.name
+            for one, reader in readers.items()
+        }
+        self.origin = Origin(plan, [readers[one] for one in texts], tokenizers, name)
+        self.encoder = self.origin.encoder
+        self.sets = read_sets(plan, readers, self.encoder, self.warnings)
+        self.probes = [one.test for one in self.sets.values() if one.test]
+        validation = [one.validation for one in self.sets.values() if one.validation]
+        self.measured = frozenset().union(*(probe.digests for probe in self.probes + validation))
+        self.identity = {
+            "model": self.origin.identity,
+            "tokenizer": tokenizer_digest(self.encoder.tokenizer),
+            "max_length": plan.max_length,
+            "precision": self.placement.precision,
+        }
+        self.method_file = cache(self._method_file)
+        self.validation_key = cache(self._validation_key)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.add(message)
+
+    def blocks_in(self, portion: Portion) -> int:
+        return len(self.sets[portion.name].blocks or ()) if portion.name in self.sets else _BOUNDLESS
+
+    def identity_of(self, name: str) -> str:
+        return self.sets[name].identity if name in self.sets else name
+
+    def objective(self, model: Any) -> CausalLM:
+        # A small vocabulary leaves room for more rows at once, and small models need that to be fast.
+        tokens = max(defaults.micro_batch_tokens(self.placement), _LOGITS_AT_ONCE // self.origin.vocabulary)
+        fitted = CausalLM(self.placement, self.plan.micro_batch_tokens or tokens).fitted(model)
+        # Blocks have no padding to save, and attention over packed rows costs their total length squared.
+        return replace(fitted, packs=False)
+
+    def _validation_key(self, name: str) -> str:
+        probe = self.sets[name].validation if name in self.sets else None
+        return probe_key(probe) if probe else name
+
+    def _method_file(self, path: str) -> tuple[str, Corpus]:
+        reader = Reader(path)
+        corpus = Corpus(reader, self.encoder)
+        warn_of_rows(corpus.skipped(), "cannot be used", corpus.name, self.warnings)
+        return reader.digest(), corpus

@@ -1,0 +1,95 @@
+"""Measuring the stored stages. Each figure is stored too, by its probe's content, so a probe can be added."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from keeptune.inputs.encode import Encoder
+from keeptune.jobs.curve import mean_loss
+from keeptune.jobs.studying.grid import Arm
+from keeptune.jobs.studying.material import Material
+from keeptune.jobs.studying.training import model_after, model_before
+from keeptune.jobs.studying.tree import Node
+from keeptune.measure.inspection import inspect_pair
+from keeptune.measure.probes import Probe, probe_key
+from keeptune.measure.scoring import pair, score
+from keeptune.models.objectives import TokenObjective
+from keeptune.runs.atomic import write_text
+from keeptune.runs.folder import read_record
+from keeptune.runs.study import ArmRun, Measured, StageFolder, StageRecord, StageResult, Standing, Work
+
+_INSPECTED_SHARE = 8  # inspecting reads a probe once for every layer, so it takes this much less of it
+
+
+class Examiner:
+    def __init__(self, material: Material, stages: Path) -> None:
+        self._material, self._stages = material, stages
+        self._keys = {
+            name: "-".join(probe_key(probe) for probe in (one.test, one.validation) if probe)
+            for name, one in material.sets.items()
+            if one.test
+        }
+
+    def run(self, arm: Arm, nodes: Sequence[Node]) -> ArmRun:
+        return ArmRun(
+            values=arm.values,
+            seed=nodes[0].seed,
+            method=arm.method,
+            retained=arm.retained,
+            later=arm.later,
+            stages=[self._stage(node, arm.retained) for node in nodes],
+        )
+
+    def _stage(self, node: Node, retained: str) -> StageResult:
+        material, trained = self._material, node if node.draws else node.parent
+        assert trained
+        folder = StageFolder(self._stages, trained.key)
+        stored = read_record(folder.measured, Measured) if folder.measured.exists() else Measured()
+        standings, inspections = dict(stored.standings), dict(stored.inspections)
+        model: Callable[[], Any] = cache(lambda: model_after(trained, material, self._stages))
+        for name, key in self._keys.items():
+            if key not in standings:
+                one = material.sets[name]
+                assert one.test
+                objective = material.objective(model())
+                standings[key] = _standing(model(), objective, one.test, one.validation, material.encoder)
+        # Against random weights, every figure would only say that training happened.
+        inspected = material.plan.inspect and node.draws and (node.parent or material.origin.pretrained)
+        if inspected and self._keys[retained] not in inspections:
+            probe = material.sets[retained].test
+            assert probe
+            inspections[self._keys[retained]] = inspect_pair(
+                model_before(node, material, self._stages),
+                model(),
+                material.objective(model()),
+                probe.head(max(1, material.plan.probe_tokens // _INSPECTED_SHARE)),
+            )
+        if (measured := Measured(standings=standings, inspections=inspections)) != stored:
+            write_text(folder.measured, measured.model_dump_json())
+        work = read_record(folder.record, StageRecord) if node.draws else Work()
+        return StageResult(
+            **work.model_dump(include=set(Work.model_fields)),
+            number=node.number,
+            name=node.stage.name,
+            key=trained.key,
+            methods=node.stage.method,
+            lora=node.stage.lora,
+            lr=node.stage.lr,
+            probes={name: standings[key] for name, key in self._keys.items()},
+            inspection=inspections[self._keys[retained]] if inspected else None,
+        )
+
+
+def _standing(
+    model: Any, objective: TokenObjective, test: Probe, validation: Probe | None, encoder: Encoder
+) -> Standing:
+    scores = score(model, objective, [test])
+    items = pair([test], scores, scores, encoder, text=False)
+    right = [item.right_after for item in items if item.right_after is not None]
+    return Standing(
+        loss=mean_loss(scores[test.name]),
+        validation_loss=validation and mean_loss(score(model, objective, [validation])[validation.name]),
+        accuracy=sum(right) / len(right) if right else None,
+        tokens=sum(len(item.loss_after) for item in items),
+    )

@@ -1,0 +1,119 @@
+"""Training one stage of a study, and keeping its model."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from keeptune.inputs.batch import Batch
+from keeptune.inputs.mixture import Mixture
+from keeptune.jobs.curve import Watch, mean_loss
+from keeptune.jobs.studying.grid import stage_methods
+from keeptune.jobs.studying.material import Material
+from keeptune.jobs.studying.tree import Node
+from keeptune.measure.scoring import score
+from keeptune.methods.early_stop import EarlyStop
+from keeptune.models import adapters
+from keeptune.models.export import save_model
+from keeptune.models.source import ModelSource
+from keeptune.runs.atomic import remove, write_text
+from keeptune.runs.study import StageFolder, StageRecord, TracePoint
+from keeptune.train.loop import Diverged, Optimisation, train
+from keeptune.train.method import Language, Method, Stage
+
+_TRACE_POINTS = 8
+_TRACE_SHARE = 8  # the trace's samples are this many times smaller than the probes
+
+
+def model_before(node: Node, material: Material, stages: Path) -> Any:
+    if node.parent is None:
+        return material.origin.load(material.placement, node.seed)
+    return model_after(node.parent, material, stages)
+
+
+def model_after(node: Node, material: Material, stages: Path) -> Any:
+    return ModelSource(StageFolder(stages, node.key).model).load(material.placement, torch.float32)
+
+
+def prepared(
+    node: Node, base: Any, material: Material, batches: Callable[[int], Batch]
+) -> tuple[Any, Stage, list[Method]]:
+    """The model to train, with its stage and its methods."""
+    methods, length = stage_methods(node.stage), material.plan.max_length
+    language = Language(
+        material.encoder,
+        length,
+        material.origin.context_length,
+        min(node.batch_size, node.blocks) * length,
+        {role: material.method_file(path)[1] for one in methods for role, path in one.files().items()},
+        material.measured,
+    )
+    reference = base if any(method.needs_reference for method in methods) else None
+    stage = Stage(node.steps, node.stage_seed, material.objective(base), batches, reference, language)
+    model = adapters.trainable(base, node.stage.lora, stage.seed, unadapted=node.stage.embeddings)
+    for method in methods:
+        model = method.prepare(model, stage)
+    return model, stage, methods
+
+
+def train_stage(node: Node, material: Material, stages: Path) -> None:
+    plan, settings, folder = material.plan, node.stage, StageFolder(stages, node.key)
+    blocks = {name: one.blocks for name, one in material.sets.items() if one.blocks}
+    mixture = Mixture(node.draws, blocks, node.batch_size, node.stage_seed)
+    base = model_before(node, material, stages)
+    objective = material.objective(base)
+    samples = [probe.head(max(1, plan.probe_tokens // _TRACE_SHARE)) for probe in material.probes]
+    # Denser early on, where most happens.
+    due = {math.ceil(node.steps * (point / _TRACE_POINTS) ** 2) for point in range(1, _TRACE_POINTS)}
+    watch = Watch(samples, objective, due)
+    first = watch.read(base)
+    model, stage, methods = prepared(node, base, material, mixture)
+    del base
+    stop = None
+    if rule := settings.stop:
+        probe = material.sets[rule.probe].validation
+        assert probe
+        stop = EarlyStop(
+            lambda model: mean_loss(score(model, objective, [probe])[probe.name]),
+            rule.every or mixture.steps_per_epoch,
+            rule.patience,
+            rule.below,
+        )
+        stop.prepare(model, stage)
+        methods.insert(0, stop)  # the best weights come back before another method edits them
+    optimisation = Optimisation(
+        settings.lr,
+        settings.warmup,
+        settings.weight_decay,
+        settings.max_grad_norm,
+        settings.decay,
+        settings.beta2,
+    )
+    folder.path.mkdir(parents=True, exist_ok=True)
+    log = train(model, stage, [*methods, watch], optimisation, folder.checkpoint, plan.checkpoint_every)
+
+    kept, stride = stop.best_step if stop else len(log), plan.max_length - 1
+    last = watch.read(model)
+    if not math.isfinite(sum(last)):
+        raise Diverged
+    # A resumed stage may have been watched on other probes.
+    during = {step: one for step, one in watch.losses.items() if step < kept and len(one) == len(samples)}
+    trace = [
+        TracePoint(tokens=mixture.blocks_within(step).total() * stride, probe=sample.name, loss=loss)
+        for step, losses in sorted(({0: first, kept: last} | during).items())
+        for sample, loss in zip(samples, losses, strict=True)
+    ]
+    record = StageRecord(
+        settings=node.settings,
+        steps=kept,
+        tokens={name: count * stride for name, count in mixture.blocks_within(kept).items()},
+        epochs=kept / mixture.steps_per_epoch,
+        stopped_early=kept < node.steps,
+        seconds=sum(step.seconds for step in log),
+        trace=trace,
+    )
+    save_model(model, material.encoder.tokenizer, folder.model, None, None)
+    write_text(folder.record, record.model_dump_json())
+    remove(folder.checkpoint)
