@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from keeptune.jobs.check import check
     from keeptune.jobs.data import data
     from keeptune.jobs.demo import demo
+    from keeptune.jobs.inspect import inspect
     from keeptune.jobs.repair import repair
     from keeptune.jobs.report import report
     from keeptune.jobs.sweep import sweep
     from keeptune.jobs.tune import tune
+    from keeptune.runs.inspection import InspectResult
     from keeptune.runs.preview import Preview
     from keeptune.runs.records import Result
     from keeptune.runs.sweep import SweepResult
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ForgettingCallback",
     "InputError",
+    "InspectResult",
     "KeeptuneError",
     "Method",
     "MethodSettings",
@@ -33,6 +36,7 @@ __all__ = [
     "check",
     "data",
     "demo",
+    "inspect",
     "protect",
     "repair",
     "report",
@@ -43,6 +47,7 @@ __all__ = [
 # Importing torch takes seconds, so nothing is imported until it is used.
 _HOMES = {
     "ForgettingCallback": "integrations.callback",
+    "InspectResult": "runs.inspection",
     "Method": "train.method",
     "MethodSettings": "train.method",
     "Preview": "runs.preview",
@@ -51,6 +56,7 @@ _HOMES = {
     "check": "jobs.check",
     "data": "jobs.data",
     "demo": "jobs.demo",
+    "inspect": "jobs.inspect",
     "protect": "integrations.protect",
     "repair": "jobs.repair",
     "report": "jobs.report",

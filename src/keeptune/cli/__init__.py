@@ -8,11 +8,20 @@ from typing import Annotated
 import typer
 
 import keeptune
-from keeptune.cli import check, data, demo, repair, report, sweep, tune
+from keeptune.cli import check, data, demo, inspect, repair, report, sweep, tune
 from keeptune.errors import KeeptuneError, RunError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in tune.tune, check.check, repair.repair, sweep.sweep, data.data, report.report, demo.demo:
+for _command in (
+    tune.tune,
+    check.check,
+    repair.repair,
+    sweep.sweep,
+    inspect.inspect,
+    data.data,
+    report.report,
+    demo.demo,
+):
     app.command()(_command)
 
 

@@ -1,24 +1,29 @@
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import keeptune
 from keeptune.cli import options, output
+from keeptune.cli.inspect import show_inspection
 from keeptune.cli.sweep import show_sweep
+
+# By command. Any other result is a run's.
+_SHOW: dict[str, Callable[[Any, bool, dict[str, Path]], None]] = {
+    "sweep": show_sweep,
+    "inspect": show_inspection,
+}
 
 
 def report(
-    run: Annotated[Path, Argument(metavar="DIR", help="The folder of a finished run, or of a sweep.")],
+    run: Annotated[Path, Argument(metavar="DIR", help="The --out folder of an earlier command.")],
     out: Annotated[Path | None, Option(metavar="FILE.html", help="Write the page here, not in DIR.")] = None,
     no_text: options.NoText = False,
     json: options.Json = False,
 ) -> None:
-    """Show a finished run or a sweep again and rebuild its page, with no model."""
+    """Show a stored result again and rebuild its page, with no model."""
     with output.running():
         result = keeptune.report(run, out=out, text=not no_text)
-    paths = {"Report": out or run / "report.html"}
-    if result.command == "sweep":
-        show_sweep(result, json, paths)
-    else:
-        output.show_result(result, json, paths)
+    show = _SHOW.get(result.command, output.show_result)
+    show(result, json, {"Report": out or run / "report.html"})

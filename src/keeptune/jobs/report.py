@@ -1,22 +1,37 @@
-"""`keeptune report`: the report of a finished run, from its stored scores and with no model."""
+"""`keeptune report`: the page of a finished command, from its stored figures and with no model."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from keeptune.errors import InputError
+from keeptune.reporting.inspection import render_inspection
 from keeptune.reporting.page import render_page
 from keeptune.reporting.sweep import render_sweep
 from keeptune.runs.atomic import write_text
-from keeptune.runs.records import Result
+from keeptune.runs.folder import RunFolder
+from keeptune.runs.inspection import InspectionFolder, InspectResult
+from keeptune.runs.records import Evidence, Result
 from keeptune.runs.sweep import SweepFolder, SweepResult
+
+# How to read a folder, and how to render what it holds.
+_Kind = tuple[Callable[[Path], Any], Callable[..., str]]
+
+_RUN: _Kind = lambda path: RunFolder(path).evidence(), render_page
+_OTHERS: dict[str | None, _Kind] = {
+    "sweep": (lambda path: SweepFolder(path).sweep(), render_sweep),
+    "inspect": (lambda path: InspectionFolder(path).inspection(), render_inspection),
+}
 
 
 def report(
     run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None, text: bool = True
-) -> Result | SweepResult:
-    """Write a run's or sweep's page again, to `out` or else to its report.html, and return its result."""
-    folder = SweepFolder(run)
-    stored = folder.sweep() if folder.holds_sweep else folder.evidence()
+) -> Result | SweepResult | InspectResult:
+    """Write a folder's page again, to `out` or else to its report.html, and return its result."""
+    folder = RunFolder(run)
+    read, render = _OTHERS.get(folder.manifest().command if folder.started else None, _RUN)
+    stored = read(folder.path)
     page = folder.report if out is None else Path(out).expanduser()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(
@@ -24,16 +39,13 @@ def report(
         )
     # The user's wish at the time of the run still holds.
     text = text and folder.manifest().settings.get("text", True)
-    if isinstance(stored, SweepResult):
-        html = render_sweep(stored, text=text)
-    else:
-        html = render_page(stored, text=text)
+    html = render(stored, text=text)
     try:
         write_text(page, html)
     except OSError as error:
         raise InputError(
             f"Cannot write {page}: {error.strerror}. Choose another place with --out."
         ) from error
-    if isinstance(stored, SweepResult):
+    if not isinstance(stored, Evidence):
         return stored
     return stored.result if text else stored.result.model_copy(update={"answers": []})

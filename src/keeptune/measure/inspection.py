@@ -160,6 +160,7 @@ def _notes(layers: list[Figures], matrices: list[MatrixUpdate], blocks: nn.Modul
     if dtype := half_precision([matrices_of(blocks[update.layer])[update.name] for update in matrices]):
         notes.append(
             f"The tuned weights were rounded to {dtype}. That adds noise of full rank to the update, so its "
-            "effective rank is too high; the stable rank suffers less. Give the adapter or a float32 export."
+            "effective rank may be too high; the stable rank suffers less. The adapter or a float32 export "
+            "avoids this."
         )
     return notes

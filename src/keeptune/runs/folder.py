@@ -37,6 +37,12 @@ _TABLES: dict[str, tuple[str, type[Record]]] = {
     "generations": ("generations.parquet", Generation),
 }
 _REPLIES = "behaviour.parquet"  # only in runs that scored behaviour
+# The commands whose folders begin like a run's and hold something else.
+_NOT_RUNS = {
+    "sweep": "a sweep, not one run. Give the folder of one of its arms.",
+    "inspect": "an inspection, not a run. Give one of the models that it compared, or a run's folder.",
+    "study": "a study, not one run. Give the model of one of its stages, under stages/.",
+}
 
 
 class RunFolder:
@@ -75,8 +81,8 @@ class RunFolder:
             raise InputError(
                 f"{self.path} is not a run folder: it has no run.json. Give a run's --out folder."
             )
-        if self.manifest().command == "sweep":
-            raise InputError(f"{self.path} holds a sweep, not one run. Give the folder of one of its arms.")
+        if other := _NOT_RUNS.get(self.manifest().command):
+            raise InputError(f"{self.path} holds {other}")
         if not self.finished:
             raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
         return read_record(self._result, Result)

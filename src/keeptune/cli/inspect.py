@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import keeptune
+from keeptune.cli import options, output
+
+if TYPE_CHECKING:
+    from keeptune.runs.inspection import InspectResult
+
+
+def inspect(
+    before: Annotated[str, Argument(help="The model before: a hub id or a folder.")],
+    after: Annotated[str, Argument(help="The model or adapter after, made by any tool.")],
+    data: Annotated[
+        str | None, Option(metavar="FILE", help="Held-out rows of the domain. Default: built-in prose.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Also write the figures and plots here.")] = None,
+    probe_tokens: Annotated[int | None, Option(metavar="N", help="Sample the data down to this.")] = None,
+    max_length: options.MaxLength = None,
+    system: options.System = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Show, layer by layer, how AFTER differs from BEFORE and where it stores what it learned."""
+    with output.running():
+        result = keeptune.inspect(
+            before,
+            after,
+            data=data,
+            out=out,
+            probe_tokens=probe_tokens,
+            max_length=max_length,
+            system=system,
+            columns=options.column_map(column),
+            encoding=encoding,
+            trust_remote_code=trust_remote_code or None,
+            config=config,
+        )
+    show_inspection(result, json, {"Report": out / "report.html"} if out else {})
+
+
+def show_inspection(result: "InspectResult", as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.inspection import inspection_summary
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        output.show(inspection_summary(result), paths)
