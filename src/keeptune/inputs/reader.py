@@ -5,7 +5,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,7 @@ class ReadOptions:
     group_by: str | None = None
     encoding: str | None = None
     strict: bool = True
+    facts: bool = False  # read a question and its answer as a fact, not as a conversation
 
 
 _NO_OPTIONS = ReadOptions()
@@ -50,11 +51,12 @@ class Reader:
         if options.encoding:
             check_encoding(options.encoding)
         self.options = options
-        self._request = ColumnRequest(options.columns, options.group_by, options.strict)
+        self._request = ColumnRequest(options.columns, options.group_by, options.strict, options.facts)
         self._origin = sources.locate(source, options.encoding)
         self.name = self._origin.name
         self.detected = ""
         self.notes: list[str] = []
+        self.sieve: Callable[[Row], str | None] | None = None  # a row is skipped for the reason that it gives
 
     def digest(self) -> str:
         """A hash of the content alone: not of its path, its time or the options."""
@@ -62,7 +64,8 @@ class Reader:
 
     def listing(self) -> list[str]:
         """What messages depend on beside the content: the files' names, and those that were passed over."""
-        return [*(part.name for part in self._origin.parts()), *self._origin.notes]
+        sieve = [self.sieve.__qualname__] if self.sieve else []
+        return [*(part.name for part in self._origin.parts()), *self._origin.notes, *sieve]
 
     def __iter__(self) -> Iterator[Row | Skipped]:
         parts = self._origin.parts()
@@ -74,7 +77,8 @@ class Reader:
             for row in converter.rows(part.read(reading)):
                 # Also for a caller that stops early.
                 self.detected = self.detected or converter.describe()
-                yield row
+                reason = self.sieve(row) if self.sieve and isinstance(row, Row) else None
+                yield Skipped(row.file, row.line, reason) if reason else row
             if converter.form_name:
                 kinds[converter.describe()] += 1
             else:

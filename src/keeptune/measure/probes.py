@@ -14,6 +14,7 @@ from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.digests import content_digest
 from keeptune.inputs.encode import Encoder, Tokens, document
+from keeptune.inputs.facts import as_probe
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Choice, Cloze, Content, Row, Skipped, Text
 from keeptune.inputs.windows import windows
@@ -88,7 +89,7 @@ def file_probe(
             if isinstance(row, Skipped):
                 skipped.append(row)
                 continue
-            digest = content_digest(row.content)
+            digest = content_digest(as_probe(row.content))
             # Copies of one row must not come together, or they could fill the sample.
             yield keyed_seed(digest, row.line if digest in digests else 0), row
             digests.add(digest)
@@ -96,7 +97,7 @@ def file_probe(
     def items(rows: list[tuple[int, Row]]) -> Iterator[Item]:
         for _, row in rows:
             try:
-                yield _item(row.content, row.line, encoder, max_length)
+                yield item_of(as_probe(row.content), row.line, encoder, max_length)
             except UnusableRow as error:
                 skipped.append(Skipped(row.file, row.line, str(error)))
 
@@ -148,7 +149,7 @@ def builtin_rows(name: str) -> Iterator[Reader]:
         yield Reader(path)
 
 
-def _item(content: Content, line: int, encoder: Encoder, max_length: int) -> Item:
+def item_of(content: Content, line: int, encoder: Encoder, max_length: int) -> Item:
     fitted = partial(_last, max_length=max_length, prefix=encoder.prefix)
     match content:
         case Text() if not encoder.labels:

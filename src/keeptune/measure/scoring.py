@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from keeptune.inputs import spans
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.measure.probes import Item, Probe
@@ -84,7 +85,7 @@ def _shown(probe: Probe, text: bool) -> bool:
 
 
 def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encoder, text: bool) -> ItemScore:
-    targets = [token for part in item.parts for token in _targets(part)]
+    targets = [token for part in item.parts for token in targets_of(part)]
     fields: dict[str, Any] = {}
     for when, scores in ("before", before), ("after", after):
         top = [guess == target for guess, target in zip(scores.likeliest, targets, strict=True)]
@@ -92,7 +93,7 @@ def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encode
         if not item.has_answer:
             continue
         if scores.chosen is not None:
-            right, answer = scores.chosen == item.gold, _targets(item.choices[scores.chosen])
+            right, answer = scores.chosen == item.gold, targets_of(item.choices[scores.chosen])
         else:
             # A right answer stays right if the model would go on talking, so end tokens don't count.
             wrong = [
@@ -110,32 +111,19 @@ def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encode
             )
     if text:
         # Later windows repeat a token, and perhaps the start token, before their first target.
-        later = [token for part in item.parts[1:] for token in _targets(part)]
+        later = [token for part in item.parts[1:] for token in targets_of(part)]
         fields["pieces"] = pieces(item.parts[0].ids + later, encoder)
         fields["scored"] = item.parts[0].trained + [True] * len(later)
     return ItemScore(probe=probe.name, line=item.line, **fields)
 
 
-def _targets(tokens: Tokens) -> list[int]:
+def targets_of(tokens: Tokens) -> list[int]:
     return [token for token, trained in zip(tokens.ids, tokens.trained, strict=True) if trained]
 
 
 def pieces(ids: list[int], encoder: Encoder) -> list[str]:
-    """The text of each token. A character that spans several tokens goes to the last of them."""
+    """The text of each token, and of a classifier's label."""
     if not encoder.labels:
-        return _pieces(ids, encoder)
-    *text, last = _pieces(ids[:-1], encoder)
+        return spans.pieces(ids, encoder)
+    *text, last = spans.pieces(ids[:-1], encoder)
     return [*text, last + "\n", encoder.labels[ids[-1]]]
-
-
-def _pieces(ids: list[int], encoder: Encoder) -> list[str]:
-    texts = []
-    start = shown = 0  # ids[start:shown] is context: some tokenizers drop the space that starts a text
-    for end in range(1, len(ids) + 1):
-        text = encoder.decode(ids[start:end])
-        if text.endswith("\ufffd") and end - shown < 4 and end < len(ids):
-            texts.append("")
-            continue
-        texts.append(text[len(encoder.decode(ids[start:shown])) :])
-        start, shown = shown, end
-    return texts

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from keeptune.inputs.forms import content
+from keeptune.inputs.forms import content, facts
 from keeptune.inputs.rows import Content
 
 Names = tuple[str, ...]
@@ -38,6 +38,32 @@ def _choice_column(index: int) -> Names:
 
 _CHOICE_COLUMNS = [(f"choice {index}", _choice_column(index)) for index in range(10)]
 
+_OF_ANY_FACT = {
+    role: (role,)
+    for role in (
+        "relation_label",
+        "aliases",
+        "paraphrases",
+        "replaces",
+        "object_start",
+        "time_variant",
+        "invariant",
+    )
+}
+_DOCUMENT = ("text", "content", "document", "evidence")
+# The second names are those of the files that Train-Attention's authors released.
+_TRIPLE = Form(
+    facts.triple,
+    {"subject": ("subject",), "relation": ("relation", "relation_code"), "object": ("object",)},
+    {"document": _DOCUMENT, "template": ("template",), "sentence": ("task_descriptive",), **_OF_ANY_FACT},
+)
+# Outside the `facts` commands these are prompts and answers.
+_QUESTION = Form(
+    facts.question,
+    {"question": ("question",), "answer": ("answer",)},
+    {"document": (*_DOCUMENT, "context"), "subject": ("subject",), "relation": ("relation",), **_OF_ANY_FACT},
+)
+
 # Most specific first: Alpaca files often carry a rendered `text` too, and chat files a `prompt`.
 FORMS = (
     Form(content.messages, {"messages": ("messages", "conversations", "conversation")}, _CHAT),
@@ -58,11 +84,23 @@ FORMS = (
     ),
     Form(content.cloze, {"context": ("context",), "continuation": ("continuation",)}),
     Form(content.labelled, {"text": _TEXT, "label": _LABEL}, {"pair": _PAIR}),
+    _TRIPLE,
     Form(content.text, {"text": ("text", "content", "document")}),
 )
-KNOWN_NAMES = frozenset(
-    name for form in FORMS for names in (*form.required.values(), *form.optional.values()) for name in names
-)
+
+
+def _names(forms: Iterable[Form]) -> frozenset[str]:
+    return frozenset(
+        name
+        for form in forms
+        for names in (*form.required.values(), *form.optional.values())
+        for name in names
+    )
+
+
+ROLE_NAMES = _names(FORMS)
+# A column of one of these names is worth a note when it is not used. One named `subject` is often metadata.
+KNOWN_NAMES = _names(form for form in FORMS if form is not _TRIPLE)
 # Names with an equal claim to a role. The others, such as `user` and `target`, are often metadata.
 RIVALS = {
     "prompt": ("prompt", "instruction", "question"),
@@ -90,13 +128,13 @@ class Layout:
         return tuple(name for role, name in self.columns if role in self.form.required)
 
 
-def find_layout(names: Iterable[str], mapped: Mapping[str, str]) -> Layout | None:
+def find_layout(names: Iterable[str], mapped: Mapping[str, str], of_facts: bool = False) -> Layout | None:
     """The first form that `names` fill and that has a use for all of `mapped`. All names are plain."""
     present = set(names)
     if "role" in present:
         # A turn of a chat is not a document.
         present -= {"content"} - set(mapped.values())
-    for form in _candidates(mapped):
+    for form in (*((_TRIPLE, _QUESTION) if of_facts else ()), *_candidates(mapped)):
         layout = fill(form, present, mapped)
         if layout and len(layout.required) == len(form.required):
             return layout

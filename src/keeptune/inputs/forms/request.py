@@ -5,22 +5,24 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keeptune.errors import InputError
-from keeptune.inputs.forms.detect import KNOWN_NAMES, Layout, find_layout, plain_name
+from keeptune.inputs.forms.detect import ROLE_NAMES, Layout, find_layout, plain_name
 
 _ROLES = "text, prompt, answer, context, system, messages, label, pair, query, choices, gold or continuation"
 
 
 class ColumnRequest:
-    def __init__(self, columns: Mapping[str, str], group_by: str | None, strict: bool) -> None:
+    def __init__(
+        self, columns: Mapping[str, str], group_by: str | None, strict: bool, facts: bool = False
+    ) -> None:
         for role, column in columns.items():
-            if plain_name(role) not in KNOWN_NAMES:
+            if plain_name(role) not in ROLE_NAMES:
                 raise InputError(
                     f"--column {role}={column}: '{role}' is not a role. Write --column ROLE=NAME, where NAME "
                     f"is the column in your file and ROLE is {_ROLES}."
                 )
         self.group = plain_name(group_by) if group_by else None
         self._mapped = {plain_name(role): plain_name(column) for role, column in columns.items()}
-        self._strict = strict
+        self._strict, self._facts = strict, facts
         self._flags = {f"--column {role}={column}": plain_name(column) for role, column in columns.items()}
         if self.group:
             self._flags[f"--group-by {group_by}"] = self.group
@@ -31,9 +33,9 @@ class ColumnRequest:
 
     def layout(self, names: set[str]) -> Layout | None:
         if self._strict:
-            return find_layout(names, self._mapped)
+            return find_layout(names, self._mapped, self._facts)
         present = {role: name for role, name in self._mapped.items() if name in names}
-        return find_layout(names, present) or find_layout(names, {})
+        return find_layout(names, present, self._facts) or find_layout(names, {}, self._facts)
 
     def roles_filled(self, names: Iterable[Any]) -> int:
         present = {plain_name(name) for name in names}

@@ -1,0 +1,103 @@
+"""A fact: something to ask, its right answer, and perhaps a document that states it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from keeptune.inputs.rows import Cloze, Content, Text
+
+SUBJECT, ANSWER = "[X]", "[Y]"
+
+
+@dataclass(frozen=True)
+class Fact:
+    """It is asked by `templates` or by `questions`, or else by its subject and relation alone."""
+
+    answer: str
+    subject: str = ""
+    relation: str = ""
+    relation_label: str = ""
+    templates: tuple[str, ...] = ()
+    questions: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    document: str = ""
+    answer_start: int | None = None  # in the document
+    replaces: str = ""  # the answer that used to be right
+    time_variant: bool | None = None
+
+    @property
+    def prompts(self) -> list[str]:
+        """Each ends just before the answer."""
+        filled = [one.partition(ANSWER)[0].replace(SUBJECT, self.subject).rstrip() for one in self.templates]
+        return filled + [f"Question: {question}\nAnswer:" for question in self.questions] or [self.schematic]
+
+    @property
+    def schematic(self) -> str:
+        """The prompt of LAMA-CKL and TemporalWiki, to the letter. A question has none, and stands in."""
+        if self.questions:
+            return self.prompts[0]
+        relation = self.relation_label or self.relation
+        return f"Guess the object. \n  subject is {self.subject} , relation is {relation} , object is"
+
+    @property
+    def topic(self) -> tuple[str, str]:
+        """Facts with one topic and different answers contradict each other."""
+        return (self.subject, self.relation) if self.subject else (self.prompts[0], "")
+
+    def span_in(self, text: str) -> tuple[int, int] | None:
+        """Where `text` gives the answer: the place that the row names, or else the last whole mention."""
+        start = self.answer_start
+        if start is not None and text == self.document and text.startswith(self.answer, start):
+            return start, start + len(self.answer)
+        for answer in self.answer, *self.aliases:
+            if found := list(re.finditer(mention(answer), text, re.IGNORECASE)):
+                return found[-1].span()
+        return None
+
+    def as_row(self) -> dict[str, Any]:
+        first, *others = self.questions or self.templates or [""]
+        row = {
+            "subject": self.subject,
+            "relation": self.relation,
+            "relation_label": self.relation_label,
+            "question" if self.questions else "template": first,
+            "answer" if self.questions else "object": self.answer,
+            "paraphrases": others,
+            "aliases": list(self.aliases),
+            "replaces": self.replaces,
+            "document": self.document,
+            "object_start": self.answer_start,
+            "time_variant": self.time_variant,
+        }
+        return {name: value for name, value in row.items() if value not in ("", [], None)}
+
+
+@dataclass(frozen=True)
+class StatedFact(Text):
+    """To train on, it is its document."""
+
+    fact: Fact
+
+
+@dataclass(frozen=True)
+class BareFact(Cloze):
+    fact: Fact
+
+
+def as_content(fact: Fact) -> Content:
+    return StatedFact(fact.document, fact) if fact.document else BareFact(fact.prompts[0], fact.answer, fact)
+
+
+def fact_of(content: Content) -> Fact | None:
+    return content.fact if isinstance(content, StatedFact | BareFact) else None
+
+
+def as_probe(content: Content) -> Content:
+    """To measure, a fact is its prompt and answer."""
+    fact = fact_of(content)
+    return Cloze(fact.prompts[0], fact.answer) if fact else content
+
+
+def mention(name: str) -> str:
+    """A pattern for the name as a whole. Only ASCII sets a boundary: other scripts may have no spaces."""
+    return rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])"
