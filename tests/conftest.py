@@ -86,3 +86,15 @@ def cli(monkeypatch, capsys):
         return ended.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def scorer(tmp_path_factory, base):
+    """Meta-trained on `tiny.facts`."""
+    import tiny
+
+    import keeptune
+
+    out = tmp_path_factory.mktemp("scorer") / "scorer"
+    keeptune.facts.meta_train(base, tiny.facts(60), out, steps=20, lr=1e-2, config={"lora": 4})
+    return out

@@ -26,7 +26,7 @@ ROWS = [{"prompt": f"q{row}", "completion": "x;" * [1, 2, 20, 45][row % 4]} for 
 STEPS = 5
 STOPS = {"within an epoch": 2, "between epochs": 4, "after the last step": 5}
 # Text that a method reads once costs more than five steps do.
-LESS_TEXT = {"ewc": {"tokens": 64}}
+SETTINGS = {"ewc": {"tokens": 64}}
 
 
 @dataclass
@@ -68,7 +68,7 @@ def run(model, out, name, lora, settings=None, **config):
             shutil.copytree(out, record.stopped_after(record.steps[-1] + 1))
 
     options = {"steps": STEPS, "batch_size": 4, "max_length": 128, "lr": 1e-3, "probe_tokens": 0}
-    own = {"methods": {name: LESS_TEXT.get(name, {}) | (settings or {})}, "micro_batch_tokens": 4096}
+    own = {"methods": {name: SETTINGS.get(name, {}) | (settings or {})}, "micro_batch_tokens": 4096}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "_compute_gradients", compute_and_record)
         patch.setattr(loop, "save_checkpoint", save_and_copy)
@@ -83,6 +83,11 @@ def _no_idle_work():
         patch.setattr("keeptune.reporting.charts.run_charts", lambda _: [])
         patch.setattr(gc, "collect", lambda *_: 0)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _with_scorer(scorer):
+    SETTINGS["train-attention"] = {"scorer": str(scorer)}
 
 
 @pytest.fixture(scope="module")

@@ -113,7 +113,8 @@ def save(folder, network, encoder=None):
 
 
 def weights(run):
-    return load_file(run / "model" / "model.safetensors")
+    (file,) = (run / "model").glob("*.safetensors")
+    return load_file(file)
 
 
 def same_weights(first, second, tolerance=0.0):
@@ -132,3 +133,18 @@ def plain_loss(network, encoder, texts):
             total += network(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
         count += ids.shape[1] - 1
     return total / count
+
+
+def facts(count, seed=0):
+    """Each document states its fact between sentences that the base model knows."""
+    draws, answers = random.Random(seed), ["Oz", "Qi", "Ky", "Ju", "Xa", "Wu"]
+    rows = []
+    for index, (before, after) in enumerate(zip(*[iter(sentences(2 * count, seed))] * 2, strict=True)):
+        subject, answer = f"N{seed}{index:03}", draws.choice(answers)
+        verb = ["likes", "paints"][index % 2]
+        document = f"{before.split('.')[0]}. {subject} {verb} {answer}. {after.split('.')[0]}."
+        rows.append(
+            {"subject": subject, "relation": verb, "object": answer, "template": f"[X] {verb} [Y] ."}
+            | {"document": document}
+        )
+    return rows

@@ -6,19 +6,23 @@ from typing import TYPE_CHECKING, Any
 from keeptune.errors import InputError, KeeptuneError, RunError
 
 if TYPE_CHECKING:
+    from keeptune import facts
     from keeptune.integrations.callback import ForgettingCallback
     from keeptune.integrations.protect import protect
     from keeptune.jobs.check import check
     from keeptune.jobs.data import data
     from keeptune.jobs.demo import demo
     from keeptune.jobs.inspect import inspect
+    from keeptune.jobs.load import load
     from keeptune.jobs.repair import repair
     from keeptune.jobs.report import report
+    from keeptune.jobs.study import study
     from keeptune.jobs.sweep import sweep
     from keeptune.jobs.tune import tune
     from keeptune.runs.inspection import InspectResult
     from keeptune.runs.preview import Preview
     from keeptune.runs.records import Result
+    from keeptune.runs.study import StudyOutline, StudyResult
     from keeptune.runs.sweep import SweepResult
     from keeptune.train.method import Method, MethodSettings
 
@@ -32,14 +36,19 @@ __all__ = [
     "Preview",
     "Result",
     "RunError",
+    "StudyOutline",
+    "StudyResult",
     "SweepResult",
     "check",
     "data",
     "demo",
+    "facts",
     "inspect",
+    "load",
     "protect",
     "repair",
     "report",
+    "study",
     "sweep",
     "tune",
 ]
@@ -52,14 +61,18 @@ _HOMES = {
     "MethodSettings": "train.method",
     "Preview": "runs.preview",
     "Result": "runs.records",
+    "StudyOutline": "runs.study",
+    "StudyResult": "runs.study",
     "SweepResult": "runs.sweep",
     "check": "jobs.check",
     "data": "jobs.data",
     "demo": "jobs.demo",
     "inspect": "jobs.inspect",
+    "load": "jobs.load",
     "protect": "integrations.protect",
     "repair": "jobs.repair",
     "report": "jobs.report",
+    "study": "jobs.study",
     "sweep": "jobs.sweep",
     "tune": "jobs.tune",
 }
@@ -68,6 +81,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
+    if name == "facts":
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import keeptune
-from keeptune.cli import check, data, demo, inspect, repair, report, sweep, tune
+from keeptune.cli import check, data, demo, facts, inspect, repair, report, study, sweep, tune
 from keeptune.errors import KeeptuneError, RunError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,12 +17,14 @@ for _command in (
     check.check,
     repair.repair,
     sweep.sweep,
+    study.study,
     inspect.inspect,
     data.data,
     report.report,
     demo.demo,
 ):
     app.command()(_command)
+app.add_typer(facts.app, name="facts")
 
 
 def _print_version(asked: bool) -> None:

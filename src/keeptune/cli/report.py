@@ -6,13 +6,18 @@ from typer import Argument, Option
 
 import keeptune
 from keeptune.cli import options, output
+from keeptune.cli.facts import show_facts
 from keeptune.cli.inspect import show_inspection
+from keeptune.cli.study import show_study
 from keeptune.cli.sweep import show_sweep
 
 # By command. Any other result is a run's.
 _SHOW: dict[str, Callable[[Any, bool, dict[str, Path]], None]] = {
     "sweep": show_sweep,
     "inspect": show_inspection,
+    "study": show_study,
+    "facts run": show_facts,
+    "facts periods": show_facts,
 }
 
 

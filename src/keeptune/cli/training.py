@@ -17,3 +17,8 @@ BatchSize = Annotated[int | None, flag("N", "Rows a step.")]
 Rate = Annotated[float | None, flag("X", "Peak learning rate.")]
 Seed = Annotated[int | None, flag("N", "Default: 0.")]
 CheckpointEvery = Annotated[int | None, flag("STEPS", "Default: every five minutes.")]
+Scorer = Annotated[str | None, flag("DIR", "For --method train-attention: the folder of `facts meta-train`.")]
+FourBit = Annotated[
+    bool,
+    Option("--4bit", help="QLoRA: hold the base in 4 bits, with bitsandbytes.", rich_help_panel="Training"),
+]

@@ -13,6 +13,7 @@ from keeptune.inputs.batch import Batch
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.plan import Plan
 from keeptune.jobs.tuning import Trained
+from keeptune.models import k_adapter
 from keeptune.models.export import save_model, stop_at
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
@@ -45,7 +46,8 @@ def conclude(
     _stop_at_end_of_turn(plan, model)
     progress.note("Saving the model, and loading it again to check it.")
     dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
-    save_model(model, tokenizer, folder.model, dtype, source.location if settings.adapter else None)
+    beside = hasattr(model, k_adapter.NAME)
+    save_model(model, tokenizer, folder.model, dtype, source.address if settings.adapter else None)
     del model
     gc.collect()
 
@@ -68,7 +70,7 @@ def conclude(
         steering=trained.steering,
         export=Export(
             labels=plan.language.encoder.labels,
-            form="adapter" if settings.adapter else "merged",
+            form="adapter" if settings.adapter else "k-adapter" if beside else "merged",
             dtype=saved.stored_dtype,
             reload_difference=difference,
             prompt_separator=settings.prompt_separator if untemplated else None,
@@ -144,5 +146,5 @@ def _training(plan: Plan, log: list[StepLog]) -> Training:
         tokens=sum(step.tokens for step in log),
         seconds=sum(step.seconds for step in log),
         device=plan.placement.device.type,
-        precision=plan.precision,
+        precision=plan.precision + (", on a 4-bit base" if plan.settings.four_bit else ""),
     )

@@ -10,6 +10,7 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.examples import Batches, Examples
+from keeptune.inputs.updates import Updates
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import encoder_for, share_labels
 from keeptune.jobs.lineage import Lineage
@@ -95,6 +96,9 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     lineage = (
         earlier_stages(inputs, encoder, warnings) if not stored or stored.get("earlier_stages") else Lineage()
     )
+    updates = Updates.in_data(inputs.data)
+    for file in inputs.probes if updates.answers else ():
+        file.reader.sieve = updates.outdates if file.role == "keep" else None
     probes, held = choose_probes(inputs, everything, lineage, probe_tokens, warnings)
     if probe_tokens:
         require_something_to_keep(probes, settings.budget, warnings)
@@ -140,7 +144,9 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
         fixed = fixed.model_copy(update={"lora": 0})
     for name in (method.name for method in methods if method.merges):
         if settings.adapter:
-            raise InputError(f"{name} changes the weights under its adapter too. Leave out --adapter.")
+            raise InputError(
+                f"{name} changes the weights under its adapter too. Leave out --adapter and --4bit."
+            )
         if fixed.lora is None:
             fixed = fixed.model_copy(update={"lora": defaults.LORA_RANK})
     lora = defaults.lora(fixed, source, placement, max(micro_batch_tokens, max_length), frozen_copies)
@@ -159,6 +165,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
             files,
             measured,
             lineage.rows(measured),
+            updates.subjects,
         ),
         warnings=warnings,
         max_length=max_length,

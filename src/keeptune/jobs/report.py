@@ -6,46 +6,74 @@ from pathlib import Path
 from typing import Any
 
 from keeptune.errors import InputError
+from keeptune.reporting.facts import render_facts, render_periods
 from keeptune.reporting.inspection import render_inspection
 from keeptune.reporting.page import render_page
+from keeptune.reporting.study import render_study
 from keeptune.reporting.sweep import render_sweep
 from keeptune.runs.atomic import write_text
+from keeptune.runs.facts import FactsFolder, FactsResult, PeriodsResult
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.inspection import InspectionFolder, InspectResult
 from keeptune.runs.records import Evidence, Result
+from keeptune.runs.study import StudyFolder, StudyResult
 from keeptune.runs.sweep import SweepFolder, SweepResult
 
 # How to read a folder, and how to render what it holds.
 _Kind = tuple[Callable[[Path], Any], Callable[..., str]]
 
+
+def _study_page(study: StudyResult, text: bool) -> str:
+    """It holds no text of any row, but paths and warnings can give a private name away."""
+    private = {"model": "The model", "data": dict.fromkeys(study.data, "left out"), "warnings": []}
+    return render_study(study if text else study.model_copy(update=private))
+
+
 _RUN: _Kind = lambda path: RunFolder(path).evidence(), render_page
 _OTHERS: dict[str | None, _Kind] = {
     "sweep": (lambda path: SweepFolder(path).sweep(), render_sweep),
     "inspect": (lambda path: InspectionFolder(path).inspection(), render_inspection),
+    "study": (lambda path: StudyFolder(path).study(), _study_page),
+    "facts run": (
+        lambda path: FactsFolder(path).read(FactsResult),
+        render_facts,
+    ),
+    "facts periods": (
+        lambda path: FactsFolder(path).read(PeriodsResult),
+        render_periods,
+    ),
 }
 
 
 def report(
     run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None, text: bool = True
-) -> Result | SweepResult | InspectResult:
+) -> Result | SweepResult | InspectResult | StudyResult | FactsResult | PeriodsResult:
     """Write a folder's page again, to `out` or else to its report.html, and return its result."""
     folder = RunFolder(run)
     read, render = _OTHERS.get(folder.manifest().command if folder.started else None, _RUN)
     stored = read(folder.path)
-    page = folder.report if out is None else Path(out).expanduser()
+    page = page_path(folder.report if out is None else out)
+    # The user's wish at the time of the run still holds.
+    text = text and folder.manifest().settings.get("text", True)
+    write_page(page, render(stored, text=text))
+    if not isinstance(stored, Evidence):
+        return stored
+    return stored.result if text else stored.result.model_copy(update={"answers": []})
+
+
+def page_path(out: str | os.PathLike[str]) -> Path:
+    page = Path(out).expanduser()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(
             f"--out is the page to write, so it cannot be {page}. Give a name that ends in .html."
         )
-    # The user's wish at the time of the run still holds.
-    text = text and folder.manifest().settings.get("text", True)
-    html = render(stored, text=text)
+    return page
+
+
+def write_page(page: Path, html: str) -> None:
     try:
         write_text(page, html)
     except OSError as error:
         raise InputError(
             f"Cannot write {page}: {error.strerror}. Choose another place with --out."
         ) from error
-    if not isinstance(stored, Evidence):
-        return stored
-    return stored.result if text else stored.result.model_copy(update={"answers": []})

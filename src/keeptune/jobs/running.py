@@ -21,13 +21,19 @@ from keeptune.train.method import Method
 
 
 def tune_settings(
-    config: Config, arguments: Mapping[str, Any], anchor_data: str | os.PathLike[str] | None
+    config: Config,
+    arguments: Mapping[str, Any],
+    anchor_data: str | os.PathLike[str] | None,
+    scorer: str | os.PathLike[str] | None = None,
 ) -> TuneSettings:
-    settings = build(TuneSettings, config, arguments)
-    if anchor_data is None:
-        return settings
-    anchor = settings.methods.get("anchor", {}) | {"data": os.fspath(anchor_data)}
-    return build(TuneSettings, config, {**arguments, "methods": settings.methods | {"anchor": anchor}})
+    """Two flags stand for settings of a method."""
+    tables = dict(build(TuneSettings, config, arguments).methods)
+    for name, key, path in ("anchor", "data", anchor_data), ("train-attention", "scorer", scorer):
+        if path is not None:
+            tables[name] = tables.get(name, {}) | {key: os.fspath(path)}
+    return build(
+        TuneSettings, config, {**arguments, "methods": tables} if anchor_data or scorer else arguments
+    )
 
 
 def chosen_methods(settings: TuneSettings, config: Config) -> list[Method]:
@@ -49,9 +55,12 @@ def run_in(
     methods: list[Method],
     work: Callable[[Plan, Measurement], Evidence],
 ) -> Result:
-    stored = {}
+    stored, fingerprints = (
+        {},
+        {role: one for method in methods for role, one in method.fingerprints().items()},
+    )
     if folder.used:
-        folder.require_same_run(command, settings.identity(), inputs.digests)
+        folder.require_same_run(command, settings.identity(), inputs.digests | fingerprints)
         stored = folder.manifest().settings
         if "earlier_stages" in stored and bool(stored["earlier_stages"]) != bool(inputs.model.run):
             raise InputError(
@@ -72,7 +81,7 @@ def run_in(
         command=command,
         requested=settings.identity(),
         settings=plan.resolved() | {"methods": own},
-        inputs=inputs.digests,
+        inputs=inputs.digests | fingerprints,
         versions=versions(),
     )
     with folder.claimed(manifest):

@@ -12,7 +12,7 @@ from keeptune.errors import InputError, first_line
 from keeptune.jobs.validation import Config, S, validate
 
 # These change how a run is carried out and not what it computes, so a run may go on with new values.
-_FREE_TO_CHANGE = {
+FREE_TO_CHANGE = {
     "checkpoint_every",
     "micro_batch_tokens",
     "gradient_checkpointing",
@@ -72,7 +72,7 @@ class CheckSettings(DataSettings):
 
     def identity(self) -> dict[str, Any]:
         """What tells this run from another. Defaults are left out, so that new settings can be added."""
-        return self.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True)
+        return self.model_dump(mode="json", exclude=FREE_TO_CHANGE, exclude_defaults=True)
 
 
 class ComparisonSettings(CheckSettings):
@@ -108,6 +108,7 @@ class TuneSettings(CheckSettings):
     methods: dict[str, dict[str, Any]] = {}  # each method's own settings, by its name
     lora: int | None = Field(None, ge=0)
     adapter: bool = False
+    four_bit: bool = False
     steps: int | None = Field(None, ge=1)
     epochs: float | None = Field(None, gt=0)
     batch_size: int | None = Field(None, ge=1)
@@ -122,16 +123,25 @@ class TuneSettings(CheckSettings):
     trainable_tokens: list[str] = []
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _qlora_keeps_its_adapter(cls, values: Any) -> Any:
+        """Merged into four bits, much of the update would be rounded away."""
+        if values.get("four_bit") and values.get("adapter") is False:
+            raise ValueError("--4bit saves an adapter, never a merged model; remove adapter = false")
+        return values | {"adapter": True} if values.get("four_bit") else values
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give --steps or --epochs, not both")
         if self.lora == 0 and (self.adapter or self.trainable_tokens):
-            raise ValueError("--adapter and trainable_tokens need LoRA, which --lora 0 turns off")
+            raise ValueError("--adapter, --4bit and trainable_tokens need LoRA, which --lora 0 turns off")
         if self.adapter and self.export_dtype:
             raise ValueError("export_dtype is for a merged model; remove it, or --adapter")
         for name in self.methods.keys() - set(self.method):
-            given = "--anchor-data or [methods.anchor]" if name == "anchor" else f"[methods.{name}]"
+            flag = {"anchor": "--anchor-data or ", "train-attention": "--scorer or "}.get(name, "")
+            given = f"{flag}[methods.{name}]"
             raise ValueError(f"{given} is given, but this run does not use {name}; add --method {name}")
         return self
 

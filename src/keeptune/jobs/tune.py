@@ -28,8 +28,10 @@ def tune(
     *,
     method: str | Sequence[str] | None = None,
     anchor_data: str | os.PathLike[str] | None = None,
+    scorer: str | os.PathLike[str] | None = None,
     lora: int | None = None,
     adapter: bool | None = None,
+    four_bit: bool | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
@@ -60,7 +62,7 @@ def tune(
     """
     arguments = {key: value for key, value in locals().items() if key in TuneSettings.model_fields}
     with guarded():
-        settings = tune_settings(config, arguments, anchor_data)
+        settings = tune_settings(config, arguments, anchor_data, scorer)
         methods = chosen_methods(settings, config)
         folder = RunFolder(out)
         folder.require_ours_or_empty()
@@ -69,7 +71,7 @@ def tune(
             probes=open_probe_files(eval_learn, eval_keep, settings),
             method_files=open_method_files(methods, settings),
             prompts=open_prompts(prompts, settings),
-            model=ModelSource(model, settings.trust_remote_code, tokenizer),
+            model=ModelSource(model, settings.trust_remote_code, tokenizer, four_bit=settings.four_bit),
         )
         if settings.adapter and (inputs.model.loaded or inputs.model.adapter):
             raise InputError(

@@ -48,9 +48,9 @@ def tune_base(
 ) -> Trained:
     base, objective = load_base(plan, source)
     model = trainable(plan, base, source.name)
-    stage = stage_of(plan, objective, base, methods)
     # Prepared methods hold the starting model, and the caller's must not.
     methods = [copy.copy(method) for method in methods]
+    stage = stage_of(plan, objective, base, methods)
     if plan.steering:
         methods.append(budget_keeper(plan, Gauge(plan.steering, objective, base), methods))
     for method in methods:
@@ -72,7 +72,9 @@ def trainable(plan: Plan, start: Any, name: str) -> Any:
 
 def stage_of(plan: Plan, objective: TokenObjective, base: Any, methods: list[Method]) -> Stage:
     reference = base if plan.steering or any(method.needs_reference for method in methods) else None
-    return Stage(plan.steps, plan.settings.seed, objective, plan.batches, reference, plan.language)
+    return Stage(
+        plan.steps, plan.settings.seed, objective, plan.batches, reference, plan.language, tuple(methods)
+    )
 
 
 def budget_keeper(plan: Plan, gauge: Gauge, methods: list[Method], drift: float = 0.0) -> BudgetKeeper:

@@ -10,6 +10,7 @@ from keeptune.methods.dropout import Dropout
 from keeptune.methods.eaft import EAFT
 from keeptune.methods.ewc import EWC
 from keeptune.methods.flow import Flow
+from keeptune.methods.k_adapter import KAdapter
 from keeptune.methods.l2_sp import L2SP
 from keeptune.methods.lines import LiNeS
 from keeptune.methods.mix_review import MixReview
@@ -20,6 +21,7 @@ from keeptune.methods.relora import ReLoRA
 from keeptune.methods.replay import Rehearsal
 from keeptune.methods.rho1 import Rho1
 from keeptune.methods.sam import SAM
+from keeptune.methods.train_attention import TrainAttention
 from keeptune.methods.weight_averaging import WeightAveraging
 from keeptune.train.method import Method
 
@@ -33,6 +35,7 @@ _BUILT_IN: dict[str, type[Method]] = {
         EAFT,
         EWC,
         Flow,
+        KAdapter,
         L2SP,
         LiNeS,
         MixReview,
@@ -43,6 +46,7 @@ _BUILT_IN: dict[str, type[Method]] = {
         ReLoRA,
         Rho1,
         SAM,
+        TrainAttention,
         WeightAveraging,
     )
 }
@@ -71,8 +75,11 @@ def find_method(name: str) -> type[Method]:
     raise InputError(f"There is no method {name!r}. Choose from: {', '.join(method_names())}.")
 
 
-def check_stack(names: Sequence[str]) -> Mapping[str, type[Method]]:
-    methods = {name: find_method(name) for name in names}
+def check_stack(
+    names: Sequence[str], own: Mapping[str, type[Method]] | None = None
+) -> Mapping[str, type[Method]]:
+    """`own` are methods that only the calling job offers."""
+    methods = {name: (own or {}).get(name) or find_method(name) for name in names}
     for first, second in permutations(names, 2):
         if first == second:
             raise InputError(f"--method {first} is given twice. Give it once.")

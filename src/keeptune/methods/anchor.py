@@ -20,7 +20,7 @@ from torch.nn import functional
 from keeptune import progress
 from keeptune.methods.damping import PASSES, damp, fit_damping
 from keeptune.methods.replay_sources import replay_for
-from keeptune.methods.trimming import batches_ahead, starting_weights, trim
+from keeptune.methods.trimming import batches_ahead, starting_weights, trim, weighed
 from keeptune.models.modes import evaluating, without_dropout
 from keeptune.models.objectives import TokenObjective
 from keeptune.seeds import keyed_seed
@@ -99,9 +99,8 @@ class Anchor(Method):
             return
         # With room left in a budget, learning is not given away.
         tolerance = self.settings.trim * min(self.pressure, 1.0) ** 2
-        share = trim(
-            model, self._start, self._reference, self._objective, batches_ahead(self._stage), tolerance
-        )
+        batches = weighed(batches_ahead(self._stage), self._stage, model)
+        share = trim(model, self._start, self._reference, self._objective, batches, tolerance)
         progress.note(f"The new data needs {share:.0%} of the update; the rest is given back.")
 
     def state(self) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ class EarlyStop(Method):
         self._read, self._every, self._patience = read, every, patience
         self._below = -math.inf if below is None else below
         self._best: dict[str, Tensor] = {}
-        self._best_loss, self.best_step = math.inf, 0
+        self.best_loss, self.best_step = math.inf, 0
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         self._steps = stage.steps
@@ -35,8 +35,8 @@ class EarlyStop(Method):
     def observe(self, model: nn.Module, log: StepLog) -> bool:
         if log.step % self._every and log.step < self._steps:
             return False
-        if (loss := self._read(model)) < self._best_loss:
-            self._best_loss, self.best_step = loss, log.step
+        if (loss := self._read(model)) < self.best_loss:
+            self.best_loss, self.best_step = loss, log.step
             self._best = {
                 name: weight.detach().to("cpu", copy=True) for name, weight in changing_weights(model).items()
             }
@@ -48,8 +48,8 @@ class EarlyStop(Method):
                 model.get_parameter(name).copy_(weight)
 
     def state(self) -> dict[str, Tensor]:
-        return self._best | {"": torch.tensor([self._best_loss, self.best_step], dtype=torch.float64)}
+        return self._best | {"": torch.tensor([self.best_loss, self.best_step], dtype=torch.float64)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        self._best_loss, step = state.pop("").tolist()
+        self.best_loss, step = state.pop("").tolist()
         self._best, self.best_step = state, int(step)

@@ -44,6 +44,8 @@ class ReLoRA(Method):
         self._layers = [layer for layer in model.modules() if isinstance(layer, lora.Linear)]
         if not self._layers:
             raise InputError("relora restarts a LoRA adapter, and this run has none. Add --lora 16.")
+        if not all(layer.get_base_layer().weight.is_floating_point() for layer in self._layers):
+            raise InputError("relora cannot merge into quantised weights. Leave out --4bit.")
         cycles = self.settings.cycles
         if stage.steps < cycles:
             raise InputError(

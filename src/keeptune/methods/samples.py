@@ -75,9 +75,15 @@ class Replay:
             # Now and then a crop of full length comes first, even where it overdraws the step's tokens.
             longest = not crops and draws.random() < self._tokens / (3 * self._length)
             length = self._length if longest else min(self._length, max(_SHORTEST_CROP, left // 3))
-            crops.append(self._crop(self._draw(step, draws), length, draws))
+            crop = self._crop(self._draw(step, draws), length, draws)
+            crops.append(crop[:_SHORTEST_CROP] if self._is_outdated(crop) else crop)
             left -= len(crops[-1])
         return [document(ids) for ids in crops]
+
+    def _is_outdated(self, ids: list[int]) -> bool:
+        assert self._stage.language
+        pattern = self._stage.language.outdated
+        return bool(pattern and pattern.search(self._encoder.decode(ids)))
 
     def _crop(self, sample: Sample, length: int, draws: random.Random) -> list[int]:
         if sample.conversation and length >= min(self._length, self._tokens) // 3:

@@ -60,6 +60,13 @@ def batches_ahead(stage: Stage) -> list[Batch]:
     return [stage.batches(stage.steps + ahead) for ahead in range(count)]
 
 
+def weighed(batches: list[Batch], stage: Stage, model: nn.Module) -> list[Batch]:
+    """A run that learns only some tokens must be trimmed by the loss of those."""
+    for method in (method for method in stage.methods if method.fixed_weights):
+        batches = [batch.with_weights(method.weigh_targets(stage.steps, model, batch)) for batch in batches]
+    return batches
+
+
 def total_loss(model: nn.Module, objective: Objective, batches: Sequence[Batch]) -> float:
     with evaluating(model):
         return sum(

@@ -16,7 +16,14 @@ from keeptune.seeds import keyed_seed
 _UNTRAINED_NORM = 0.05
 
 
-def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = (), unadapted: bool = False) -> Any:
+def trainable(
+    base: Any,
+    rank: int,
+    seed: int,
+    tokens: Sequence[int] = (),
+    unadapted: bool = False,
+    alpha: float | None = None,
+) -> Any:
     """A model to train, which shares with `base` every weight that stays frozen. Rank 0 trains all.
 
     `base` stays the starting model whatever is trained, so LoRA needs no second copy of it, and
@@ -27,7 +34,7 @@ def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = (), unada
     if rank:
         config = LoraConfig(
             r=rank,
-            lora_alpha=2 * rank,
+            lora_alpha=alpha or 2 * rank,
             target_modules="all-linear",
             task_type="SEQ_CLS" if type(base).__name__.endswith("Classification") else "CAUSAL_LM",
             trainable_token_indices=_token_rows(model, list(tokens)) if tokens else None,
@@ -38,7 +45,8 @@ def trainable(base: Any, rank: int, seed: int, tokens: Sequence[int] = (), unada
         for name, weight in model.named_parameters() if unadapted else ():
             weight.requires_grad_(".base_layer." not in name)
     else:
-        model.requires_grad_(True)
+        for weight in model.parameters():
+            weight.requires_grad_(weight.is_floating_point())
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.to(torch.float32, copy=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from keeptune.models import adapters
+from keeptune.models import adapters, k_adapter
 from keeptune.runs.atomic import replacing
 
 _SAMPLING_OPTIONS = (
@@ -37,8 +37,11 @@ def save_model(
             for name in _SAMPLING_OPTIONS:
                 setattr(model.generation_config, name, None)
     with replacing(folder) as partial:
-        model.save_pretrained(partial, **options)
-        tokenizer.save_pretrained(partial)
+        if not adapter_for and hasattr(model, k_adapter.NAME):
+            k_adapter.save_beside(model, tokenizer, partial)
+        else:
+            model.save_pretrained(partial, **options)
+            tokenizer.save_pretrained(partial)
 
 
 def stop_at(model: Any, tokens: list[int]) -> bool:

@@ -46,7 +46,11 @@ def inner_model(model: Any) -> Any:
 
 def twin(model: M) -> M:
     """A separate model on the same weight memory. Give it its own copy of a weight before changing that."""
-    shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
+    # A quantised weight has scales that a plain parameter would lose. It is never trained, and is shared.
+    shared = {
+        id(weight): nn.Parameter(weight.data, weight.requires_grad) if weight.is_floating_point() else weight
+        for weight in model.parameters()
+    }
     copied = copy.deepcopy(model, shared)
     # Trainers give the whole model a `forward` of their own, which would go on running the original.
     for whole in copied, inner_model(copied):

@@ -1,5 +1,6 @@
 """A model as the user names it: a hub id, a folder, an adapter, a run folder or a loaded model."""
 
+import copy
 import hashlib
 import os
 from functools import cached_property
@@ -18,7 +19,7 @@ from transformers import (
 )
 
 from keeptune.errors import InputError, first_line
-from keeptune.models import adapters, files, heads
+from keeptune.models import adapters, files, heads, k_adapter, quantising
 from keeptune.models.modes import inner_model, twin
 from keeptune.models.placement import Placement
 from keeptune.runs.folder import RunFolder
@@ -44,8 +45,10 @@ class ModelSource:
         tokenizer: Any = None,
         base: "ModelSource | None" = None,
         depth: int = 0,
+        four_bit: bool = False,
     ) -> None:
-        self.trust_remote_code = trust_remote_code
+        self.trust_remote_code, self.four_bit = trust_remote_code, four_bit
+        self._side_files: list[Path] = []  # K-Adapter's
         self.base = base
         self.adapter: dict[str, Any] | None = None  # its adapter_config.json
         self.loaded: Any = model if isinstance(model, nn.Module) else None
@@ -56,12 +59,15 @@ class ModelSource:
             self.config = model.config
             self.location: str = self.config.name_or_path
             self.name = f"{self.location or type(model).__name__} (loaded)"
+            self._require_quantisable()
             return
 
         self.name = os.fspath(model)
         folder = RunFolder(self.name)
         self.run = folder if folder.started else None
-        self.location = _locate(self.name)
+        self._home = _locate(self.name)
+        self._side_files = k_adapter.stored_files(self._home)
+        self.location = str(Path(self._home) / k_adapter.BACKBONE) if self._side_files else self._home
         if adapter_config := files.find(self.location, "adapter_config.json"):
             self.adapter = files.read_json(adapter_config)
             self.base = base or self._named_base(depth)
@@ -81,6 +87,7 @@ class ModelSource:
             )
         else:
             raise files.unknown_model(self.name, "no config.json")
+        self._require_quantisable()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -117,7 +124,7 @@ class ModelSource:
     @property
     def address(self) -> str:
         """Its name in stored results, where a relative path could be taken for a hub id."""
-        return self.name if self.loaded else self.location
+        return self.name if self.loaded else self._home
 
     @property
     def context_length(self) -> int:
@@ -149,7 +156,7 @@ class ModelSource:
     @cached_property
     def digest(self) -> str:
         """A hash of the weights and of the settings that decide what they compute."""
-        content = hashlib.sha256()
+        content = hashlib.sha256(b"4-bit" if self.four_bit else b"")
         if self.loaded:
             content.update(repr(sorted(self.config.to_dict().items(), key=str)).encode())
             content.update(adapters.describe(self.loaded).encode())
@@ -159,7 +166,7 @@ class ModelSource:
         if self.adapter and self.base:
             content.update(self.base.digest.encode())
         config = files.find(self.location, "adapter_config.json" if self.adapter else "config.json")
-        for path in filter(None, [config, *self._weight_files]):
+        for path in filter(None, [config, *self._weight_files, *self._side_files]):
             with path.open("rb") as file:
                 content.update(hashlib.file_digest(file, "sha256").digest())
         return content.hexdigest()
@@ -182,26 +189,30 @@ class ModelSource:
             base = adapters.merge(self.base._as_stored(placement, dtype), self.base.name)
             model = adapters.attach(base, self.location, files.tensor_shapes(self._weight_files), self.name)
         else:
-            model = self._load_weights(dtype)
+            model = self._load_weights(placement, dtype)
+            if self._side_files:
+                k_adapter.restore(model, self._side_files)
         return model.to(placement.device).eval().requires_grad_(False)
 
     @cached_property
     def _weight_files(self) -> list[Path]:
         return files.weight_files(self.location, "adapter_model" if self.adapter else "model")
 
-    def _load_weights(self, dtype: torch.dtype) -> Any:
+    def _load_weights(self, placement: Placement, dtype: torch.dtype) -> Any:
         files.tensor_shapes(self._weight_files)
         # This key would send transformers to files that were not checked above.
         vars(self.config).pop("transformers_weights", None)
         model, loading = self._read(
             self._auto_class,
             "weights",
-            config=self.config,
+            config=copy.deepcopy(self.config),
             dtype=dtype,
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **(quantising.loading_options(placement, dtype) if self.four_bit else {}),
         )
+        quantising.keep_trainable(model)
         if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
             raise InputError(
                 f"{self.name} did not load: {len(absent)} weights are missing or have another shape "
@@ -220,6 +231,14 @@ class ModelSource:
             if "trust_remote_code" in str(error):
                 raise self._needs_trust() from error
             raise InputError(f"Cannot read the {what} of {self.name}: {first_line(error)}.") from error
+
+    def _require_quantisable(self) -> None:
+        if self.four_bit:
+            quantising.require_bitsandbytes()
+            if self.loaded or self.adapter or self.labels:
+                raise InputError(
+                    f"--4bit needs a whole language model by name or folder, which {self.name} is not."
+                )
 
     def _needs_trust(self) -> InputError:
         return InputError(

@@ -139,6 +139,8 @@ def _usage(result: Result, hub_base: str | None, adapter: bool) -> list[str]:
         "tokenizer = AutoTokenizer.from_pretrained(path)",
         *load,
     ]
+    if result.export and result.export.form == "k-adapter":
+        code = ["import keeptune", "", 'model, tokenizer = keeptune.load("path/to/this/model")']
     parts = ["## Use", _python(code)]
     if result.export and (separator := result.export.prompt_separator):
         parts += [

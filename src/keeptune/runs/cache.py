@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import sqlite3
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,8 +31,7 @@ def cache_folder() -> Path:
 
 def cached(kind: str, key: object, build: Callable[[Path], object], fresh: bool = False) -> Path:
     """The entry for `key`, which `build` writes to the path it is given if it is missing or `fresh`."""
-    digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()
-    entry = cache_folder() / f"{kind}-{digest[:32]}"
+    entry = cache_folder() / f"{kind}-{_digest(key)}"
     with FileLock(f"{entry}.lock"):
         if fresh or not entry.exists():
             with replacing(entry) as partial:
@@ -45,3 +46,22 @@ def read_cached(kind: str, key: object, build: Callable[[Path], object], read: C
         return read(entry)
     except (FileNotFoundError, ValueError):
         return read(cached(kind, key, build, fresh=True))
+
+
+def remembered(kind: str, key: object, compute: Callable[[], T]) -> T:
+    """For small values of JSON that come in thousands, where a file for each would be too many."""
+    path, digest = cache_folder() / f"{kind}.sqlite", _digest(key)
+    with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as table:
+        for (stored,) in table.execute("SELECT value FROM entries WHERE key = ?", [digest]):
+            return json.loads(stored)
+    value = compute()
+    # A table that is busy or damaged costs time and nothing else.
+    with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as table, table:
+        table.execute("PRAGMA synchronous = OFF")
+        table.execute("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value TEXT)")
+        table.execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", [digest, json.dumps(value)])
+    return value
+
+
+def _digest(key: object) -> str:
+    return hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]

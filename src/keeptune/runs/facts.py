@@ -1,8 +1,12 @@
 """What the `facts` commands store and return."""
 
 import math
+import os
 from typing import Any, Literal
 
+from keeptune.errors import InputError
+from keeptune.runs.atomic import remove, write_text
+from keeptune.runs.folder import R, RunFolder, read_record
 from keeptune.runs.records import FORMAT, Record
 
 TO_LEARN, WITHHELD, NOT_TO_FORGET = SETS = "to_learn", "withheld", "not_to_forget"
@@ -13,7 +17,9 @@ Interval = tuple[float, float]  # 95% bootstrap over facts
 
 class Reading(Record):
     epoch: int  # 0 is before training
-    accuracy: dict[str, list[float]]  # by set, for each of its facts: the share of answer tokens that are right
+    accuracy: dict[
+        str, list[float]
+    ]  # by set, for each of its facts: the share of answer tokens that are right
 
 
 class Estimate(Record):
@@ -148,3 +154,39 @@ class BuiltSets(Record):
     tested: int
     sizes: dict[str, int]  # by file, relative to the folder
     warnings: list[str] = []
+
+
+class Taught(Record):
+    """arms/KEY.json: one method at one rate."""
+
+    format: int = FORMAT
+    seconds: float
+    curve: list[Reading]
+
+
+class TaughtPeriods(Record):
+    format: int = FORMAT
+    seconds: float
+    periods: list[PeriodScore]
+
+
+class FactsFolder(RunFolder):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self.arms = self.path / "arms"
+
+    def read(self, kind: type[R]) -> R:
+        wanted, command = kind.model_fields["command"].default, self.manifest().command
+        if command != wanted:
+            raise InputError(
+                f"{self.path} was made by `keeptune {command}`. Give a folder of `keeptune {wanted}`."
+            )
+        if not self.finished:
+            raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
+        return read_record(self._result, kind)
+
+    def store(self, result: Record, page: str | None = None) -> None:
+        if page is not None:
+            write_text(self.report, page)
+        write_text(self._result, result.model_dump_json())
+        remove(self.checkpoint)

@@ -42,6 +42,10 @@ _NOT_RUNS = {
     "sweep": "a sweep, not one run. Give the folder of one of its arms.",
     "inspect": "an inspection, not a run. Give one of the models that it compared, or a run's folder.",
     "study": "a study, not one run. Give the model of one of its stages, under stages/.",
+    "facts meta-train": "a scorer, not a run. Give it to --scorer, or to `keeptune facts show`.",
+    "facts build": "sets of facts, not a run. Give them to `keeptune facts run`.",
+    "facts run": "a benchmark, which keeps no model. Train one with `keeptune tune`.",
+    "facts periods": "a benchmark, which keeps no model. Train one with `keeptune tune`.",
 }
 
 

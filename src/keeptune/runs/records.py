@@ -130,7 +130,7 @@ class Training(Record):
 
 
 class Export(Record):
-    form: Literal["merged", "adapter"]
+    form: Literal["merged", "adapter", "k-adapter"]
     dtype: str
     reload_difference: float  # largest gap in log-probability between the trained and the reloaded model
     prompt_separator: str | None = None  # what follows a prompt, where answers were trained with no template

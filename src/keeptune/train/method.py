@@ -1,5 +1,6 @@
 """The method protocol: the few places where a method may change a stage of training."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -26,6 +27,9 @@ class Language:
     files: dict[str, Corpus]  # those that methods asked for, by the role that they gave
     measured: frozenset[int] = frozenset()  # digests of the probes' rows, which nothing may train on
     lessons: Sequence[Sequence[Tokens]] = ()  # rows that each earlier run of this model was trained on
+    outdated: re.Pattern[str] | None = (
+        None  # old text that holds this must not be defended: it is being updated
+    )
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Stage:
     batches: Callable[[int], Batch]  # by step; past the last, they go on as if training did
     reference: nn.Module | None = None  # the frozen starting model, if a method needs it
     language: Language | None = None
+    methods: Sequence["Method"] = ()  # the whole stack
 
 
 class MethodSettings(BaseModel):
@@ -55,6 +60,7 @@ class Method:
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
     goes_first: ClassVar[bool] = False  # in a stack, whatever order was asked for
     merges: ClassVar[bool] = False  # it needs LoRA, and changes the weights under the adapter too
+    fixed_weights: ClassVar[bool] = False  # `weigh_targets` reads the text alone, so it says what learning is
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     pressure: float = 1.0
     sweep: ClassVar[tuple[dict[str, Any], ...]] = ()  # settings worth trying, the most promising first
@@ -67,6 +73,10 @@ class Method:
 
     def files(self) -> dict[str, str]:
         """Data that it needs, by role. Each is checked and hashed with the run's other inputs."""
+        return {}
+
+    def fingerprints(self) -> dict[str, str]:
+        """Hashes, by role, of whatever else it reads. A run does not go on once one has changed."""
         return {}
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:

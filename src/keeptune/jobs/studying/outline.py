@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from keeptune.errors import InputError
@@ -31,7 +32,7 @@ def seconds_for(nodes: Sequence[Node], material: Material) -> float:
         if kind not in overheads:
             batch = collate([block] * node.batch_size)
             try:
-                model, stage, methods = prepared(node, base, material, lambda _, batch=batch: batch)  # type: ignore[misc]
+                model, stage, methods = prepared(node, base, material, partial(_same, batch))
             except InputError as error:
                 raise InputError(f"stages[{node.number}] in {material.name}: {error}") from None
             overheads[kind] = sum(method.overhead() for method in methods)
@@ -43,8 +44,12 @@ def seconds_for(nodes: Sequence[Node], material: Material) -> float:
     return seconds
 
 
+def _same(batch: Batch, _step: int) -> Batch:
+    return batch
+
+
 def _pace(model: Any, stage: Stage, batch: Batch) -> float:
-    part, times = stage.objective.split(batch)[0], []
+    part, times = stage.objective.split(batch)[0], list[float]()
     while len(times) < 2 or (sum(times) < 1 and len(times) < 5):  # the first pass is slow
         started = time.monotonic()
         loss = stage.objective.predict(model, part).losses.mean()

@@ -89,7 +89,9 @@ def _standing(
     right = [item.right_after for item in items if item.right_after is not None]
     return Standing(
         loss=mean_loss(scores[test.name]),
-        validation_loss=validation and mean_loss(score(model, objective, [validation])[validation.name]),
+        validation_loss=mean_loss(score(model, objective, [validation])[validation.name])
+        if validation
+        else None,
         accuracy=sum(right) / len(right) if right else None,
         tokens=sum(len(item.loss_after) for item in items),
     )

@@ -51,7 +51,9 @@ def prepared(
         material.measured,
     )
     reference = base if any(method.needs_reference for method in methods) else None
-    stage = Stage(node.steps, node.stage_seed, material.objective(base), batches, reference, language)
+    stage = Stage(
+        node.steps, node.stage_seed, material.objective(base), batches, reference, language, tuple(methods)
+    )
     model = adapters.trainable(base, node.stage.lora, stage.seed, unadapted=node.stage.embeddings)
     for method in methods:
         model = method.prepare(model, stage)

@@ -58,7 +58,9 @@ def grow(arm: Arm, seed: int, material: Material) -> list[Node]:
             raise InputError(f"stages[{number}].data in {material.name} comes to no tokens. Give it some.")
         batch_size = stage.batch_size or material.plan.batch_size
         methods = stage_methods(stage)
-        settings = stage.model_dump(mode="json", exclude={"name", "data"}, exclude_defaults=True) | {
+        settings: dict[str, Any] = stage.model_dump(
+            mode="json", exclude={"name", "data"}, exclude_defaults=True
+        ) | {
             "after": parent.key if parent else material.identity,
             "number": number,
             "seed": seed,
@@ -67,6 +69,7 @@ def grow(arm: Arm, seed: int, material: Material) -> list[Node]:
             "methods": {method.name: method.settings.model_dump(mode="json") for method in methods},
             "files": [material.method_file(path)[0] for one in methods for path in one.files().values()],
         }
+        settings |= {role: digest for one in methods for role, digest in one.fingerprints().items()}
         if stage.stop:
             settings["stop"] |= {"probe": material.validation_key(stage.stop.probe)}
         nodes.append(Node(parent, number, seed, stage, draws, batch_size, settings))

@@ -1,0 +1,145 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import keeptune
+from keeptune.cli import options, output, training
+
+app = typer.Typer(no_args_is_help=True, help="Teach a model facts: Train-Attention, and its benchmarks.")
+
+_Model = Annotated[str, Argument(help="The learner: a hub id, or the folder of a model or a run.")]
+_Out = Annotated[Path, Option(metavar="DIR", help="Where to write. The same command goes on from there.")]
+_Arms = Annotated[list[str] | None, training.flag("NAME", "An arm: plain by default. + stacks. Repeatable.")]
+_Epochs = Annotated[int | None, training.flag("N", "Passes over the documents.")]
+_Lora = Annotated[int | None, training.flag("RANK", "16 by default; 0 trains all weights.")]
+_Limit = Annotated[int | None, Option(metavar="N", help="Use at most N facts of each set.")]
+_Preset = Annotated[str | None, Option(metavar="published", help="The paper's settings, for a GPU.")]
+
+
+@app.command("meta-train")
+def meta_train(
+    model: _Model,
+    facts: Annotated[str, Argument(help="Fact rows, or rows of document, question and answer.")],
+    out: _Out,
+    steps: training.Steps = None,
+    batch_size: training.BatchSize = None,
+    lr: training.Rate = None,
+    seed: training.Seed = None,
+    checkpoint_every: training.CheckpointEvery = None,
+    max_length: options.MaxLength = None,
+    preset: _Preset = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Train a scorer that says which tokens of a document are worth learning."""
+    show_facts(_call("meta_train", locals()), json, {"Scorer": out})
+
+
+@app.command()
+def show(
+    scorer: Annotated[str, Argument(help="The folder of `facts meta-train`.")],
+    file: Annotated[str, Argument(help="Documents, or facts with theirs.")],
+    out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write them as a page.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", help="The first N documents; 100 by default.")] = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    json: options.Json = False,
+) -> None:
+    """Shade documents by the weight that a scorer gives each token."""
+    show_facts(_call("show", locals()), json, {"Page": out} if out else {})
+
+
+@app.command()
+def build(
+    model: _Model,
+    facts: Annotated[list[str], Argument(help="One or more files of facts.")],
+    out: _Out,
+    size: Annotated[int | None, Option(metavar="N", help="Facts in each set; 128 by default.")] = None,
+    validation_size: Annotated[int | None, Option(metavar="N", help="The same to validate; 64.")] = None,
+    update: Annotated[bool, Option("--update", help="Replace facts that the model knows.")] = False,
+    seed: training.Seed = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Pre-test a model, and make its sets of facts to learn, to withhold and not to forget."""
+    show_facts(_call("build", locals()), json, {"Sets": out})
+
+
+@app.command()
+def run(
+    model: _Model,
+    sets: Annotated[str, Argument(help="The folder of `facts build`, or of the official sets.")],
+    out: _Out,
+    method: _Arms = None,
+    scorer: training.Scorer = None,
+    withheld: Annotated[str | None, Option(metavar="FILE", help="Like facts, for the control.")] = None,
+    lr: Annotated[list[float] | None, training.flag("X", "Repeat to choose on the validation facts.")] = None,
+    epochs: _Epochs = None,
+    lora: _Lora = None,
+    four_bit: training.FourBit = False,
+    batch_size: training.BatchSize = None,
+    seed: training.Seed = None,
+    max_length: options.MaxLength = None,
+    limit: _Limit = None,
+    preset: _Preset = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Compare methods on LAMA-CKL, beside guessing and facts that were never read."""
+    show_facts(_call("run", locals()), json, {"Report": out / "report.html"})
+
+
+@app.command()
+def periods(
+    model: _Model,
+    folder: Annotated[str, Argument(help="Has probes_P_changed, probes_P_unchanged and text_P for each P.")],
+    out: _Out,
+    text: Annotated[str | None, Option(metavar="DIR", help="Where the text_P are, if elsewhere.")] = None,
+    method: _Arms = None,
+    scorer: training.Scorer = None,
+    lr: training.Rate = None,
+    epochs: _Epochs = None,
+    lora: _Lora = None,
+    four_bit: training.FourBit = False,
+    batch_size: training.BatchSize = None,
+    seed: training.Seed = None,
+    max_length: options.MaxLength = None,
+    limit: _Limit = None,
+    preset: _Preset = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Compare methods on TemporalWiki: periods in turn, with changed and unchanged facts after each."""
+    show_facts(_call("periods", locals()), json, {"Report": out / "report.html"})
+
+
+def _call(name: str, flags: dict[str, Any]) -> Any:
+    """A flag that was not given must not override the config."""
+    given = {
+        key: value for key, value in flags.items() if value is not False and value != [] and key != "json"
+    }
+    with output.running():
+        return getattr(keeptune.facts, name)(columns=options.column_map(given.pop("column", None)), **given)
+
+
+def show_facts(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.facts import facts_summary
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        output.show(facts_summary(result), paths)

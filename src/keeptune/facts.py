@@ -1,0 +1,9 @@
+"""The `keeptune facts` commands, as functions."""
+
+from keeptune.jobs.facts.build import build
+from keeptune.jobs.facts.meta_train import meta_train
+from keeptune.jobs.facts.periods import periods
+from keeptune.jobs.facts.run import run
+from keeptune.jobs.facts.show import show
+
+__all__ = ["build", "meta_train", "periods", "run", "show"]

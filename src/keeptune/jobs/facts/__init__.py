@@ -1,0 +1,1 @@
+"""`keeptune facts`: teaching a model facts from documents, and the benchmarks for it."""

@@ -1,0 +1,209 @@
+"""`keeptune facts meta-train`: teaching a scorer which tokens are worth learning."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.batch import Batch
+from keeptune.inputs.digests import text_digest
+from keeptune.inputs.encode import Tokens, document
+from keeptune.inputs.facts import Fact
+from keeptune.inputs.reader import Source
+from keeptune.inputs.rows import Cloze
+from keeptune.jobs.facts.opening import FactSettings, Learner, open_learner, read_facts, settings_of
+from keeptune.jobs.guard import guarded
+from keeptune.jobs.validation import Config
+from keeptune.measure.probes import item_of
+from keeptune.methods.early_stop import EarlyStop
+from keeptune.models import adapters
+from keeptune.models.export import save_model
+from keeptune.models.meta import MetaObjective, even_weights
+from keeptune.models.modes import evaluating
+from keeptune.models.scorer import new_scorer
+from keeptune.models.source import ModelLike
+from keeptune.runs.facts import FactsFolder, ScorerResult
+from keeptune.seeds import keyed_seed
+from keeptune.train.loop import Optimisation, train
+from keeptune.train.method import Stage
+
+_LENGTH = 128
+_VALIDATION_SHARE = 5  # at most one document in this many
+_READINGS = 5
+_PUBLISHED = {
+    "steps": 1080,
+    "batch_size": 16,
+    "lr": 2e-4,
+    "lora": 64,
+    "max_length": 512,
+    "prompt": "schematic",
+}
+
+
+class MetaSettings(FactSettings):
+    steps: int = Field(100, ge=1)
+    batch_size: int = Field(8, ge=1)
+    lr: float = Field(5e-4, gt=0)
+    lora: int = Field(16, ge=1)  # the rank of the scorer's adapter, and of the learner's
+    backbone: str | None = None  # the scorer's, if not the learner itself
+    inner_fall: float = Field(0.1, gt=0)  # the nats that an even inner step takes off a document's loss
+    prompt: Literal["descriptive", "schematic"] = "descriptive"
+    validation_documents: int = Field(48, ge=1)
+    patience: int = Field(2, ge=1)
+    checkpoint_every: int | None = Field(None, ge=1)
+
+
+def meta_train(
+    model: ModelLike,
+    facts: Source,
+    out: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    max_length: int | None = None,
+    seed: int | None = None,
+    checkpoint_every: int | None = None,
+    preset: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    trust_remote_code: bool | None = None,
+    tokenizer: Any = None,
+    config: Config = None,
+) -> ScorerResult:
+    """Train a scorer against the learner `model`, and write it to the folder `out`.
+
+    Called again with the same arguments, it goes on from the last checkpoint, or returns the finished result.
+    """
+    arguments = dict(locals())
+    with guarded():
+        settings = settings_of(MetaSettings, config, arguments, _PUBLISHED)
+        folder, warnings = FactsFolder(out), progress.Warnings()
+        folder.require_ours_or_empty()
+        file = read_facts(facts, settings, warnings, stated=True)
+        learner = open_learner(model, tokenizer, settings, _LENGTH)
+        backbone = (
+            open_learner(settings.backbone, None, settings, learner.max_length)
+            if settings.backbone
+            else learner
+        )
+        if not backbone.source.tokenizer.is_fast:
+            raise InputError(
+                f"The tokenizer of {backbone.source.name} gives no character offsets. Use another model."
+            )
+        if backbone.source.tokenizer.get_vocab() != learner.source.tokenizer.get_vocab():
+            raise InputError(
+                f"backbone has another vocabulary than {learner.source.name}. Give one that shares it."
+            )
+        parts = _split(file.facts, file.name, settings)
+        manifest = learner.manifest(
+            "facts meta-train", {"facts": file.digest, "backbone": backbone.source.digest}
+        )
+        with folder.claimed(manifest):
+            if not folder.finished:
+                folder.store(_train(learner, backbone, file.facts, *parts, settings, folder, warnings))
+            return folder.read(ScorerResult)
+
+
+def _split(facts: Sequence[Fact], name: str, settings: MetaSettings) -> tuple[list[int], list[int]]:
+    """Rows to train and to validate on. Facts that share a document stay together."""
+    documents = sorted({text_digest(fact.document) for fact in facts})
+    if len(documents) < 2:
+        raise InputError(f"{name} has one document, and one must be held out for validation. Give hundreds.")
+    held = set(documents[: max(1, min(settings.validation_documents, len(documents) // _VALIDATION_SHARE))])
+    validating = [text_digest(fact.document) in held for fact in facts]
+    return [row for row, out in enumerate(validating) if not out], [
+        row for row, out in enumerate(validating) if out
+    ]
+
+
+def _around_answer(fact: Fact, learner: Learner) -> Tokens:
+    """The document's start, or else the window that ends with its answer."""
+    span = fact.span_in(fact.document)
+    assert span
+    ids, start = learner.encoder.texts([fact.document, fact.document[: span[1]]])
+    prefix, length = learner.encoder.prefix, learner.max_length
+    if len(start) > length:
+        return document(prefix + start[len(prefix) - length :])
+    return document(ids[:length] if len(ids) > 1 else learner.encoder.ended(ids))
+
+
+def _train(
+    learner: Learner,
+    backbone: Learner,
+    facts: Sequence[Fact],
+    training: list[int],
+    validation: list[int],
+    settings: MetaSettings,
+    folder: FactsFolder,
+    warnings: progress.Warnings,
+) -> ScorerResult:
+    documents = [_around_answer(fact, learner) for fact in facts]
+    prompts = [fact.schematic if settings.prompt == "schematic" else fact.prompts[0] for fact in facts]
+    questions = [
+        item_of(Cloze(prompt, fact.answer), 0, learner.encoder, learner.max_length).parts[0]
+        for prompt, fact in zip(prompts, facts, strict=True)
+    ]
+    base, reading = learner.load()
+    scorer = new_scorer(base if backbone is learner else backbone.load()[0], backbone.source.name)
+    scorer = adapters.trainable(scorer, settings.lora, settings.seed)
+    objective = MetaObjective(base, reading, questions, settings.lora, keyed_seed(settings.seed, "learner"))
+    size = min(settings.batch_size, len(training))
+
+    @lru_cache(maxsize=1)
+    def order(epoch: int) -> list[int]:
+        return np.random.default_rng(keyed_seed(settings.seed, "order", epoch)).permutation(training).tolist()
+
+    def batches(step: int) -> Batch:
+        epoch, position = divmod(step, len(training) // size)
+        return objective.batch(documents, order(epoch)[position * size : (position + 1) * size])
+
+    held = objective.split(objective.batch(documents, validation))
+
+    def read(model: torch.nn.Module) -> float:
+        with evaluating(model):
+            return fmean(loss for part in held for loss in objective.predict(model, part).losses.tolist())
+
+    progress.note(
+        f"{settings.steps:,} steps of {size} from {len(training):,} facts; {len(validation):,} validate."
+    )
+    objective.calibrate(batches(0), settings.inner_fall)
+    untouched, even = (
+        fmean(
+            loss
+            for part in held
+            for loss in objective.answer_losses(part, scale * even_weights(part)).tolist()
+        )
+        for scale in (0, 1)
+    )
+    stop = EarlyStop(read, -(-settings.steps // _READINGS), settings.patience, None)
+    stage = Stage(settings.steps, settings.seed, objective, batches)
+    stop.prepare(scorer, stage)
+    log = train(
+        scorer, stage, [stop], Optimisation(settings.lr), folder.checkpoint, settings.checkpoint_every
+    )
+    if stop.best_loss >= even:
+        warnings.add(
+            "In validation, the scorer does no better than even weights. Give more facts or --steps."
+        )
+    save_model(scorer, backbone.source.tokenizer, folder.model, None, None)
+    return ScorerResult(
+        learner=learner.source.address,
+        max_length=learner.max_length,
+        facts=len(training),
+        validation_facts=len(validation),
+        steps=len(log),
+        best_step=stop.best_step,
+        seconds=sum(step.seconds for step in log),
+        untouched=untouched,
+        even=even,
+        weighted=stop.best_loss,
+        warnings=warnings,
+    )

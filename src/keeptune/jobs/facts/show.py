@@ -1,0 +1,99 @@
+"""`keeptune facts show`: the weight that a scorer gives each token of some documents."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from statistics import fmean
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.encode import plain_text
+from keeptune.inputs.facts import fact_of
+from keeptune.inputs.reader import Source
+from keeptune.inputs.rows import Row, Skipped
+from keeptune.jobs.facts.opening import FactSettings, open_facts, settings_of
+from keeptune.jobs.guard import guarded
+from keeptune.jobs.report import page_path, write_page
+from keeptune.jobs.vetting import warn_of_rows
+from keeptune.measure.knowledge import auroc
+from keeptune.models.placement import choose_placement
+from keeptune.models.scorer import Scorer
+from keeptune.reporting.facts import render_shading
+from keeptune.runs.facts import Shading, TokenWeight
+
+_DOCUMENTS = 100
+
+
+def show(
+    scorer: str | os.PathLike[str],
+    file: Source,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+) -> Shading:
+    """Weigh the first `limit` documents of `file`. With `out`, also write them to that HTML page."""
+    with guarded():
+        if limit is not None and limit < 1:
+            raise InputError(f"--limit cannot be {limit}. Give 1 or more.")
+        page = None if out is None else page_path(out)
+        opened, warnings, skipped = Scorer(scorer), progress.Warnings(), list[Skipped]()
+        reader = open_facts(file, settings_of(FactSettings, None, {"columns": columns, "encoding": encoding}))
+        usable = (row for row in reader if isinstance(row, Row) or skipped.append(row))  # type: ignore[func-returns-value]
+        rows = [row for row in islice(usable, limit or _DOCUMENTS) if isinstance(row, Row)]
+        if limit is None and next(usable, None):
+            warnings.add(
+                f"Only the first {_DOCUMENTS} documents of {reader.name} are weighed. --limit N takes more."
+            )
+        warn_of_rows(skipped, "cannot be used", reader.name, warnings)
+        if not rows:
+            raise InputError(f"{reader.name} has no usable row. Line {skipped[0].line}: {skipped[0].reason}.")
+        texts, placement = [plain_text(row.content, None, "\n") for row in rows], choose_placement()
+        documents = []
+        with progress.bar("Weighing documents", len(rows)) as advance:
+            for text in texts:
+                weights, spans = opened.weigh(text, placement)
+                pairs = zip(weights.tolist(), spans, strict=True)
+                documents.append(
+                    [TokenWeight(start=start, end=end, weight=one) for one, (start, end) in pairs]
+                )
+                advance(1)
+        facts = [fact_of(row.content) for row in rows]
+        answers = [
+            fact.span_in(text) if fact and fact.document else None
+            for fact, text in zip(facts, texts, strict=True)
+        ]
+        capitals = [
+            [float(text[token.start : token.end].lstrip()[:1].isupper()) for token in tokens]
+            for text, tokens in zip(texts, documents, strict=True)
+        ]
+        shading = Shading(
+            scorer=opened.name,
+            documents=documents,
+            texts=texts,
+            lines=[row.line for row in rows],
+            answers=answers,
+            auroc=_mean_auroc(
+                [[token.weight for token in tokens] for tokens in documents], documents, answers
+            ),
+            capitals_auroc=_mean_auroc(capitals, documents, answers),
+            warnings=warnings,
+        )
+        if page:
+            write_page(page, render_shading(shading))
+        return shading
+
+
+def _mean_auroc(
+    scores: Sequence[Sequence[float]],
+    documents: Sequence[Sequence[TokenWeight]],
+    answers: Sequence[tuple[int, int] | None],
+) -> float | None:
+    figures = [
+        auroc(own, [token.start < answer[1] and token.end > answer[0] for token in tokens])
+        for own, tokens, answer in zip(scores, documents, answers, strict=True)
+        if answer
+    ]
+    known = [figure for figure in figures if figure is not None]
+    return fmean(known) if known else None

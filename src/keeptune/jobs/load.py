@@ -1,0 +1,17 @@
+"""Loading what a run made, for the few models that plain transformers cannot load."""
+
+import os
+from typing import Any
+
+import torch
+
+from keeptune.jobs.guard import guarded
+from keeptune.models.placement import choose_placement
+from keeptune.models.source import ModelSource
+
+
+def load(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -> tuple[Any, Any]:
+    """The model of a run folder, a model folder or a hub id, in fp32 on the processor, and its tokenizer."""
+    with guarded():
+        source = ModelSource(model, trust_remote_code)
+        return source.load(choose_placement("cpu"), torch.float32), source.tokenizer
