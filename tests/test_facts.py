@@ -1,5 +1,6 @@
 import json
 import math
+import random
 import re
 
 import pytest
@@ -13,6 +14,7 @@ from keeptune.inputs.encode import Encoder
 from keeptune.inputs.facts import Fact, fact_of
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Conversation
+from keeptune.jobs.facts.sorting import Sorter, sort_updates
 from keeptune.measure import knowledge
 from keeptune.methods.replay_sources import replay_for
 from keeptune.models.objectives import CausalLM
@@ -233,6 +235,16 @@ def test_updating_reports_new_stale_and_neighbouring_answers(tmp_path, base):
     (arm,) = keeptune.facts.run(base, tmp_path / "sets", tmp_path / "run", **options).arms
     assert arm.curve[0].accuracy["stale"] == arm.curve[0].accuracy["not_to_forget"] == [1] * 4
     assert arm.top.stale.value < 1
+
+
+def test_a_neighbour_is_neither_copied_from_its_subject_nor_named_in_a_rewritten_document():
+    def fact(subject, answer, more=""):
+        return Fact(answer, subject, "in", document=f"{subject} is in {answer}{more}.")
+
+    facts = [fact("Oz Bay", "Oz"), fact("Ab", "Oz", ", like Ef"), fact("Cd", "Qi"), fact("Ef", "Oz")]
+    sorter = Sorter(1, 0, 0)
+    sort_updates([*facts, fact("Gh", "Qi")], sorter, random.Random(0))
+    assert [one.subject for (one,) in sorter.sets.values()] == ["Ab", "Cd", "Gh"]
 
 
 def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monkeypatch):

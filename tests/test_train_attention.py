@@ -154,6 +154,16 @@ def test_meta_training_takes_questions_resumes_and_names_rows_without_their_answ
     assert tiny.same_weights(tmp_path / "whole", tmp_path / "parts")
 
 
+def test_a_scorer_is_trained_in_bf16_and_on_the_alias_that_its_document_has(tmp_path, base):
+    options, rows = {"steps": 1, "batch_size": 2, "config": {"precision": "bf16"}}, tiny.facts(5)
+    aliased = [row | {"object": "Absent", "aliases": [row["object"]]} for row in rows]
+    one, other = (
+        keeptune.facts.meta_train(base, facts, tmp_path / name, **options)
+        for name, facts in (("one", rows), ("other", aliased))
+    )
+    assert one.weighted == other.weighted
+
+
 def test_weights_pass_through_characters():
     weights = carried(torch.tensor([1.0, 4.0, 6.0]), [(0, 3), (3, 4), (3, 4)], [(0, 2), (2, 4), (4, 4)])
     assert weights[:2].tolist() == [1, 3]

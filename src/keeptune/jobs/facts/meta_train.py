@@ -124,6 +124,12 @@ def _split(facts: Sequence[Fact], name: str, settings: MetaSettings) -> tuple[li
     ]
 
 
+def _as_stated(fact: Fact) -> str:
+    """The answer, or else the alias that the document has: only that can be learned from it."""
+    stated = fact.document[slice(*fact.span_in(fact.document) or (0, 0))].casefold()
+    return next((alias for alias in (fact.answer, *fact.aliases) if alias.casefold() == stated), fact.answer)
+
+
 def _around_answer(fact: Fact, learner: Learner) -> Tokens:
     """The document's start, or else the window that ends with its answer."""
     span = fact.span_in(fact.document)
@@ -148,7 +154,7 @@ def _train(
     documents = [_around_answer(fact, learner) for fact in facts]
     prompts = [fact.schematic if settings.prompt == "schematic" else fact.prompts[0] for fact in facts]
     questions = [
-        item_of(Cloze(prompt, fact.answer), 0, learner.encoder, learner.max_length).parts[0]
+        item_of(Cloze(prompt, _as_stated(fact)), 0, learner.encoder, learner.max_length).parts[0]
         for prompt, fact in zip(prompts, facts, strict=True)
     ]
     base, reading = learner.load()
@@ -193,7 +199,8 @@ def _train(
         warnings.add(
             "In validation, the scorer does no better than even weights. Give more facts or --steps."
         )
-    save_model(scorer, backbone.source.tokenizer, folder.model, None, None)
+    # Its head is in fp32 already, and a merge in bf16 would round the adapter away.
+    save_model(scorer.float(), backbone.source.tokenizer, folder.model, None, None)
     return ScorerResult(
         learner=learner.source.address,
         max_length=learner.max_length,

@@ -55,22 +55,26 @@ class Sorter:
 
 
 def sort_updates(known: Sequence[Fact], sorter: Sorter, draws: random.Random) -> None:
-    """Of each relation's known facts, two in three get another of its answers. The rest are neighbours."""
-    by_relation: dict[str, list[Fact]] = defaultdict(list)
+    """Known facts get another answer of their relation. Neighbours come from those that are left."""
+    answers: dict[str, set[str]] = defaultdict(set)
     for fact in known:
-        by_relation[fact.relation].append(fact)
-    met: dict[str, int] = defaultdict(int)
+        answers[fact.relation].add(fact.answer)
     for fact in known:
-        others = sorted({one.answer for one in by_relation[fact.relation]} - {fact.answer, *fact.aliases})
-        if not others:
-            continue
-        met[fact.relation] += 1
+        others = sorted(answers[fact.relation] - {fact.answer, *fact.aliases})
         stated = re.search(mention(fact.answer), fact.document)
         # Replacing an answer that is part of its subject would rename the subject.
-        if met[fact.relation] % 3 and stated and fact.answer not in fact.subject and sorter.lacks(TO_LEARN):
+        if others and stated and fact.answer not in fact.subject:
             sorter.add_to_learn(_updated(fact, draws.choice(others)))
-        else:
-            sorter.add(NOT_TO_FORGET, fact)
+    changed = [fact for name, facts in sorter.sets.items() if name.endswith(TO_LEARN) for fact in facts]
+    relations = {fact.relation for fact in changed}
+
+    def flaws(fact: Fact) -> tuple[bool, ...]:
+        """A rewritten document may contradict it, its answer can be copied, or it is no neighbour."""
+        named = any(_names(one.document, fact) for one in changed)
+        return named, fact.answer in fact.subject, fact.relation not in relations
+
+    for fact in sorted(known, key=flaws):
+        sorter.add(NOT_TO_FORGET, fact)
 
 
 def _updated(fact: Fact, answer: str) -> Fact:
