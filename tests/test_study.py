@@ -11,9 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
 from keeptune.inputs.digests import text_digest
+from keeptune.inputs.files.streamed import streamed_file
 from keeptune.jobs.studying import training
 from keeptune.jobs.studying.grid import plan_arms
+from keeptune.jobs.studying.material import Material
 from keeptune.jobs.studying.reading import plan_names, read_plan
+from keeptune.jobs.studying.tree import grow
 from keeptune.train import loop
 
 HELD_OUT = 20  # a tenth of the domain's rows: test and validation in turn
@@ -149,6 +152,74 @@ def test_a_study_extends_without_redoing_anything(tmp_path, done, data, trained)
     assert len(list((out / "stages").iterdir())) == 9
 
 
+def test_a_shared_stage_does_not_show_the_curve_of_another_domain(tmp_path, done, data, trained):
+    out = shutil.copytree(done[0], tmp_path / "out")
+    other = data | {"domain": [{"text": text} for text in tiny.invoices(200, seed=1)]}
+    (run,) = keeptune.study(small(grid={"mix": [0]}), out, data=other).runs
+    old, new = done[1].runs[0].stages[0], run.stages[0]
+    assert new.key == old.key
+    assert new.trace == [point for point in old.trace if point.probe == "general"] != old.trace
+
+
+def first_node(plan, **data):
+    read = read_plan({"max_length": 16, "data": {name: {} for name in data}} | plan, None)
+    arms = plan_arms(read, {}, "")
+    material = Material(read, "", arms, data, None, True)
+    return grow(arms[0], 0, material)[0], material
+
+
+def test_a_key_follows_content_and_not_paths(tmp_path, base, data):
+    like, old = shutil.copytree(base, tmp_path / "like"), tiny.invoices(200)
+    moved = shutil.copy(data["domain"], tmp_path)
+
+    def key(model=base, replayed=data["domain"], space=" ", **probes):
+        plan = stage(method="replay", methods={"replay": {"data": str(replayed)}})
+        rows = [{"text": f"{row}{space};"} for row in range(40)]
+        return first_node(plan | {"model": {"like": str(model)}}, general=rows, **probes)[0].key
+
+    usual = key()
+    assert key(like, moved) == usual
+    assert key(space="\t") != usual  # the same digests and lengths
+    assert key(held=[{"text": text} for text in old]) != usual  # the probe's rows are not replayed
+    config = json.loads((like / "config.json").read_bytes()) | {"num_hidden_layers": 1}
+    (like / "config.json").write_text(json.dumps(config))
+    assert key(like) != usual
+
+
+def test_blocks_begin_with_the_start_token_and_long_prompts_are_named(chat):
+    rows = [{"prompt": "?" + "x" * 40 * (row % 2), "completion": str(row)} for row in range(60)]
+    _, material = first_node(stage() | {"model": {"pretrained": str(chat)}, "max_length": 32}, general=rows)
+    assert {block.ids[0] for block in material.sets["general"].blocks} == {tiny.tokenizer().bos_token_id}
+    assert "30 of the 60 rows" in material.warnings[0]
+
+
+def test_a_plan_s_values_and_stages_win_over_what_it_inherits():
+    def values(**plan):
+        return [arm.values for arm in plan_arms(read_plan({"extends": "data-matched"} | plan, None), {}, "")]
+
+    assert [one["size"] for one in values(values={"size": 7})] == [7] * 5
+    assert values(stages=stage(lr="$lr")["stages"]) == [{"lr": 2e-3}]
+
+
+def test_a_streamed_folder_is_read_again_once_it_changes(tmp_path):
+    for text in "one", "another":
+        tiny.write_rows(tmp_path / "train.jsonl", [text])
+        assert json.loads(streamed_file(str(tmp_path), 1).read_bytes()) == {"text": text}
+
+
+def test_a_stage_that_cannot_be_inspected_is_still_scored(tmp_path, base, data, trained):
+    plan = stage(method="k-adapter", data=[{"name": "general", "tokens": 30}])
+    plan |= {
+        "model": {"pretrained": str(base)},
+        "data": {"general": {}},
+        "max_length": 16,
+        "probe_tokens": 60,
+    }
+    result = keeptune.study(plan, tmp_path, data={"general": data["general"]})
+    assert result.runs[0].stages[0].inspection is None
+    assert "not inspected" in result.warnings[0]
+
+
 def test_a_stopped_study_resumes_to_the_same_figures(tmp_path, done, data, trained, monkeypatch):
     plan, save = small(grid={"mix": [0.25]}, checkpoint_every=4), loop.save_checkpoint
 
@@ -227,11 +298,12 @@ def test_built_in_plans_are_sound(name, preset):
 
 def test_a_dry_run_counts_and_writes_nothing(tmp_path, data, cli, trained):
     files = [part for name, path in data.items() for part in ("--data", f"{name}={path}")]
-    arguments = "study", "quick", *files, "--set", "mix=0,0.5", "--seeds", 2, "--out", tmp_path / "out"
+    arguments = "study", "quick", *files, "--set", "mix=0,.5", "--seeds", 2, "--out", tmp_path / "out"
     code, printed, errors = cli(*arguments, "--dry-run", "--json")
     outline = json.loads(printed)
     assert (code, outline["stages_left"], len(outline["arms"])) == (0, 12, 2)
     assert outline["arms"][0]["tokens"][0] == pytest.approx(3e6, abs=63)
+    assert outline["arms"][1]["values"]["mix"] == 0.5
     assert outline["seconds_left"] > 0
     assert "so it repeats them" in errors
     assert not trained
@@ -264,13 +336,16 @@ def stage(**changes):
         (stage(data=[{"name": "general", "to": 1.5}]), r"stages\[1\].data\[1\].to .* cannot be 1.5"),
         (stage(lr="$rate"), r"stages\[1\].lr .* \$rate"),
         (stage(method="anchr"), r"stages\[1\].method .* 'anchr'"),
-        (stage(method="relora"), r"stages\[1\] .* relora"),
+        (stage(method="relora"), r"stages\[1\] .* relora .* Add lora = 16"),
+        (stage(lora=True), r"stages\[1\].lora .* give a number"),
         (stage(method="sam", methods={"sam": {"radios": 1}}), r"stages\[1\].methods.sam.radios"),
         (stage(stop={"probe": "other"}), r"stages\[1\].stop.probe"),
         ({"stages": [{"name": "one", "data": [{"name": "general"}]}]}, r"stages\[1\].lr is missing"),
         (stage() | {"grid": {"mix": [0, 1]}}, "variable mix .* changes nothing"),
         (stage() | {"model": {"config": MODEL["config"] | {"hiden_size": 8}}}, r"model.config.hiden_size"),
         (stage() | {"model": {"config": MODEL["config"] | {"hidden_size": 7}}}, "model .* cannot be built"),
+        (stage() | {"model": {"config": MODEL["config"] | {"model_type": "mistral"}}}, "model .* cannot run"),
+        (stage() | {"model": {"config": MODEL["config"] | {"model_type": "bert"}}}, "would see the token"),
         (stage() | {"model": {}}, "model in .* exactly one"),
         (stage() | {"data": {"general": {}}}, "--data general=FILE"),
     ],

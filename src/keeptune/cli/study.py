@@ -1,4 +1,5 @@
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -78,4 +79,12 @@ def _choices(text: str) -> list[Any]:
     try:
         return tomllib.loads(f"choices = [{text}]")["choices"]
     except tomllib.TOMLDecodeError:
-        return [word.strip() for word in text.split(",")]
+        return [_word(word.strip()) for word in text.split(",")]
+
+
+def _word(text: str) -> Any:
+    """TOML refuses .5, and the report plots only numbers."""
+    for kind in int, float:
+        with suppress(ValueError):
+            return kind(text)
+    return text

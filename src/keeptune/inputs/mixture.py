@@ -40,7 +40,8 @@ class Blocks:
         while len(ids) < self._length:
             part = self._corpus.tokens(int(self._rows[place]), offset, offset + self._length - len(ids))
             ids, trained, place, offset = ids + part.ids, trained + part.trained, place + 1, 0
-        return Tokens(ids, [False, *trained[1:]])
+        # A model with a start token has never read text without one. It takes the place that is no target.
+        return Tokens([*(self._corpus.encoder.prefix or ids[:1]), *ids[1:]], [False, *trained[1:]])
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from keeptune.jobs.studying.reading import PlanSource, plan_name, read_plan
 from keeptune.jobs.studying.results import Examiner
 from keeptune.jobs.studying.training import train_stage
 from keeptune.jobs.studying.tree import Node, grow
+from keeptune.jobs.studying.wording import in_plan_terms
 from keeptune.reporting.study import render_study, results_csv
 from keeptune.runs.atomic import write_text
 from keeptune.runs.records import Manifest
@@ -48,7 +49,7 @@ def study(
     already holds are not trained again. With `dry_run` nothing is trained or written, and the outline is
     returned. Raises InputError or RunError.
     """
-    with guarded():
+    with in_plan_terms(), guarded():
         name, read = plan_name(plan), read_plan(plan, preset)
         arms = plan_arms(read, values or {}, name)
         if seeds is not None and seeds < 1:
@@ -145,7 +146,9 @@ def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: Study
                 train_stage(node, material, folder.stages)
             except Diverged:
                 diverged.add(node.key)
-                material.warn(f"The loss is not finite in {about}, so that run is left out. Lower its lr.")
+                material.warnings.add(
+                    f"The loss is not finite in {about}, so that run is left out. Lower its lr."
+                )
                 break
         else:
             finished[index] = examiner.run(arm, nodes)

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
     PreTrainedTokenizerFast,
 )
@@ -43,6 +44,11 @@ def check_config(values: Mapping[str, Any], where: str) -> None:
         CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING
     ):
         raise InputError(f'{where}.model_type must name a causal model of transformers, such as "llama".')
+    if CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING and not values.get("is_decoder"):
+        raise InputError(
+            f"{where}.model_type is {kind}, which would see the token that it predicts. Set is_decoder = "
+            'true, or choose a causal model, such as "llama".'
+        )
     known = {*CONFIG_MAPPING[kind]().to_dict(), *CONFIG_MAPPING[kind].attribute_map}
     for key in values:
         if key in _OF_THE_TOKENIZER:

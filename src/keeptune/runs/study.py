@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from keeptune.errors import InputError
-from keeptune.runs.atomic import write_text
+from keeptune.runs.atomic import remove, write_text
 from keeptune.runs.folder import RunFolder, read_record
 from keeptune.runs.inspection import Inspection
 from keeptune.runs.records import FORMAT, Manifest, Record
@@ -46,6 +46,7 @@ class StageRecord(Work):
 
     format: int = FORMAT
     settings: dict[str, Any]  # all that decides its weights, the key of the stage before included
+    traced: dict[str, str] = {}  # a hash of each probe's sample: another plan may give its name to other rows
 
 
 class Measured(Record):
@@ -135,6 +136,7 @@ class StudyFolder(RunFolder):
         return {record.parent.name for record in self.stages.glob("*/stage.json")}
 
     def store(self, result: StudyResult, table: str) -> None:
+        remove(self.report)  # it may be another plan's
         write_text(self.table, table)
         write_text(self._result, result.model_dump_json())
 

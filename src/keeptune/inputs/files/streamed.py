@@ -33,7 +33,15 @@ def streamed_file(source: str, rows: int, fetch: bool = True) -> Path:
                 file.write(json.dumps(row, default=str) + "\n")
                 advance(1)
 
-    return cached("stream", [source, rows], write) / _FILE
+    return cached("stream", [_identity(source), rows], write) / _FILE
+
+
+def _identity(source: str) -> object:
+    """A folder is too large to hash, so the sizes and times of its files stand for it."""
+    if not Path(source).is_dir():
+        return source
+    files = (path for path in sorted(Path(source).resolve().rglob("*")) if path.is_file())
+    return [[str(path), path.stat().st_size, path.stat().st_mtime_ns] for path in files]
 
 
 def _rows(source: str) -> Iterator[Any]:

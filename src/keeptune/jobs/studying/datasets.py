@@ -1,7 +1,8 @@
 """A study's data sets: opened, split by row into training, validation and test, and cut into blocks."""
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,10 +26,11 @@ _WINDOWS_A_ROW = 8
 
 @dataclass(frozen=True)
 class DataSet:
-    identity: str = ""  # a hash of its training rows, in their order
+    identity: str = ""  # a hash of its file, and of which rows train
     blocks: Blocks | None = None
     test: Probe | None = None
     validation: Probe | None = None
+    vocabulary: Sequence[int] = ()  # the token ids in the rows that it can train on or hold out
 
 
 def choose_sources(plan: StudyPlan, given: Mapping[str, Source], origin: str) -> dict[str, Source]:
@@ -53,6 +55,11 @@ def open_source(data: DataPlan, source: Source, fetch: bool) -> Reader | None:
     return Reader(source, options)
 
 
+def reading_key(reader: Reader) -> list[object]:
+    """What decides its rows, wherever the file lies."""
+    return [reader.digest(), dict(reader.options.columns), reader.options.encoding]
+
+
 def read_sets(
     plan: StudyPlan, readers: Mapping[str, Reader], encoder: Encoder, warnings: progress.Warnings
 ) -> dict[str, DataSet]:
@@ -62,6 +69,8 @@ def read_sets(
         if plan.data[name].use == "probe"
     }
     for name, probe in probes.items():
+        for note in readers[name].notes:
+            warnings.add(note)
         warn_of_rows(probe.skipped, "cannot be measured", readers[name].name, warnings)
     corpora = {name: Corpus(reader, encoder) for name, reader in readers.items() if name not in probes}
     held = {name: _hold_out(plan, name, corpus, warnings) for name, corpus in corpora.items()}
@@ -73,7 +82,7 @@ def read_sets(
     return {
         name: DataSet(test=probes[name])
         if name in probes
-        else _split(plan, name, corpora[name], held[name], measured, warnings)
+        else _split(plan, name, readers[name], corpora[name], held[name], measured, warnings)
         for name in readers
     }
 
@@ -91,12 +100,18 @@ def _hold_out(plan: StudyPlan, name: str, corpus: Corpus, warnings: progress.War
             f"data.{name} ({corpus.name}) has too few rows to hold some out for validation and test: it "
             f'needs 20 whose prompts fit max_length. Give more, or set use = "train".'
         )
+    if long := int((corpus.rows["first_target"] >= plan.max_length).sum()):
+        warnings.add(
+            f"{long:,} of the {len(corpus):,} rows of {name} have a prompt that fills max_length. Such rows "
+            "are not measured, and their answers train without the whole prompt. Raise max_length."
+        )
     return HeldOut(held.groups, rows)
 
 
 def _split(
     plan: StudyPlan,
     name: str,
+    reader: Reader,
     corpus: Corpus,
     held: HeldOut,
     measured: frozenset[int],
@@ -117,10 +132,12 @@ def _split(
         raise InputError(
             f"data.{name} ({corpus.name}) has under {plan.max_length} tokens to train on. Give more."
         )
-    content = hashlib.sha256(digests[order].tobytes())
+    # A row's digest is blind to spacing and to system turns, so the file's own is needed too.
+    content = hashlib.sha256(json.dumps(reading_key(reader), sort_keys=True).encode())
+    content.update(digests[order].tobytes())
     content.update(corpus.rows["length"][rows[order]].tobytes())
     test, validation = (
         held_out_probe(name, corpus, part, plan.max_length, plan.probe_tokens) if part else None
         for part in (held.rows[::2], held.rows[1::2])
     )
-    return DataSet(content.hexdigest(), blocks, test, validation)
+    return DataSet(content.hexdigest(), blocks, test, validation, corpus.vocabulary)

@@ -1,12 +1,14 @@
 """All that the stages of a study draw on, opened and checked before any of them trains."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from keeptune import progress
+import numpy as np
+
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import tokenizer_digest
 from keeptune.inputs.reader import Reader, Source
@@ -15,14 +17,16 @@ from keeptune.jobs.studying.datasets import choose_sources, open_source, read_se
 from keeptune.jobs.studying.grid import Arm
 from keeptune.jobs.studying.origin import Origin
 from keeptune.jobs.studying.schema import Portion, StudyPlan
+from keeptune.jobs.studying.wording import PlanWarnings
 from keeptune.jobs.vetting import warn_of_rows
-from keeptune.measure.probes import probe_key
+from keeptune.measure.probes import probe_key, tokens_of
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.models.scratch import check_config
 
 _BOUNDLESS = 1 << 50
 _LOGITS_AT_ONCE = 1 << 22
+_TRACE_SHARE = 8  # the trace's samples are this many times smaller than the probes
 
 
 class Material:
@@ -36,7 +40,7 @@ class Material:
         dry: bool,
     ) -> None:
         """A `dry` run leaves a stream unread where the plan says how much of it is taken."""
-        self.plan, self.name, self.warnings = plan, name, progress.Warnings()
+        self.plan, self.name, self.warnings = plan, name, PlanWarnings()
         self.placement = choose_placement(plan.device, plan.precision)
         if plan.model.config is not None:
             check_config(plan.model.config, "model.config")
@@ -50,7 +54,9 @@ class Material:
         }
         readers = {one: reader for one, reader in opened.items() if reader is not None}
         for one in opened.keys() - readers.keys():
-            self.warn(f"{sources[one]} was not fetched. The figures assume that it has enough tokens.")
+            self.warnings.add(
+                f"{sources[one]} was not fetched. The figures assume that it has enough tokens."
+            )
         self.sources = {
             one: str(sources[one]) if plan.data[one].stream_rows else reader.name
             for one, reader in readers.items()
@@ -59,7 +65,11 @@ class Material:
         self.encoder = self.origin.encoder
         self.sets = read_sets(plan, readers, self.encoder, self.warnings)
         self.probes = [one.test for one in self.sets.values() if one.test]
+        self.samples = [probe.head(max(1, plan.probe_tokens // _TRACE_SHARE)) for probe in self.probes]
         validation = [one.validation for one in self.sets.values() if one.validation]
+        self.origin.require_known(
+            {token for one in self.sets.values() for token in one.vocabulary}.union(tokens_of(self.probes))
+        )
         self.measured = frozenset().union(*(probe.digests for probe in self.probes + validation))
         self.identity = {
             "model": self.origin.identity,
@@ -69,10 +79,6 @@ class Material:
         }
         self.method_file = cache(self._method_file)
         self.validation_key = cache(self._validation_key)
-
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.add(message)
 
     def blocks_in(self, portion: Portion) -> int:
         return len(self.sets[portion.name].blocks or ()) if portion.name in self.sets else _BOUNDLESS
@@ -92,7 +98,10 @@ class Material:
         return probe_key(probe) if probe else name
 
     def _method_file(self, path: str) -> tuple[str, Corpus]:
+        """With a hash of its part in the training, which leaves out the rows that a probe holds."""
         reader = Reader(path)
         corpus = Corpus(reader, self.encoder)
         warn_of_rows(corpus.skipped(), "cannot be used", corpus.name, self.warnings)
-        return reader.digest(), corpus
+        measured = np.fromiter(self.measured, np.uint64, len(self.measured))
+        left_out = np.intersect1d(corpus.rows["digest"], measured)
+        return hashlib.sha256(reader.digest().encode() + left_out.tobytes()).hexdigest(), corpus

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from keeptune.errors import InputError, first_line
 from keeptune.inputs.encode import Encoder, plain_text
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Row
+from keeptune.jobs.studying.datasets import reading_key
 from keeptune.jobs.studying.schema import StudyPlan
-from keeptune.models import scratch
+from keeptune.jobs.vetting import require_known_tokens
+from keeptune.models import files, scratch
 from keeptune.models.placement import Placement
 from keeptune.models.source import ModelSource
 from keeptune.runs.atomic import replacing
@@ -31,17 +33,18 @@ class Origin:
 
     def __init__(self, plan: StudyPlan, texts: Sequence[Reader], kept: Path | None, name: str) -> None:
         """`texts` train the tokenizer, unless the folder `kept` already has that one."""
-        model = plan.model
+        model, self._plan_name = plan.model, name
         self.pretrained: ModelSource | None = None
+        self._source: ModelSource | None = None
         self._trained: tuple[Path, str] | None = None  # the tokenizer's folder, and its name in `kept`
         if model.config is None:
-            source = ModelSource(model.pretrained or model.like or "")
+            self._source = source = ModelSource(model.pretrained or model.like or "")
             if source.labels:
                 raise InputError(f"model in {name} is a classifier. Give a causal language model.")
             tokenizer, self._config = source.tokenizer, source.config
             self.pretrained = source if model.pretrained else None
             self.name = source.name if model.pretrained else f"{source.name}, from scratch"
-            self.identity: Any = source.digest if model.pretrained else {"like": model.like}
+            self.identity: Any = source.digest if model.pretrained else _config_of(source)
         else:
             tokenizer = self._tokenizer(texts, model.vocabulary, kept)
             self.name, self.identity = f"{model.config['model_type']}, from scratch", model.config
@@ -63,10 +66,22 @@ class Origin:
         if plan.max_length > self.context_length:
             raise InputError(f"max_length in {name} is over the model's {self.context_length}. Lower it.")
 
+    def require_known(self, tokens: Collection[int]) -> None:
+        if self._source:
+            require_known_tokens(sorted(tokens), self.encoder, self._source)
+
     def load(self, placement: Placement, seed: int) -> Any:
         if self.pretrained:
             return self.pretrained.load(placement, torch.float32, merge=True)
-        return scratch.fresh_model(self._config, keyed_seed(seed, "weights")).to(placement.device)
+        model = scratch.fresh_model(self._config, keyed_seed(seed, "weights"))
+        try:
+            model(input_ids=torch.arange(4)[None], use_cache=False)
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            raise InputError(
+                f"model in {self._plan_name} cannot run: {_whole(error)}. Its sizes must fit each other, "
+                "and those that it leaves to their defaults, such as num_key_value_heads."
+            ) from error
+        return model.to(placement.device)
 
     def keep_tokenizer(self, kept: Path) -> None:
         """Another release of the tokenizers library might train another, and no stored stage would fit it."""
@@ -80,11 +95,20 @@ class Origin:
             progress.note(f"Training a tokenizer of {vocabulary:,} tokens.")
             scratch.train_tokenizer(_sample(texts), vocabulary).save_pretrained(folder)
 
-        key = [vocabulary, [(reader.digest(), dict(reader.options.columns)) for reader in texts]]
+        key = [vocabulary, [reading_key(reader) for reader in texts]]
         name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
         folder = kept / name if kept and (kept / name).is_dir() else cached("tokenizer", key, write)
         self._trained = folder, name
         return AutoTokenizer.from_pretrained(folder)
+
+
+def _config_of(source: ModelSource) -> dict[str, Any]:
+    """As its file has it: what transformers makes of that changes with its releases."""
+    while source.adapter and source.base:
+        source = source.base
+    path = files.find(source.location, "config.json")
+    assert path
+    return files.read_json(path)
 
 
 def _sample(readers: Sequence[Reader]) -> Iterator[str]:

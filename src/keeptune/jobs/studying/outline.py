@@ -28,7 +28,9 @@ def seconds_for(nodes: Sequence[Node], material: Material) -> float:
     seconds = 0.0
     for node in nodes:
         settings = node.stage
-        kind = short_hash([node.settings["methods"], settings.lora, node.steps, node.batch_size])
+        kind = short_hash(
+            [node.settings["methods"], node.settings["files"], settings.lora, node.steps, node.batch_size]
+        )
         if kind not in overheads:
             batch = collate([block] * node.batch_size)
             try:

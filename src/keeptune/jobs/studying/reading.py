@@ -7,7 +7,8 @@ from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.jobs.settings import read_config
-from keeptune.jobs.studying.schema import StudyPlan
+from keeptune.jobs.studying.grid import LABEL
+from keeptune.jobs.studying.schema import Course, StudyPlan
 from keeptune.jobs.validation import validate
 
 PlanSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -33,15 +34,36 @@ def read_plan(source: PlanSource, preset: str | None) -> StudyPlan:
             raise InputError(f"presets in {plan_name(source)} must hold tables, as in [presets.large].")
         offered |= presets.keys()
         for over in layer, presets.get(preset, {}):
-            old, new = content.get("values"), over.get("values")
-            content |= _located(over, folder)
-            if isinstance(old, dict) and isinstance(new, dict):
-                content["values"] = old | new
+            content = _laid_over(content, _located(over, folder))
     if preset is not None and preset not in offered:
         raise InputError(
             f"{plan_name(source)} has no preset {preset!r}. It has: {', '.join(sorted(offered)) or 'none'}."
         )
     return validate(StudyPlan, content, plan_name(source))
+
+
+def _laid_over(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """What has the wrong type is passed on as it is, for the schema to refuse."""
+    old, new = under.get("values", {}), over.get("values", {})
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return under | over
+    inherited = under.get("grid", [])
+    grids = inherited if isinstance(inherited, list) else [inherited]
+    # A plan cannot remove what it inherits, so its values win over that grid, and its stages drop the rest.
+    dropped = set(new)
+    if "stages" in over and "stages" in under:
+        names = {name for table in (old, *grids) if isinstance(table, dict) for name in table}
+        course = repr([(under | over).get(key) for key in Course.model_fields])
+        dropped |= {name for name in names - {LABEL} if repr(f"${name}") not in course}
+
+    def rest(table: Any) -> Any:
+        return (
+            {key: one for key, one in table.items() if key not in dropped}
+            if isinstance(table, dict)
+            else table
+        )
+
+    return under | {"grid": list(map(rest, grids))} | over | {"values": rest(old) | new}
 
 
 def _layers(source: PlanSource, folder: Path, depth: int) -> list[tuple[dict[str, Any], Path]]:

@@ -5,7 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder
+from keeptune.inputs.mixture import Mixture
 from keeptune.jobs.curve import mean_loss
 from keeptune.jobs.studying.grid import Arm
 from keeptune.jobs.studying.material import Material
@@ -30,6 +32,7 @@ class Examiner:
             for name, one in material.sets.items()
             if one.test
         }
+        self._samples = {sample.name: probe_key(sample) for sample in material.samples}
 
     def run(self, arm: Arm, nodes: Sequence[Node]) -> ArmRun:
         return ArmRun(
@@ -56,18 +59,19 @@ class Examiner:
                 standings[key] = _standing(model(), objective, one.test, one.validation, material.encoder)
         # Against random weights, every figure would only say that training happened.
         inspected = material.plan.inspect and node.draws and (node.parent or material.origin.pretrained)
-        if inspected and self._keys[retained] not in inspections:
-            probe = material.sets[retained].test
-            assert probe
-            inspections[self._keys[retained]] = inspect_pair(
-                model_before(node, material, self._stages),
-                model(),
-                material.objective(model()),
-                probe.head(max(1, material.plan.probe_tokens // _INSPECTED_SHARE)),
-            )
+        probe = material.sets[retained].test
+        assert probe
+        sample = probe.head(max(1, material.plan.probe_tokens // _INSPECTED_SHARE))
+        if inspected and probe_key(sample) not in inspections:
+            before = model_before(node, material, self._stages)
+            objective = material.objective(model())
+            try:
+                inspections[probe_key(sample)] = inspect_pair(before, model(), objective, sample)
+            except InputError as error:  # as where a method adds layers; the scores stand without it
+                material.warnings.add(f"The stage {node.stage.name} is not inspected. {error}")
         if (measured := Measured(standings=standings, inspections=inspections)) != stored:
             write_text(folder.measured, measured.model_dump_json())
-        work = read_record(folder.record, StageRecord) if node.draws else Work()
+        work = self._work(node, read_record(folder.record, StageRecord)) if node.draws else Work()
         return StageResult(
             **work.model_dump(include=set(Work.model_fields)),
             number=node.number,
@@ -77,8 +81,21 @@ class Examiner:
             lora=node.stage.lora,
             lr=node.stage.lr,
             probes={name: standings[key] for name, key in self._keys.items()},
-            inspection=inspections[self._keys[retained]] if inspected else None,
+            inspection=inspections.get(probe_key(sample)) if inspected else None,
         )
+
+    def _work(self, node: Node, record: StageRecord) -> Work:
+        """In this plan's names. The plan that trained the stage may have meant other data by them."""
+        stored = {key: name for name, key in record.traced.items()}
+        trace = [
+            point.model_copy(update={"probe": name})
+            for point in record.trace
+            for name, key in self._samples.items()
+            if stored.get(key) == point.probe
+        ]
+        blocks = Mixture(node.draws, {}, node.batch_size, node.stage_seed).blocks_within(record.steps)
+        tokens = {name: count * (self._material.plan.max_length - 1) for name, count in blocks.items()}
+        return record.model_copy(update={"trace": trace, "tokens": tokens})
 
 
 def _standing(

@@ -1,8 +1,8 @@
 """What a study's plan may hold. docs/study.md describes each key."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from keeptune.models.scratch import SMALLEST_VOCABULARY
 from keeptune.train.loop import Decay
@@ -10,6 +10,16 @@ from keeptune.train.loop import Decay
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """Pydantic would read `lora = true` as rank 1."""
+        if isinstance(value, bool):
+            kind = cls.model_fields[info.field_name or ""].annotation
+            if {int, float} & {kind, *get_args(kind)}:
+                raise ValueError("give a number")
+        return value
 
 
 class ModelPlan(Table):

@@ -12,7 +12,8 @@ from keeptune.inputs.mixture import Mixture
 from keeptune.jobs.curve import Watch, mean_loss
 from keeptune.jobs.studying.grid import stage_methods
 from keeptune.jobs.studying.material import Material
-from keeptune.jobs.studying.tree import Node
+from keeptune.jobs.studying.tree import Node, short_hash
+from keeptune.measure.probes import probe_key
 from keeptune.measure.scoring import score
 from keeptune.methods.early_stop import EarlyStop
 from keeptune.models import adapters
@@ -24,7 +25,21 @@ from keeptune.train.loop import Diverged, Optimisation, train
 from keeptune.train.method import Language, Method, Stage
 
 _TRACE_POINTS = 8
-_TRACE_SHARE = 8  # the trace's samples are this many times smaller than the probes
+
+
+class _Trace(Watch):
+    """A stage may be resumed by a plan with other probes, which must not inherit these readings."""
+
+    def _prefix(self) -> str:
+        return short_hash([probe_key(probe) for probe in self._probes])
+
+    def state(self) -> dict[str, torch.Tensor]:
+        prefix = self._prefix()
+        return {prefix + step: losses for step, losses in super().state().items()}
+
+    def load_state(self, state: dict[str, torch.Tensor]) -> None:
+        prefix = self._prefix()
+        super().load_state({key[len(prefix) :]: one for key, one in state.items() if key.startswith(prefix)})
 
 
 def model_before(node: Node, material: Material, stages: Path) -> Any:
@@ -66,10 +81,10 @@ def train_stage(node: Node, material: Material, stages: Path) -> None:
     mixture = Mixture(node.draws, blocks, node.batch_size, node.stage_seed)
     base = model_before(node, material, stages)
     objective = material.objective(base)
-    samples = [probe.head(max(1, plan.probe_tokens // _TRACE_SHARE)) for probe in material.probes]
+    samples = material.samples
     # Denser early on, where most happens.
     due = {math.ceil(node.steps * (point / _TRACE_POINTS) ** 2) for point in range(1, _TRACE_POINTS)}
-    watch = Watch(samples, objective, due)
+    watch = _Trace(samples, objective, due)
     first = watch.read(base)
     model, stage, methods = prepared(node, base, material, mixture)
     del base
@@ -100,8 +115,7 @@ def train_stage(node: Node, material: Material, stages: Path) -> None:
     last = watch.read(model)
     if not math.isfinite(sum(last)):
         raise Diverged
-    # A resumed stage may have been watched on other probes.
-    during = {step: one for step, one in watch.losses.items() if step < kept and len(one) == len(samples)}
+    during = {step: losses for step, losses in watch.losses.items() if step < kept}
     trace = [
         TracePoint(tokens=mixture.blocks_within(step).total() * stride, probe=sample.name, loss=loss)
         for step, losses in sorted(({0: first, kept: last} | during).items())
@@ -109,6 +123,7 @@ def train_stage(node: Node, material: Material, stages: Path) -> None:
     ]
     record = StageRecord(
         settings=node.settings,
+        traced={sample.name: probe_key(sample) for sample in samples},
         steps=kept,
         tokens={name: count * stride for name, count in mixture.blocks_within(kept).items()},
         epochs=kept / mixture.steps_per_epoch,

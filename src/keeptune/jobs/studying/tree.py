@@ -13,6 +13,7 @@ from keeptune.jobs.studying.grid import Arm, stage_methods
 from keeptune.jobs.studying.material import Material
 from keeptune.jobs.studying.schema import Portion, StagePlan
 from keeptune.seeds import keyed_seed
+from keeptune.train.method import Method
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,7 @@ def grow(arm: Arm, seed: int, material: Material) -> list[Node]:
             "seed": seed,
             "batch_size": batch_size,
             "data": [[material.identity_of(one.name), one.first, one.last, one.count] for one in draws],
-            "methods": {method.name: method.settings.model_dump(mode="json") for method in methods},
+            "methods": {method.name: _without_paths(method) for method in methods},
             "files": [material.method_file(path)[0] for one in methods for path in one.files().values()],
         }
         settings |= {role: digest for one in methods for role, digest in one.fingerprints().items()}
@@ -75,6 +76,12 @@ def grow(arm: Arm, seed: int, material: Material) -> list[Node]:
         nodes.append(Node(parent, number, seed, stage, draws, batch_size, settings))
         parent = nodes[-1] if draws else parent
     return nodes
+
+
+def _without_paths(method: Method) -> dict[str, Any]:
+    """A file counts by its content, wherever it lies."""
+    paths = list(method.files().values())
+    return {name: one for name, one in method.settings.model_dump(mode="json").items() if one not in paths}
 
 
 def _draws(stage: StagePlan, material: Material, table: str) -> list[Draw]:
@@ -98,12 +105,14 @@ def _draws(stage: StagePlan, material: Material, table: str) -> list[Draw]:
                 f"{portion.name}. Move from and to apart, or give more data."
             )
         if count > len(blocks):
-            material.warn(
+            material.warnings.add(
                 f"The stage {stage.name} asks for {count * stride:,} tokens of a part of {portion.name} "
                 f"that has {len(blocks) * stride:,}, so it repeats them."
             )
         if not blocks and portion.start < portion.end:
-            material.warn(f"The stage {stage.name} takes less than a block of {portion.name}, and so none.")
+            material.warnings.add(
+                f"The stage {stage.name} takes less than a block of {portion.name}, and so none."
+            )
         if count:
             draws.append(Draw(portion.name, blocks.start, blocks.stop, count))
     return draws
@@ -114,7 +123,7 @@ def _range(portion: Portion, material: Material) -> range:
     stride, blocks = material.plan.max_length - 1, material.blocks_in(portion)
     if portion.size:
         if portion.size // stride > blocks:
-            material.warn(
+            material.warnings.add(
                 f"{portion.name} has {blocks * stride:,} tokens to train on, fewer than the size of "
                 f"{portion.size:,}, so all of them are used."
             )
