@@ -13,7 +13,7 @@ import keeptune
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.facts import Fact, fact_of
 from keeptune.inputs.reader import Reader, ReadOptions
-from keeptune.inputs.rows import Conversation
+from keeptune.inputs.rows import Conversation, Text
 from keeptune.jobs.facts.sorting import Sorter, sort_updates
 from keeptune.measure import knowledge
 from keeptune.methods.replay_sources import replay_for
@@ -96,6 +96,21 @@ def test_fact_rows_in_each_form():
     assert "needs [Y]" in read(triple | {"template": "[Y] is the home of [X]"}).reason
 
 
+def test_text_with_a_triple_beside_it_stays_text():
+    rows = [
+        {"text": "Ada is in Oz.", "subject": one, "relation": "in", "object": "Oz"} for one in ("Ada", "")
+    ]
+    assert [row.content for row in Reader(rows)] == [Text("Ada is in Oz.")] * 2
+
+
+def test_a_mistyped_column_and_a_mixed_pool_are_refused(tmp_path, base):
+    with pytest.raises(keeptune.InputError, match="aliases=names names a column that is not there"):
+        keeptune.facts.build(base, tiny.facts(2), tmp_path, columns={"aliases": "names"})
+    files = {"triples": tiny.facts(2), "questions": [{"question": "Where?", "answer": "Oz"}]}
+    with pytest.raises(keeptune.InputError, match="Give one kind"):
+        keeptune.facts.build(base, files, tmp_path)
+
+
 def test_accuracy_is_teacher_forced_with_the_best_alias_and_the_mean_prompt(base):
     model = AutoModelForCausalLM.from_pretrained(base)
     plain = Fact("hat Qi", "a dog sees", templates=("[X] a green [Y]",))
@@ -108,8 +123,8 @@ def test_accuracy_is_teacher_forced_with_the_best_alias_and_the_mean_prompt(base
 
 
 def test_the_table_and_its_controls_by_worked_numbers():
-    facts = [Fact(answer, relation=relation) for relation in ("aaab", "xxy") for answer in relation]
-    assert knowledge.guesses(facts) == [1, 1, 1, 0, 0.5, 0.5, 0]
+    facts = [Fact(answer, relation=relation) for relation in ("aaab", "xyx", "z") for answer in relation]
+    assert knowledge.guesses(facts) == [1, 1, 1, 0, 0, 0, 1, 0]
     rows = [
         ([0, 0.5], [0, 0], [1, 1]),
         ([1, 0.5], [0, 0], [1, 0.5]),
@@ -191,6 +206,19 @@ def test_the_official_sets_get_a_withheld_control(tmp_path, base):
     assert result.sizes == {"to_learn": 16, "withheld": 4, "not_to_forget": 5}
     result = keeptune.facts.run(base, tmp_path, tmp_path / "whole", epochs=1, withheld=tiny.facts(50))
     assert result.sizes == {"to_learn": 20, "withheld": 20, "not_to_forget": 5}
+
+
+def test_neither_a_document_nor_replay_tells_a_withheld_fact(tmp_path, base):
+    told, untold, *learn = tiny.facts(6)
+    learn[0]["document"] += f" {told['subject']} likes {told['object']}."
+    tiny.write_rows(tmp_path / "to_learn.jsonl", learn)
+    tiny.write_rows(tmp_path / "not_to_forget.jsonl", known()[:2])
+    old = tiny.write_rows(tmp_path / "old.jsonl", [untold, *known()[:2]])
+    options = {"epochs": 1, "withheld": [told, untold]}
+    assert keeptune.facts.run(base, tmp_path, tmp_path / "run", **options).sizes["withheld"] == 1
+    options["config"] = {"methods": {"mix-review": {"data": str(old)}}}
+    with pytest.raises(keeptune.InputError, match="no row to replay"):
+        keeptune.facts.run(base, tmp_path, tmp_path / "run", method="mix-review", **options)
 
 
 def test_periods_are_scored_by_the_schematic_prompt_each_after_its_text(tmp_path, base):

@@ -80,16 +80,14 @@ def estimate(values: Sequence[float], less: Sequence[float] = (0.0,)) -> Estimat
 
 
 def guesses(facts: Sequence[Fact]) -> list[float]:
-    """For each fact, if the commonest answer among its relation's other facts is right. A tie is split."""
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for fact in facts:
-        counts[fact.relation][fact.answer] += 1
+    """For each fact, if the commonest answer among its relation's other facts is right. Ties go by order."""
+    answers: dict[str, dict[int, str]] = defaultdict(dict)
+    for place, fact in enumerate(facts):
+        answers[fact.relation][place] = fact.answer
     right = []
-    for fact in facts:
-        others = counts[fact.relation] - Counter([fact.answer])
-        most = max(others.values(), default=0)
-        commonest = [answer for answer, count in others.items() if count == most]
-        right.append((fact.answer in commonest) / max(1, len(commonest)))
+    for place, fact in enumerate(facts):
+        others = Counter(answer for other, answer in answers[fact.relation].items() if other != place)
+        right.append(float(max(others, key=others.__getitem__, default=None) == fact.answer))
     return right
 
 

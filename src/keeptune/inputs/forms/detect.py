@@ -50,7 +50,7 @@ _OF_ANY_FACT = {
         "invariant",
     )
 }
-_DOCUMENT = ("text", "content", "document", "evidence")
+_DOCUMENT = ("document", "text", "content", "evidence")
 # The second names are those of the files that Train-Attention's authors released.
 _TRIPLE = Form(
     facts.triple,
@@ -84,6 +84,8 @@ FORMS = (
     ),
     Form(content.cloze, {"context": ("context",), "continuation": ("continuation",)}),
     Form(content.labelled, {"text": _TEXT, "label": _LABEL}, {"pair": _PAIR}),
+    # Sets for relation extraction have a triple beside their text, and are text to train on and to measure.
+    Form(content.text, {"text": ("text", "content")}),
     _TRIPLE,
     Form(content.text, {"text": ("text", "content", "document")}),
 )

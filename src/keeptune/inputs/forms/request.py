@@ -8,6 +8,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.forms.detect import ROLE_NAMES, Layout, find_layout, plain_name
 
 _ROLES = "text, prompt, answer, context, system, messages, label, pair, query, choices, gold or continuation"
+_FACT_ROLES = "subject, relation, object, template, question, answer, document, aliases or paraphrases"
 
 
 class ColumnRequest:
@@ -18,7 +19,7 @@ class ColumnRequest:
             if plain_name(role) not in ROLE_NAMES:
                 raise InputError(
                     f"--column {role}={column}: '{role}' is not a role. Write --column ROLE=NAME, where NAME "
-                    f"is the column in your file and ROLE is {_ROLES}."
+                    f"is the column in your file and ROLE is {_FACT_ROLES if facts else _ROLES}."
                 )
         self.group = plain_name(group_by) if group_by else None
         self._mapped = {plain_name(role): plain_name(column) for role, column in columns.items()}

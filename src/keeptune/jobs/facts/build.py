@@ -57,8 +57,13 @@ def build(
             raise InputError("--update makes no set for a scorer. Remove scorer_size.")
         folder, warnings = FactsFolder(out), progress.Warnings()
         folder.require_ours_or_empty()
-        files = [read_facts(source, settings, warnings) for _, source in probe_entries(facts)]
+        sources = [source for _, source in probe_entries(facts)]
+        files = [read_facts(source, settings, warnings, strict=len(sources) == 1) for source in sources]
         pool = list(dict.fromkeys(fact for file in files for fact in file.facts))
+        if len({bool(fact.questions) for fact in pool}) > 1:
+            raise InputError(
+                "Some facts are questions and some triples, and a set has one form. Give one kind."
+            )
         if unstated := sum(not _stated(fact) for fact in pool):
             warnings.add(
                 f"{unstated:,} facts have no document that gives their answer. "

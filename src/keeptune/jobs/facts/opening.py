@@ -57,15 +57,19 @@ class FactFile:
     facts: list[Fact]
 
 
-def open_facts(source: Source, settings: FactSettings) -> Reader:
-    return Reader(source, ReadOptions(settings.columns, None, settings.encoding, strict=False, facts=True))
+def open_facts(source: Source, settings: FactSettings, strict: bool = True) -> Reader:
+    return Reader(source, ReadOptions(settings.columns, None, settings.encoding, strict, facts=True))
 
 
 def read_facts(
-    source: Source, settings: FactSettings, warnings: progress.Warnings, stated: bool = False
+    source: Source,
+    settings: FactSettings,
+    warnings: progress.Warnings,
+    stated: bool = False,
+    strict: bool = True,
 ) -> FactFile:
-    """With `stated`, only those whose document gives the answer."""
-    reader = open_facts(source, settings)
+    """With `stated`, only those whose document gives the answer. Unless `strict`, files share `--column`."""
+    reader = open_facts(source, settings, strict)
     facts, skipped = list[Fact](), list[Skipped]()
     for row in reader:
         if not isinstance(row, Row):
@@ -76,7 +80,8 @@ def read_facts(
                 "the columns subject, relation and object, or document, question and answer."
             )
         elif stated and not fact.document:
-            skipped.append(Skipped(row.file, row.line, "it has no document; add one"))
+            reason = "it has no document; add one, or name its column with --column document=NAME"
+            skipped.append(Skipped(row.file, row.line, reason))
         elif stated and not fact.span_in(fact.document):
             reason = (
                 "its answer is not in its document; write it as the document does, or add that to aliases"
@@ -84,6 +89,8 @@ def read_facts(
             skipped.append(Skipped(row.file, row.line, reason))
         else:
             facts.append(fact)
+    for note in reader.notes:
+        warnings.add(note)
     if not facts:
         raise InputError(f"{reader.name} has no usable fact. Line {skipped[0].line}: {skipped[0].reason}.")
     warn_of_rows(skipped, "cannot be used", reader.name, warnings)

@@ -160,7 +160,10 @@ def _open_periods(
             raise InputError(
                 f"{place} has no file {stem}, which the period {name} needs. Add it, with any ending."
             )
-        files = {kind: read_facts(probes[f"probes_{name}_{kind}"], settings, warnings) for kind in _KINDS}
+        files = {
+            kind: read_facts(probes[f"probes_{name}_{kind}"], settings, warnings, strict=False)
+            for kind in _KINDS
+        }
         asked = {
             kind: random.Random(0).sample(file.facts, min(len(file.facts), settings.limit or len(file.facts)))
             for kind, file in files.items()

@@ -24,7 +24,17 @@ from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelLike
 from keeptune.reporting.facts import render_facts
 from keeptune.runs.atomic import remove, write_text
-from keeptune.runs.facts import TO_LEARN, FactArm, FactsFolder, FactsResult, Reading, Taught, Trial
+from keeptune.runs.facts import (
+    NOT_TO_FORGET,
+    TO_LEARN,
+    WITHHELD,
+    FactArm,
+    FactsFolder,
+    FactsResult,
+    Reading,
+    Taught,
+    Trial,
+)
 from keeptune.runs.folder import read_record
 from keeptune.runs.records import StepLog
 from keeptune.train.method import Method
@@ -72,6 +82,8 @@ def run(
             if not (held := Path(sets).expanduser() / "validation").is_dir():
                 raise InputError(f"Choosing among rates needs validation facts in {held}. Give one --lr.")
             validation = open_sets(held, None, settings, warnings)
+        elif "choose_by" in settings.model_fields_set:
+            warnings.add("choose_by has no effect with one rate. Repeat --lr to choose among several.")
         learner = teaching.open_taught(model, tokenizer, settings)
         arms = teaching.plan_arms(settings, config, learner, warnings)
         with folder.claimed(learner.manifest("facts run", test.digests, teaching.OF_THE_ARMS)):
@@ -148,7 +160,8 @@ def _taught(
             teaching.as_documents([one.document for one in facts]),
             stored.with_suffix(".safetensors"),
         )
-        seconds = pupil.teach(documents, settings.epochs, checkpoint, facts, exam.every)
+        unread = [*sets.facts[WITHHELD], *sets.facts[NOT_TO_FORGET]]
+        seconds = pupil.teach(documents, settings.epochs, checkpoint, facts, exam.every, unread)
         exam.read(pupil.model, settings.epochs)  # after whatever a method does once training is over
         write_text(stored, Taught(seconds=seconds, curve=exam.curve()).model_dump_json())
         remove(checkpoint)

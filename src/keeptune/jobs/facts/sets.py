@@ -37,7 +37,7 @@ def open_sets(
     sources = {TO_LEARN: paths[TO_LEARN], NOT_TO_FORGET: paths[NOT_TO_FORGET]}
     others = paths.get(WITHHELD) if withheld is None else withheld
     files = {
-        name: read_facts(source, settings, warnings, stated=name == TO_LEARN)
+        name: read_facts(source, settings, warnings, stated=name == TO_LEARN, strict=False)
         for name, source in (sources | ({} if others is None else {WITHHELD: others})).items()
     }
     draws = random.Random(0)
@@ -78,9 +78,15 @@ def _like(learn: Sequence[Fact], pool: Sequence[Fact]) -> list[Fact]:
     """For each relation, up to as many facts as there are to learn, none of which training could tell."""
     room = Counter(fact.relation for fact in learn)
     taken = {mark for fact in learn for mark in (fact.topic, fact.document)}
+
+    def told(fact: Fact) -> bool:
+        """One sentence is often the evidence for several facts, each time with small changes."""
+        naming = (one.document for one in learn if fact.subject and fact.subject in one.document)
+        return any(map(fact.span_in, naming))
+
     like = []
     for fact in pool:
-        if room[fact.relation] and taken.isdisjoint((fact.topic, fact.document)):
+        if room[fact.relation] and taken.isdisjoint((fact.topic, fact.document)) and not told(fact):
             room[fact.relation] -= 1
             like.append(fact)
     return like

@@ -64,6 +64,14 @@ def show(
             fact.span_in(text) if fact and fact.document else None
             for fact, text in zip(facts, texts, strict=True)
         ]
+        absent = [
+            Skipped(
+                row.file, row.line, "its answer is not in its document; add the spelling there to aliases"
+            )
+            for row, fact, answer in zip(rows, facts, answers, strict=True)
+            if fact and fact.document and not answer
+        ]
+        warn_of_rows(absent, "have no part in the AUROC", reader.name, warnings)
         capitals = [
             [float(text[token.start : token.end].lstrip()[:1].isupper()) for token in tokens]
             for text, tokens in zip(texts, documents, strict=True)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +15,11 @@ from pydantic import Field, field_validator, model_validator
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.digests import content_digest
 from keeptune.inputs.examples import Batches, Examples
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.reader import Reader
+from keeptune.inputs.rows import Text
 from keeptune.inputs.updates import Updates
 from keeptune.jobs import defaults
 from keeptune.jobs.facts.opening import FactSettings, Learner
@@ -153,8 +155,12 @@ class Pupil:
         checkpoint: Path,
         facts: Sequence[Fact] = (),
         watch: Callable[[int], Method] | None = None,
+        unread: Iterable[Fact] = (),
     ) -> float:
-        """Return the seconds of training. `facts` are the documents', and `watch` takes an epoch's steps."""
+        """Return the seconds of training. `facts` are the documents', and `watch` takes an epoch's steps.
+
+        No method replays the documents of the `unread` facts.
+        """
         learner, settings = self._learner, self._settings
         examples = Examples(Corpus(documents, learner.encoder), learner.max_length)
         batches = Batches(examples, settings.batch_size, settings.seed)
@@ -164,6 +170,7 @@ class Pupil:
             learner.source.context_length,
             round(min(settings.batch_size, len(examples)) * examples.tokens / len(examples)),
             self._arm.files,
+            measured=frozenset(content_digest(Text(fact.document)) for fact in unread),
             outdated=Updates.of(facts).subjects,
         )
         methods = [copy.copy(method) for method in self._arm.methods]
