@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForCausalLM
 
 import keeptune
-from keeptune.inputs.encode import Encoder
+from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact, fact_of
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Conversation, Text
@@ -290,7 +290,9 @@ def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monk
     assert any("an intended change is not forgetting" in warning for warning in result.warnings)
 
     def mentions(outdated):
-        language = Language(stages[0].language.encoder, 32, 64, 64, {}, outdated=outdated)
+        encoder = stages[0].language.encoder
+        lessons = [[document(encoder.bare("so the cat sees"))]]  # what an earlier run taught
+        language = Language(encoder, 32, 64, 64, {}, lessons=lessons, outdated=outdated)
         batch = replay_for(Stage(2, 0, READING, None, stages[0].reference, language), 600, None).batch(0)
         return sum("the cat " in language.encoder.decode(ids) for ids in batch.inputs["input_ids"].tolist())
 

@@ -93,6 +93,8 @@ def file_probe(
             # Copies of one row must not come together, or they could fill the sample.
             yield keyed_seed(digest, row.line if digest in digests else 0), row
             digests.add(digest)
+            if role == "keep":  # replaying a fact's document would teach what is being measured
+                digests.add(content_digest(row.content))
 
     def items(rows: list[tuple[int, Row]]) -> Iterator[Item]:
         for _, row in rows:

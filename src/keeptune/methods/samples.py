@@ -48,6 +48,8 @@ class Replay:
         self._length = min(max(stage.language.max_length, _SHORTEST_SAMPLE), stage.language.context_length)
         start = encoder.tokenizer.bos_token_id
         self._start: list[int] = encoder.prefix or (encoder.end if start is None else [start])
+        current = ([row for row in rows if not self._is_outdated(row.ids)] for rows in stage.language.lessons)
+        self._lessons = [rows for rows in current if rows]
 
     def overhead(self) -> float:
         return 0.0
@@ -62,8 +64,7 @@ class Replay:
 
     def _lesson_rows(self, step: int, draws: random.Random) -> list[Tokens]:
         """As many tokens again from what earlier runs taught, which the model seldom writes unasked."""
-        assert self._stage.language
-        lessons, rows = self._stage.language.lessons, list[Tokens]()
+        lessons, rows = self._lessons, list[Tokens]()
         while lessons and sum(map(len, rows)) < self._tokens:
             rows.append(draws.choice(lessons[(step + len(rows)) % len(lessons)]))
         return rows
