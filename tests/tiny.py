@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 EOS, BOS, START, END = "<eos>", "<bos>", "<|start|>", "<|end|>"
 TEMPLATE = (
@@ -86,6 +86,40 @@ def model(family="llama", seed=0, **settings):
     }
     config = AutoConfig.for_model(family, max_position_embeddings=256, **_SIZES[family] | common | settings)
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def encoder(folder, family="bert"):
+    """An untrained BERT-like encoder, saved with a tokenizer that takes pairs."""
+    rules = Tokenizer.from_str(_rules("user assistant"))
+    rules.post_processor = processors.TemplateProcessing(
+        single=f"{START} $A {END}",
+        pair=f"{START} $A {END} $B:1 {END}:1",
+        special_tokens=[(START, 2), (END, 3)],
+    )
+    names = ["input_ids", "attention_mask", *(["token_type_ids"] if family == "bert" else [])]
+    words = PreTrainedTokenizerFast(tokenizer_object=rules, pad_token=EOS, model_input_names=names)
+    sizes = (
+        {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 2}
+        if family == "distilbert"
+        else _SIZES["llama"]
+    )
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        family, vocab_size=len(words), max_position_embeddings=64, pad_token_id=0, **sizes
+    )
+    return save(folder, AutoModel.from_config(config), words)
+
+
+def task(number, count=24, seed=0):
+    """Odd tasks ask the opposite of even ones, so that a shared network must forget."""
+    draws, labels = random.Random(seed), ["yes", "no"] if number % 2 else ["no", "yes"]
+    return [
+        {
+            "text": f"{['QQ', 'ZZ'][row % 2] * 2} {' '.join(draws.sample(_WORDS[2], draws.randint(1, 3)))}",
+            "label": labels[row % 2],
+        }
+        for row in range(count)
+    ]
 
 
 def pretrain(network, texts, steps=150):

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
+import keeptune
+from keeptune.cli.options import column_map
 from keeptune.errors import RunError
 
 if TYPE_CHECKING:
@@ -28,6 +30,19 @@ def running() -> Iterator[None]:
         raise RunError(
             "Interrupted. The same command goes on from the last checkpoint, if there is one."
         ) from None
+
+
+def call(group: str, name: str, flags: dict[str, Any]) -> Any:
+    """Run a function whose arguments are a command's flags. One not given must not override the config."""
+    given = {
+        key: value for key, value in flags.items() if value is not False and value != [] and key != "json"
+    }
+    if "column" in given:
+        given["columns"] = column_map(given.pop("column"))
+    if given.pop("no_text", False):
+        given["text"] = False
+    with running():
+        return getattr(getattr(keeptune, group), name)(**given)
 
 
 def show(body: "RenderableType", paths: dict[str, Path]) -> None:

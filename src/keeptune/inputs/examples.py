@@ -1,6 +1,6 @@
 """A corpus cut to a maximum length, and the order in which training sees it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -102,3 +102,16 @@ class Batches:
         indices = self._order(epoch)[position * self._batch_size : (position + 1) * self._batch_size]
         rows, tokens = zip(*(self._examples[int(index)] for index in indices), strict=True)
         return collate(tokens, rows)
+
+
+def shuffled(count: int, size: int, seed: int) -> tuple[int, Callable[[int], list[int]]]:
+    """The steps of an epoch, and the rows of any step. The steps are as even in size as can be."""
+    steps = -(-count // size)
+
+    @lru_cache(maxsize=1)
+    def epoch(number: int) -> list[np.ndarray]:
+        return np.array_split(
+            np.random.default_rng(keyed_seed(seed, "order", number)).permutation(count), steps
+        )
+
+    return steps, lambda step: epoch(step // steps)[step % steps].tolist()

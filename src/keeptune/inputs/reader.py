@@ -47,11 +47,15 @@ class Reader:
     After a whole pass, `detected` names the format and form, and `notes` holds what to tell the user.
     """
 
-    def __init__(self, source: Source, options: ReadOptions = _NO_OPTIONS) -> None:
+    def __init__(
+        self, source: Source, options: ReadOptions = _NO_OPTIONS, request: ColumnRequest | None = None
+    ) -> None:
         if options.encoding:
             check_encoding(options.encoding)
         self.options = options
-        self._request = ColumnRequest(options.columns, options.group_by, options.strict, options.facts)
+        self._request = request or ColumnRequest(
+            options.columns, options.group_by, options.strict, options.facts
+        )
         self._origin = sources.locate(source, options.encoding)
         self.name = self._origin.name
         self.detected = ""

@@ -4,9 +4,7 @@ import math
 import os
 from typing import Any, Literal
 
-from keeptune.errors import InputError
-from keeptune.runs.atomic import remove, write_text
-from keeptune.runs.folder import R, RunFolder, read_record
+from keeptune.runs.folder import ResultFolder
 from keeptune.runs.records import FORMAT, Record
 
 TO_LEARN, WITHHELD, NOT_TO_FORGET = SETS = "to_learn", "withheld", "not_to_forget"
@@ -170,23 +168,7 @@ class TaughtPeriods(Record):
     periods: list[PeriodScore]
 
 
-class FactsFolder(RunFolder):
+class FactsFolder(ResultFolder):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
         self.arms = self.path / "arms"
-
-    def read(self, kind: type[R]) -> R:
-        wanted, command = kind.model_fields["command"].default, self.manifest().command
-        if command != wanted:
-            raise InputError(
-                f"{self.path} was made by `keeptune {command}`. Give a folder of `keeptune {wanted}`."
-            )
-        if not self.finished:
-            raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
-        return read_record(self._result, kind)
-
-    def store(self, result: Record, page: str | None = None) -> None:
-        if page is not None:
-            write_text(self.report, page)
-        write_text(self._result, result.model_dump_json())
-        remove(self.checkpoint)

@@ -43,6 +43,10 @@ _NOT_RUNS = {
     "inspect": "an inspection, not a run. Give one of the models that it compared, or a run's folder.",
     "study": "a study, not one run. Give the model of one of its stages, under stages/.",
     "facts meta-train": "a scorer, not a run. Give it to --scorer, or to `keeptune facts show`.",
+    "tasks add": "a task model, not a run. Give it to `keeptune tasks predict`.",
+    "tasks run": "a benchmark, which keeps no model. Make one with `keeptune tasks add`.",
+    "examples rank": "a ranking, which keeps no model. Give it to `keeptune examples prune`.",
+    "examples alternate": "an experiment, which keeps no model.",
     "facts build": "sets of facts, not a run. Give them to `keeptune facts run`.",
     "facts run": "a benchmark, which keeps no model. Train one with `keeptune tune`.",
     "facts periods": "a benchmark, which keeps no model. Train one with `keeptune tune`.",
@@ -164,6 +168,28 @@ class RunFolder:
         remove(self.checkpoint)
 
 
+class ResultFolder(RunFolder):
+    """The folder of a command whose result is one record, which names that command."""
+
+    def require_command(self, wanted: str) -> None:
+        if (command := self.manifest().command) != wanted:
+            raise InputError(
+                f"{self.path} was made by `keeptune {command}`. Give a folder of `keeptune {wanted}`."
+            )
+
+    def read(self, kind: type[R]) -> R:
+        self.require_command(kind.model_fields["command"].default)
+        if not self.finished:
+            raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
+        return read_record(self._result, kind)
+
+    def store(self, result: Record, page: str | None = None) -> None:
+        if page is not None:
+            write_text(self.report, page)
+        write_text(self._result, result.model_dump_json())
+        remove(self.checkpoint)
+
+
 def require_known_format(path: Path, version: object) -> None:
     if not isinstance(version, int) or version < 1:
         raise damaged(path, "it names no format version")
@@ -190,8 +216,15 @@ def _cause(error: Exception) -> str:
 
 def read_record(path: Path, record: type[R]) -> R:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        return parse_record(path, path.read_bytes(), record)
+    except OSError as error:
+        raise damaged(path, _cause(error)) from error
+
+
+def parse_record(path: Path, text: str | bytes, record: type[R]) -> R:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise damaged(path, _cause(error)) from error
     require_known_format(path, content.get("format") if isinstance(content, dict) else None)
     try:

@@ -59,7 +59,9 @@ def support(result: SequencesResult) -> list[str]:
 def caveats(result: SequencesResult) -> list[str]:
     families = {family(one.method) for one in result.standings}
     alone = {run.encoder for run in result.runs if family(run.method) == "separate"}
-    lacking = sorted({run.encoder for run in result.runs if family(run.method) != "joint"} - alone)
+    lacking = sorted(
+        {run.encoder for run in result.runs if family(run.method) not in ("joint", "lamol")} - alone
+    )
     flags = " ".join(f"--method separate{'' if mode == 'adapter' else f'@{mode}'}" for mode in lacking)
     several = len(result.sizes) > 1
     optional = {

@@ -1,0 +1,100 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import keeptune
+from keeptune.cli import options, output, training
+
+app = typer.Typer(no_args_is_help=True, help="Add tasks to one classifier over time: CTR and its baselines.")
+
+_Folder = Annotated[Path, Argument(metavar="DIR", help="The task model.")]
+_Name = Annotated[str, Argument(help="The task's name.")]
+_Model = Annotated[str | None, training.flag("MODEL", "A BERT-like encoder. Default: all-MiniLM-L6-v2.")]
+_Epochs = Annotated[int | None, training.flag("N", "Passes over a task's rows; 5 by default.")]
+_MaxLength = Annotated[int | None, training.flag("N", "Tokens a row; 128 by default. The rest is cut.")]
+
+
+@app.command()
+def add(
+    folder: _Folder,
+    name: _Name,
+    file: Annotated[str, Argument(help="Texts, or pairs of texts, with their labels.")],
+    model: _Model = None,
+    method: Annotated[
+        str | None, training.flag("NAME", "ctr, ctr-strict and others. The first task fixes it.")
+    ] = None,
+    eval: Annotated[
+        str | None, Option(metavar="FILE", help="Rows to score on; else a tenth is held out.")
+    ] = None,
+    epochs: _Epochs = None,
+    batch_size: training.BatchSize = None,
+    lr: training.Rate = None,
+    max_length: _MaxLength = None,
+    seed: training.Seed = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Learn one more task, without the data of the others. A failed run changes nothing."""
+    show_tasks(output.call("tasks", "add", locals()), json, {"Report": folder / "report.html"})
+
+
+@app.command()
+def predict(
+    folder: _Folder,
+    name: _Name,
+    file: Annotated[str, Argument(help="Texts, or pairs of texts.")],
+    batch_size: Annotated[int | None, Option(metavar="N", help="Rows at a time.")] = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Print a line of JSON for each row, with its label and the probabilities."""
+    columns = options.column_map(column)
+    for one in keeptune.tasks.predict(
+        folder, name, file, batch_size=batch_size, columns=columns, encoding=encoding
+    ):
+        print(one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True))
+
+
+@app.command()
+def run(
+    source: Annotated[
+        str, Argument(help="A folder of tasks, or asc, dsc-small, dsc-full, 20newsgroups or mixed.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write. Finished runs are not repeated.")],
+    data: Annotated[str | None, Option(metavar="FOLDER", help="A protocol's data.")] = None,
+    model: _Model = None,
+    method: Annotated[
+        list[str] | None, training.flag("NAME", "Such as ctr or ewc@frozen. Repeatable.")
+    ] = None,
+    tasks: Annotated[
+        list[str] | None, Option("--task", metavar="NAME", help="Only these, in this order.")
+    ] = None,
+    orders: Annotated[int | None, Option(metavar="N", help="The given order, and N - 1 random ones.")] = None,
+    seeds: Annotated[int | None, Option(metavar="N", help="How many seeds to run.")] = None,
+    rows: Annotated[int | None, Option(metavar="N", help="Train on at most N rows a task.")] = None,
+    test_rows: Annotated[int | None, Option(metavar="N", help="Score at most N rows a task.")] = None,
+    dev: Annotated[bool, Option("--dev", help="Score validation rows, to choose settings on.")] = False,
+    epochs: _Epochs = None,
+    batch_size: training.BatchSize = None,
+    lr: training.Rate = None,
+    max_length: _MaxLength = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Compare methods over a sequence of tasks: scores by stage, forgetting and transfer."""
+    show_tasks(output.call("tasks", "run", locals()), json, {"Report": out / "report.html"})
+
+
+def show_tasks(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.tasks import tasks_summary
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        output.show(tasks_summary(result), paths)

@@ -1,0 +1,1 @@
+"""`keeptune tasks`: one classifier that gains tasks over time."""

@@ -1,0 +1,56 @@
+"""Storing a task model. One file holds all that a task changes, and is replaced whole or not at all."""
+
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from keeptune.errors import first_line
+from keeptune.jobs.tasks.learning import Student
+from keeptune.jobs.tasks.settings import TaskSettings, make_method
+from keeptune.models.modes import seeded
+from keeptune.models.tasks.encoders import load_encoder
+from keeptune.models.tasks.network import TaskModel
+from keeptune.runs.atomic import replacing
+from keeptune.runs.folder import damaged
+from keeptune.runs.tasks import TasksFolder, TasksResult
+
+_MEMORY = "memory/"
+
+
+def save_encoder(folder: TasksFolder, encoder: Any, tokenizer: Any) -> None:
+    with replacing(folder.encoder) as partial:
+        encoder.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+
+
+def save_student(folder: TasksFolder, student: Student, result: TasksResult) -> None:
+    tensors = student.model.stored_weights() | {_MEMORY + name: one for name, one in student.memory.items()}
+    with replacing(folder.weights) as partial:
+        contents = {name: one.detach().cpu().contiguous() for name, one in tensors.items()}
+        save_file(contents, partial, {"tasks": result.model_dump_json()})
+
+
+def open_student(folder: TasksFolder, settings: TaskSettings) -> tuple[Student, Any, TasksResult]:
+    """With its tokenizer and its description."""
+    result = folder.tasks()
+    if not folder.encoder.is_dir():
+        raise damaged(folder.encoder, "it is missing")
+    encoder, tokenizer = load_encoder(str(folder.encoder))
+    with seeded(0):  # the caller's random state stays as it was
+        model = TaskModel(encoder, result.design)
+        for task in result.tasks:
+            model.add_task(task.labels)
+    try:
+        tensors: dict[str, Tensor] = load_file(folder.weights)
+        model.load_state_dict({name: tensors[name] for name in model.stored_weights()}, strict=False)
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise damaged(folder.weights, first_line(error)) from error
+    method, _ = make_method(result.method, {result.method.partition("@")[0]: result.settings}, None)
+    student = Student(model.eval(), tokenizer, method, result.max_length, settings)
+    student.names = [task.name for task in result.tasks]
+    student.memory = {
+        name.removeprefix(_MEMORY): one for name, one in tensors.items() if name.startswith(_MEMORY)
+    }
+    return student, tokenizer, result

@@ -1,0 +1,92 @@
+"""CTR: HAT's masks keep old tasks, and routing between task capsules lets new ones draw on them.
+
+From Ke et al. (arXiv 2112.02706); B-CL (arXiv 2112.03271) differs in its routing. The network is in
+`models/tasks/`. Beside the departures of `hat.py`:
+
+- Rows and tasks are never mixed, padding is left out, and gates are not random in evaluation.
+- A capsule is made when its task arrives. Widths scale with the encoder's, and tokens are mean-pooled.
+- B-CL's votes are cast a token at a time, so its weights are not tied to one length. Each of its tasks has
+  its own expansion, in place of a masked one.
+"""
+
+from typing import Any, ClassVar, Self
+
+import torch
+from pydantic import model_validator
+
+from keeptune.methods.tasks.hat import HAT, HATSettings
+from keeptune.models.modes import evaluating
+from keeptune.runs.tasks import Mode, Routing
+
+_ROWS_FOR_GATES = 64
+_RELIANCE = {
+    "transfer": "How often the gate from an earlier task is open, over a task's rows and the plug-ins.",
+    "dynamic": "The routing weight of an earlier task, over a task's rows and the plug-ins.",
+}
+
+
+class CTRSettings(HATSettings):
+    routing: Routing = "transfer"
+    masks: bool = True
+    gate: bool = True
+    norms: bool = True  # train the encoder's layer norms, which all tasks share
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if not self.gate and self.routing != "transfer":
+            raise ValueError('only routing = "transfer" has a gate to turn off')
+        return self
+
+
+class BCLSettings(CTRSettings):
+    routing: Routing = "dynamic"
+
+
+class StrictSettings(HATSettings):
+    routing: Routing = "transfer"
+    gate: bool = True
+
+
+class CTR(HAT):
+    name = "ctr"
+    Settings: ClassVar[Any] = CTRSettings
+    encoders: ClassVar[tuple[Mode, ...]] = ("adapter",)
+
+    def design(self) -> dict[str, Any]:
+        return self.settings.model_dump(include={"routing", "masks", "gate", "norms"})
+
+    def begin(self) -> None:
+        super().begin()
+        design = self.model.design
+        self.reliance = _RELIANCE.get(design.routing, HAT.reliance if design.masks else "")
+
+    def draws_on(self) -> list[float]:
+        if self.model.design.routing == "none":
+            return super().draws_on() if self.model.design.masks else []
+        rows, objective, uses = self.stage.rows, self.stage.objective, []
+        with evaluating(self.model):
+            for part in objective.split(
+                rows.select(list(range(0, len(rows), -(-len(rows) // _ROWS_FOR_GATES))))
+            ):
+                objective.logits(self.model, part)
+                uses += [
+                    one.sharing.use
+                    for one in self.model.plugins
+                    if one.sharing and one.sharing.use is not None
+                ]
+        return torch.cat(uses).float().mean(0)[:-1].tolist()
+
+
+class BCL(CTR):
+    name = "b-cl"
+    Settings = BCLSettings
+
+
+class StrictCTR(CTR):
+    """Norms stay frozen, old capsules too, and each task has its own router. So no backward transfer."""
+
+    name = "ctr-strict"
+    Settings = StrictSettings
+
+    def design(self) -> dict[str, Any]:
+        return super().design() | {"masks": True, "strict": True}

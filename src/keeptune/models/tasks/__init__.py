@@ -1,0 +1,1 @@
+"""One encoder that serves many classification tasks."""
