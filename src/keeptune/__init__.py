@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from keeptune.errors import InputError, KeeptuneError, RunError
 
 if TYPE_CHECKING:
-    from keeptune import facts
+    from keeptune import examples, facts, tasks
     from keeptune.integrations.callback import ForgettingCallback
     from keeptune.integrations.protect import protect
+    from keeptune.integrations.tracking import TrackerCallback
     from keeptune.jobs.check import check
     from keeptune.jobs.data import data
     from keeptune.jobs.demo import demo
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from keeptune.jobs.study import study
     from keeptune.jobs.sweep import sweep
     from keeptune.jobs.tune import tune
+    from keeptune.measure.tracker import ForgettingTracker
     from keeptune.runs.inspection import InspectResult
     from keeptune.runs.preview import Preview
     from keeptune.runs.records import Result
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ForgettingCallback",
+    "ForgettingTracker",
     "InputError",
     "InspectResult",
     "KeeptuneError",
@@ -39,9 +42,11 @@ __all__ = [
     "StudyOutline",
     "StudyResult",
     "SweepResult",
+    "TrackerCallback",
     "check",
     "data",
     "demo",
+    "examples",
     "facts",
     "inspect",
     "load",
@@ -50,6 +55,7 @@ __all__ = [
     "report",
     "study",
     "sweep",
+    "tasks",
     "tune",
 ]
 
@@ -57,6 +63,8 @@ __all__ = [
 _HOMES = {
     "ForgettingCallback": "integrations.callback",
     "InspectResult": "runs.inspection",
+    "ForgettingTracker": "measure.tracker",
+    "TrackerCallback": "integrations.tracking",
     "Method": "train.method",
     "MethodSettings": "train.method",
     "Preview": "runs.preview",
@@ -81,7 +89,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    if name == "facts":
+    if name in ("examples", "facts", "tasks"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 import keeptune
-from keeptune.cli import check, data, demo, facts, inspect, repair, report, study, sweep, tune
+from keeptune.cli import (
+    check,
+    data,
+    demo,
+    examples,
+    facts,
+    inspect,
+    repair,
+    report,
+    study,
+    sweep,
+    tasks,
+    tune,
+)
 from keeptune.errors import KeeptuneError, RunError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -25,6 +38,8 @@ for _command in (
 ):
     app.command()(_command)
 app.add_typer(facts.app, name="facts")
+app.add_typer(tasks.app, name="tasks")
+app.add_typer(examples.app, name="examples")
 
 
 def _print_version(asked: bool) -> None:

@@ -6,10 +6,12 @@ from typer import Argument, Option
 
 import keeptune
 from keeptune.cli import options, output
+from keeptune.cli.examples import show_examples
 from keeptune.cli.facts import show_facts
 from keeptune.cli.inspect import show_inspection
 from keeptune.cli.study import show_study
 from keeptune.cli.sweep import show_sweep
+from keeptune.cli.tasks import show_tasks
 
 # By command. Any other result is a run's.
 _SHOW: dict[str, Callable[[Any, bool, dict[str, Path]], None]] = {
@@ -18,6 +20,10 @@ _SHOW: dict[str, Callable[[Any, bool, dict[str, Path]], None]] = {
     "study": show_study,
     "facts run": show_facts,
     "facts periods": show_facts,
+    "examples rank": show_examples,
+    "examples alternate": show_examples,
+    "tasks add": show_tasks,
+    "tasks run": show_tasks,
 }
 
 

@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from keeptune.errors import InputError
+from keeptune.reporting.examples import render_alternation, render_ranking
 from keeptune.reporting.facts import render_facts, render_periods
 from keeptune.reporting.inspection import render_inspection
 from keeptune.reporting.page import render_page
 from keeptune.reporting.study import render_study
 from keeptune.reporting.sweep import render_sweep
+from keeptune.reporting.tasks import render_sequences, render_tasks
 from keeptune.runs.atomic import write_text
+from keeptune.runs.examples import AlternateResult, RankResult
 from keeptune.runs.facts import FactsFolder, FactsResult, PeriodsResult
-from keeptune.runs.folder import RunFolder
-from keeptune.runs.inspection import InspectionFolder, InspectResult
-from keeptune.runs.records import Evidence, Result
+from keeptune.runs.folder import ResultFolder, RunFolder
+from keeptune.runs.inspection import InspectionFolder
+from keeptune.runs.records import Evidence
 from keeptune.runs.study import StudyFolder, StudyResult
-from keeptune.runs.sweep import SweepFolder, SweepResult
+from keeptune.runs.sweep import SweepFolder
+from keeptune.runs.tasks import SequencesResult, TasksFolder
 
 # How to read a folder, and how to render what it holds.
 _Kind = tuple[Callable[[Path], Any], Callable[..., str]]
@@ -32,6 +36,10 @@ def _study_page(study: StudyResult, text: bool) -> str:
 _RUN: _Kind = lambda path: RunFolder(path).evidence(), render_page
 _OTHERS: dict[str | None, _Kind] = {
     "sweep": (lambda path: SweepFolder(path).sweep(), render_sweep),
+    "tasks add": (lambda path: TasksFolder(path).tasks(), render_tasks),
+    "tasks run": (lambda path: TasksFolder(path).read(SequencesResult), render_sequences),
+    "examples rank": (lambda path: ResultFolder(path).read(RankResult), render_ranking),
+    "examples alternate": (lambda path: ResultFolder(path).read(AlternateResult), render_alternation),
     "inspect": (lambda path: InspectionFolder(path).inspection(), render_inspection),
     "study": (lambda path: StudyFolder(path).study(), _study_page),
     "facts run": (
@@ -47,8 +55,8 @@ _OTHERS: dict[str | None, _Kind] = {
 
 def report(
     run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None, text: bool = True
-) -> Result | SweepResult | InspectResult | StudyResult | FactsResult | PeriodsResult:
-    """Write a folder's page again, to `out` or else to its report.html, and return its result."""
+) -> Any:
+    """Write a folder's page again, to `out` or else to its report.html, and return its command's result."""
     folder = RunFolder(run)
     read, render = _OTHERS.get(folder.manifest().command if folder.started else None, _RUN)
     stored = read(folder.path)

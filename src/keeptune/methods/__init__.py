@@ -21,6 +21,7 @@ from keeptune.methods.relora import ReLoRA
 from keeptune.methods.replay import Rehearsal
 from keeptune.methods.rho1 import Rho1
 from keeptune.methods.sam import SAM
+from keeptune.methods.skipping import SkipUnforgettable
 from keeptune.methods.train_attention import TrainAttention
 from keeptune.methods.weight_averaging import WeightAveraging
 from keeptune.train.method import Method
@@ -46,6 +47,7 @@ _BUILT_IN: dict[str, type[Method]] = {
         ReLoRA,
         Rho1,
         SAM,
+        SkipUnforgettable,
         TrainAttention,
         WeightAveraging,
     )

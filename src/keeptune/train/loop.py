@@ -24,7 +24,7 @@ from keeptune.train.method import Method, Stage
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 
-Decay = Literal["linear", "cosine", "none"]
+Decay = Literal["linear", "cosine", "steps", "none"]
 
 
 class Diverged(RunError):
@@ -41,12 +41,29 @@ class Optimisation:
     max_grad_norm: float = 1.0
     decay: Decay = "linear"
     beta2: float = 0.999
+    momentum: float | None = None  # with it, plain descent takes AdamW's place
+    nesterov: bool = False
 
     def rate(self, step: int, steps: int) -> float:
         warm = max(1, round(self.warmup * steps))
         left = min(1.0, (steps - step) / max(1, steps - warm))
-        decayed = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "none": 1.0}[self.decay]
+        decayed = {
+            "linear": left,
+            "cosine": (1 - math.cos(math.pi * left)) / 2,
+            "steps": 0.2
+            ** sum(step >= share * steps for share in (0.3, 0.6, 0.8)),  # the usual one for CIFAR
+            "none": 1.0,
+        }[self.decay]
         return self.lr * min((step + 1) / warm, decayed)
+
+    def optimizer(self, weights: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
+        groups = [
+            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        if self.momentum is None:
+            return torch.optim.AdamW(groups, self.lr, (0.9, self.beta2), fused=True)
+        return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.nesterov)
 
 
 def train(
@@ -65,14 +82,7 @@ def train(
     accelerator.native_amp, accelerator.scaler = False, None
     if accelerator.num_processes > 1:
         raise InputError("keeptune trains in one process. Start it without torchrun or accelerate launch.")
-    groups = [
-        {
-            "params": [weight for weight in weights if weight.ndim > 1],
-            "weight_decay": optimisation.weight_decay,
-        },
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, optimisation.lr, (0.9, optimisation.beta2), fused=True)
+    optimizer = optimisation.optimizer(weights)
     log: list[StepLog] = []
     over = False
     if checkpoint and checkpoint.exists():

@@ -1,0 +1,80 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from keeptune.cli import options, output, training
+
+app = typer.Typer(no_args_is_help=True, help="Find the rows that a model keeps forgetting, or never needs.")
+
+_Ranking = Annotated[Path, Argument(metavar="DIR", help="The folder of `examples rank`.")]
+_Eval = Annotated[str | None, Option(metavar="DATA", help="Test rows, if the data has none of its own.")]
+_Data = Annotated[str | None, Option(metavar="DATA", help="The ranked data, if it has moved.")]
+_Seeds = Annotated[int | None, training.flag("N", "How many times to train; once by default.")]
+
+
+@app.command()
+def rank(
+    data: Annotated[str, Argument(help="Text with or without labels; class folders, IDX or npz of images.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where examples.csv and the report go.")],
+    model: Annotated[
+        str | None, training.flag("MODEL", "A hub id or folder; or cnn, resnet18 or words.")
+    ] = None,
+    method: Annotated[str | None, training.flag("NAME", "plain, or skip-unforgettable to save time.")] = None,
+    epochs: Annotated[int | None, training.flag("N", "Passes over DATA; at least 2.")] = None,
+    seeds: _Seeds = None,
+    batch_size: training.BatchSize = None,
+    lr: training.Rate = None,
+    eval: _Eval = None,
+    preset: Annotated[
+        str | None, training.flag("NAME", "The paper's: mnist, permuted-mnist, cifar10.")
+    ] = None,
+    max_length: options.MaxLength = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    no_text: options.NoText = False,
+    config: options.Config = None,
+    json: options.Json = False,
+) -> None:
+    """Train on DATA, and rank its rows by how often they are forgotten."""
+    result = output.call("examples", "rank", locals())
+    show_examples(result, json, {"Table": out / "examples.csv", "Report": out / "report.html"})
+
+
+@app.command()
+def prune(
+    ranking: _Ranking,
+    out: Annotated[Path, Option(metavar="PATH", help="The smaller data set. It must not exist.")],
+    remove: Annotated[str | None, Option(metavar="30%", help="By default, the unforgettable rows.")] = None,
+    verify: Annotated[bool, Option("--verify", help="Retrain, against random removal and none.")] = False,
+    seeds: _Seeds = None,
+    eval: _Eval = None,
+    data: _Data = None,
+    json: options.Json = False,
+) -> None:
+    """Write the data without its least forgotten rows, in the form that it came in."""
+    show_examples(output.call("examples", "prune", locals()), json, {"Data": out})
+
+
+@app.command()
+def alternate(
+    ranking: _Ranking,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the report goes.")],
+    size: Annotated[int, Option(metavar="N", help="Rows in each half.")] = 5000,
+    epochs: Annotated[int, Option(metavar="N", help="Of a turn.")] = 20,
+    turns: Annotated[int, Option(metavar="N", help="Over both halves together.")] = 4,
+    data: _Data = None,
+    json: options.Json = False,
+) -> None:
+    """Train on two halves in turn: random ones, and then halves split by forgetting."""
+    show_examples(output.call("examples", "alternate", locals()), json, {"Report": out / "report.html"})
+
+
+def show_examples(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.examples import examples_summary
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        output.show(examples_summary(result), paths)

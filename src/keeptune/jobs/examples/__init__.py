@@ -1,0 +1,1 @@
+"""`keeptune examples`: the rows that a model keeps forgetting, never needs, or should not believe."""

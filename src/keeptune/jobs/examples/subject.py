@@ -1,0 +1,164 @@
+"""A data set together with the way it is trained on, whatever its kind."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor, nn
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.batch import Batch
+from keeptune.inputs.examples import shuffled
+from keeptune.models.modes import evaluating, seeded
+from keeptune.models.objectives import Objective
+from keeptune.models.placement import choose_placement
+from keeptune.runs.examples import Kind, Outcome
+from keeptune.seeds import keyed_seed
+from keeptune.train.loop import Optimisation, train
+from keeptune.train.method import Method, Stage
+
+_ROWS_AT_ONCE = 256
+
+
+class ExampleSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: str | None = None
+    method: list[Literal["plain", "skip-unforgettable"]] = Field(["plain"], min_length=1, max_length=1)
+    methods: dict[str, dict[str, Any]] = {}
+    epochs: int | None = Field(None, ge=2)  # a row must be seen twice to be forgotten
+    seeds: int = Field(1, ge=1)
+    batch_size: int | None = Field(None, ge=2)
+    lr: float | None = Field(None, gt=0)
+    max_length: int | None = Field(None, ge=8)
+    columns: dict[str, str] = {}
+    encoding: str | None = None
+    text: bool = True
+    side: int | None = Field(None, ge=16)
+    augment: bool | None = None
+    permute: bool | None = None
+    recipe: Literal["cifar10"] | None = None
+    device: Literal["cpu", "cuda", "mps"] | None = None
+    precision: Literal["fp32", "bf16"] | None = None
+    checkpoint_every: int | None = Field(None, ge=1)
+
+    def refuse(self, kind: str, *names: str) -> None:
+        for name in (name for name in names if getattr(self, name)):
+            raise InputError(f"The setting {name} does not apply to {kind}. Remove it.")
+
+
+class Subject(ABC):
+    """Rows are numbered from 0 over those that can be used. The test rows, if any, come after the others."""
+
+    kind: Kind
+    name: str
+    digest: str
+    model_name: str
+    objective: Objective
+    optimisation: Optimisation
+    epochs: int
+    batch_size: int
+    positions: np.ndarray  # of each row to train on, among all of the user's
+    places: Sequence[str]  # its file or line
+    tests: int = 0
+    classes: Sequence[str] = ()
+    targets: Tensor  # of a classifier: each row's class, or -1 for one that training lacks
+
+    def __init__(self, settings: ExampleSettings) -> None:
+        self.settings, self.placement = settings, choose_placement(settings.device, settings.precision)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @abstractmethod
+    def new_model(self) -> nn.Module: ...
+
+    @abstractmethod
+    def batch(self, units: list[int], seed: int, step: int | None = None) -> Batch:
+        """Its row ids are `units`. Without a `step`, it is for measuring."""
+
+    @abstractmethod
+    def exhibit(self, row: int) -> dict[str, str]:
+        """The `text` or the `png` to show for it."""
+
+    def units_of(self, rows: np.ndarray) -> np.ndarray:
+        """What batches are made of: rows, or the windows of long ones."""
+        return rows
+
+    @property
+    def slots(self) -> int:
+        """How many things events are counted for."""
+        return len(self)
+
+    def slots_of(self, part: Batch) -> Tensor:
+        return part.row_ids
+
+    def by_row(self, scores: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return scores
+
+    def set_labels(self, train: Sequence[str], test: Sequence[str], warnings: progress.Warnings) -> None:
+        self.classes = sorted(
+            set(train), key=lambda name: (name.zfill(20) if name.isdecimal() else name, name)
+        )
+        if len(self.classes) < 2:
+            raise InputError(
+                f"{self.name} has one class only, {self.classes[0]!r}. Give rows of two or more."
+            )
+        index = {name: place for place, name in enumerate(self.classes)}
+        self.targets, self.tests = torch.tensor([index.get(name, -1) for name in (*train, *test)]), len(test)
+        if unknown := int((self.targets < 0).sum()):
+            warnings.add(f"{unknown:,} test rows have a label that {self.name} lacks, and count as wrong.")
+
+    def start(self, seed: int) -> nn.Module:
+        with seeded(keyed_seed(seed, "weights")):
+            return self.new_model().to(self.placement.device)
+
+    def train(
+        self,
+        model: nn.Module,
+        rows: np.ndarray,
+        seed: int,
+        methods: Callable[[int], Sequence[Method]] = lambda _: (),
+        checkpoint: Path | None = None,
+        epochs: int | None = None,
+        turn: int = 0,
+    ) -> Outcome:
+        """`methods` takes the steps of an epoch. Another `turn` gives other batches."""
+        units, own = self.units_of(rows), keyed_seed(seed, "turn", turn)
+        per_epoch, chosen = shuffled(len(units), self.batch_size, own)
+        stage = Stage(
+            (epochs or self.epochs) * per_epoch,
+            own,
+            self.objective,
+            lambda step: self.batch(units[chosen(step)].tolist(), seed, keyed_seed(own, step)),
+        )
+        stack = methods(per_epoch)
+        for method in stack:
+            method.prepare(model, stage)
+        log = train(model, stage, stack, self.optimisation, checkpoint, self.settings.checkpoint_every)
+        return Outcome(
+            seed=seed,
+            seconds=sum(step.seconds for step in log),
+            trained=sum(step.tokens for step in log),
+            test=self.measure(model, len(self) + np.arange(self.tests), seed) if self.tests else None,
+        )
+
+    def parts(self, rows: np.ndarray, seed: int) -> Any:
+        for units in np.array_split(self.units_of(rows), math.ceil(len(rows) / _ROWS_AT_ONCE)):
+            yield from self.objective.split(self.batch(units.tolist(), seed))
+
+    def guesses(self, model: nn.Module, rows: np.ndarray, seed: int) -> Tensor:
+        found = torch.zeros_like(self.targets)
+        with evaluating(model):
+            for part in self.parts(rows, seed):
+                found[part.row_ids.cpu()] = self.objective.logits(model, part).argmax(-1).cpu()
+        return found[rows]
+
+    def measure(self, model: nn.Module, rows: np.ndarray, seed: int) -> float:
+        return float((self.guesses(model, rows, seed) == self.targets[rows]).double().mean())

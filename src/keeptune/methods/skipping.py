@@ -1,0 +1,75 @@
+"""Skipping, for now, the rows that have been learned and never forgotten.
+
+A row is settled once it has been right `streak` times running, with no forgetting event before. A settled
+row is left out of its batch with the chance `skip`. When it is not, it counts 1 / (1 − skip) times, so that
+the gradient is right on average, and it may turn out to be forgotten, which unsettles it for good. The last
+`finish` of the run skips nothing. The reweighting is InfoBatch's (Qin et al., arXiv 2303.04947), which goes
+by the loss.
+
+A row of a language model is right only if all of its tokens are, so there it seldom skips any.
+"""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from keeptune.inputs.batch import Batch
+from keeptune.models.objectives import Prediction
+from keeptune.seeds import keyed_seed
+from keeptune.train.method import Method, MethodSettings, Stage
+
+_FORGOTTEN = -1
+
+
+class SkipSettings(MethodSettings):
+    skip: float = Field(0.8, ge=0, lt=1)
+    streak: int = Field(2, ge=1)
+    finish: float = Field(0.1, ge=0, le=1)
+
+
+class SkipUnforgettable(Method):
+    name = "skip-unforgettable"
+    Settings = SkipSettings
+    conflicts = frozenset({"sam"})  # its second pass would count as another presentation
+    goes_first = True  # the others then work on the rows that are left
+    sweep = ({"skip": 0.8}, {"skip": 0.5})
+    zero_strength = {"skip": 0.0}
+    exempt = frozenset({"some strength"})  # no row settles in a run as short as the contract's
+
+    def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
+        self._stage, self._streaks = stage, torch.zeros(1, dtype=torch.int32)  # by row id + 1
+        return model
+
+    def choose_batch(self, step: int, batch: Batch) -> Batch:
+        slots = batch.row_ids + 1
+        if (lack := int(slots.max()) + 1 - len(self._streaks)) > 0:
+            self._streaks = functional.pad(self._streaks, (0, lack))
+        settled = (self._streaks[slots] >= self.settings.streak) & (slots > 0)
+        if step >= (1 - self.settings.finish) * self._stage.steps or not settled.any():
+            return batch
+        generator = torch.Generator().manual_seed(keyed_seed(self._stage.seed, self.name, step))
+        draws = torch.rand(len(batch), generator=generator)
+        kept = ~settled | (draws >= self.settings.skip) | (draws == draws.max())  # a step needs a row
+        factors = torch.where(settled, 1 / (1 - self.settings.skip), 1.0).view(
+            -1, *[1] * (batch.weights.ndim - 1)
+        )
+        return batch.with_weights(batch.weights * factors).select(kept.nonzero()[:, 0].tolist())
+
+    def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
+        scored = batch.weights != 0
+        wrong = torch.zeros_like(scored).index_put(
+            (scored,), prediction.logits.argmax(-1) != batch.targets[scored]
+        )
+        slots, wrong = batch.row_ids.cpu() + 1, wrong.view(len(batch), -1).any(1).cpu()
+        streaks = self._streaks[slots]
+        self._streaks[slots] = torch.where(
+            (streaks == _FORGOTTEN) | (wrong & (streaks > 0)), _FORGOTTEN, (streaks + 1) * ~wrong
+        )
+        return prediction.losses
+
+    def state(self) -> dict[str, Tensor]:
+        return {"streaks": self._streaks}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self._streaks = state["streaks"]
