@@ -4,14 +4,17 @@ import shutil
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 from sklearn.metrics import f1_score
 
 import keeptune
 from keeptune.inputs.rows import Labelled
 from keeptune.jobs.tasks import storage
 from keeptune.jobs.tasks.learning import Student
-from keeptune.jobs.tasks.protocols import open_tasks
+from keeptune.jobs.tasks.protocols import in_orders, open_tasks
 from keeptune.measure.transfer import figures, score_of
+from keeptune.models.source import ModelSource
+from keeptune.models.tasks.encoders import load_encoder
 
 QUICK = {"epochs": 3, "batch_size": 4, "lr": 1e-2}
 TEXTS = [row["text"] for row in tiny.task(0, 6, seed=9)]
@@ -64,12 +67,28 @@ def test_storing_between_tasks_changes_nothing(tmp_path, bert, student, method):
     whole = student(method, tasks=3, epochs=1, batch_size=8)
     for number in range(3):
         rows = tiny.task(number, 16)
-        options = {"epochs": 1, "batch_size": 8, "lr": 1e-2, "max_length": 24, "config": {"width": 40}}
+        options = {"epochs": 1, "batch_size": 8, "lr": 1e-2, "max_length": 24}
+        options["config"] = {} if "@full" in method else {"width": 40}
         keeptune.tasks.add(tmp_path, f"t{number}", rows, eval=rows[:2], model=bert, method=method, **options)
     classifier = keeptune.tasks.TaskClassifier(tmp_path)
     for name in classifier.tasks:
         served = torch.tensor([list(one.probabilities.values()) for one in classifier.predict(name, TEXTS)])
         assert torch.equal(served, whole.logits(name, [Labelled(text, "") for text in TEXTS]).softmax(-1))
+
+
+def test_a_roberta_without_a_pooler_keeps_its_digest_and_reloads_after_growing(tmp_path):
+    (weights,) = tiny.encoder(tmp_path / "roberta", "roberta").glob("*.safetensors")
+    save_file({key: one.clone() for key, one in load_file(weights).items() if "pooler" not in key}, weights)
+    assert len({ModelSource(load_encoder(str(weights.parent))[0]).digest for _ in range(2)}) == 1
+    out, answers = tmp_path / "model", []
+    options = {"model": weights.parent, "method": "ctr-strict", "epochs": 1, "lr": 1e-2, "max_length": 24}
+    config = {"width": 20, "methods": {"ctr-strict": {"share": 0.6, "mask_rate": 0}}}
+    for number in range(2):
+        result = keeptune.tasks.add(out, f"t{number}", tiny.task(number), config=config, **options)
+        answers.append(keeptune.tasks.TaskClassifier(out).predict("t0", [*TEXTS, ("a", "pair")]))
+    assert (result.design.width, answers[0]) == (32, answers[1])
+    with pytest.raises(keeptune.InputError, match="begun with width 20"):
+        keeptune.tasks.add(out, "t2", tiny.task(2), config={"width": 32})
 
 
 @pytest.mark.parametrize("where", ["training", "saving"])
@@ -92,7 +111,7 @@ def test_a_failed_add_leaves_the_model_as_it_was(folder, monkeypatch, where):
 
 
 def test_bad_requests_name_their_cure(folder, tmp_path, base, bert):
-    rows = tiny.task(1)
+    rows, no_gate = tiny.task(1), {"routing": "none", "gate": False}
     for name, file, options, cure in [
         ("first", rows, {}, "already has a task first"),
         ("new", rows, {"method": "hat"}, "begun with --method ctr-strict"),
@@ -106,11 +125,16 @@ def test_bad_requests_name_their_cure(folder, tmp_path, base, bert):
     for options, cure in (
         ({"model": base}, "no place for plug-ins"),
         ({"model": bert, "method": "joint"}, "tasks run"),
+        ({"method": "naive@full", "config": {"width": 9}}, "has none"),
+        ({"method": "ctr-strict", "config": {"methods": {"ctr-strict": no_gate}}}, "has a gate"),
     ):
         with pytest.raises(keeptune.InputError, match=cure):
             keeptune.tasks.add(tmp_path / "new", "new", rows, **options)
     with pytest.raises(keeptune.InputError, match="It has: first"):
         keeptune.tasks.TaskClassifier(folder).predict("other", TEXTS)
+    for odd in float("nan"), ("a", "b", "c"):
+        with pytest.raises(keeptune.InputError, match=r"texts\[1\]"):
+            keeptune.tasks.TaskClassifier(folder).predict("first", ["a", odd])
     (folder / "tasks.safetensors").write_bytes((folder / "tasks.safetensors").read_bytes()[:-9])
     with pytest.raises(keeptune.InputError, match="damaged"):
         keeptune.tasks.TaskClassifier(folder)
@@ -150,11 +174,19 @@ def test_a_run_fills_the_matrix_and_grows_without_repeating(tmp_path, bert, drop
     learned, learn = [], Student.learn
     monkeypatch.setattr(Student, "learn", lambda *given: learned.append(1) or learn(*given))
     grown = keeptune.tasks.run(
-        tmp_path / "own", tmp_path / "out", method=["ctr-strict", "separate"], **options
+        tmp_path / "own", tmp_path / "out", method=["ctr-strict", "separate", "separate@adapter"], **options
     )
     assert (len(learned), len(grown.runs), strict in grown.runs) == (2, 4, True)
     assert grown.standings[2].macro_f1.forward is not None
     assert cli("report", tmp_path / "out")[0] == 0
+    assert json.loads((tmp_path / "out" / "run.json").read_text())["requested"]["weight_decay"] == 0.01
+
+
+def test_no_order_comes_twice():
+    assert in_orders(["a", "b"], 2) == [["a", "b"], ["b", "a"]]
+    assert len(set(map(tuple, in_orders(list("abc"), 6)))) == 6
+    with pytest.raises(keeptune.InputError, match="only 2"):
+        in_orders(["a", "b"], 3)
 
 
 def test_the_protocols_read_their_folders(tmp_path):

@@ -56,7 +56,7 @@ def predict(
     for one in keeptune.tasks.predict(
         folder, name, file, batch_size=batch_size, columns=columns, encoding=encoding
     ):
-        print(one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True))
+        print(one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True), flush=True)
 
 
 @app.command()

@@ -82,8 +82,9 @@ def add(
             Manifest(command="tasks add", requested={}, settings={}, inputs={}, versions=versions())
         ):
             if home.weights.exists():
-                _require_fit(home.tasks(), name, settings, config, home)
                 student, tokenizer, result = storage.open_student(home, settings)
+                first_width = int(student.memory.get("width", result.design.width))  # before any growth
+                _require_fit(result, first_width, name, settings, config, home)
                 vet(task, tokenizer, result.max_length, warnings)
             else:
                 student, tokenizer, result = _first(settings, config)
@@ -109,6 +110,8 @@ def _first(settings: AddSettings, config: Config) -> tuple[Student, Any, TasksRe
             f"{method.name} is a baseline for `keeptune tasks run` only. Choose another --method."
         )
     require_used(settings.methods, [method.name])
+    if settings.width and mode == "full":
+        raise InputError(f"width is the plug-ins', and {method.name}@full has none. Remove it.")
     name = settings.model or DEFAULT_MODEL
     encoder, tokenizer = load_encoder(name)
     length, model = (
@@ -128,7 +131,7 @@ def _first(settings: AddSettings, config: Config) -> tuple[Student, Any, TasksRe
 
 
 def _require_fit(
-    stored: TasksResult, name: str, settings: AddSettings, config: Config, home: TasksFolder
+    stored: TasksResult, first_width: int, name: str, settings: AddSettings, config: Config, home: TasksFolder
 ) -> None:
     """What the first task fixed may be repeated, and not changed."""
     if name in (task.name for task in stored.tasks):
@@ -136,12 +139,11 @@ def _require_fit(
     own = stored.method.partition("@")[0]
     tables = {own: stored.settings | settings.methods.get(own, {})}
     method, mode = make_method((settings.method or [stored.method])[0], tables, config)
-    first_width = None if any(task.grew for task in stored.tasks) else stored.design.width
     pairs = {
         "--method": (label_of(method, mode), stored.method),
         "--model": (settings.model, stored.model),
         "--max-length": (settings.max_length, stored.max_length),
-        "width": (settings.width, first_width or settings.width),
+        "width": (settings.width, first_width),
         f"[methods.{own}]": (method.settings.model_dump(mode="json"), stored.settings),
     }
     for flag, (asked, fixed) in pairs.items():

@@ -1,8 +1,10 @@
 """The tasks of a sequence: the published protocols, or a folder of the user's own."""
 
+import math
 import os
 import random
 from collections.abc import Callable, Sequence
+from itertools import count
 from pathlib import Path
 
 from keeptune.errors import InputError
@@ -55,10 +57,21 @@ def open_tasks(
 def capped(task: Task, train: int | None, test: int | None) -> Task:
     """The same random rows for every method, order and seed."""
 
-    def sample(rows: Sequence[Labelled], count: int | None) -> list[Labelled]:
-        return random.Random(0).sample(rows, len(rows))[:count]
+    def sample(rows: Sequence[Labelled], most: int | None) -> list[Labelled]:
+        return random.Random(0).sample(rows, len(rows))[:most]
 
     return Task(task.name, sample(task.train, train), sample(task.test, test))
+
+
+def in_orders(tasks: list[Task], orders: int) -> list[list[Task]]:
+    """The given order, then random ones. None comes twice, which would narrow the intervals."""
+    if orders > (most := math.factorial(len(tasks))):
+        raise InputError(f"--orders cannot be {orders}: these tasks have only {most}. Add --seeds instead.")
+    found, seeds = [list(range(len(tasks)))], count(1)
+    while len(found) < orders:
+        if (order := random.Random(next(seeds)).sample(found[0], len(tasks))) not in found:
+            found.append(order)
+    return [[tasks[place] for place in order] for order in found]
 
 
 def _of_folders(folder: Path, read: Read, dev: bool) -> list[Task]:

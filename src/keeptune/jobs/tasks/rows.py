@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from keeptune import progress
@@ -30,7 +31,7 @@ class Task:
     train: list[Labelled]
     test: list[Labelled]
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
         return sorted({row.label for row in self.train})
 
@@ -97,7 +98,7 @@ def vet(task: Task, tokenizer: Any, length: int, warnings: progress.Warnings) ->
             f"The task {task.name} has {len(task.labels):,} labels in {len(task.train):,} rows. Name the "
             "column of labels: --column label=NAME."
         )
-    if unknown := sum(row.label not in set(task.labels) for row in task.test):
+    if unknown := sum(row.label not in task.labels for row in task.test):
         warnings.add(
             f"{unknown:,} rows that score {task.name} have a label that it lacks, and count as wrong."
         )

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import os
-import random
 import time
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
@@ -17,8 +16,8 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.settings import FREE_TO_CHANGE, build
-from keeptune.jobs.tasks.learning import Student, new_model, row_length
-from keeptune.jobs.tasks.protocols import capped, open_tasks
+from keeptune.jobs.tasks.learning import RATES, Student, new_model, row_length
+from keeptune.jobs.tasks.protocols import capped, in_orders, open_tasks
 from keeptune.jobs.tasks.rows import Task, read_labelled, vet
 from keeptune.jobs.tasks.settings import (
     DEFAULT_METHOD,
@@ -43,6 +42,8 @@ from keeptune.runs.tasks import Matrix, Sequence, SequencesResult, TasksFolder
 
 # These say which runs there are, so they may change when a folder is extended.
 _OF_THE_RUNS = {"method", "methods", "orders", "seeds", "lr", "language_model"}
+# Stored even at their defaults, so that runs made under another release's are not taken for this one's.
+_OF_TRAINING = {"epochs", "batch_size", "weight_decay", "warm_heads"}
 
 
 class RunSettings(TaskSettings):
@@ -91,36 +92,34 @@ def run(
             progress.Warnings(),
         )
         folder.require_ours_or_empty()
-        methods = [make_method(spec, settings.methods, config) for spec in settings.method]
-        require_used(settings.methods, [one.name for one, _ in methods])
+        asked = [make_method(spec, settings.methods, config) for spec in settings.method]
+        methods = {label_of(*one): one for one in asked}
+        require_used(settings.methods, [one.name for one, _ in asked])
         course = _course(source, data, settings, warnings)
+        courses = in_orders(course, settings.orders)
         encoder, tokenizer = load_encoder(settings.model)
         length = row_length(settings.max_length, encoder, tokenizer)
         for task in course:
             vet(task, tokenizer, length, warnings)
-        writer = (
-            ModelSource(settings.language_model)
-            if any(isinstance(one, Lamol) for one, _ in methods)
-            else None
-        )
+        writer = ModelSource(settings.language_model) if Lamol.name in methods else None
         manifest = Manifest(
             command="tasks run",
             requested=settings.model_dump(
                 mode="json", exclude=FREE_TO_CHANGE | _OF_THE_RUNS, exclude_defaults=True
-            ),
+            )
+            | settings.model_dump(include=_OF_TRAINING)
+            | {"max_length": length},
             settings=settings.model_dump(mode="json"),
             inputs={"set of tasks": _digest(course), "model": ModelSource(encoder).digest},
             versions=versions(),
         )
         with folder.claimed(manifest):
             earlier = folder.read(SequencesResult).runs if folder.finished else []
-            labels = {label_of(*one) for one in methods}
-            runs = [one for one in earlier if one.method not in labels]
-            for seed, order, (chosen, mode) in product(
-                range(settings.seeds), range(settings.orders), methods
-            ):
+            runs = [one for one in earlier if one.method not in methods]
+            for seed, (order, ordered), label in product(range(settings.seeds), enumerate(courses), methods):
+                chosen, mode = methods[label]
                 own = settings.model_copy(update={"seed": settings.seed + seed})
-                identity = [label_of(chosen, mode), chosen.settings, own.lr, own.seed, order]
+                identity = [label, chosen.settings, own.lr or RATES[mode], own.seed, order]
                 stored = (
                     folder.sequences
                     / f"{_digest([identity, isinstance(chosen, Lamol) and writer and writer.digest])}.json"
@@ -137,8 +136,7 @@ def run(
                             length,
                             own,
                         )
-                    ordered = random.Random(order).sample(course, len(course)) if order else course
-                    about = {"method": identity[0], "encoder": mode, "order": order, "seed": own.seed}
+                    about = {"method": label, "encoder": mode, "order": order, "seed": own.seed}
                     stored.parent.mkdir(exist_ok=True)
                     write_text(
                         stored,

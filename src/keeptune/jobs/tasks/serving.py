@@ -52,9 +52,7 @@ class TaskClassifier:
         if isinstance(texts, str):
             raise InputError("predict takes a list of texts. Put this one in a list.")
         labels = self._task(task, batch_size).labels
-        rows = [
-            Labelled(text, "") if isinstance(text, str) else Labelled(text[0], "", text[1]) for text in texts
-        ]
+        rows = [_row(text, place) for place, text in enumerate(texts)]
         predictions = []
         for first in range(0, len(rows), batch_size):
             with self._lock:
@@ -74,6 +72,15 @@ class TaskClassifier:
         return self._tasks[name]
 
 
+def _row(given: object, place: int) -> Labelled:
+    match given:
+        case str(text):
+            return Labelled(text, "")
+        case (str(text), str(pair)):
+            return Labelled(text, "", pair or None)
+    raise InputError(f"texts[{place}] is {given!r:.60}. Give a text, or a tuple of two texts.")
+
+
 def predict(
     folder: str | os.PathLike[str],
     name: str,
@@ -85,8 +92,8 @@ def predict(
 ) -> Iterator[Prediction]:
     """One prediction for each row of `file`, as they are made."""
     size = _BATCH_SIZE if batch_size is None else batch_size
-    rows = iter(rows_to_classify(file, columns or {}, encoding))
-    classifier = TaskClassifier(folder)
+    reader = rows_to_classify(file, columns or {}, encoding)
+    rows, classifier = iter(reader), TaskClassifier(folder)
     paired, warned = classifier._task(name, size).pairs, False
     while group := list(islice(rows, size)):
         read = [row.content for row in group if isinstance(row, Row) and isinstance(row.content, Labelled)]
@@ -104,3 +111,5 @@ def predict(
             else:
                 progress.warn(f"{row.file}, line {row.line}: {row.reason}.")
                 yield Prediction(label=None, probabilities={}, line=row.line, error=row.reason)
+    for note in reader.notes:
+        progress.warn(note)

@@ -5,6 +5,7 @@ From Ke et al. (arXiv 2112.02706); B-CL (arXiv 2112.03271) differs in its routin
 
 - Rows and tasks are never mixed, padding is left out, and gates are not random in evaluation.
 - A capsule is made when its task arrives. Widths scale with the encoder's, and tokens are mean-pooled.
+- The last epoch is kept, not the best on dev rows. The rate is higher, and only masks' gradients are clipped.
 - B-CL's votes are cast a token at a time, so its weights are not tied to one length. Each of its tasks has
   its own expansion, in place of a masked one.
 """
@@ -25,11 +26,9 @@ _RELIANCE = {
 }
 
 
-class CTRSettings(HATSettings):
+class RoutingSettings(HATSettings):
     routing: Routing = "transfer"
-    masks: bool = True
     gate: bool = True
-    norms: bool = True  # train the encoder's layer norms, which all tasks share
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
@@ -38,13 +37,13 @@ class CTRSettings(HATSettings):
         return self
 
 
+class CTRSettings(RoutingSettings):
+    masks: bool = True
+    norms: bool = True  # train the encoder's layer norms, which all tasks share
+
+
 class BCLSettings(CTRSettings):
     routing: Routing = "dynamic"
-
-
-class StrictSettings(HATSettings):
-    routing: Routing = "transfer"
-    gate: bool = True
 
 
 class CTR(HAT):
@@ -86,7 +85,7 @@ class StrictCTR(CTR):
     """Norms stay frozen, old capsules too, and each task has its own router. So no backward transfer."""
 
     name = "ctr-strict"
-    Settings = StrictSettings
+    Settings = RoutingSettings
 
     def design(self) -> dict[str, Any]:
         return super().design() | {"masks": True, "strict": True}

@@ -1,4 +1,7 @@
-"""Methods that keep a few rows of every task. Those rows are stored with the model, as tokens."""
+"""Methods that keep a few rows of every task. Those rows are stored with the model, as tokens.
+
+Old rows train the shared weights only: their tasks' heads stay fixed.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import ClassVar

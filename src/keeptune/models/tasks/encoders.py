@@ -46,7 +46,10 @@ def load_encoder(name: str) -> tuple[Any, Any]:
         raise InputError(
             f"The tokenizer of {name} has no pad token. Give the one that came with the encoder."
         )
-    return encoder.eval().requires_grad_(False), tokenizer
+    encoder.eval().requires_grad_(False)
+    for key in loading["missing_keys"]:  # the pooler is unused, but a random one would change the digest
+        encoder.get_parameter(key).zero_()
+    return encoder, tokenizer
 
 
 def places(encoder: nn.Module) -> list[nn.Module]:
