@@ -3,6 +3,7 @@ import gzip
 import json
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM, ViTConfig, ViTForImageClassificat
 import keeptune
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.images import idx
+from keeptune.inputs.images.reading import read_images
 from keeptune.methods.skipping import SkipUnforgettable
 from keeptune.models.objectives import Prediction
 from keeptune.train import loop
@@ -104,8 +106,9 @@ def test_pruning_removes_the_least_forgotten_and_verifies(ranked, tmp_path, cli)
         "0": 1,
         "1": 1,
     }
-    with pytest.raises(keeptune.InputError, match="written over"):
-        keeptune.examples.prune(folder / "run", folder / "data.npz")
+    for taken in folder / "data.npz", folder / "missing" / ".." / "data.npz":
+        with pytest.raises(keeptune.InputError, match="written over"):
+            keeptune.examples.prune(folder / "run", taken)
     assert (folder / "data.npz").read_bytes() == original
 
 
@@ -135,7 +138,7 @@ def test_images_go_back_in_the_form_that_they_came(tmp_path, form):
     assert keeptune.examples.rank(tmp_path / "less", tmp_path / "again", epochs=2).rows == 6
 
 
-@pytest.mark.parametrize("ending", ["csv", "jsonl.gz", "json", "parquet"])
+@pytest.mark.parametrize("ending", ["csv", "tsv", "xlsx", "jsonl.gz", "json", "parquet"])
 def test_text_goes_back_in_the_form_that_it_came(tmp_path, ending):
     rows = [
         row | {"text": f"={row['text']}\nline {index}", "other": index}
@@ -143,9 +146,19 @@ def test_text_goes_back_in_the_form_that_it_came(tmp_path, ending):
     ]
     rows[2]["text"] = ""
     data = tmp_path / f"data.{ending}"
-    if ending == "csv":
+    if ending in ("csv", "tsv"):
         with data.open("w", newline="", encoding="utf-8-sig") as file:
-            csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+            writer = csv.writer(file, "excel" if ending == "csv" else "excel-tab")
+            writer.writerows([rows[0].keys(), *(row.values() for row in rows)])
+    elif ending == "xlsx":
+        book = openpyxl.Workbook()
+        book.active.append(["The rows are on the next sheet."])
+        sheet = book.create_sheet()
+        for cells in [rows[0].keys(), *(row.values() for row in rows)]:
+            sheet.append(list(cells))
+            for cell in sheet[sheet.max_row]:
+                cell.data_type = cell.data_type.replace("f", "s")
+        book.save(data)
     elif ending == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), data)
     else:
@@ -183,6 +196,15 @@ def test_an_encoder_and_a_model_from_a_folder(tmp_path, ranked):
         .test
         > 0.75
     )
+    ViTForImageClassification(ViTConfig(image_size=24, patch_size=8, **sizes)).save_pretrained(
+        tmp_path / "vit"
+    )
+    with pytest.raises(keeptune.InputError, match="the model has changed"):
+        keeptune.examples.rank(
+            ranked[0] / "data.npz", tmp_path / "images", model=tmp_path / "vit", lr=0.01, **QUICK
+        )
+    with pytest.raises(keeptune.InputError, match="has changed"):
+        keeptune.examples.prune(tmp_path / "images", tmp_path / "less.npz")
 
 
 def test_a_language_models_events_are_counted_by_token_and_summed_by_row(tmp_path, base):
@@ -201,6 +223,48 @@ def test_a_language_models_events_are_counted_by_token_and_summed_by_row(tmp_pat
     result = keeptune.examples.rank(rows, tmp_path / "wild", lr=0.05, max_length=8, **options)
     events = sum(int(row["forgetting_events"]) for row in table(tmp_path / "wild"))
     assert events >= sum(token.forgetting_events for token in result.tokens) > 0
+
+
+def test_a_row_that_the_model_cannot_use_stays(tmp_path, base):
+    rows = [{"prompt": text, "completion": "the cat"} for text in ("the cat " * 20, "the", "cat")]
+    (data := tmp_path / "data.json").write_text(json.dumps(rows))
+    assert keeptune.examples.rank(data, tmp_path / "run", model=base, epochs=2, max_length=16).rows == 2
+    keeptune.examples.prune(tmp_path / "run", tmp_path / "less.json", remove=0.5)
+    assert json.loads((tmp_path / "less.json").read_text()) in ([rows[0], rows[1]], [rows[0], rows[2]])
+
+
+def test_other_test_rows_make_another_run_and_pruning_needs_none(tmp_path):
+    data, test = tmp_path / "data.json", tmp_path / "test.json"
+    data.write_text(json.dumps(tiny.task(0, 12)))
+    test.write_text(json.dumps(tiny.task(0, 8, seed=1)))
+    keeptune.examples.rank(data, tmp_path / "run", model="words", epochs=2, eval=test)
+    test.write_text(json.dumps(tiny.task(0, 8, seed=2)))
+    with pytest.raises(keeptune.InputError, match="the test data has changed"):
+        keeptune.examples.rank(data, tmp_path / "run", model="words", epochs=2, eval=test)
+    test.unlink()
+    assert keeptune.examples.prune(tmp_path / "run", tmp_path / "less.json", remove=0.5).removed == 6
+
+
+def test_by_default_no_forgettable_row_goes(ranked, tmp_path, monkeypatch):
+    steady = np.load(ranked[0] / "data.npz")["y_train"] == 0
+    scores = {"unforgettable": steady, "forgetting_score": 1 * ~steady}
+    monkeypatch.setattr(keeptune.ForgettingTracker, "combine", lambda _: scores)
+    result = keeptune.examples.prune(ranked[0] / "run", tmp_path / "less.npz")
+    assert result.forgettable_removed == 0 < result.removed < steady.sum()
+
+
+def test_deep_transparent_and_linked_images_keep_their_content(tmp_path):
+    for folder in "set/train/deep", "elsewhere", "set/test":
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "set/train/clear").symlink_to(tmp_path / "elsewhere")
+    left = np.arange(16) < np.full((16, 1), 8)
+    Image.fromarray(np.where(left, 2570, 25700).astype(np.uint16)).save(tmp_path / "set/train/deep/a.png")
+    Image.fromarray((left[..., None] * [0, 0, 0, 255]).astype(np.uint8)).save(tmp_path / "elsewhere/a.png")
+    images = read_images(tmp_path / "set/train", 16)
+    assert images.labels.tolist() == ["clear", "deep"]
+    assert images.pixels[:, 0, [0, 15], 0].tolist() == [[0, 128], [10, 100]]
+    with pytest.raises(keeptune.InputError, match=r"splits, not classes\. Give .*train, with --eval .*test"):
+        keeptune.examples.rank(tmp_path / "set", tmp_path / "run")
 
 
 def test_bad_images_name_their_cure(tmp_path):

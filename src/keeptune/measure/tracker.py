@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from keeptune.errors import InputError, first_line
+from keeptune.measure.example_scores import Scores, observe, over_runs
 from keeptune.runs.atomic import replacing
 from keeptune.runs.folder import require_known_format
 from keeptune.runs.records import FORMAT
@@ -21,8 +21,6 @@ _SUMS = "margin", "margins", "el2n", "confidence", "confidence_squared"
 # A call costs little because it only takes a copy. The arithmetic is done for this many calls at once.
 _CALLS_AT_ONCE = 64
 _MOST_LOGITS_HELD = 1 << 14  # of one call; larger ones are reduced at once
-
-Scores = dict[str, np.ndarray]
 
 
 class ForgettingTracker:
@@ -55,7 +53,7 @@ class ForgettingTracker:
             for one in (ids, labels)
         )
         if self._distributed or logits.numel() > _MOST_LOGITS_HELD:
-            self._pending.append((ids, _observe(logits.detach(), labels), None))
+            self._pending.append((ids, observe(logits.detach(), labels), None))
         else:
             self._pending.append((ids, logits.detach().clone(), labels))
         if len(self._pending) >= _CALLS_AT_ONCE:
@@ -68,44 +66,7 @@ class ForgettingTracker:
     @staticmethod
     def combine(runs: Sequence["ForgettingTracker"]) -> Scores:
         """The scores over several runs, such as seeds. Counts add up, and the others are means."""
-        states = [run.state_dict() for run in runs]
-        size = max(len(state["right"]) for state in states)
-
-        def each(name: str) -> Any:
-            return (np.pad(state[name].numpy(), (0, size - len(state[name]))) for state in states)
-
-        def total(name: str) -> Any:
-            return sum(each(name))
-
-        seen, events = total("presentations"), total("forgetting")
-        learned, met = (
-            sum((one > 0).astype(np.int16) for one in each(name)) for name in ("learning", "presentations")
-        )
-        # A run that never learned an example counts as all of its presentations, above any real count.
-        missed = sum(
-            np.where(one, 0, count)
-            for one, count in zip(each("learning"), each("presentations"), strict=True)
-        )
-
-        def mean(name: str, over: Any) -> np.ndarray:
-            with np.errstate(invalid="ignore"):
-                return np.divide(total(name), over, dtype=np.float32)
-
-        confidence = mean("confidence", seen)
-        return {
-            "presentations": seen,
-            "forgetting_events": events,
-            "forgetting_score": events + missed,
-            "learning_events": total("learning"),
-            "first_learned": mean("first_learned", learned),
-            "never_learned": learned < met,
-            "unforgettable": (learned == len(runs)) & (events == 0),
-            "margin": mean("margin", met),
-            "aum": mean("margins", seen),
-            "el2n": mean("el2n", seen),
-            "confidence": confidence,
-            "variability": np.sqrt(np.maximum(mean("confidence_squared", seen) - confidence**2, 0)),
-        }
+        return over_runs([run.state_dict() for run in runs])
 
     @classmethod
     def merge(cls, shards: Sequence["ForgettingTracker"]) -> "ForgettingTracker":
@@ -169,10 +130,10 @@ class ForgettingTracker:
             return
         raw = [labels for _, _, labels in calls if labels is not None]
         if len(raw) == len(calls) and len({values.shape[1] for _, values, _ in calls}) == 1:
-            seen = _observe(torch.cat([values for _, values, _ in calls]), torch.cat(raw))
+            seen = observe(torch.cat([values for _, values, _ in calls]), torch.cat(raw))
         else:
             seen = torch.cat(
-                [values if labels is None else _observe(values, labels) for _, values, labels in calls]
+                [values if labels is None else observe(values, labels) for _, values, labels in calls]
             )
         if len(seen):
             self._count(torch.cat([ids for ids, _, _ in calls]), seen)
@@ -208,13 +169,3 @@ class ForgettingTracker:
             tables[name].index_add_(0, slots, values.to(tables[name].dtype))
         latest = slots * first.roll(-1)
         tables["right"][latest], tables["margin"][latest] = right, margin
-
-
-def _observe(logits: Tensor, labels: Tensor) -> Tensor:
-    """[examples, 5]: if it counts, if it is right, the margin, EL2N, and the label's probability."""
-    logits, index = logits.float(), labels.clamp(min=0)[:, None]
-    margin = logits.gather(1, index)[:, 0] - logits.scatter(1, index, -torch.inf).amax(1)
-    probabilities = logits.softmax(1)
-    confidence = probabilities.gather(1, index)
-    el2n = probabilities.scatter_(1, index, confidence - 1).norm(dim=1)
-    return torch.stack([labels >= 0, logits.argmax(1) == labels, margin, el2n, confidence[:, 0]], 1)

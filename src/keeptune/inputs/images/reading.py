@@ -18,6 +18,7 @@ from keeptune.inputs.images import idx
 
 _ENDINGS = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 _FORMATS = "PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
+_SPLITS = {"train", "test", "val", "valid", "validation", "dev", "eval"}
 _USUAL_SIDE = 32
 
 
@@ -42,7 +43,9 @@ def holds_images(source: Any) -> bool:
     path = Path(source).expanduser()
     if path.is_dir():
         return any(map(idx.is_images, path.iterdir())) or any(
-            one.suffix.lower() in _ENDINGS for one in path.glob("*/*")
+            one.suffix.lower() in _ENDINGS
+            for pattern in ("[!.]*/[!.]*", "train/*/*")
+            for one in path.glob(pattern)
         )
     return path.suffix.lower() == ".npz" or idx.is_images(path)
 
@@ -66,6 +69,8 @@ def idx_files(path: Path) -> tuple[Path, Path | None] | None:
     if not path.is_dir():
         return (path, None) if idx.is_images(path) else None
     found = sorted(filter(idx.is_images, path.iterdir()))
+    # torchvision keeps each file both packed and unpacked.
+    found = [one for one in found if not (one.suffix == ".gz" and one.with_suffix("") in found)]
     train = [one for one in found if "train" in one.name] or found
     if len(train) > 1:
         raise InputError(f"{path} has several IDX files to train on. Give the one that you mean.")
@@ -94,7 +99,9 @@ def _from_npz(path: Path, name: str) -> Images:
         if "x_test" in arrays
         else None
     )
-    return Images(name, train.pixels, train.labels, test=test)
+    others = [one for one in arrays if one not in ("x_train", "y_train", "x_test", "y_test")]
+    notes = [f"{name} also holds {', '.join(others)}, which training does not use."] if others else []
+    return Images(name, train.pixels, train.labels, test=test, notes=notes)
 
 
 def _checked(name: str, pixels: np.ndarray, labels: np.ndarray) -> Images:
@@ -123,21 +130,28 @@ def _checked(name: str, pixels: np.ndarray, labels: np.ndarray) -> Images:
 
 
 def _from_folders(path: Path, name: str, side: int) -> Images:
-    found = sorted(one for one in path.rglob("*") if one.is_file())
+    beside = {one.name for one in path.glob("[!.]*") if one.is_dir()}
+    if beside <= _SPLITS and any(path.glob("train/*/*")):
+        test = "".join(f", with --eval {path / one}" for one in sorted(beside - {"train"})[:1])
+        raise InputError(f"The folders of {name} are splits, not classes. Give {path / 'train'}{test}.")
+    # A class folder may be a link, which rglob would pass over.
+    found = sorted(one for pattern in ("*", "*/**/*") for one in path.glob(pattern) if not one.is_dir())
     visible = [one for one in found if not any(part.startswith(".") for part in one.relative_to(path).parts)]
     files = [one for one in visible if one.suffix.lower() in _ENDINGS and one.parent != path]
+    if not files:
+        raise InputError(f"{name} has no images in class folders. Give it a folder for each class.")
     pixels = np.zeros((len(files), side, side, 3), np.uint8)
     with progress.bar(f"Reading images of {name}", len(files)) as advance:
         for row, file in enumerate(files):
             try:
                 with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
-                    pixels[row] = np.asarray(
-                        ImageOps.exif_transpose(image).convert("RGB").resize((side, side))
-                    )
+                    scaled = _scaled(ImageOps.exif_transpose(image), side)
             except Exception as error:  # each decoder fails in its own way
                 raise InputError(
                     f"{file} is not a readable image ({first_line(error)}). Replace or remove it."
                 ) from error
+            pixels = pixels.astype(np.promote_types(pixels.dtype, scaled.dtype), copy=False)
+            pixels[row] = scaled
             advance(1)
     others = sorted(set(visible) - set(files))
     notes = (
@@ -148,3 +162,13 @@ def _from_folders(path: Path, name: str, side: int) -> Images:
     grey = (pixels == pixels[..., :1]).all()
     labels = np.array([file.relative_to(path).parts[0] for file in files])
     return Images(name, pixels[..., :1] if grey else pixels, labels, files, notes=notes)
+
+
+def _scaled(image: Image.Image, side: int) -> np.ndarray:
+    """[side, side, channels]. Plain conversion to RGB would clip 16 bits at 255, and drop alpha."""
+    if image.mode[0] in "IF":
+        deep = Image.fromarray(np.asarray(image, np.float32) / (1 if image.mode == "F" else 257))
+        return np.asarray(deep.resize((side, side)))[..., None]
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "gray"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB").resize((side, side)))

@@ -10,9 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from keeptune import progress
+from keeptune.jobs.examples.language import Language
 from keeptune.jobs.examples.subject import Subject
-from keeptune.jobs.examples.texts import Language
-from keeptune.measure.tracker import ForgettingTracker, Scores
+from keeptune.measure.example_scores import Scores
+from keeptune.measure.tracker import ForgettingTracker
 from keeptune.reporting.sweep import inert
 from keeptune.runs.examples import Exhibit, Outcome, RankResult
 

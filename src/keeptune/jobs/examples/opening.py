@@ -10,9 +10,10 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.images.reading import holds_images
 from keeptune.inputs.rows import Labelled
+from keeptune.jobs.examples.language import Language
 from keeptune.jobs.examples.pictures import Pictures
 from keeptune.jobs.examples.subject import ExampleSettings, Subject
-from keeptune.jobs.examples.texts import LabelledTexts, Language, read_rows
+from keeptune.jobs.examples.texts import LabelledTexts, read_rows
 from keeptune.measure.tracker import ForgettingTracker
 from keeptune.runs.examples import ExamplesFolder, RankResult
 
@@ -39,7 +40,7 @@ def trackers_of(folder: ExamplesFolder, seeds: int) -> list[ForgettingTracker]:
 
 
 def reopen(
-    ranking: str | os.PathLike[str], data: Any, test: Any, warnings: progress.Warnings
+    ranking: str | os.PathLike[str], data: Any, test: Any, warnings: progress.Warnings, tested: bool = False
 ) -> tuple[Subject, Any, dict[str, np.ndarray]]:
     """The subject of a finished `examples rank`, where its data is, and the rows' scores."""
     folder = ExamplesFolder(ranking)
@@ -48,7 +49,7 @@ def reopen(
     result, manifest = folder.read(RankResult), folder.manifest()
     stored = dict(manifest.settings)
     known, known_test = stored.pop("data"), stored.pop("eval")
-    data, test = known if data is None else data, known_test if test is None else test
+    data, test = known if data is None else data, known_test if tested and test is None else test
     if data is None:
         raise InputError(f"{ranking} was made from rows in memory. Give the same rows again, as --data.")
     subject = open_subject(data, test, ExampleSettings.model_validate(stored), warnings)
@@ -56,4 +57,9 @@ def reopen(
         raise InputError(
             f"{subject.name} is not the data that {ranking} ranked. Rank it again, or give that as --data."
         )
+    for role in "model", "tokenizer":
+        if role in manifest.inputs and subject.inputs.get(role) != manifest.inputs[role]:
+            raise InputError(
+                f"The {role} of {ranking}, {subject.model_name}, has changed. Rank the data again."
+            )
     return subject, data, subject.by_row(ForgettingTracker.combine(trackers_of(folder, len(result.runs))))

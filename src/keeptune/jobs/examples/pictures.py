@@ -16,7 +16,7 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.images.reading import Images, holds_images, read_images
-from keeptune.jobs.examples.subject import ExampleSettings, Subject
+from keeptune.jobs.examples.subject import ExampleSettings, Subject, model_digest
 from keeptune.models import vision
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation
@@ -24,6 +24,7 @@ from keeptune.train.loop import Optimisation
 # The first two are the recipes of Toneva et al.
 _MNIST = Optimisation(0.01, 0.0, 0.0, 0.0, "none", momentum=0.5)
 _CIFAR = Optimisation(0.1, 0.0, 5e-4, 0.0, "steps", momentum=0.9, nesterov=True)
+_RECIPES = {"mnist": _MNIST, "cifar10": _CIFAR}
 _FROM_SCRATCH, _PRETRAINED = Optimisation(2e-3, weight_decay=0.01), Optimisation(1e-4)
 _ROWS_FOR_MOMENTS, _THUMBNAIL = 5000, 64
 _FEWEST_ROWS_FOR_SGD = 20_000
@@ -47,9 +48,13 @@ class Pictures(Subject):
             )
         held = images.test if test is None else _test_images(test, images)
         self.name, self.digest = images.name, images.digest()
+        if held:
+            self.inputs["test data"] = held.digest()
+        if not own:
+            self.inputs["model"] = model_digest(self.model_name)
         self.positions = np.arange(len(images.labels))
         self.places = [os.fspath(file) for file in images.files] or [f"row {row}" for row in self.positions]
-        for note in images.notes:
+        for note in images.notes + (held.notes if held else []):
             warnings.add(note)
         self.set_labels(images.labels.tolist(), held.labels.tolist() if held else [], warnings)
         self._shape = images.pixels.shape[1:]
@@ -62,7 +67,7 @@ class Pictures(Subject):
                 f"{self.name} has images under {vision.SMALLEST_SIDE} pixels a side. Scale them up."
             )
         self._pixels = np.concatenate([images.pixels, held.pixels]) if held else images.pixels
-        sample = images.pixels[:: -(-len(self) // _ROWS_FOR_MOMENTS)].astype(np.float32)
+        sample = images.pixels[:: -(-len(self) // _ROWS_FOR_MOMENTS)]
         self._range = (
             (0.0, 255.0) if images.pixels.dtype == np.uint8 else (float(sample.min()), float(sample.max()))
         )
@@ -74,7 +79,8 @@ class Pictures(Subject):
         self._mean, self._spread = (torch.tensor(one, dtype=torch.float32)[:, None, None] for one in moments)
         # The paper's plain descent needs as many steps as MNIST gives it.
         papers = self.model_name == vision.SMALL and self._shape[2] == 1 and len(self) >= _FEWEST_ROWS_FOR_SGD
-        usual = _CIFAR if settings.recipe else _MNIST if papers else _FROM_SCRATCH if own else _PRETRAINED
+        usual = _MNIST if papers else _FROM_SCRATCH if own else _PRETRAINED
+        usual = _RECIPES[settings.recipe] if settings.recipe else usual
         self.optimisation = replace(usual, lr=settings.lr or usual.lr)
         self.objective = vision.WholeBatch(self.placement)
         self.epochs, self.batch_size = settings.epochs or (20 if own else 5), settings.batch_size or 64

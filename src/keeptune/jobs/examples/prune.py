@@ -38,13 +38,16 @@ def prune(
             raise InputError("--seeds and --eval are for --verify. Add it, or leave them out.")
         if seeds is not None and seeds < 1:
             raise InputError(f"--seeds cannot be {seeds}. Give 1 or more.")
-        if os.path.lexists(target):
+        # A path through a missing folder and back out of it exists only once that folder is made.
+        if os.path.lexists(target) or target.resolve().exists():
             raise InputError(f"{target} exists, and nothing is ever written over. Choose a new --out.")
-        subject, source, scores = reopen(ranking, data, eval, warnings)
+        subject, source, scores = reopen(ranking, data, eval, warnings, tested=verify)
         if verify and not subject.tests:
             raise InputError(f"--verify needs test rows, and {subject.name} has none. Give --eval FILE.")
         count = int(scores["unforgettable"].sum()) if share is None else round(share * len(subject))
         kept = choose(subject, scores["forgetting_score"] + 0.5 * ~scores["unforgettable"], count)
+        if share is None:  # no other row goes in the place of one that its class needs
+            kept = np.union1d(kept, np.flatnonzero(~scores["unforgettable"]))
         gone = np.setdiff1d(np.arange(len(subject)), kept)
         if len(gone) < count:
             warnings.add(

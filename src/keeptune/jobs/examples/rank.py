@@ -28,7 +28,7 @@ from keeptune.runs.records import Manifest
 from keeptune.train.method import Method
 
 # The full recipes of Toneva et al.
-_MNIST: dict[str, Any] = {"epochs": 200, "seeds": 5}
+_MNIST: dict[str, Any] = {"epochs": 200, "seeds": 5, "recipe": "mnist"}
 _PRESETS: dict[str, dict[str, Any]] = {
     "mnist": _MNIST,
     "permuted-mnist": _MNIST | {"permute": True},
@@ -87,10 +87,11 @@ def rank(
             command="examples rank",
             requested=settings.model_dump(
                 mode="json", exclude={*FREE_TO_CHANGE, "seeds"}, exclude_defaults=True
-            )
-            | ({"test rows": subject.tests} if subject.tests else {}),
-            settings=settings.model_dump(mode="json") | {"data": address(data), "eval": address(eval)},
-            inputs={"data": subject.digest},
+            ),
+            settings=settings.model_dump(mode="json")
+            | {"data": address(data), "eval": address(eval)}
+            | ({"model": address(settings.model)} if "model" in subject.inputs else {}),
+            inputs={"data": subject.digest} | subject.inputs,
             versions=versions(),
         )
         with folder.claimed(manifest):

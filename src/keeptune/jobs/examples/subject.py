@@ -1,5 +1,6 @@
 """A data set together with the way it is trained on, whatever its kind."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.examples import shuffled
+from keeptune.models import files
 from keeptune.models.modes import evaluating, seeded
 from keeptune.models.objectives import Objective
 from keeptune.models.placement import choose_placement
@@ -43,7 +45,7 @@ class ExampleSettings(BaseModel):
     side: int | None = Field(None, ge=16)
     augment: bool | None = None
     permute: bool | None = None
-    recipe: Literal["cifar10"] | None = None
+    recipe: Literal["mnist", "cifar10"] | None = None
     device: Literal["cpu", "cuda", "mps"] | None = None
     precision: Literal["fp32", "bf16"] | None = None
     checkpoint_every: int | None = Field(None, ge=1)
@@ -51,6 +53,15 @@ class ExampleSettings(BaseModel):
     def refuse(self, kind: str, *names: str) -> None:
         for name in (name for name in names if getattr(self, name)):
             raise InputError(f"The setting {name} does not apply to {kind}. Remove it.")
+
+
+def model_digest(name: str) -> str:
+    folder, content = Path(name).expanduser(), hashlib.sha256()
+    location = str(folder) if folder.is_dir() else name
+    for path in filter(None, [files.find(location, "config.json"), *files.weight_files(location, "model")]):
+        with path.open("rb") as file:
+            content.update(hashlib.file_digest(file, "sha256").digest())
+    return content.hexdigest()
 
 
 class Subject(ABC):
@@ -72,6 +83,7 @@ class Subject(ABC):
 
     def __init__(self, settings: ExampleSettings) -> None:
         self.settings, self.placement = settings, choose_placement(settings.device, settings.precision)
+        self.inputs: dict[str, str] = {}  # the hashes of the model and the test rows, where there are any
 
     def __len__(self) -> int:
         return len(self.positions)

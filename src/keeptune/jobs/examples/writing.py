@@ -1,9 +1,7 @@
 """Writing some rows of a data set in the form that it came in."""
 
-import bz2
 import gzip
 import json
-import lzma
 import os
 import shutil
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from typing import Any
 import numpy as np
 import openpyxl
 import pyarrow.parquet as pq
+from openpyxl.utils import get_column_letter
 
 from keeptune.errors import InputError
 from keeptune.inputs.images import idx
@@ -24,8 +23,6 @@ from keeptune.jobs.examples.subject import Subject
 from keeptune.jobs.examples.texts import TextSubject
 from keeptune.runs.atomic import replacing
 
-_COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
-
 
 def write_subset(subject: Subject, source: Any, kept: np.ndarray, out: Path) -> None:
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
@@ -33,7 +30,7 @@ def write_subset(subject: Subject, source: Any, kept: np.ndarray, out: Path) -> 
         raise _cannot(subject)
     if path.is_dir() and out.resolve().is_relative_to(path.resolve()):
         raise InputError(f"{out} lies within {path}, which stays as it is. Choose another --out.")
-    ending = "".join(path.suffixes[-2 if path.suffix in _COMPRESSIONS else -1 :])
+    ending = "".join(path.suffixes[-2 if path.suffix == ".gz" else -1 :])
     if path.is_file() and not idx.is_images(path) and not out.name.endswith(ending):
         raise InputError(f"The smaller set has the form of {path.name}. Give an --out that ends in {ending}.")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +55,7 @@ def _write_images(subject: Pictures, path: Path, kept: np.ndarray, out: Path) ->
             shutil.copyfile(file, out / file.name)
     else:
         arrays: dict[str, Any] = {
-            name: one[kept] if name.endswith("_train") and one.shape[:1] == (len(subject),) else one
+            name: one[kept] if "train" in name and one.shape[:1] == (len(subject),) else one
             for name, one in read_arrays(path).items()
         }
         with out.open("wb") as archive:
@@ -70,15 +67,12 @@ def _write_rows(subject: TextSubject, path: Path, kept: np.ndarray, out: Path) -
     records = list(subject.reader)
     gone = set(np.delete(subject.positions, kept).tolist())
     stay = [position for position in range(len(records)) if position not in gone]
-    if path.suffix == ".parquet":
+    if path.suffix.lower() in (".parquet", ".pq"):
         pq.write_table(pq.read_table(path).take(stay), out)
-    elif path.suffix == ".xlsx":
-        workbook = openpyxl.load_workbook(path)
-        for position in sorted(gone, reverse=True):
-            workbook.worksheets[0].delete_rows(records[position].line)
-        workbook.save(out)
+    elif path.suffix.lower() == ".xlsx":
+        _write_workbook(path, subject.reader.detected, {records[position].line for position in gone}, out)
     else:
-        codec = _COMPRESSIONS.get(path.suffix)
+        codec = gzip if path.suffix == ".gz" else None
         content = codec.decompress(path.read_bytes()) if codec else path.read_bytes()
         content = _of_array(content, stay, len(records)) or _of_lines(
             content, [one.line for one in records], gone
@@ -89,8 +83,23 @@ def _write_rows(subject: TextSubject, path: Path, kept: np.ndarray, out: Path) -
         written = [row.content for row in Reader(out, subject.reader.options) if isinstance(row, Row)]
     except InputError:
         written = []
-    if written != [subject.rows[row].content for row in kept]:
+    if written != [row.content for row in map(records.__getitem__, stay) if isinstance(row, Row)]:
         raise _cannot(subject)
+
+
+def _write_workbook(path: Path, detected: str, lines: set[int], out: Path) -> None:
+    """Formulas become their values: moved, they would point at other rows."""
+    workbook = openpyxl.load_workbook(path, data_only=True)
+    for sheet in (one for one in workbook.worksheets if f"sheet {one.title!r}" in detected):
+        # Deleting one row moves all below it, which for many rows would take hours.
+        last, width, passed = sheet.max_row, get_column_letter(sheet.max_column), 0
+        for line in range(1, last + 1):
+            if line in lines:
+                passed += 1
+            else:
+                sheet.move_range(f"A{line}:{width}{line}", rows=-passed)
+        sheet.delete_rows(last - passed + 1, passed)
+    workbook.save(out)
 
 
 def _of_array(content: bytes, stay: Sequence[int], count: int) -> bytes | None:
@@ -100,7 +109,9 @@ def _of_array(content: bytes, stay: Sequence[int], count: int) -> bytes | None:
         return None
     if not (isinstance(rows, list) and len(rows) == count):
         return None
-    return json.dumps([rows[position] for position in stay], ensure_ascii=False, indent=1).encode()
+    return json.dumps([rows[position] for position in stay], ensure_ascii=False, indent=1).encode(
+        errors="backslashreplace"
+    )
 
 
 def _of_lines(content: bytes, starts: Sequence[int], gone: set[int]) -> bytes:
