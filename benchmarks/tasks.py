@@ -20,7 +20,8 @@ OTHERS = "l2", "ewc", "replay", "der++", "a-gem", "owm", "ucl", "cat"
 def run(data: Path, split: str, protocol: str, method: str) -> dict:
     options = {"dev": True, "tasks": SMALL} if split == "dev" else {}
     if (split, protocol) == ("test", "asc") and method in ("ctr", "separate"):
-        options["orders"] = 3
+        # The order changes nothing for separate adapters, so their three runs differ by seed.
+        options["orders" if method == "ctr" else "seeds"] = 3
     out = scratch("tasks", split, protocol, method)
     result = keeptune.tasks.run(protocol, out, data=data, method=method, **LIMITS, **options)
     first = result.runs[0].model_dump(
