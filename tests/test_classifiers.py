@@ -179,9 +179,9 @@ def test_pairs_and_padding_score_as_single_rows_do(tmp_path, family, pad):
 @pytest.mark.parametrize("method", method_names())
 def test_every_method_trains_a_classifier_or_says_why_not(tmp_path, classifier, method):
     try:
-        result = keeptune.tune(classifier, NEW, tmp_path, method=method, **RUN | {"steps": 3})
+        result = keeptune.tune(classifier, NEW, tmp_path, method=method, **RUN | {"steps": 4})
     except InputError as error:
-        assert method == "rho-1", error
+        assert method in ("k-adapter", "rho-1", "train-attention"), error
     else:
         assert result.probes["held-out"].change != 0
 

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 
 import keeptune
 from keeptune.runs.folder import RunFolder
@@ -48,3 +49,20 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(stored, capsys):
     assert result.probes["held-out"].change == pytest.approx(
         unbroken.result.probes["held-out"].change, rel=0.2
     )
+
+
+def test_a_scorer_a_k_adapter_and_a_task_model_answer_as_they_did(stored):
+    then = json.loads((stored / "answers.json").read_text())
+    (tokens,) = keeptune.facts.show(stored / "scorer", [{"text": then["text"]}]).documents
+    assert [token.weight for token in tokens] == pytest.approx(then["scorer"], abs=1e-5)
+    loss = tiny.plain_loss(*keeptune.load(stored / "k-adapter"), [then["text"]])
+    assert loss == pytest.approx(then["k-adapter"], abs=1e-4)
+    classifier = keeptune.tasks.TaskClassifier(stored / "tasks")
+    now = [classifier.predict(name, [then["text"]])[0].probabilities["yes"] for name in classifier.tasks]
+    assert now == pytest.approx(then["tasks"], abs=1e-5)
+    assert len(keeptune.tasks.add(stored / "tasks", "new", tiny.task(0, 12), epochs=1).tasks) == 3
+
+
+def test_a_tracker_keeps_its_counts():
+    scores = keeptune.ForgettingTracker.load(FORMAT_1 / "tracker.safetensors").scores()
+    assert (scores["forgetting_events"].tolist(), scores["first_learned"].tolist()) == ([1, 0], [1, 3])
