@@ -23,9 +23,15 @@ from keeptune.runs.tasks import Design, Mode, Score, TaskRecord
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 
-RATES = {"adapter": 1e-3, "frozen": 2e-3, "full": 5e-5}
+RATES = {"adapter": 2e-4, "frozen": 2e-3, "full": 5e-5}
 _UNITS_PER_WIDTH = 2000 / 768  # the paper's, on BERT
 _WARMUP = 0.1
+
+
+def usual_rate(method: Any, mode: Mode) -> float:
+    """Masks leave a task a twentieth of the units. At their rate, all of the units learn nothing."""
+    masked = isinstance(method, TaskMethod) and method.design().get("masks")
+    return 1e-3 if masked and mode == "adapter" else RATES[mode]
 
 
 def new_model(encoder: Any, method: TaskMethod, mode: Mode, settings: TaskSettings) -> TaskModel:
@@ -57,7 +63,7 @@ class Student:
         self.objective = objective_of(settings)
         self.model = model.to(self.objective.placement.device)
         self._tokenizer, self._method, self._length, self._settings = tokenizer, method, length, settings
-        self.lr = settings.lr or RATES[model.design.encoder]
+        self.lr = settings.lr or usual_rate(method, model.design.encoder)
         self.memory: dict[str, Tensor] = {}
         self.names: list[str] = []
         self.reliance = ""

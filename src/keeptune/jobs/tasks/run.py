@@ -16,7 +16,7 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.settings import FREE_TO_CHANGE, build
-from keeptune.jobs.tasks.learning import RATES, Student, new_model, row_length
+from keeptune.jobs.tasks.learning import Student, new_model, row_length, usual_rate
 from keeptune.jobs.tasks.protocols import capped, in_orders, open_tasks
 from keeptune.jobs.tasks.rows import Task, read_labelled, vet
 from keeptune.jobs.tasks.settings import (
@@ -119,7 +119,7 @@ def run(
             for seed, (order, ordered), label in product(range(settings.seeds), enumerate(courses), methods):
                 chosen, mode = methods[label]
                 own = settings.model_copy(update={"seed": settings.seed + seed})
-                identity = [label, chosen.settings, own.lr or RATES[mode], own.seed, order]
+                identity = [label, chosen.settings, own.lr or usual_rate(chosen, mode), own.seed, order]
                 stored = (
                     folder.sequences
                     / f"{_digest([identity, isinstance(chosen, Lamol) and writer and writer.digest])}.json"
