@@ -74,7 +74,4 @@ def alternate(
 def show_examples(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
     from keeptune.reporting.examples import examples_summary
 
-    if as_json:
-        print(result.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        output.show(examples_summary(result), paths)
+    output.show_or_dump(result, examples_summary, as_json, paths)

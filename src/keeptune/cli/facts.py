@@ -129,7 +129,4 @@ def periods(
 def show_facts(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
     from keeptune.reporting.facts import facts_summary
 
-    if as_json:
-        print(result.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        output.show(facts_summary(result), paths)
+    output.show_or_dump(result, facts_summary, as_json, paths)

@@ -47,7 +47,4 @@ def inspect(
 def show_inspection(result: "InspectResult", as_json: bool, paths: dict[str, Path]) -> None:
     from keeptune.reporting.inspection import inspection_summary
 
-    if as_json:
-        print(result.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        output.show(inspection_summary(result), paths)
+    output.show_or_dump(result, inspection_summary, as_json, paths)

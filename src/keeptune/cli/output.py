@@ -1,8 +1,9 @@
 """Printing results on standard output, and ending as they say."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,14 +58,20 @@ def show(body: "RenderableType", paths: dict[str, Path]) -> None:
         console.print(literal(f"{label:<9}{path}"), soft_wrap=True)
 
 
-def show_result(result: "Result", as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.reporting.terminal import summary
-
+def show_or_dump(
+    result: Any, summary: Callable[[Any], "RenderableType"], as_json: bool, paths: dict[str, Path]
+) -> None:
     if as_json:
         print(result.model_dump_json(indent=2, ensure_ascii=True))
     else:
-        # With no page to read them in, the answers to --prompts are printed.
-        show(summary(result, answers=not paths), paths)
+        show(summary(result), paths)
+
+
+def show_result(result: "Result", as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.reporting.terminal import summary
+
+    # With no page to read them in, the answers to --prompts are printed.
+    show_or_dump(result, partial(summary, answers=not paths), as_json, paths)
 
 
 def exit_if_over_budget(result: "Result") -> None:

@@ -54,12 +54,8 @@ def show_study(result: "StudyResult | StudyOutline", as_json: bool, paths: dict[
     from keeptune.reporting.study import outline_summary, study_summary
     from keeptune.runs.study import StudyResult
 
-    if as_json:
-        print(result.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        output.show(
-            study_summary(result) if isinstance(result, StudyResult) else outline_summary(result), paths
-        )
+    summary = study_summary if isinstance(result, StudyResult) else outline_summary
+    output.show_or_dump(result, summary, as_json, paths)
 
 
 def _pairs(entries: list[str] | None, flag: str, value: str) -> dict[str, str]:

@@ -94,7 +94,4 @@ def run(
 def show_tasks(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
     from keeptune.reporting.tasks import tasks_summary
 
-    if as_json:
-        print(result.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        output.show(tasks_summary(result), paths)
+    output.show_or_dump(result, tasks_summary, as_json, paths)

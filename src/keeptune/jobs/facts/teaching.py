@@ -1,8 +1,6 @@
 """Training an arm on documents, for both benchmarks. The rate is constant, so any epoch can be the last."""
 
 import copy
-import hashlib
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +28,7 @@ from keeptune.methods.oracle import Oracle
 from keeptune.models import adapters
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelLike, ModelSource
+from keeptune.seeds import short_hash
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Language, Method, Stage
 
@@ -89,7 +88,7 @@ class Arm:
     identity: Any
 
     def key(self, *more: object) -> str:
-        return hashlib.sha256(json.dumps([self.identity, *more], sort_keys=True).encode()).hexdigest()[:16]
+        return short_hash([self.identity, *more])
 
 
 def open_taught(model: ModelLike, tokenizer: Any, settings: TeachingSettings) -> Learner:

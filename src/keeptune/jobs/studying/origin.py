@@ -1,7 +1,5 @@
 """The model that a study's first stage starts from, and its tokenizer."""
 
-import hashlib
-import json
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -23,7 +21,7 @@ from keeptune.models.placement import Placement
 from keeptune.models.source import ModelSource
 from keeptune.runs.atomic import replacing
 from keeptune.runs.cache import cached
-from keeptune.seeds import keyed_seed
+from keeptune.seeds import keyed_seed, short_hash
 
 _CHARACTERS_FOR_A_TOKENIZER = 20_000_000  # from each data set
 
@@ -96,7 +94,7 @@ class Origin:
             scratch.train_tokenizer(_sample(texts), vocabulary).save_pretrained(folder)
 
         key = [vocabulary, [reading_key(reader) for reader in texts]]
-        name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
+        name = short_hash(key)
         folder = kept / name if kept and (kept / name).is_dir() else cached("tokenizer", key, write)
         self._trained = folder, name
         return AutoTokenizer.from_pretrained(folder)

@@ -10,7 +10,8 @@ from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
 from keeptune.jobs.studying.material import Material
 from keeptune.jobs.studying.training import prepared
-from keeptune.jobs.studying.tree import Node, short_hash
+from keeptune.jobs.studying.tree import Node
+from keeptune.seeds import short_hash
 from keeptune.train.method import Stage
 
 _SCORING_COST = 0.3  # of a scored token, in trained tokens

@@ -12,7 +12,7 @@ from keeptune.inputs.mixture import Mixture
 from keeptune.jobs.curve import Watch, mean_loss
 from keeptune.jobs.studying.grid import stage_methods
 from keeptune.jobs.studying.material import Material
-from keeptune.jobs.studying.tree import Node, short_hash
+from keeptune.jobs.studying.tree import Node
 from keeptune.measure.probes import probe_key
 from keeptune.measure.scoring import score
 from keeptune.methods.early_stop import EarlyStop
@@ -21,6 +21,7 @@ from keeptune.models.export import save_model
 from keeptune.models.source import ModelSource
 from keeptune.runs.atomic import remove, write_text
 from keeptune.runs.study import StageFolder, StageRecord, TracePoint
+from keeptune.seeds import short_hash
 from keeptune.train.loop import Diverged, Optimisation, train
 from keeptune.train.method import Language, Method, Stage
 

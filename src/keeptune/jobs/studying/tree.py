@@ -1,8 +1,6 @@
 """The tree of stages. A stage's key is a hash of all that decides its weights, so arms that agree up to a
 point share the stages up to there, and a stored stage is never trained again."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +10,7 @@ from keeptune.inputs.mixture import Draw
 from keeptune.jobs.studying.grid import Arm, stage_methods
 from keeptune.jobs.studying.material import Material
 from keeptune.jobs.studying.schema import Portion, StagePlan
-from keeptune.seeds import keyed_seed
+from keeptune.seeds import keyed_seed, short_hash
 from keeptune.train.method import Method
 
 
@@ -43,10 +41,6 @@ class Node:
     def stage_seed(self) -> int:
         """It is the same in every arm, so that a later stage reads the same batches in each."""
         return keyed_seed(self.seed, "stage", self.number)
-
-
-def short_hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def grow(arm: Arm, seed: int, material: Material) -> list[Node]:
