@@ -4,6 +4,13 @@ import sys
 
 import pytest
 
+_SLOWEST = "test_real_models.py", "test_processes.py", "test_method_contract.py"
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order, and a long one at the end would leave the other idle."""
+    items.sort(key=lambda item: item.path.name not in _SLOWEST)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):

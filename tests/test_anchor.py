@@ -10,13 +10,13 @@ import keeptune
 from keeptune import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, document
-from keeptune.methods.anchor import Anchor, AnchorSettings, forward_kl
+from keeptune.methods.anchor import Anchor, AnchorSettings
 from keeptune.methods.damping import damp, fit_damping
 from keeptune.methods.samples import SelfReplay
 from keeptune.methods.trimming import starting_weights, trim
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import generate
-from keeptune.models.objectives import CausalLM, Prediction
+from keeptune.models.objectives import CausalLM, Prediction, forward_kl
 from keeptune.models.placement import choose_placement
 from keeptune.train.method import Language, Stage
 

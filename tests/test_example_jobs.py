@@ -293,6 +293,7 @@ def test_skipping_leaves_out_only_settled_rows_and_is_unbiased(ranked, tmp_path)
     for step, rights in enumerate([[1, 1, 0, 0], [1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0]]):
         method.choose_batch(step, batch)
         method.scale_losses(step, batch, Prediction(None, torch.eye(2)[rights * (count // 4)]))
+        method.after_step(step, None)
     chosen = method.choose_batch(4, batch)
     settled = chosen.row_ids % 4 == 0
     assert (int((~settled).sum()), chosen.weights[~settled].unique().tolist()) == (3000, [1])

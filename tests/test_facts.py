@@ -24,26 +24,6 @@ from keeptune.train import loop
 from keeptune.train.method import Language, Stage
 
 READING = CausalLM(choose_placement("cpu"), 512)
-# The tiny model knows how its phrases end.
-ENDINGS = {
-    "a green": "hat",
-    "the old": "gate",
-    "at": "night",
-    "every": "spring",
-    "some": "apples",
-    "my": "sister",
-}
-
-
-def known():
-    rows = []
-    for index, text in enumerate(tiny.sentences(300, seed=5)):
-        for start, end in ENDINGS.items():
-            subject, found, _ = text.partition(f" {start} {end}")
-            if found and "." not in subject and end not in subject:
-                document = f"{subject} {start} {end} {index}"
-                rows.append({"subject": f"{subject} {start}", "object": end, "document": document})
-    return [row | {"relation": "ends", "template": "[X] [Y]", "time_variant": False} for row in rows]
 
 
 def rows_of(path):
@@ -70,7 +50,7 @@ def _no_pages():
 @pytest.fixture(scope="module")
 def sets(tmp_path_factory, base):
     out = tmp_path_factory.mktemp("sets") / "sets"
-    files = {"unknown": tiny.facts(80, seed=4), "known": known()}
+    files = {"unknown": tiny.facts(80, seed=4), "known": tiny.known_facts()}
     keeptune.facts.build(base, files, out, size=8, validation_size=4, config={"scorer_size": 20})
     return out
 
@@ -201,7 +181,7 @@ def test_a_run_chooses_its_rate_on_validation_resumes_and_grows(
 
 def test_the_official_sets_get_a_withheld_control(tmp_path, base):
     tiny.write_rows(tmp_path / "lama_ckl_to_learn.jsonl", tiny.facts(20))
-    tiny.write_rows(tmp_path / "lama_ckl_not_to_forget.jsonl", known()[:5])
+    tiny.write_rows(tmp_path / "lama_ckl_not_to_forget.jsonl", tiny.known_facts()[:5])
     result = keeptune.facts.run(base, tmp_path, tmp_path / "split", epochs=1)
     assert result.sizes == {"to_learn": 16, "withheld": 4, "not_to_forget": 5}
     result = keeptune.facts.run(base, tmp_path, tmp_path / "whole", epochs=1, withheld=tiny.facts(50))
@@ -212,8 +192,8 @@ def test_neither_a_document_nor_replay_tells_a_withheld_fact(tmp_path, base):
     told, untold, *learn = tiny.facts(6)
     learn[0]["document"] += f" {told['subject']} likes {told['object']}."
     tiny.write_rows(tmp_path / "to_learn.jsonl", learn)
-    tiny.write_rows(tmp_path / "not_to_forget.jsonl", known()[:2])
-    old = tiny.write_rows(tmp_path / "old.jsonl", [untold, *known()[:2]])
+    tiny.write_rows(tmp_path / "not_to_forget.jsonl", tiny.known_facts()[:2])
+    old = tiny.write_rows(tmp_path / "old.jsonl", [untold, *tiny.known_facts()[:2]])
     options = {"epochs": 1, "withheld": [told, untold]}
     assert keeptune.facts.run(base, tmp_path, tmp_path / "run", **options).sizes["withheld"] == 1
     options["config"] = {"methods": {"mix-review": {"data": str(old)}}}
@@ -248,7 +228,7 @@ def test_periods_are_scored_by_the_schematic_prompt_each_after_its_text(tmp_path
 
 
 def test_updating_reports_new_stale_and_neighbouring_answers(tmp_path, base):
-    keeptune.facts.build(base, known(), tmp_path / "sets", size=4, validation_size=0, update=True)
+    keeptune.facts.build(base, tiny.known_facts(), tmp_path / "sets", size=4, validation_size=0, update=True)
     changed = rows_of(tmp_path / "sets" / "to_learn.jsonl")
     assert all(
         f" {row['object']} " in row["document"] and row["replaces"] not in row["document"] for row in changed

@@ -18,6 +18,7 @@ import keeptune
 from keeptune.methods import find_method, method_names
 from keeptune.runs.folder import RunFolder
 from keeptune.train import loop
+from keeptune.train.gradients import Gradients
 
 # A method that is exempt from "full", "lora" or "gpt-2" must refuse it.
 CLAUSES = {"zero strength", "some strength", "accumulation", "resume", "export", "full", "lora", "gpt-2"}
@@ -53,12 +54,12 @@ def methods(clause):
 
 def run(model, out, name, lora, settings=None, **config):
     record = Run(out)
-    compute, save = loop._compute_gradients, loop.save_checkpoint
+    compute, save = Gradients.compute, loop.save_checkpoint
 
-    def compute_and_record(accelerator, network, *rest):
-        losses = compute(accelerator, network, *rest)
-        record.steps.append(rest[2])
-        trained = [weight for weight in network.parameters() if weight.requires_grad]
+    def compute_and_record(gradients, step, batch):
+        losses = compute(gradients, step, batch)
+        record.steps.append(step)
+        trained = [weight for weight in gradients._model.parameters() if weight.requires_grad]
         record.gradients.append(torch.cat([weight.grad.flatten() for weight in trained]))
         return losses
 
@@ -70,7 +71,7 @@ def run(model, out, name, lora, settings=None, **config):
     options = {"steps": STEPS, "batch_size": 4, "max_length": 128, "lr": 1e-3, "probe_tokens": 0}
     own = {"methods": {name: SETTINGS.get(name, {}) | (settings or {})}, "micro_batch_tokens": 4096}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "_compute_gradients", compute_and_record)
+        patch.setattr(Gradients, "compute", compute_and_record)
         patch.setattr(loop, "save_checkpoint", save_and_copy)
         keeptune.tune(model, ROWS, out, method=name, lora=lora, config=own | config, **options)
     return record
@@ -139,7 +140,10 @@ def test_what_cannot_apply_is_refused(tmp_path, base, dropout, name, what):
 def test_zero_strength_equals_plain_training(tmp_path, usual, with_dropout, name, lora):
     zero, model = find_method(name).zero_strength, with_dropout(name)
     assert zero, "declare zero_strength, or the exemption"
-    assert tiny.same_weights(run(model, tmp_path, name, lora, zero).out, usual(model, "plain", lora).out)
+    # A method that reads the logits does without the fused loss, which rounds in another order.
+    tolerance = 0 if find_method(name).scale_losses is keeptune.Method.scale_losses else 2e-5
+    plain = usual(model, "plain", lora).out
+    assert tiny.same_weights(run(model, tmp_path, name, lora, zero).out, plain, tolerance)
 
 
 @methods("some strength")

@@ -19,7 +19,8 @@ from tiny import QUICK
 import keeptune
 from keeptune import InputError, RunError
 from keeptune.runs.folder import RunFolder
-from keeptune.train import checkpoint, loop
+from keeptune.train import checkpoint
+from keeptune.train.gradients import Gradients
 
 STEPS = 60
 LONGER = QUICK | {"steps": STEPS, "checkpoint_every": 1}
@@ -100,15 +101,15 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(tmp_path, dropou
 
 
 def test_an_interrupt_saves_the_step_in_hand(tmp_path, monkeypatch, capsys, dropout, new_file, unbroken):
-    compute = loop._compute_gradients
+    compute = Gradients.compute
 
     def interrupt_at_step_seven(*given):
-        if given[4] == 6:
+        if given[1] == 6:
             signal.raise_signal(signal.SIGINT)
         return compute(*given)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "_compute_gradients", interrupt_at_step_seven)
+        patch.setattr(Gradients, "compute", interrupt_at_step_seven)
         keeptune.tune(dropout, new_file, tmp_path, **LONGER | {"checkpoint_every": None})
     keeptune.tune(dropout, new_file, tmp_path, **LONGER | {"checkpoint_every": None})
     assert "checkpoint at step 7 of" in capsys.readouterr().err
@@ -139,7 +140,7 @@ def test_a_stop_after_the_export_loses_nothing(tmp_path, monkeypatch, dropout, n
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("keeptune.runs.folder._write_table", lambda *_: signal.raise_signal(signal.SIGINT))
         keeptune.tune(dropout, new_file, tmp_path, **LONGER | {"checkpoint_every": None})
-    monkeypatch.setattr(loop, "_compute_gradients", lambda *_: pytest.fail("it trained again"))
+    monkeypatch.setattr(Gradients, "compute", lambda *_: pytest.fail("it trained again"))
     keeptune.tune(dropout, new_file, tmp_path, **LONGER)
     assert_same_run(tmp_path, unbroken)
 
@@ -153,7 +154,7 @@ def test_a_resumed_run_keeps_the_choice_that_memory_made(tmp_path, monkeypatch, 
 
 
 def test_running_out_of_memory_says_what_to_lower(tmp_path, monkeypatch, base, new_file):
-    monkeypatch.setattr(loop, "_compute_gradients", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(Gradients, "compute", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(RunError, match=r"Out of memory.*--max-length.*micro_batch_tokens"):
         keeptune.tune(base, new_file, tmp_path, **QUICK)
 

@@ -18,6 +18,7 @@ from keeptune.jobs.studying.material import Material
 from keeptune.jobs.studying.reading import plan_names, read_plan
 from keeptune.jobs.studying.tree import grow
 from keeptune.train import loop
+from keeptune.train.gradients import Gradients
 
 HELD_OUT = 20  # a tenth of the domain's rows: test and validation in turn
 MODEL = {
@@ -57,7 +58,7 @@ def data(tmp_path_factory):
 
 def spy(patch, pages=False):
     """The batches that the loop is given, a list for each stage."""
-    stages, compute = [], loop._compute_gradients
+    stages, compute = [], Gradients.compute
 
     def record(*arguments):
         *_, step, batch = arguments
@@ -66,7 +67,7 @@ def spy(patch, pages=False):
         stages[-1] += batch.inputs["input_ids"].tolist()
         return compute(*arguments)
 
-    patch.setattr(loop, "_compute_gradients", record)
+    patch.setattr(Gradients, "compute", record)
     if not pages:
         patch.setattr("keeptune.jobs.study.render_study", lambda _: "")
     return stages

@@ -22,6 +22,9 @@ _WORDS = [
 ]
 _SIZES = {
     "llama": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "mistral": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "granite": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "gemma2": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
@@ -182,3 +185,25 @@ def facts(count, seed=0):
             | {"document": document}
         )
     return rows
+
+
+# The tiny model knows how its phrases end.
+ENDINGS = {
+    "a green": "hat",
+    "the old": "gate",
+    "at": "night",
+    "every": "spring",
+    "some": "apples",
+    "my": "sister",
+}
+
+
+def known_facts():
+    rows = []
+    for index, text in enumerate(sentences(300, seed=5)):
+        for start, end in ENDINGS.items():
+            subject, found, _ = text.partition(f" {start} {end}")
+            if found and "." not in subject and end not in subject:
+                document = f"{subject} {start} {end} {index}"
+                rows.append({"subject": f"{subject} {start}", "object": end, "document": document})
+    return [row | {"relation": "ends", "template": "[X] [Y]", "time_variant": False} for row in rows]

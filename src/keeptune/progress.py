@@ -9,7 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from keeptune.processes import launched_index
+
 _console = Console(stderr=True, highlight=False, soft_wrap=True)
+# The processes of a run would all say the same, so only the first speaks. Any may meet an error of its own.
+_first = Console(stderr=True, highlight=False, soft_wrap=True, quiet=bool(launched_index()))
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 20
 
@@ -20,11 +24,11 @@ def literal(text: str, style: str = "") -> Text:
 
 
 def note(message: str) -> None:
-    _console.print(literal(message))
+    _first.print(literal(message))
 
 
 def warn(message: str) -> None:
-    _console.print(literal(f"Warning: {message}", "yellow"))
+    _first.print(literal(f"Warning: {message}", "yellow"))
 
 
 class Warnings(list[str]):
@@ -36,7 +40,8 @@ class Warnings(list[str]):
 
 
 def fail(message: str) -> None:
-    _console.print(literal(f"Error: {message}", "red"))
+    where = f" in process {launched_index()}" if launched_index() else ""
+    _console.print(literal(f"Error{where}: {message}", "red"))
 
 
 def duration(seconds: float) -> str:
@@ -50,10 +55,10 @@ def duration(seconds: float) -> str:
 @contextmanager
 def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances a bar. Off a terminal, the bar is an occasional log line."""
-    if _console.is_terminal:
+    if _first.is_terminal and not _first.quiet:
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         remaining = TimeRemainingColumn()
-        with Progress(*columns, remaining, console=_console, transient=True, redirect_stdout=False) as live:
+        with Progress(*columns, remaining, console=_first, transient=True, redirect_stdout=False) as live:
             task = live.add_task(literal(label).plain, total=total, completed=done)
             yield lambda amount: live.advance(task, amount)
         return

@@ -1,13 +1,16 @@
 """The command line. A command parses, calls a job and prints; it imports the job only when it runs."""
 
 import io
+import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import keeptune
+from keeptune import processes
 from keeptune.cli import (
     check,
     data,
@@ -24,7 +27,7 @@ from keeptune.cli import (
 )
 from keeptune.errors import KeeptuneError, RunError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (
     tune.tune,
     check.check,
@@ -64,6 +67,8 @@ def main() -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a user's text must not crash a narrow encoding
+    if processes.launched_index():
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115 (for good: the first process prints the result)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="keeptune")

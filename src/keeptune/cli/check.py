@@ -3,7 +3,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import keeptune
 from keeptune.cli import options, output
 
 
@@ -33,28 +32,6 @@ def check(
     json: options.Json = False,
 ) -> None:
     """Show what TUNED forgot of BASE. With --budget, it is a gate for CI."""
-    with output.running():
-        result = keeptune.check(
-            base,
-            tuned,
-            out=out,
-            eval_learn=eval_learn or None,
-            eval_keep=eval_keep,
-            prompts=prompts,
-            lm_eval=lm_eval,
-            lm_eval_limit=lm_eval_limit,
-            stress=stress,
-            stress_steps=stress_steps,
-            probe_tokens=probe_tokens,
-            max_length=max_length,
-            budget=budget,
-            strict=strict or None,
-            text=False if no_text else None,
-            system=system,
-            columns=options.column_map(column),
-            encoding=encoding,
-            trust_remote_code=trust_remote_code or None,
-            config=config,
-        )
+    result = output.call("check", locals())
     output.show_result(result, json, {"Report": out / "report.html"} if out else {})
     output.exit_if_over_budget(result)

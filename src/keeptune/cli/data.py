@@ -2,7 +2,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import keeptune
 from keeptune.cli import options, output
 
 
@@ -21,23 +20,7 @@ def data(
     json: options.Json = False,
 ) -> None:
     """Preview what would be trained on, and list each row that is skipped or cut."""
+    preview = output.call("data", locals())
     from keeptune.reporting.preview import preview_summary
 
-    with output.running():
-        preview = keeptune.data(
-            file,
-            model=model,
-            max_length=max_length,
-            eval_learn=eval_learn or None,
-            eval_keep=eval_keep,
-            system=system,
-            columns=options.column_map(column),
-            group_by=group_by,
-            encoding=encoding,
-            trust_remote_code=trust_remote_code or None,
-            config=config,
-        )
-    if json:
-        print(preview.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        output.show(preview_summary(preview), {})
+    output.show_or_dump(preview, preview_summary, json, {})

@@ -38,7 +38,7 @@ def rank(
     json: options.Json = False,
 ) -> None:
     """Train on DATA, and rank its rows by how often they are forgotten."""
-    result = output.call("examples", "rank", locals())
+    result = output.call("examples.rank", locals())
     show_examples(result, json, {"Table": out / "examples.csv", "Report": out / "report.html"})
 
 
@@ -54,7 +54,7 @@ def prune(
     json: options.Json = False,
 ) -> None:
     """Write the data without its least forgotten rows, in the form that it came in."""
-    show_examples(output.call("examples", "prune", locals()), json, {"Data": out})
+    show_examples(output.call("examples.prune", locals()), json, {"Data": out})
 
 
 @app.command()
@@ -68,7 +68,7 @@ def alternate(
     json: options.Json = False,
 ) -> None:
     """Train on two halves in turn: random ones, and then halves split by forgetting."""
-    show_examples(output.call("examples", "alternate", locals()), json, {"Report": out / "report.html"})
+    show_examples(output.call("examples.alternate", locals()), json, {"Report": out / "report.html"})
 
 
 def show_examples(result: Any, as_json: bool, paths: dict[str, Path]) -> None:

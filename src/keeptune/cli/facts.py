@@ -36,7 +36,7 @@ def meta_train(
     json: options.Json = False,
 ) -> None:
     """Train a scorer that says which tokens of a document are worth learning."""
-    show_facts(output.call("facts", "meta_train", locals()), json, {"Scorer": out})
+    show_facts(output.call("facts.meta_train", locals()), json, {"Scorer": out})
 
 
 @app.command()
@@ -50,7 +50,7 @@ def show(
     json: options.Json = False,
 ) -> None:
     """Shade documents by the weight that a scorer gives each token."""
-    show_facts(output.call("facts", "show", locals()), json, {"Page": out} if out else {})
+    show_facts(output.call("facts.show", locals()), json, {"Page": out} if out else {})
 
 
 @app.command()
@@ -69,7 +69,7 @@ def build(
     json: options.Json = False,
 ) -> None:
     """Pre-test a model, and make its sets of facts to learn, to withhold and not to forget."""
-    show_facts(output.call("facts", "build", locals()), json, {"Sets": out})
+    show_facts(output.call("facts.build", locals()), json, {"Sets": out})
 
 
 @app.command()
@@ -96,7 +96,7 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Compare methods on LAMA-CKL, beside guessing and facts that were never read."""
-    show_facts(output.call("facts", "run", locals()), json, {"Report": out / "report.html"})
+    show_facts(output.call("facts.run", locals()), json, {"Report": out / "report.html"})
 
 
 @app.command()
@@ -123,7 +123,7 @@ def periods(
     json: options.Json = False,
 ) -> None:
     """Compare methods on TemporalWiki: periods in turn, with changed and unchanged facts after each."""
-    show_facts(output.call("facts", "periods", locals()), json, {"Report": out / "report.html"})
+    show_facts(output.call("facts.periods", locals()), json, {"Report": out / "report.html"})
 
 
 def show_facts(result: Any, as_json: bool, paths: dict[str, Path]) -> None:

@@ -3,7 +3,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-import keeptune
 from keeptune.cli import options, output
 
 if TYPE_CHECKING:
@@ -27,20 +26,7 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Show, layer by layer, how AFTER differs from BEFORE and where it stores what it learned."""
-    with output.running():
-        result = keeptune.inspect(
-            before,
-            after,
-            data=data,
-            out=out,
-            probe_tokens=probe_tokens,
-            max_length=max_length,
-            system=system,
-            columns=options.column_map(column),
-            encoding=encoding,
-            trust_remote_code=trust_remote_code or None,
-            config=config,
-        )
+    result = output.call("inspect", locals())
     show_inspection(result, json, {"Report": out / "report.html"} if out else {})
 
 

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 import keeptune
+from keeptune import processes
 from keeptune.cli.options import column_map
 from keeptune.errors import RunError
 
@@ -25,7 +27,7 @@ OVER_BUDGET = 1
 def running() -> Iterator[None]:
     """Around a job: whatever a library prints must not mix with the result."""
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), processes.together():
             yield
     except KeyboardInterrupt:
         raise RunError(
@@ -33,7 +35,7 @@ def running() -> Iterator[None]:
         ) from None
 
 
-def call(group: str, name: str, flags: dict[str, Any]) -> Any:
+def call(job: str, flags: dict[str, Any]) -> Any:
     """Run a function whose arguments are a command's flags. One not given must not override the config."""
     given = {
         key: value for key, value in flags.items() if value is not False and value != [] and key != "json"
@@ -43,7 +45,7 @@ def call(group: str, name: str, flags: dict[str, Any]) -> Any:
     if given.pop("no_text", False):
         given["text"] = False
     with running():
-        return getattr(getattr(keeptune, group), name)(**given)
+        return attrgetter(job)(keeptune)(**given)
 
 
 def show(body: "RenderableType", paths: dict[str, Path]) -> None:

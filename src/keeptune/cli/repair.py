@@ -3,7 +3,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import keeptune
 from keeptune.cli import options, output, training
 
 
@@ -20,6 +19,7 @@ def repair(
     lr: training.Rate = None,
     seed: training.Seed = None,
     checkpoint_every: training.CheckpointEvery = None,
+    log: training.Log = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
     probe_tokens: options.ProbeTokens = None,
@@ -35,32 +35,6 @@ def repair(
     json: options.Json = False,
 ) -> None:
     """Bring TUNED, which forgot, within a --budget of BASE, and keep what it learned."""
-    with output.running():
-        result = keeptune.repair(
-            base,
-            tuned,
-            data,
-            out,
-            budget=budget,
-            anchor_data=anchor_data,
-            lora=lora,
-            steps=steps,
-            batch_size=batch_size,
-            max_length=max_length,
-            lr=lr,
-            seed=seed,
-            checkpoint_every=checkpoint_every,
-            eval_learn=eval_learn or None,
-            eval_keep=eval_keep,
-            probe_tokens=probe_tokens,
-            strict=strict or None,
-            text=False if no_text else None,
-            system=system,
-            columns=options.column_map(column),
-            group_by=group_by,
-            encoding=encoding,
-            trust_remote_code=trust_remote_code or None,
-            config=config,
-        )
+    result = output.call("repair", locals())
     output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
     output.exit_if_over_budget(result)

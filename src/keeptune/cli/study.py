@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import keeptune
-from keeptune.cli import options, output
+from keeptune.cli import options, output, training
 from keeptune.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def study(
         str | None, Option(metavar="NAME", help="One of the plan's presets, such as published.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print arms, tokens and time; train nothing.")] = False,
+    fsdp: training.Fsdp = False,
+    log: training.Log = None,
     json: options.Json = False,
 ) -> None:
     """Train through several stages, over a grid of settings and seeds, and see what each arm retains."""
@@ -45,6 +47,8 @@ def study(
             seeds=seeds,
             preset=preset,
             dry_run=dry_run,
+            fsdp=fsdp,
+            log=log,
         )
     paths = {"Report": out / "report.html", "Table": out / "results.csv"} if out and not dry_run else {}
     show_study(result, json, paths)

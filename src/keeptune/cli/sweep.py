@@ -3,7 +3,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-import keeptune
 from keeptune.cli import options, output, training
 from keeptune.errors import RunError
 
@@ -50,6 +49,7 @@ def sweep(
     batch_size: training.BatchSize = None,
     seed: training.Seed = None,
     checkpoint_every: training.CheckpointEvery = None,
+    log: training.Log = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
     probe_tokens: options.ProbeTokens = None,
@@ -65,36 +65,7 @@ def sweep(
     json: options.Json = False,
 ) -> None:
     """Compare methods on DATA within a time allowance, and recommend the run to make."""
-    with output.running():
-        result = keeptune.sweep(
-            model,
-            data,
-            out,
-            method=method or None,
-            time=time,
-            budget=budget,
-            strict=strict or None,
-            anchor_data=anchor_data,
-            lora=lora,
-            adapter=adapter or None,
-            steps=steps,
-            epochs=epochs,
-            batch_size=batch_size,
-            max_length=max_length,
-            lr=lr,
-            seed=seed,
-            checkpoint_every=checkpoint_every,
-            eval_learn=eval_learn or None,
-            eval_keep=eval_keep,
-            probe_tokens=probe_tokens,
-            text=False if no_text else None,
-            system=system,
-            columns=options.column_map(column),
-            group_by=group_by,
-            encoding=encoding,
-            trust_remote_code=trust_remote_code or None,
-            config=config,
-        )
+    result = output.call("sweep", locals())
     show_sweep(result, json, {"Report": out / "report.html", "Table": out / "results.csv"})
     if not result.with_status("done"):
         raise RunError("No arm finished. The list above gives the reasons.")

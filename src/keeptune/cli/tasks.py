@@ -39,7 +39,7 @@ def add(
     json: options.Json = False,
 ) -> None:
     """Learn one more task, without the data of the others. A failed run changes nothing."""
-    show_tasks(output.call("tasks", "add", locals()), json, {"Report": folder / "report.html"})
+    show_tasks(output.call("tasks.add", locals()), json, {"Report": folder / "report.html"})
 
 
 @app.command()
@@ -88,7 +88,7 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Compare methods over a sequence of tasks: scores by stage, forgetting and transfer."""
-    show_tasks(output.call("tasks", "run", locals()), json, {"Report": out / "report.html"})
+    show_tasks(output.call("tasks.run", locals()), json, {"Report": out / "report.html"})
 
 
 def show_tasks(result: Any, as_json: bool, paths: dict[str, Path]) -> None:

@@ -22,3 +22,10 @@ FourBit = Annotated[
     bool,
     Option("--4bit", help="QLoRA: hold the base in 4 bits, with bitsandbytes.", rich_help_panel="Training"),
 ]
+Log = Annotated[list[str] | None, flag("NAME", "Also log to tensorboard, wandb or mlflow. Repeatable.")]
+Fsdp = Annotated[
+    bool,
+    Option(
+        "--fsdp", help="Under torchrun: divide the weights between the processes.", rich_help_panel="Training"
+    ),
+]

@@ -3,7 +3,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import keeptune
 from keeptune.cli import options, output, training
 
 
@@ -29,6 +28,8 @@ def tune(
     lr: training.Rate = None,
     seed: training.Seed = None,
     checkpoint_every: training.CheckpointEvery = None,
+    fsdp: training.Fsdp = False,
+    log: training.Log = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
     probe_tokens: options.ProbeTokens = None,
@@ -46,37 +47,6 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Fine-tune MODEL on DATA without forgetting, and show what was learned and lost."""
-    with output.running():
-        result = keeptune.tune(
-            model,
-            data,
-            out,
-            method=method or None,
-            anchor_data=anchor_data,
-            scorer=scorer,
-            lora=lora,
-            adapter=adapter or None,
-            four_bit=four_bit or None,
-            steps=steps,
-            epochs=epochs,
-            batch_size=batch_size,
-            max_length=max_length,
-            lr=lr,
-            seed=seed,
-            checkpoint_every=checkpoint_every,
-            eval_learn=eval_learn or None,
-            eval_keep=eval_keep,
-            probe_tokens=probe_tokens,
-            prompts=prompts,
-            budget=budget,
-            strict=strict or None,
-            text=False if no_text else None,
-            system=system,
-            columns=options.column_map(column),
-            group_by=group_by,
-            encoding=encoding,
-            trust_remote_code=trust_remote_code or None,
-            config=config,
-        )
+    result = output.call("tune", locals())
     output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
     output.exit_if_over_budget(result)

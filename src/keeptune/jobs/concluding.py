@@ -14,9 +14,11 @@ from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.plan import Plan
 from keeptune.jobs.tuning import Trained
 from keeptune.models import k_adapter
+from keeptune.models.adapters import changing_weights
 from keeptune.models.export import save_model, stop_at
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
+from keeptune.models.sharding import collected
 from keeptune.models.source import ModelSource
 from keeptune.reporting.card import model_card
 from keeptune.reporting.page import render_page
@@ -43,6 +45,7 @@ def conclude(
     gc.collect()
     sample = objective.split(plan.batches(0))[0]
     expected = _log_probabilities(model, objective, sample)
+    model = collected(model, changing_weights(model))
     _stop_at_end_of_turn(plan, model)
     progress.note("Saving the model, and loading it again to check it.")
     dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.examples import Examples
+from keeptune.jobs.memory import GIB, Footprint
 from keeptune.jobs.settings import TuneSettings
 from keeptune.measure.probes import FEWEST_ITEMS
 from keeptune.models.placement import Placement
@@ -18,7 +19,6 @@ _MOST_PROBE_TOKENS = 65536
 LORA_RANK = 16
 # Parameters times tokens that a processor trains on by default: about half an hour on two cores.
 _CPU_WORK = 1.5e13
-_GIB = 1 << 30
 
 
 def max_length(
@@ -44,7 +44,7 @@ def max_length(
 
 
 def micro_batch_tokens(placement: Placement) -> int:
-    return 384 if placement.device.type == "cpu" else 2048
+    return 512 if placement.device.type == "cpu" else 2048
 
 
 def batch_size(examples: Examples, placement: Placement) -> int:
@@ -89,28 +89,29 @@ def learning_rate(source: ModelSource, lora: int) -> float:
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
 
 
-def lora(
-    settings: TuneSettings,
-    source: ModelSource,
-    placement: Placement,
-    tokens: int,
-    frozen_copies: int,
-    flag: str = "--lora",
-) -> int:
-    """Full fine-tuning if it fits in the memory that is free now, with a fifth to spare."""
+def footprint(settings: TuneSettings, source: ModelSource, placement: Placement, teachers: int) -> Footprint:
+    return Footprint(
+        source.parameters,
+        source.config.get_text_config(),
+        placement.precision,
+        teachers=teachers,
+        four_bit=settings.four_bit,
+        checkpointing=bool(settings.gradient_checkpointing),
+        processes=processes.count(),
+        fsdp=placement.fsdp,
+    )
+
+
+def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: str = "--lora") -> int:
+    """Full fine-tuning if it fits in the memory that is `free` now."""
     if settings.lora is not None:
         return settings.lora
     if settings.adapter or settings.trainable_tokens:
         return LORA_RANK
-    config = source.config.get_text_config()
-    layers = 1 if settings.gradient_checkpointing else getattr(config, "num_hidden_layers", 32)
-    # Weights, gradients and Adam's two moments in fp32, and the frozen models that teach.
-    weights = source.parameters * (16 + 4 * frozen_copies)
-    activations = tokens * (120 * layers * getattr(config, "hidden_size", 4096) + 24 * config.vocab_size)
-    needed, free = weights + activations, placement.free_bytes()
-    fits = 1.2 * needed <= free
+    fits = full.fits(tokens, free)
     progress.note(
-        f"Full fine-tuning needs about {needed / _GIB:.1f} GiB and {free / _GIB:.1f} GiB is free, so "
+        f"Full fine-tuning needs about {full.total(tokens) / GIB:.1f} GiB and "
+        f"{free / GIB:.1f} GiB is free, so "
         + (
             f"all weights are trained ({flag} 16 for LoRA)."
             if fits
@@ -118,3 +119,22 @@ def lora(
         )
     )
     return 0 if fits else LORA_RANK
+
+
+def room(settings: TuneSettings, need: Footprint, row: int, most: int, free: int) -> tuple[bool, int]:
+    """Whether to recompute activations, and the tokens of a micro-batch. Says what that will need."""
+    need, tokens = need.fitted(free, row, most, settings.gradient_checkpointing is None)
+    tokens = settings.micro_batch_tokens or tokens
+    total = need.total(max(tokens, row))
+    estimate = f"{total / GIB:.1f} GiB of the {free / GIB:.1f} that are free" + " to each process" * (
+        need.processes > 1
+    )
+    if total > free:
+        progress.warn(
+            f"Training may not fit: it needs about {estimate}. "
+            "Try --lora 16, --4bit, --fsdp or a lower --max-length."
+        )
+    else:
+        recomputed = ", with activations recomputed" * need.checkpointing
+        progress.note(f"Estimated memory: {estimate}, for {tokens:,} tokens at a time{recomputed}.")
+    return need.checkpointing, tokens

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.demo_data import demo_rows
 from keeptune.jobs.guard import guarded
@@ -26,8 +26,8 @@ def demo(
     folder = Path(out).expanduser()
     if folder.exists() and not (folder / _DATA).is_file() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not the folder of a demo. Choose a new or empty --out.")
-    with guarded():
-        folder.mkdir(parents=True, exist_ok=True)
+    with guarded(), processes.together():
+        processes.on_first(folder.mkdir)(parents=True, exist_ok=True)
         if not (folder / _DATA).exists():
             write_text(folder / _DATA, "".join(json.dumps(row) + "\n" for row in demo_rows(200)))
         results = {}

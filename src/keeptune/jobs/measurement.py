@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
 from keeptune.inputs.encode import Encoder
 from keeptune.jobs.guard import versions
@@ -107,6 +107,8 @@ class Measurement:
 
     def read_base(self, source: ModelSource, model: Any, objective: TokenObjective) -> Reading:
         """Runs that start from one model and use the same probes share its scores through the cache."""
+        if processes.count() > 1:  # their caches may differ, and all must measure or none
+            return self.read(model, objective, "the base model")
         rows = hashlib.sha256(repr([(probe.name, probe.items) for probe in self.probes]).encode()).hexdigest()
         key = [
             source.digest,

@@ -1,6 +1,6 @@
 """Everything that `tune` settles and checks before it loads any weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +24,10 @@ from keeptune.jobs.vetting import (
     warn_of_rows,
 )
 from keeptune.measure.probes import Probe, tokens_of
-from keeptune.models.placement import Placement, choose_placement
+from keeptune.methods.logbook import Logbook, require_trackers
+from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
 from keeptune.train.method import Language, Method
+from keeptune.train.stack import require_shardable
 
 # A resumed run takes these from its folder: the machine, and with it the defaults, may have changed.
 RESOLVED = "max_length", "batch_size", "steps", "probe_tokens", "lora", "lr", "precision"
@@ -46,8 +48,10 @@ class Plan:
     steps: int
     probe_tokens: int
     micro_batch_tokens: int
+    gradient_checkpointing: bool
     lora: int
     lr: float
+    logbook: Logbook = field(default_factory=Logbook)
 
     @property
     def precision(self) -> str:
@@ -63,7 +67,9 @@ class Plan:
         return Batches(self.examples, self.batch_size, self.settings.seed)
 
     def resolved(self) -> dict[str, Any]:
-        chosen = {name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens")}
+        chosen = {
+            name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens", "gradient_checkpointing")
+        }
         chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.lineage.lessons)}
         return self.settings.model_dump(mode="json") | chosen | {"device": self.placement.device.type}
 
@@ -71,7 +77,8 @@ class Plan:
 def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], stored: dict[str, Any]) -> Plan:
     source, warnings = inputs.model, progress.Warnings()
     fixed = settings.model_copy(update={name: stored[name] for name in RESOLVED if name in stored})
-    placement = choose_placement(settings.device, fixed.precision)
+    placement = _placement(fixed, methods, bool(inputs.broken))
+    require_trackers(settings.log)
     if source.labels and inputs.broken:
         share_labels(source, inputs.broken, warnings)
     encoder = encoder_for(source, inputs.data, fixed, placement, warnings)
@@ -137,19 +144,16 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
         require_known_tokens(other.vocabulary, encoder, source)
     require_known_tokens(tokens_of(probes), encoder, source)
     measured = frozenset().union(*(probe.digests for probe in probes))
-    micro_batch_tokens = settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
-    reference = bool(steering) or any(method.needs_reference for method in methods)
-    frozen_copies = reference + bool(inputs.broken)
-    if fixed.lora is None and not settings.adapter and any("lora" in method.exempt for method in methods):
-        fixed = fixed.model_copy(update={"lora": 0})
-    for name in (method.name for method in methods if method.merges):
-        if settings.adapter:
-            raise InputError(
-                f"{name} changes the weights under its adapter too. Leave out --adapter and --4bit."
-            )
-        if fixed.lora is None:
-            fixed = fixed.model_copy(update={"lora": defaults.LORA_RANK})
-    lora = defaults.lora(fixed, source, placement, max(micro_batch_tokens, max_length), frozen_copies)
+    teachers = (bool(steering) or any(method.needs_reference for method in methods)) + bool(inputs.broken)
+    full, free = defaults.footprint(fixed, source, placement, teachers), placement.free_bytes()
+    most = settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
+    lora = defaults.lora(_with_rank_for(methods, fixed), full, max(most, max_length), free)
+    if stored.get("device") == placement.device.type and not settings.micro_batch_tokens:
+        # Other micro-batches would round differently.
+        fixed = fixed.model_copy(
+            update={"micro_batch_tokens": stored.get("micro_batch_tokens", "gradient_checkpointing")}
+        )
+    checkpointing, micro_batch_tokens = defaults.room(fixed, replace(full, lora=lora), max_length, most, free)
     return Plan(
         settings=settings,
         placement=placement,
@@ -173,9 +177,35 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
         steps=steps,
         probe_tokens=probe_tokens,
         micro_batch_tokens=micro_batch_tokens,
+        gradient_checkpointing=checkpointing,
         lora=lora,
         lr=fixed.lr or defaults.learning_rate(source, lora),
     )
+
+
+def _placement(settings: TuneSettings, methods: list[Method], repairing: bool) -> Placement:
+    placement = choose_placement(settings.device, settings.precision, settings.fsdp or launcher_wants_fsdp())
+    if placement.fsdp:
+        if repairing or settings.four_bit:
+            raise InputError(
+                f"{'repair' if repairing else '--4bit'} needs whole weights. Start it without FSDP."
+            )
+        require_shardable(methods)
+    return placement
+
+
+def _with_rank_for(methods: list[Method], settings: TuneSettings) -> TuneSettings:
+    """Some methods need LoRA, and some cannot have it."""
+    if settings.lora is None and not settings.adapter and any("lora" in method.exempt for method in methods):
+        settings = settings.model_copy(update={"lora": 0})
+    for name in (method.name for method in methods if method.merges):
+        if settings.adapter:
+            raise InputError(
+                f"{name} changes the weights under its adapter too. Leave out --adapter and --4bit."
+            )
+        if settings.lora is None:
+            settings = settings.model_copy(update={"lora": defaults.LORA_RANK})
+    return settings
 
 
 def _describe(examples: Examples, settings: TuneSettings, warnings: progress.Warnings) -> None:

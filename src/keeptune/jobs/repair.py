@@ -2,10 +2,10 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
 from keeptune.jobs.concluding import conclude
@@ -30,6 +30,7 @@ from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Edit, Evidence, Repair, Result, Steering, perplexity_change
 from keeptune.train.method import Method
+from keeptune.train.stack import prepare_stack
 
 _ENOUGH = 0.98  # of the learning: an edit that keeps this much needs no distilling
 
@@ -49,6 +50,7 @@ def repair(
     lr: float | None = None,
     seed: int | None = None,
     checkpoint_every: int | None = None,
+    log: str | Sequence[str] | None = None,
     eval_learn: ProbeSources = None,
     eval_keep: ProbeSources = None,
     probe_tokens: int | None = None,
@@ -67,7 +69,7 @@ def repair(
     The arguments are the command's flags. Missing the budget is no error: see `result.budget.passed`.
     """
     arguments = {key: value for key, value in locals().items() if key in TuneSettings.model_fields}
-    with guarded():
+    with guarded(), processes.together():
         settings = tune_settings(config, arguments, anchor_data)
         if settings.budget is None:
             raise InputError("repair needs to know how much may stay lost. Give it, as in --budget 2%.")
@@ -130,12 +132,11 @@ def _mend(
         model = trainable(plan, search.edited(edit.factors), source.name)
         stack = [Distil(tuned), *map(copy.copy, methods)]
         stack.append(budget_keeper(plan, gauge, stack, edit.drift.bound))
-        for method in stack:
-            model = method.prepare(model, stage)
+        model = prepare_stack(model, stage, stack, plan.placement)
         announce(plan, stack, base, stage, measurement)
         trained = run_stage(plan, model, stage, stack, before, folder)
         tried.append(search.judged(f"{edit.name}, then {plan.steps} steps of distilling", model))
-        del model, stack, method
+        del model, stack
 
     best = search.best(tried)
     if trained is None or best is not tried[-1]:

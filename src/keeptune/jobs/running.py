@@ -11,10 +11,11 @@ from keeptune.jobs.concluding import finish
 from keeptune.jobs.guard import versions
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.opened import Inputs
-from keeptune.jobs.plan import Plan, make_plan
+from keeptune.jobs.plan import RESOLVED, Plan, make_plan
 from keeptune.jobs.settings import Config, TuneSettings, build, validate
 from keeptune.jobs.sources import open_other
 from keeptune.methods import check_stack
+from keeptune.methods.logbook import Logbook
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Evidence, Manifest, Result
 from keeptune.train.method import Method
@@ -86,5 +87,14 @@ def run_in(
     )
     with folder.claimed(manifest):
         if not folder.finished:
-            finish(plan, work(plan, measurement), folder)
+            chosen = {name: getattr(plan, name) for name in RESOLVED} | {"method": "+".join(settings.method)}
+            with plan.logbook.opened(settings.log, folder.path, chosen):
+                evidence = work(plan, measurement)
+                _log_probes(plan.logbook, evidence)
+            finish(plan, evidence, folder)
         return folder.result()
+
+
+def _log_probes(logbook: Logbook, evidence: Evidence) -> None:
+    changes = {f"{one.role}/{name}": one.change for name, one in evidence.result.probes.items()}
+    logbook.write(changes, len(evidence.log))

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from keeptune.errors import InputError, first_line
 from keeptune.jobs.validation import Config, S, validate
 
+Tracker = Literal["tensorboard", "wandb", "mlflow"]
+
 # These change how a run is carried out and not what it computes, so a run may go on with new values.
 FREE_TO_CHANGE = {
     "checkpoint_every",
@@ -18,6 +20,8 @@ FREE_TO_CHANGE = {
     "gradient_checkpointing",
     "trust_remote_code",
     "device",
+    "fsdp",
+    "log",
 }
 
 
@@ -119,7 +123,9 @@ class TuneSettings(CheckSettings):
     warmup: float = Field(0.05, ge=0, le=1)
     weight_decay: float = Field(0.0, ge=0)
     max_grad_norm: float = Field(1.0, ge=0)
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None
+    fsdp: bool = False
+    log: list[Tracker] = []
     trainable_tokens: list[str] = []
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
@@ -164,6 +170,5 @@ def build(kind: type[S], config: Config, arguments: Mapping[str, Any]) -> S:
     if given.keys() & {"steps", "epochs"}:
         values = {key: value for key, value in values.items() if key not in ("steps", "epochs")}
     values |= given
-    if isinstance(values.get("method"), str):
-        values["method"] = [values["method"]]
+    values |= {key: [values[key]] for key in ("method", "log") if isinstance(values.get(key), str)}
     return validate(kind, values, config, flags=frozenset(given))

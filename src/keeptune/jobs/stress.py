@@ -95,7 +95,8 @@ class StressRun:
 
         tokens = max(objective.micro_batch_tokens, length)
         asked = TuneSettings.model_validate({"lora": settings.stress_lora})
-        self._lora = defaults.lora(asked, tuned, placement, tokens, frozen_copies=0, flag="stress_lora =")
+        full = defaults.footprint(asked, tuned, placement, teachers=0)
+        self._lora = defaults.lora(asked, full, tokens, placement.free_bytes(), flag="stress_lora =")
         self._lr = settings.stress_lr or defaults.learning_rate(tuned, self._lora)
         self._batch_size = settings.stress_batch_size or defaults.batch_size(self._examples, placement)
         self._steps, self._seed = settings.stress_steps or _STEPS, settings.stress_seed or 0

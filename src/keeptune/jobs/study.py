@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
 from keeptune.inputs.reader import Source
 from keeptune.jobs.guard import guarded, versions
@@ -13,9 +13,11 @@ from keeptune.jobs.studying.material import Material
 from keeptune.jobs.studying.outline import seconds_for
 from keeptune.jobs.studying.reading import PlanSource, plan_name, read_plan
 from keeptune.jobs.studying.results import Examiner
+from keeptune.jobs.studying.schema import StudyPlan
 from keeptune.jobs.studying.training import train_stage
 from keeptune.jobs.studying.tree import Node, grow
 from keeptune.jobs.studying.wording import in_plan_terms
+from keeptune.jobs.validation import validate
 from keeptune.reporting.study import render_study, results_csv
 from keeptune.runs.atomic import write_text
 from keeptune.runs.records import Manifest
@@ -42,6 +44,8 @@ def study(
     seeds: int | None = None,
     preset: str | None = None,
     dry_run: bool = False,
+    fsdp: bool = False,
+    log: str | Sequence[str] | None = None,
 ) -> StudyResult | StudyOutline:
     """Run every arm of `plan`: a TOML file, a built-in plan's name, or a mapping of the same content.
 
@@ -49,8 +53,13 @@ def study(
     already holds are not trained again. With `dry_run` nothing is trained or written, and the outline is
     returned. Raises InputError or RunError.
     """
-    with in_plan_terms(), guarded():
+    with in_plan_terms(), guarded(), processes.together():
         name, read = plan_name(plan), read_plan(plan, preset)
+        flags = {"fsdp": fsdp, "log": [log] if isinstance(log, str) else log}
+        if flags := {key: value for key, value in flags.items() if value}:
+            read = validate(
+                StudyPlan, read.model_dump(exclude_unset=True) | flags, name, flags=frozenset(flags)
+            )
         arms = plan_arms(read, values or {}, name)
         if seeds is not None and seeds < 1:
             raise InputError(f"--seeds cannot be {seeds}: it is how many seeds to run. Give 1 or more.")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from keeptune import processes
 from keeptune.inputs.reader import Source
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.opened import Inputs
@@ -38,6 +39,7 @@ def sweep(
     lr: float | None = None,
     seed: int | None = None,
     checkpoint_every: int | None = None,
+    log: str | Sequence[str] | None = None,
     eval_learn: ProbeSources = None,
     eval_keep: ProbeSources = None,
     probe_tokens: int | None = None,
@@ -57,7 +59,7 @@ def sweep(
     An arm that fails is listed in the result. Raises InputError or RunError.
     """
     arguments = {key: value for key, value in locals().items() if key in SweepSettings.model_fields}
-    with guarded():
+    with guarded(), processes.together():
         stacks, settings = read_request(config, arguments)
         if anchor_data is not None:
             anchor = settings.methods.get("anchor", {}) | {"data": os.fspath(anchor_data)}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
 from keeptune.jobs.concluding import conclude
@@ -39,6 +40,8 @@ def tune(
     lr: float | None = None,
     seed: int | None = None,
     checkpoint_every: int | None = None,
+    fsdp: bool | None = None,
+    log: str | Sequence[str] | None = None,
     eval_learn: ProbeSources = None,
     eval_keep: ProbeSources = None,
     probe_tokens: int | None = None,
@@ -61,7 +64,7 @@ def tune(
     checkpoint, or returns the finished result. Raises InputError or RunError.
     """
     arguments = {key: value for key, value in locals().items() if key in TuneSettings.model_fields}
-    with guarded():
+    with guarded(), processes.together():
         settings = tune_settings(config, arguments, anchor_data, scorer)
         methods = chosen_methods(settings, config)
         folder = RunFolder(out)

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.curve import Curve
 from keeptune.jobs.encoding import objective_for
@@ -21,6 +21,7 @@ from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Method, Stage
+from keeptune.train.stack import prepare_stack
 
 # A training step's time over that of its forward pass.
 _FULL_STEP, _LORA_STEP = 4.0, 2.9
@@ -53,8 +54,7 @@ def tune_base(
     stage = stage_of(plan, objective, base, methods)
     if plan.steering:
         methods.append(budget_keeper(plan, Gauge(plan.steering, objective, base), methods))
-    for method in methods:
-        model = method.prepare(model, stage)
+    model = prepare_stack(model, stage, methods, plan.placement)
     announce(plan, methods, base, stage, measurement)
     before = measurement.read_base(source, base, objective)
     del base
@@ -63,10 +63,10 @@ def tune_base(
 
 def trainable(plan: Plan, start: Any, name: str) -> Any:
     model = adapters.trainable(start, plan.lora, plan.settings.seed, _trainable_tokens(plan, start))
-    if plan.settings.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise InputError(f"{name} cannot recompute activations. Remove gradient_checkpointing.")
+    if plan.gradient_checkpointing and model.supports_gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
+    elif plan.settings.gradient_checkpointing:
+        raise InputError(f"{name} cannot recompute activations. Remove gradient_checkpointing.")
     return model
 
 
@@ -97,7 +97,14 @@ def run_stage(
     assert isinstance(objective, TokenObjective)
     curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
     optimisation = _optimisation(plan)
-    log = train(model, stage, [*methods, curve], optimisation, folder.checkpoint, settings.checkpoint_every)
+    log = train(
+        model,
+        stage,
+        [*methods, curve, plan.logbook],
+        optimisation,
+        folder.checkpoint,
+        settings.checkpoint_every,
+    )
     steering = next((method.outcome for method in methods if isinstance(method, BudgetKeeper)), None)
     return Trained(model, objective, before, log, curve, steering)
 
@@ -108,12 +115,16 @@ def announce(plan: Plan, methods: list[Method], base: Any, stage: Stage, measure
     sample, started = objective.split(stage.batches(0))[0], time.monotonic()
     with evaluating(base):
         objective.predict(base, sample).losses.cpu()
-    seconds_per_token = (time.monotonic() - started) / int(sample.inputs["attention_mask"].sum())
+    seconds_per_token = (
+        (time.monotonic() - started) / int(sample.inputs["attention_mask"].sum()) / processes.count()
+    )
     measured = 2 * measurement.cost + Curve(plan.probes, objective, plan.steps, plan.probe_tokens).cost
     per_step = plan.language.tokens_per_step + sum(method.overhead() for method in methods)
     training = plan.steps * per_step * seconds_per_token * (_LORA_STEP if plan.lora else _FULL_STEP)
     stack = " + ".join(method.name for method in methods)
     trained = f"LoRA of rank {plan.lora}" if plan.lora else "full fine-tuning"
+    if (count := processes.count()) > 1:
+        trained += f" by {count} processes ({'FSDP' if plan.placement.fsdp else 'DDP'})"
     measuring = f" and {progress.duration(measured * seconds_per_token)} of measuring"
     progress.note(
         f"Method: {stack}; {trained} on {plan.placement.device.type} in {plan.precision}.\n"

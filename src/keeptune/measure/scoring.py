@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from keeptune import processes
 from keeptune.inputs import spans
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.measure.probes import Item, Probe
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
+from keeptune.models.shares import shares
 from keeptune.runs.records import INSTRUCTIONS, ItemScore
 
 _SEQUENCES_PER_BATCH = 256
@@ -48,13 +50,16 @@ def _score_probe(
     with evaluating(model):
         for first in range(0, len(sequences), _SEQUENCES_PER_BATCH):
             group = sequences[first : first + _SEQUENCES_PER_BATCH]
-            for batch in objective.split(collate(group, range(first, first + len(group)))):
+            for batch, factor in shares(objective, model, collate(group, range(first, first + len(group)))):
                 prediction = objective.predict(model, batch)
+                if not factor:
+                    continue
                 counts = batch.weights.count_nonzero(1).tolist()
                 by_row = prediction.losses.split(counts), torch.split(prediction.logits.argmax(-1), counts)
                 for index, losses, likeliest in zip(batch.row_ids.tolist(), *by_row, strict=True):
                     scored[index] = Score(losses=losses.tolist(), likeliest=likeliest.tolist())
-                advance(int(batch.inputs["attention_mask"].sum()))
+                advance(factor * int(batch.inputs["attention_mask"].sum()))
+    scored = dict(processes.pooled(scored.items()))
     in_order = (scored[index] for index in range(len(sequences)))
     return [_combine(item, [next(in_order) for _ in item.sequences]) for item in probe.items]
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from keeptune import processes
 from keeptune.errors import InputError, first_line
 from keeptune.measure.example_scores import Scores, observe, over_runs
 from keeptune.runs.atomic import replacing
@@ -169,3 +170,23 @@ class ForgettingTracker:
             tables[name].index_add_(0, slots, values.to(tables[name].dtype))
         latest = slots * first.roll(-1)
         tables["right"][latest], tables["margin"][latest] = right, margin
+
+
+class PooledTracker(ForgettingTracker):
+    """For the processes of keeptune's own loop, which make different numbers of calls in a step."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._held: list[tuple[Tensor, Tensor]] | None = [] if processes.count() > 1 else None
+
+    def update(self, ids: Any, logits: Tensor, labels: Any) -> None:
+        if self._held is None:
+            super().update(ids, logits, labels)
+        else:
+            self._held.append((ids.cpu(), observe(logits.detach(), labels).cpu()))
+
+    def pool(self) -> None:
+        """After each step, in every process."""
+        if self._held is not None:
+            self._count(*map(torch.cat, zip(*processes.pooled(self._held), strict=True)))
+            self._held = []

@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator
 
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn import functional
 
 from keeptune import progress
 from keeptune.methods.damping import PASSES, damp, fit_damping
 from keeptune.methods.replay_sources import replay_for
 from keeptune.methods.trimming import batches_ahead, starting_weights, trim, weighed
 from keeptune.models.modes import evaluating, without_dropout
-from keeptune.models.objectives import TokenObjective
+from keeptune.models.objectives import TokenObjective, summed_loss
+from keeptune.models.shares import shares
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
@@ -44,6 +44,7 @@ class Anchor(Method):
     Settings = AnchorSettings
     needs_reference = True
     steerable = True
+    shardable = True
     sweep = ({}, {"strength": 4.0}, {"strength": 0.25})
     zero_strength = {"strength": 0.0}
 
@@ -76,14 +77,12 @@ class Anchor(Method):
         # The KL needs no next token, so a crop's last position counts too.
         batch = self._objective.everywhere(self._replay.batch(step))
         scale = self.pressure * self.settings.strength / float(batch.weights.sum())
-        for part in self._objective.split(batch):
+        for part, factor in shares(self._objective, model, batch):
             with evaluating(self._reference):
-                teacher = self._objective.logits(self._reference, part).log_softmax(
-                    -1
-                )  # [positions, vocabulary]
+                teacher = self._objective.logits(self._reference, part)  # [positions, vocabulary]
             # With dropout on, the starting model itself would be penalised.
             with without_dropout(model):
-                yield scale * forward_kl(teacher, self._objective.logits(model, part)).sum()
+                yield factor * scale * summed_loss(self._objective, model, part, teacher)
 
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
@@ -108,11 +107,3 @@ class Anchor(Method):
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         self._damping = state
-
-
-def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
-    """[positions]. A token that the teacher rules out adds nothing."""
-    teacher = teacher_log_probabilities.clamp(min=-1e4)
-    return functional.kl_div(
-        logits.log_softmax(-1).clamp(min=-1e4), teacher, log_target=True, reduction="none"
-    ).sum(-1)

@@ -52,7 +52,7 @@ def next_course(last: Course, step: int, grown: float, room: float, spent: float
 
 class BudgetKeeper(Method):
     name = "budget"
-    needs_reference = True
+    needs_reference = shardable = True
 
     def __init__(
         self,

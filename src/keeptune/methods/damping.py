@@ -19,10 +19,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.inputs.batch import Batch
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import Objective
+from keeptune.models.sharding import own_rows, sliced_like, whole
+from keeptune.models.shares import shares
 
 PASSES = 2
 _SPARE_DIRECTIONS = 16  # the last few directions of an iterated subspace are poor
@@ -56,13 +58,13 @@ def fit_damping(
         width = _by_input(layer, layer.weight).shape[1]
         columns = min(width, directions + _SPARE_DIRECTIONS)
         bases[name] = torch.randn(width, columns, generator=generator).to(layer.weight.device)
-    parts = [part for batch in batches for part in objective.split(batch)]
+    parts = [share for batch in batches for share in shares(objective, model, batch)]
     with progress.bar("Finding the directions to protect", PASSES * len(parts)) as advance:
         for _ in range(PASSES):
             products = {name: torch.zeros_like(basis) for name, basis in bases.items()}
-            for part in parts:
+            for part, factor in parts:
                 with ExitStack() as hooks, evaluating(model):
-                    for name, layer in layers.items():
+                    for name, layer in layers.items() if factor else ():
                         add = partial(
                             _add_product, products[name], bases[name], part.inputs["attention_mask"]
                         )
@@ -74,7 +76,8 @@ def fit_damping(
                 advance(1)
             # A broken model's NaNs are for the loop to report.
             spectra = {
-                name: torch.linalg.svd(products[name].nan_to_num(), full_matrices=False) for name in layers
+                name: torch.linalg.svd(processes.summed(product).nan_to_num(), full_matrices=False)
+                for name, product in products.items()
             }
             bases = {name: spectrum.U for name, spectrum in spectra.items()}
 
@@ -89,10 +92,15 @@ def fit_damping(
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
     for name, directions in damping.items():
         layer: Any = model.get_submodule(name)
-        if layer.weight.grad is not None:
-            gradient = _by_input(layer, layer.weight.grad)  # [outputs, inputs]
-            directions = damping[name] = directions.to(gradient.device)
-            gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
+        if (stored := layer.weight.grad) is None:
+            continue
+        # A sharded gradient is cut along its first dimension, and each output needs all of its inputs.
+        values = whole(stored) if isinstance(layer, Conv1D) else own_rows(stored)
+        gradient = _by_input(layer, values)  # [outputs, inputs]
+        directions = damping[name] = directions.to(gradient.device)
+        gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
+        if isinstance(layer, Conv1D):
+            stored.copy_(sliced_like(values, stored))
 
 
 def _by_input(layer: nn.Module, weight: Tensor) -> Tensor:

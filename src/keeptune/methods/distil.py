@@ -6,9 +6,8 @@ task loss = mean over targets of KL(teacher || model)
 from torch import Tensor, nn
 
 from keeptune.inputs.batch import Batch
-from keeptune.methods.anchor import forward_kl
 from keeptune.models.modes import evaluating
-from keeptune.models.objectives import Prediction
+from keeptune.models.objectives import Prediction, forward_kl
 from keeptune.train.method import Method, Stage
 
 

@@ -22,6 +22,7 @@ class DropoutSettings(MethodSettings):
 class Dropout(Method):
     name = "dropout"
     Settings = DropoutSettings
+    shardable = True
     sweep = ({"rate": 0.05}, {"rate": 0.02}, {"rate": 0.1})
     zero_strength = {"rate": 0.0}
     exempt = frozenset({"accumulation"})  # the masks are drawn a micro-batch at a time

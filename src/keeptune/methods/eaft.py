@@ -28,6 +28,7 @@ class EAFTSettings(MethodSettings):
 class EAFT(Method):
     name = "eaft"
     Settings = EAFTSettings
+    shardable = True
     sweep = ({"strength": 1.0}, {"strength": 2.0}, {"strength": 0.5})
     zero_strength = {"strength": 0.0}
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from keeptune.models.adapters import changing_weights
+from keeptune.models.sharding import sliced_like, whole
 from keeptune.runs.records import StepLog
 from keeptune.train.method import Method, Stage
 
@@ -38,14 +39,16 @@ class EarlyStop(Method):
         if (loss := self._read(model)) < self.best_loss:
             self.best_loss, self.best_step = loss, log.step
             self._best = {
-                name: weight.detach().to("cpu", copy=True) for name, weight in changing_weights(model).items()
+                name: whole(weight.detach()).to("cpu", copy=True)
+                for name, weight in changing_weights(model).items()
             }
         return loss <= self._below or log.step - self.best_step >= self._patience * self._every
 
     def end_stage(self, model: nn.Module) -> None:
         with torch.no_grad():
-            for name, weight in self._best.items():
-                model.get_parameter(name).copy_(weight)
+            for name, best in self._best.items():
+                weight = model.get_parameter(name)
+                weight.copy_(sliced_like(best, weight))
 
     def state(self) -> dict[str, Tensor]:
         return self._best | {"": torch.tensor([self.best_loss, self.best_step], dtype=torch.float64)}

@@ -36,6 +36,7 @@ class Flow(Method):
     Settings = FlowSettings
     needs_reference = True
     conflicts = frozenset({"rho-1"})  # it drops tokens, and with them the row's loss would change
+    shardable = True
     sweep = ({"temperature": 1.0}, {"temperature": 0.25})
     zero_strength = {"temperature": 1e30}
 

@@ -29,6 +29,7 @@ class L2SP(Method):
     Settings = L2SPSettings
     needs_reference = True
     steerable = True
+    shardable = True
     sweep = ({"strength": 0.03}, {"strength": 0.3}, {"strength": 0.003})
     zero_strength = {"strength": 0.0}
 

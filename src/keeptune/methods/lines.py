@@ -32,6 +32,7 @@ class LiNeS(Method):
     Settings = LiNeSSettings
     needs_reference = True
     conflicts = frozenset({"weight-averaging"})  # that is this with a beta of 0
+    shardable = True
     sweep = ({"alpha": 0.5, "beta": 0.5}, {"alpha": 0.2, "beta": 0.8}, {"alpha": 0.3, "beta": 0.4})
     zero_strength = {"alpha": 1.0, "beta": 0.0}
 

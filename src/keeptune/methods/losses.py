@@ -5,9 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from keeptune import processes
 from keeptune.inputs.batch import Batch
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import Objective
+from keeptune.models.shares import shares
 from keeptune.train.method import Stage
 
 _FORWARD_COST = 0.25  # of a scored token, in trained tokens
@@ -19,12 +21,12 @@ def target_losses(model: nn.Module, objective: Objective, batch: Batch) -> Tenso
     # Splitting reorders the rows, and the windows of one document share an id.
     numbered = replace(batch, row_ids=torch.arange(len(batch)))
     with evaluating(model):
-        for part in objective.split(numbered):
+        for part, factor in shares(objective, model, numbered):
             wanted = (part.weights != 0).reshape(len(part), -1)
             rows, positions = wanted.nonzero(as_tuple=True)
             places = part.row_ids[rows].to(losses.device), positions.to(losses.device)
-            losses[places] = objective.predict(model, part).losses.to(losses)
-    return losses
+            losses[places] += bool(factor) * objective.predict(model, part).losses.to(losses)
+    return processes.summed(losses)
 
 
 def row_losses(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:

@@ -39,6 +39,7 @@ class MixReview(UsesOldText):
     name = "mix-review"
     Settings = MixReviewSettings
     conflicts = frozenset({"replay"})
+    shardable = True
     sweep = ({"ratio": 1.0, "decay": 0.7}, {"ratio": 0.25, "decay": 1.0}, {"ratio": 4.0, "decay": 0.7})
     zero_strength = {"ratio": 0.0}
 

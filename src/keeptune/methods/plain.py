@@ -5,4 +5,5 @@ from keeptune.train.method import Method
 
 class Plain(Method):
     name = "plain"
+    shardable = True
     exempt = frozenset({"zero strength", "some strength"})

@@ -37,6 +37,7 @@ class RecAdam(Method):
     Settings = RecAdamSettings
     needs_reference = True
     conflicts = frozenset({"l2-sp"})
+    shardable = True
     sweep = ({"strength": 300.0}, {"strength": 1000.0, "midpoint": 0.5}, {"strength": 100.0, "midpoint": 0.1})
     # With no pull, the annealing alone would still slow the first steps.
     zero_strength = {"strength": 0.0, "midpoint": 0.0, "steepness": 1e12}

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from keeptune.errors import InputError
 from keeptune.models.adapters import open_for_merging
+from keeptune.models.sharding import sliced_like, whole
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
@@ -36,6 +37,7 @@ class ReLoRA(Method):
     merges = goes_first = True
     # These take the adapter for the whole update.
     conflicts = frozenset({"ewc", "l2-sp", "lines", "osf", "recadam", "weight-averaging"})
+    shardable = True
     sweep = ({"cycles": 4}, {"cycles": 2}, {"cycles": 8})
     zero_strength = {"cycles": 1}
     exempt = frozenset({"full"})
@@ -75,9 +77,15 @@ class ReLoRA(Method):
         for layer in self._layers:
             for adapter in layer.lora_A:
                 down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-                layer.get_base_layer().weight += layer.get_delta_weight(adapter)
+                weight, update = (
+                    layer.get_base_layer().weight,
+                    layer.scaling[adapter] * whole(up) @ whole(down),
+                )
+                weight += sliced_like(update.T if layer.fan_in_fan_out else update, weight)
                 bound = 1 / math.sqrt(down.shape[1])
-                down.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
+                down.copy_(
+                    sliced_like(torch.empty(down.shape).uniform_(-bound, bound, generator=generator), down)
+                )
                 up.zero_()
                 for factor in down, up:
                     optimizer.state.pop(factor, None)

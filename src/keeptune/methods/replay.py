@@ -15,6 +15,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from keeptune.methods.old_text import UsesOldText
+from keeptune.models.objectives import summed_loss
+from keeptune.models.shares import shares
 from keeptune.train.method import MethodSettings, Stage
 
 
@@ -28,6 +30,7 @@ class Rehearsal(UsesOldText):
     name = "replay"
     Settings = ReplaySettings
     steerable = True
+    shardable = True
     sweep = (
         {"strength": 0.25, "share": 0.25},
         {"strength": 1.0, "share": 1.0},
@@ -49,6 +52,5 @@ class Rehearsal(UsesOldText):
             return
         batch = self._replay.batch(step)
         scale = strength / (float(batch.weights.sum()) or 1.0)
-        for part in self._objective.split(batch):
-            weights = part.weights[part.weights != 0]
-            yield scale * (self._objective.predict(model, part).losses * weights).sum()
+        for part, factor in shares(self._objective, model, batch):
+            yield factor * scale * summed_loss(self._objective, model, part)

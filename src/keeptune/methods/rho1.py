@@ -32,6 +32,7 @@ class Rho1(Method):
     name = "rho-1"
     Settings = Rho1Settings
     needs_reference = True
+    shardable = True
     sweep = ({"keep": 0.6}, {"keep": 0.8}, {"keep": 0.4})
     zero_strength = {"keep": 1.0}
 

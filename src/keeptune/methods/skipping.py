@@ -13,7 +13,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim import Optimizer
 
+from keeptune import processes
 from keeptune.inputs.batch import Batch
 from keeptune.models.objectives import Prediction
 from keeptune.seeds import keyed_seed
@@ -39,6 +41,7 @@ class SkipUnforgettable(Method):
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         self._stage, self._streaks = stage, torch.zeros(1, dtype=torch.int32)  # by row id + 1
+        self._seen: list[tuple[Tensor, Tensor]] = []  # this step's, by this process
         return model
 
     def choose_batch(self, step: int, batch: Batch) -> Batch:
@@ -61,12 +64,16 @@ class SkipUnforgettable(Method):
         wrong = torch.zeros_like(scored).index_put(
             (scored,), prediction.logits.argmax(-1) != batch.targets[scored]
         )
-        slots, wrong = batch.row_ids.cpu() + 1, wrong.view(len(batch), -1).any(1).cpu()
-        streaks = self._streaks[slots]
-        self._streaks[slots] = torch.where(
-            (streaks == _FORGOTTEN) | (wrong & (streaks > 0)), _FORGOTTEN, (streaks + 1) * ~wrong
-        )
+        self._seen.append((batch.row_ids.cpu() + 1, wrong.view(len(batch), -1).any(1).cpu()))
         return prediction.losses
+
+    def after_step(self, step: int, optimizer: Optimizer) -> None:
+        for slots, wrong in processes.pooled(self._seen):
+            streaks = self._streaks[slots]
+            self._streaks[slots] = torch.where(
+                (streaks == _FORGOTTEN) | (wrong & (streaks > 0)), _FORGOTTEN, (streaks + 1) * ~wrong
+            )
+        self._seen = []
 
     def state(self) -> dict[str, Tensor]:
         return {"streaks": self._streaks}

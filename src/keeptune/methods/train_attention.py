@@ -38,6 +38,7 @@ class TrainAttention(Method):
     Settings = TrainAttentionSettings
     fixed_weights = True
     conflicts = frozenset({"flow"})  # it would undo FLOW's weight for each row
+    shardable = True
     sweep = ({"sharpness": 1.0}, {"sharpness": 2.0})
     zero_strength = {"strength": 0.0}
 

@@ -7,15 +7,17 @@ noise, and retreating over it costs little. How far to retreat is read from the 
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.inputs.batch import Batch
 from keeptune.models.adapters import changing_weights, takes_merges
 from keeptune.models.modes import evaluating
-from keeptune.models.objectives import Objective
+from keeptune.models.objectives import Objective, summed_loss
+from keeptune.models.shares import shares
 from keeptune.train.method import Stage
 
 _TOKENS_AHEAD = 1536  # at least; a long run can afford a hundredth of its tokens
@@ -69,11 +71,9 @@ def weighed(batches: list[Batch], stage: Stage, model: nn.Module) -> list[Batch]
 
 def total_loss(model: nn.Module, objective: Objective, batches: Sequence[Batch]) -> float:
     with evaluating(model):
-        return sum(
-            float((objective.predict(model, part).losses * part.weights[part.weights != 0]).sum())
-            for batch in batches
-            for part in objective.split(batch)
-        )
+        parts = (share for batch in batches for share in shares(objective, model, batch))
+        own = sum(factor * float(summed_loss(objective, model, part)) for part, factor in parts)
+    return fmean(processes.gathered(own))
 
 
 def trim(

@@ -12,6 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from keeptune.methods.trimming import starting_weights
+from keeptune.models.sharding import whole
 
 # A rough figure for reading and writing every weight once, in trained tokens.
 _PASS_COST = 10.0
@@ -70,7 +71,7 @@ def _low_rank_layers(model: nn.Module) -> Iterator[LowRank]:
             continue
         for adapter, up in layer.lora_B.items():
             # The product is the whole update only if it starts at zero. Other factors count as dense.
-            if up.weight.requires_grad and not up.weight.any():
+            if up.weight.requires_grad and not whole(up.weight).any():
                 yield LowRank(
                     layer.get_base_layer().weight,
                     up.weight,

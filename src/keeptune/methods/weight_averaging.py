@@ -21,6 +21,7 @@ class WeightAveraging(Method):
     name = "weight-averaging"
     Settings = WeightAveragingSettings
     needs_reference = True
+    shardable = True
     sweep = ({"alpha": 0.7}, {"alpha": 0.5}, {"alpha": 0.3})
     zero_strength = {"alpha": 1.0}
 

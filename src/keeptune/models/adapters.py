@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from keeptune.errors import InputError, first_line
 from keeptune.models.modes import evaluating, seeded, twin
+from keeptune.models.sharding import original
 from keeptune.seeds import keyed_seed
 
 # An embedding this much shorter than the median was never trained.
@@ -30,6 +31,7 @@ def trainable(
     nothing relies on "adapter off" being the same thing. With `unadapted`, what LoRA does not reach,
     such as embeddings and norms, is trained whole.
     """
+    base = original(base)
     model = twin(base)
     if rank:
         config = LoraConfig(
@@ -78,7 +80,9 @@ def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]]:
 
 
 def untrained_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
-    norms = torch.linalg.vector_norm(model.get_input_embeddings().weight, dim=1, dtype=torch.float32)
+    norms = torch.linalg.vector_norm(
+        original(model).get_input_embeddings().weight, dim=1, dtype=torch.float32
+    )
     untrained = (norms < _UNTRAINED_NORM * norms.median()).tolist()
     return [token for token in tokens if untrained[token]]
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from keeptune.models import adapters, k_adapter
+from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
 
 _SAMPLING_OPTIONS = (
@@ -20,6 +21,7 @@ _SAMPLING_OPTIONS = (
 )
 
 
+@on_first
 def save_model(
     model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None, adapter_for: str | None
 ) -> None:

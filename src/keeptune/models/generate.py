@@ -1,13 +1,19 @@
 """Continuing token sequences, by sampling or greedily."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 from transformers import GenerationConfig
 
-from keeptune.models.modes import evaluating, inner_model, seeded
+from keeptune import processes
+from keeptune.models.modes import evaluating, inner_model
 from keeptune.models.placement import Placement
+from keeptune.models.sharding import is_sharded
 
 
 def generate(
@@ -24,35 +30,56 @@ def generate(
     Samples come from the model's own distribution: the cut-offs and penalties that its generation
     config asks for would hide the very tails that a fine-tune forgets first.
     """
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    config = GenerationConfig(
-        max_new_tokens=new_tokens,
-        eos_token_id=sorted(stop) or None,
-        pad_token_id=0,
-        use_cache=True,
-        **({"do_sample": False} if seed is None else {"do_sample": True, "top_k": 0}),
-    )
+    width, rows = max(map(len, prompts)), list(range(processes.index(), len(prompts), processes.count()))
+    run = rows or ([0] if is_sharded(model) else [])  # a sharded model runs only when all run it
+    draws = None if seed is None else torch.Generator().manual_seed(seed)
 
-    def tick(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def choose(_: Tensor, scores: Tensor) -> Tensor:
         advance(1)
-        return scores
+        if draws is None:
+            return scores
+        noise = torch.rand(len(prompts), 2, math.isqrt(scores.shape[1] - 1) + 1, generator=draws)[run]
+        return torch.zeros_like(scores).scatter_(1, draw_tokens(scores, noise.to(scores.device)), 1)
 
-    # Transformers fills whatever a config leaves unset from the model's own, so that is put aside.
-    owner = inner_model(model)
-    own_config, owner.generation_config = owner.generation_config, GenerationConfig()
-    try:
-        with evaluating(model), seeded(seed or 0), placement.autocast():
-            output = model.generate(
+    written: list[list[int]] = []
+    if run:
+        ids = torch.tensor([[0] * (width - len(prompts[row])) + prompts[row] for row in run])
+        mask = torch.tensor([[0] * (width - len(prompts[row])) + [1] * len(prompts[row]) for row in run])
+        config = GenerationConfig(
+            max_new_tokens=new_tokens, eos_token_id=sorted(stop) or None, pad_token_id=0, use_cache=True
+        )
+        with _without_own_config(inner_model(model)), evaluating(model), placement.autocast():
+            written = model.generate(
                 input_ids=ids.to(placement.device),
                 attention_mask=mask.to(placement.device),
                 generation_config=config,
-                logits_processor=[tick],
-            )
+                logits_processor=[choose],
+                synced_gpus=is_sharded(model),
+            )[:, width:].tolist()
+    return [_until(new, stop) for _, new in sorted(processes.pooled(zip(rows, written, strict=False)))]
+
+
+def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:
+    """[rows, 1], from uniform `noise` [rows, 2, side], where side² covers the vocabulary.
+
+    The Gumbel trick picks one of `side` groups of tokens, then one of its members. That takes far fewer
+    random numbers than one a token, and unlike a cumulative sum it is seldom tipped by rounding.
+    """
+    side, gumbel = noise.shape[2], -(-noise.clamp(min=1e-10).log()).log()
+    groups = functional.pad(logits, (0, side**2 - logits.shape[1]), value=-math.inf).view(-1, side, side)
+    group = (groups.logsumexp(2) + gumbel[:, 0]).argmax(1)
+    member = (groups[torch.arange(len(groups)), group] + gumbel[:, 1]).argmax(1)
+    return (group * side + member)[:, None]
+
+
+@contextmanager
+def _without_own_config(model: Any) -> Iterator[None]:
+    """Transformers fills whatever a config leaves unset from the model's own."""
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        yield
     finally:
-        owner.generation_config = own_config
-    return [_until(row, stop) for row in output[:, width:].tolist()]
+        model.generation_config = own
 
 
 def _until(ids: list[int], stop: Collection[int]) -> list[int]:

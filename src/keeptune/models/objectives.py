@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
+from keeptune.models import attention
+from keeptune.models.fused import RULED_OUT, can_fuse, fused_loss, head_replaced
 from keeptune.models.modes import evaluating
 from keeptune.models.placement import Placement
 
@@ -108,6 +110,8 @@ class CausalLM(TokenObjective):
     """Next-token prediction. `fitted` turns on each fast path that gives the plain path's answer."""
 
     selects: bool = False  # the output head sees only the positions that carry loss
+    separates: bool = False  # attention takes packed rows one at a time
+    fuses: bool = False  # where only the loss's sum is wanted, the logits are never held whole
 
     def fitted(self, model: Any) -> "CausalLM":
         """Try the fast paths on this very model: its family's name does not tell which are safe."""
@@ -121,7 +125,8 @@ class CausalLM(TokenObjective):
         objective = self
         with evaluating(model):
             expected = self.logits(model, batch).log_softmax(-1)
-            for path in "selects", "packs":
+            # On a GPU, many small calls of attention would cost more than they save.
+            for path in "selects", "packs", *(["separates"] if self.placement.device.type == "cpu" else []):
                 candidate = replace(objective, **{path: True})  # type: ignore[arg-type]
                 try:
                     got = candidate.logits(model, batch)
@@ -134,7 +139,17 @@ class CausalLM(TokenObjective):
                     continue
                 if agrees:
                     objective = candidate
-        return objective
+            return replace(objective, fuses=objective.selects and objective._ends_with_head(model, batch))
+
+    def _ends_with_head(self, model: Any, batch: Batch) -> bool:
+        """Some families scale or cap the logits, which shows only on large ones."""
+        head = model.get_output_embeddings()
+        if not can_fuse(head):
+            return False
+        large = torch.linspace(-200, 200, head.out_features, device=self.placement.device)
+        with head_replaced(head, lambda hidden: large.repeat(*hidden.shape[:-1], 1)):
+            logits = self.logits(model, batch)
+        return logits.shape[1:] == large.shape and bool((logits == large).all())
 
     def everywhere(self, batch: Batch) -> Batch:
         return batch.with_weights(batch.inputs["attention_mask"].float())
@@ -148,6 +163,9 @@ class CausalLM(TokenObjective):
             positions = real.cumsum(1) - 1
             inputs = {"input_ids": inputs["input_ids"][real][None], "position_ids": positions[real][None]}
             wanted = wanted[real][None]
+            if self.separates and len(batch) > 1:
+                attention.register()
+                inputs[attention.ROW_LENGTHS] = real.sum(1).tolist()  # type: ignore[assignment]
         if not self.selects:
             with self.placement.autocast():
                 logits = model(**inputs, use_cache=False).logits
@@ -156,6 +174,33 @@ class CausalLM(TokenObjective):
         head = model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: args[0][wanted][None]), self.placement.autocast():
             return model(**inputs, use_cache=False).logits.squeeze(0).float()
+
+
+def summed_loss(objective: Objective, model: Any, batch: Batch, teacher: Tensor | None = None) -> Tensor:
+    """Σ weight · loss over a micro-batch. Given a `teacher`'s logits, the loss is the KL from those."""
+    scored = batch.weights != 0
+    weights = batch.weights[scored]
+    if (
+        isinstance(objective, CausalLM)
+        and objective.fuses
+        and can_fuse(head := model.get_output_embeddings())
+    ):
+        wanted = batch.targets[scored] if teacher is None else teacher
+        with head_replaced(
+            head, lambda hidden: fused_loss(head, hidden[0], wanted, weights).reshape(1, 1, 1)
+        ):
+            return objective.logits(model, batch).sum()
+    if teacher is None:
+        return (objective.predict(model, batch).losses * weights).sum()
+    return (forward_kl(teacher.log_softmax(-1), objective.logits(model, batch)) * weights).sum()
+
+
+def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
+    """[positions]. A token that the teacher rules out adds nothing."""
+    teacher = teacher_log_probabilities.clamp(min=RULED_OUT)
+    return functional.kl_div(
+        logits.log_softmax(-1).clamp(min=RULED_OUT), teacher, log_target=True, reduction="none"
+    ).sum(-1)
 
 
 def _trimmed(batch: Batch, length: int) -> Batch:

@@ -1,14 +1,17 @@
 """Which device a model runs on, in which precision, and how much memory is free there."""
 
+import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 import torch
 
+from keeptune import processes
 from keeptune.errors import InputError
+from keeptune.models.sharding import shard
 
 Precision = Literal["fp32", "bf16"]
 
@@ -19,6 +22,10 @@ class Placement:
 
     device: torch.device
     precision: Precision
+    fsdp: bool = False
+
+    def place(self, model: Any) -> Any:
+        return shard(model, self.device) if self.fsdp else model.to(self.device)
 
     @property
     def frozen_dtype(self) -> torch.dtype:
@@ -28,6 +35,10 @@ class Placement:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def free_bytes(self) -> int:
+        """The least that any process has, so that all make the same choices."""
+        return min(processes.gathered(self._own_free_bytes()))
+
+    def _own_free_bytes(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
         free = psutil.virtual_memory().available
@@ -35,16 +46,27 @@ class Placement:
         for limit in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
             with suppress(OSError, ValueError):
                 free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-        return free
+        return free // (int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if processes.count() > 1 else 1)
 
 
-def choose_placement(device: str | None = None, precision: Precision | None = None) -> Placement:
+def choose_placement(
+    device: str | None = None, precision: Precision | None = None, fsdp: bool = False
+) -> Placement:
     """The dtype of the checkpoint plays no part: most processors run bf16 far slower than fp32."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    available["mps"] &= processes.count() == 1  # it cannot exchange gradients
+    if fsdp and processes.count() == 1:
+        raise InputError(
+            "--fsdp divides a model between processes. Start several with torchrun, or leave it out."
+        )
     device = device or next(kind for kind, there in available.items() if there)
     if not available[device]:
         raise InputError(
             f'There is no {device} device here. Remove the setting "device", or set it to "cpu".'
         )
     native_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return Placement(torch.device(device), precision or ("bf16" if native_bf16 else "fp32"))
+    return Placement(torch.device(device), precision or ("bf16" if native_bf16 else "fp32"), fsdp)
+
+
+def launcher_wants_fsdp() -> bool:
+    return processes.count() > 1 and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

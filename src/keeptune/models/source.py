@@ -178,7 +178,7 @@ class ModelSource:
         model = adapters.merge(model, self.name) if merge or relabelled else model
         if self.labels:
             heads.relabel(model, self.labels)
-        return model
+        return placement.place(model) if placement.fsdp else model
 
     def _as_stored(self, placement: Placement, dtype: torch.dtype) -> Any:
         if self.loaded:
@@ -192,7 +192,7 @@ class ModelSource:
             model = self._load_weights(placement, dtype)
             if self._side_files:
                 k_adapter.restore(model, self._side_files)
-        return model.to(placement.device).eval().requires_grad_(False)
+        return model.to("cpu" if placement.fsdp else placement.device).eval().requires_grad_(False)
 
     @cached_property
     def _weight_files(self) -> list[Path]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from keeptune.processes import on_first
+
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -14,7 +16,8 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to fill, as a file or a folder, which then takes the place of `path`.
 
     It lies in a folder of a fixed name, so the next attempt clears all that a killed one left, the
-    writer's own scratch files included. The caller holds the lock that keeps two writers apart.
+    writer's own scratch files included. The caller holds the lock that keeps two writers apart,
+    and in a run of several processes it is marked `on_first`.
     """
     scratch = _scratch(path)
     shutil.rmtree(scratch, ignore_errors=True)
@@ -31,15 +34,22 @@ def replacing(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+@on_first
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
+@on_first
 def remove(path: Path) -> None:
     """Delete a file, and any unfinished attempt to replace it."""
     path.unlink(missing_ok=True)
     shutil.rmtree(_scratch(path), ignore_errors=True)
+
+
+@on_first
+def remove_folder(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def _scratch(path: Path) -> Path:

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from filelock import FileLock
 
+from keeptune import processes
 from keeptune.errors import RunError
 from keeptune.runs.atomic import replacing
 
@@ -32,7 +33,7 @@ def cache_folder() -> Path:
 def cached(kind: str, key: object, build: Callable[[Path], object], fresh: bool = False) -> Path:
     """The entry for `key`, which `build` writes to the path it is given if it is missing or `fresh`."""
     entry = cache_folder() / f"{kind}-{_digest(key)}"
-    with FileLock(f"{entry}.lock"):
+    with FileLock(f"{entry}.lock"), processes.alone():
         if fresh or not entry.exists():
             with replacing(entry) as partial:
                 build(partial)

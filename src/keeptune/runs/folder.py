@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
 
+from keeptune import processes
 from keeptune.errors import InputError, first_line
 from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, replacing, write_text
 from keeptune.runs.records import (
@@ -136,8 +137,20 @@ class RunFolder:
     @contextmanager
     def claimed(self, manifest: Manifest) -> Iterator[None]:
         """Hold the folder for this run. The system frees the lock when the process dies, however it dies."""
-        self.require_ours_or_empty()
         lock = FileLock(self.path / _LOCK)
+        try:
+            self._claim(lock, manifest)
+            if not all(processes.gathered(self.started)):
+                raise InputError(
+                    f"Not every process can see {self.path}. Choose an --out on a shared file system."
+                )
+            yield
+        finally:
+            lock.release()
+
+    @processes.on_first
+    def _claim(self, lock: BaseFileLock, manifest: Manifest) -> None:
+        self.require_ours_or_empty()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -149,15 +162,12 @@ class RunFolder:
             raise InputError(
                 f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
             ) from error
-        try:
-            if self.used:
-                self.require_same_run(manifest.command, manifest.requested, manifest.inputs)
-            else:
-                write_text(self._manifest, manifest.model_dump_json(indent=2))
-            yield
-        finally:
-            lock.release()
+        if self.used:
+            self.require_same_run(manifest.command, manifest.requested, manifest.inputs)
+        else:
+            write_text(self._manifest, manifest.model_dump_json(indent=2))
 
+    @processes.on_first
     def finish(self, evidence: Evidence, page: str) -> None:
         for field, (name, _) in _TABLES.items():
             _write_table(self.path / name, getattr(evidence, field))

@@ -11,8 +11,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from keeptune import processes
 from keeptune.errors import InputError, first_line
 from keeptune.models.adapters import changing_weights
+from keeptune.models.sharding import sliced_like, whole
 from keeptune.runs.atomic import replacing
 from keeptune.runs.folder import require_known_format
 from keeptune.runs.records import FORMAT, StepLog
@@ -32,8 +34,16 @@ def save_checkpoint(
         tensors |= {f"method/{method.name}/{key}": value for key, value in method.state().items()}
     # A long log would overflow the file's header.
     tensors["log"] = torch.frombuffer(bytearray(_LOG.dump_json(log)), dtype=torch.uint8)
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"format": str(FORMAT), "over": str(optimizer is None), "checksum": _checksum(tensors)}
+    # Every process helps to make a sharded tensor whole, so any number of them can go on from the file.
+    wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    _write(
+        path, {name: one.cpu().contiguous() for name, one in wholes if not processes.index()}, not optimizer
+    )
+
+
+@processes.on_first
+def _write(path: Path, tensors: dict[str, Tensor], over: bool) -> None:
+    metadata = {"format": str(FORMAT), "over": str(over), "checksum": _checksum(tensors)}
     with replacing(path) as partial:
         save_file(tensors, partial, metadata)
 
@@ -57,11 +67,12 @@ def load_checkpoint(
 
     with torch.no_grad():
         for name, tensor in _changing(model).items():
-            tensor.copy_(tensors[f"model/{name}"])
+            tensor.copy_(sliced_like(tensors[f"model/{name}"], tensor))
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state: dict[int, dict[str, Tensor]] = {}
     for name, tensor in _under("optimizer/", tensors).items():
         index, key = name.split("/")
-        state.setdefault(int(index), {})[key] = tensor.clone()
+        state.setdefault(int(index), {})[key] = sliced_like(tensor, weights[int(index)]).clone()
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     for method in methods:
         method.load_state(

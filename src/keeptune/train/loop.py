@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 
-from keeptune import progress
-from keeptune.errors import InputError, RunError
-from keeptune.inputs.batch import Batch
+from keeptune import processes, progress
+from keeptune.errors import RunError
 from keeptune.models.modes import seeded
+from keeptune.models.sharding import whole
 from keeptune.runs.records import StepLog
 from keeptune.seeds import keyed_seed
 from keeptune.train.checkpoint import load_checkpoint, save_checkpoint
+from keeptune.train.gradients import Gradients
 from keeptune.train.interrupts import deferred_interrupts
 from keeptune.train.method import Method, Stage
 
@@ -76,19 +76,13 @@ def train(
 ) -> list[StepLog]:
     """Train `model`, as the methods have prepared it, going on from `checkpoint` if that exists."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    # The objective places the batches and sets the precision, so that measuring gets the same.
-    accelerator = Accelerator(device_placement=False)
-    # Accelerate's precision is global to the process, and a trainer before us may have set it.
-    accelerator.native_amp, accelerator.scaler = False, None
-    if accelerator.num_processes > 1:
-        raise InputError("keeptune trains in one process. Start it without torchrun or accelerate launch.")
     optimizer = optimisation.optimizer(weights)
     log: list[StepLog] = []
     over = False
     if checkpoint and checkpoint.exists():
         log, over = load_checkpoint(checkpoint, model, optimizer, methods)
         progress.note(f"Going on from the checkpoint at step {len(log)} of {stage.steps}.")
-    running = accelerator.prepare_model(model)
+    gradients = Gradients(model, stage, methods)
     _start_training(model)
 
     def take_step(step: int) -> StepLog:
@@ -98,11 +92,11 @@ def train(
             batch = method.choose_batch(step, batch)
         for method in methods:
             batch = batch.with_weights(method.weigh_targets(step, model, batch))
-        compute = partial(_compute_gradients, accelerator, running, stage, methods, step, batch)
+        compute = partial(gradients.compute, step, batch)
         loss, extra = compute()
         for method in methods:
             method.adjust_gradients(step, model, compute)
-        norm = accelerator.clip_grad_norm_(weights, optimisation.max_grad_norm or math.inf)
+        norm = whole(nn.utils.clip_grad_norm_(weights, optimisation.max_grad_norm or math.inf))
         if not math.isfinite(loss + sum(extra.values()) + float(norm)):
             raise Diverged(
                 f"The loss or its gradient is not finite at step {step + 1}, so no model was saved. "
@@ -131,54 +125,25 @@ def train(
                 log.append(take_step(len(log)))
                 with torch.no_grad():
                     stops = [method.observe(model, log[-1]) for method in methods]
-            over = any(stops) or len(log) >= stage.steps
             advance(1)
             if checkpoint_every:
                 due = len(log) % checkpoint_every == 0
             else:
                 due = time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-            stopping = interrupted.is_set()
+            votes = processes.gathered((any(stops) or len(log) >= stage.steps, due, interrupted.is_set()))
+            over, due, stopping = map(any, zip(*votes, strict=True))
             if checkpoint and (due or over or stopping):
                 save_checkpoint(checkpoint, model, None if over else optimizer, methods, log)
                 saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt
-    if interrupted.is_set():
+    if any(processes.gathered(interrupted.is_set())):
         raise KeyboardInterrupt
 
     for method in methods:
         method.end_stage(model)
     model.eval()
-    accelerator.free_memory()
     return log
-
-
-def _compute_gradients(
-    accelerator: Accelerator,
-    model: nn.Module,
-    stage: Stage,
-    methods: Sequence[Method],
-    step: int,
-    batch: Batch,
-) -> tuple[float, dict[str, float]]:
-    model.zero_grad()
-    # Fixed over the whole batch before any forward pass, so how it is split changes nothing.
-    denominator = float(batch.weights.sum()) or 1.0
-    loss = 0.0
-    for part in stage.objective.split(batch):
-        prediction = stage.objective.predict(model, part)
-        for method in methods:
-            prediction = prediction.with_losses(method.scale_losses(step, part, prediction))
-        share = (prediction.losses * part.weights[part.weights != 0]).sum() / denominator
-        del prediction  # the logits are the largest tensor of all
-        accelerator.backward(share)
-        loss += share.item()
-    extra: dict[str, float] = {}
-    for method in methods:
-        for added in method.extra_losses(step, model):
-            accelerator.backward(added)
-            extra[method.name] = extra.get(method.name, 0.0) + added.item()
-    return loss, extra
 
 
 def _start_training(model: nn.Module) -> None:

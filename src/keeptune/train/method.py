@@ -52,6 +52,7 @@ class Method:
 
     No hook is given the loop, so anything that trains a model can drive a method. Draw random
     numbers from `keyed_seed(stage.seed, name, step)`, and a resumed run needs no state for them.
+    With several processes, each calls every hook with the same arguments, except `scale_losses`.
     """
 
     name: ClassVar[str]
@@ -62,6 +63,7 @@ class Method:
     merges: ClassVar[bool] = False  # it needs LoRA, and changes the weights under the adapter too
     fixed_weights: ClassVar[bool] = False  # `weigh_targets` reads the text alone, so it says what learning is
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
+    shardable: ClassVar[bool] = False  # it works under FSDP, where each weight is a DTensor
     pressure: float = 1.0
     sweep: ClassVar[tuple[dict[str, Any], ...]] = ()  # settings worth trying, the most promising first
     # For the contract suite: the settings of zero strength, and the clauses that cannot apply.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.examples.opening import reopen
 from keeptune.jobs.examples.subject import Subject
@@ -28,7 +28,7 @@ def alternate(
     data: Any = None,
 ) -> AlternateResult:
     """Once with random halves of `size` rows, and once with never-forgotten rows against forgotten ones."""
-    with guarded():
+    with guarded(), processes.together():
         settings, folder, warnings = (
             {"size": size, "epochs": epochs, "turns": turns},
             ExamplesFolder(out),

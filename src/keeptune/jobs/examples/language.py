@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.chat import UnusableRow
@@ -145,8 +145,7 @@ class Language(TextSubject):
 
     def measure(self, model: nn.Module, rows: np.ndarray, seed: int) -> float:
         with evaluating(model):
-            return float(
-                torch.cat(
-                    [self.objective.predict(model, part).losses for part in self.parts(rows, seed)]
-                ).mean()
-            )
+            losses = [
+                self.objective.predict(model, part).losses.cpu() for part in self.parts(model, rows, seed)
+            ]
+        return float(torch.cat(processes.pooled(losses)).mean())

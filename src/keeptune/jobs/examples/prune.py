@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.examples.findings import class_sizes
 from keeptune.jobs.examples.opening import reopen
@@ -32,7 +32,7 @@ def prune(
     `remove` is a share such as "30%"; by default the unforgettable rows go. With `verify`, models are trained
     on what is left, on as many random rows, and on all.
     """
-    with guarded():
+    with guarded(), processes.together():
         share, target, warnings = _share(remove), Path(out).expanduser(), progress.Warnings()
         if (seeds is not None or eval is not None) and not verify:
             raise InputError("--seeds and --eval are for --verify. Add it, or leave them out.")

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.optim import Optimizer
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.jobs.examples.findings import examples_csv, summarise
@@ -17,7 +18,7 @@ from keeptune.jobs.examples.subject import ExampleSettings, Subject
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.settings import FREE_TO_CHANGE, build, read_config
 from keeptune.jobs.validation import Config, validate
-from keeptune.measure.tracker import ForgettingTracker
+from keeptune.measure.tracker import PooledTracker
 from keeptune.methods import find_method
 from keeptune.models.objectives import Prediction
 from keeptune.reporting.examples import render_ranking
@@ -61,7 +62,7 @@ def rank(
         for key, value in locals().items()
         if key in ExampleSettings.model_fields and value is not None
     }
-    with guarded():
+    with guarded(), processes.together():
         if preset is not None and preset not in _PRESETS:
             raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(_PRESETS)}.")
         usual = {
@@ -113,13 +114,18 @@ def _seed(subject: Subject, seed: int, method: Method, folder: ExamplesFolder) -
         )
         model, counting, rows = subject.start(seed), _Counting(subject), np.arange(len(subject))
         outcome = subject.train(model, rows, seed, lambda _: [method, counting], checkpoint)
-        counting.tracker.save(folder.seeds / f"{seed}.safetensors")
+        processes.on_first(counting.tracker.save)(folder.seeds / f"{seed}.safetensors")
         if seed == 0 and subject.classes:
-            with replacing(folder.seeds / "guesses.safetensors") as partial:
-                save_file({"guesses": subject.guesses(model, rows, seed)}, partial)
+            _save_guesses(subject.guesses(model, rows, seed), folder)
         write_text(record, outcome.model_dump_json())
         remove(checkpoint)
     return read_record(record, Outcome)
+
+
+@processes.on_first
+def _save_guesses(guesses: Tensor, folder: ExamplesFolder) -> None:
+    with replacing(folder.seeds / "guesses.safetensors") as partial:
+        save_file({"guesses": guesses}, partial)
 
 
 class _Counting(Method):
@@ -127,13 +133,16 @@ class _Counting(Method):
 
     def __init__(self, subject: Subject) -> None:
         super().__init__()
-        self._subject, self.tracker = subject, ForgettingTracker(subject.slots)
+        self._subject, self.tracker = subject, PooledTracker(subject.slots)
 
     def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
         self.tracker.update(
             self._subject.slots_of(batch), prediction.logits, batch.targets[batch.weights != 0]
         )
         return prediction.losses
+
+    def after_step(self, step: int, optimizer: Optimizer) -> None:
+        self.tracker.pool()
 
     def state(self) -> dict[str, Tensor]:
         return self.tracker.state_dict()

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.examples import shuffled
@@ -20,6 +20,7 @@ from keeptune.models import files
 from keeptune.models.modes import evaluating, seeded
 from keeptune.models.objectives import Objective
 from keeptune.models.placement import choose_placement
+from keeptune.models.shares import shares
 from keeptune.runs.examples import Kind, Outcome
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
@@ -161,16 +162,17 @@ class Subject(ABC):
             test=self.measure(model, len(self) + np.arange(self.tests), seed) if self.tests else None,
         )
 
-    def parts(self, rows: np.ndarray, seed: int) -> Any:
+    def parts(self, model: nn.Module, rows: np.ndarray, seed: int) -> Iterator[Batch]:
+        """This process's share."""
         for units in np.array_split(self.units_of(rows), math.ceil(len(rows) / _ROWS_AT_ONCE)):
-            yield from self.objective.split(self.batch(units.tolist(), seed))
+            yield from (part for part, _ in shares(self.objective, model, self.batch(units.tolist(), seed)))
 
     def guesses(self, model: nn.Module, rows: np.ndarray, seed: int) -> Tensor:
         found = torch.zeros_like(self.targets)
         with evaluating(model):
-            for part in self.parts(rows, seed):
+            for part in self.parts(model, rows, seed):
                 found[part.row_ids.cpu()] = self.objective.logits(model, part).argmax(-1).cpu()
-        return found[rows]
+        return processes.summed(found)[rows]
 
     def measure(self, model: nn.Module, rows: np.ndarray, seed: int) -> float:
         return float((self.guesses(model, rows, seed) == self.targets[rows]).double().mean())

@@ -21,9 +21,11 @@ from keeptune.inputs.rows import Row
 from keeptune.jobs.examples.pictures import Pictures
 from keeptune.jobs.examples.subject import Subject
 from keeptune.jobs.examples.texts import TextSubject
+from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
 
 
+@on_first
 def write_subset(subject: Subject, source: Any, kept: np.ndarray, out: Path) -> None:
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path is None or not (path.is_file() or isinstance(subject, Pictures)):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.digests import text_digest
@@ -83,7 +83,7 @@ def meta_train(
     Called again with the same arguments, it goes on from the last checkpoint, or returns the finished result.
     """
     arguments = dict(locals())
-    with guarded():
+    with guarded(), processes.together():
         settings = settings_of(MetaSettings, config, arguments, _PUBLISHED)
         folder, warnings = FactsFolder(out), progress.Warnings()
         folder.require_ours_or_empty()

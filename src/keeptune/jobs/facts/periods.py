@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
 from keeptune.inputs.encode import plain_text
 from keeptune.inputs.reader import Reader, ReadOptions
@@ -81,7 +81,7 @@ def periods(
     `folder` has probes_P_changed and probes_P_unchanged for each period P. It, or `text`, has text_P.
     """
     arguments = dict(locals())
-    with guarded():
+    with guarded(), processes.together():
         settings = settings_of(PeriodSettings, config, arguments, teaching.PUBLISHED)
         if len(settings.lr) > 1 or any("oracle" in stack.split("+") for stack in settings.method):
             raise InputError(

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
 from keeptune.jobs.facts import teaching
@@ -73,7 +73,7 @@ def run(
     Of several rates, the validation facts choose one. Called again on `out`, it resumes or adds methods.
     """
     arguments = dict(locals())
-    with guarded():
+    with guarded(), processes.together():
         settings = settings_of(RunSettings, config, arguments, teaching.PUBLISHED | {"epochs": 30})
         folder, warnings = FactsFolder(out), progress.Warnings()
         folder.require_ours_or_empty()

@@ -20,8 +20,9 @@ from keeptune.jobs.studying.schema import Portion, StudyPlan
 from keeptune.jobs.studying.wording import PlanWarnings
 from keeptune.jobs.vetting import warn_of_rows
 from keeptune.measure.probes import probe_key, tokens_of
+from keeptune.methods.logbook import require_trackers
 from keeptune.models.objectives import CausalLM
-from keeptune.models.placement import choose_placement
+from keeptune.models.placement import choose_placement, launcher_wants_fsdp
 from keeptune.models.scratch import check_config
 
 _BOUNDLESS = 1 << 50
@@ -41,7 +42,8 @@ class Material:
     ) -> None:
         """A `dry` run leaves a stream unread where the plan says how much of it is taken."""
         self.plan, self.name, self.warnings = plan, name, PlanWarnings()
-        self.placement = choose_placement(plan.device, plan.precision)
+        self.placement = choose_placement(plan.device, plan.precision, plan.fsdp or launcher_wants_fsdp())
+        require_trackers(plan.log)
         if plan.model.config is not None:
             check_config(plan.model.config, "model.config")
         sources = choose_sources(plan, given, name)

@@ -19,6 +19,7 @@ from keeptune.jobs.vetting import require_known_tokens
 from keeptune.models import files, scratch
 from keeptune.models.placement import Placement
 from keeptune.models.source import ModelSource
+from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
 from keeptune.runs.cache import cached
 from keeptune.seeds import keyed_seed, short_hash
@@ -79,8 +80,9 @@ class Origin:
                 f"model in {self._plan_name} cannot run: {_whole(error)}. Its sizes must fit each other, "
                 "and those that it leaves to their defaults, such as num_key_value_heads."
             ) from error
-        return model.to(placement.device)
+        return placement.place(model)
 
+    @on_first
     def keep_tokenizer(self, kept: Path) -> None:
         """Another release of the tokenizers library might train another, and no stored stage would fit it."""
         if self._trained and not (target := kept / self._trained[1]).exists():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
@@ -58,5 +59,5 @@ def _pace(model: Any, stage: Stage, batch: Batch) -> float:
         loss = stage.objective.predict(model, part).losses.mean()
         loss.backward()
         loss.item()  # waits for a GPU
-        times.append(time.monotonic() - started)
-    return min(times) / part.targets.numel()
+        times.append(processes.gathered(time.monotonic() - started)[0])  # all must make as many passes
+    return min(times) / part.targets.numel() / processes.count()

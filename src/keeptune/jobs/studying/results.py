@@ -1,6 +1,7 @@
 """Measuring the stored stages. Each figure is stored too, by its probe's content, so a probe can be added."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from keeptune.measure.inspection import inspect_pair
 from keeptune.measure.probes import Probe, probe_key
 from keeptune.measure.scoring import pair, score
 from keeptune.models.objectives import TokenObjective
+from keeptune.models.placement import Placement
+from keeptune.models.sharding import original
 from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import read_record
 from keeptune.runs.study import ArmRun, Measured, StageFolder, StageRecord, StageResult, Standing, Work
@@ -63,10 +66,13 @@ class Examiner:
         assert probe
         sample = probe.head(max(1, material.plan.probe_tokens // _INSPECTED_SHARE))
         if inspected and probe_key(sample) not in inspections:
-            before = model_before(node, material, self._stages)
+            # It compares and swaps whole matrices, so a sharded study does it in host memory.
+            before, after = original(model_before(node, material, self._stages)), original(model())
             objective = material.objective(model())
+            if material.placement.fsdp:
+                objective = replace(objective, placement=Placement(after.device, "fp32"))
             try:
-                inspections[probe_key(sample)] = inspect_pair(before, model(), objective, sample)
+                inspections[probe_key(sample)] = inspect_pair(before, after, objective, sample)
             except InputError as error:  # as where a method adds layers; the scores stand without it
                 material.warnings.add(f"The stage {node.stage.name} is not inspected. {error}")
         if (measured := Measured(standings=standings, inspections=inspections)) != stored:

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from keeptune.jobs.settings import Tracker
 from keeptune.models.scratch import SMALLEST_VOCABULARY
 from keeptune.train.loop import Decay
 
@@ -130,6 +131,8 @@ class StudyPlan(Table):
     micro_batch_tokens: int | None = Field(None, ge=1)
     device: Literal["cpu", "cuda", "mps"] | None = None
     precision: Literal["fp32", "bf16"] | None = None
+    fsdp: bool = False
+    log: list[Tracker] = []
     # These make a Course, once an arm has filled in their variables.
     stages: list[dict[str, Any]]
     retained: str | None = None

@@ -16,14 +16,17 @@ from keeptune.jobs.studying.tree import Node
 from keeptune.measure.probes import probe_key
 from keeptune.measure.scoring import score
 from keeptune.methods.early_stop import EarlyStop
+from keeptune.methods.logbook import Logbook
 from keeptune.models import adapters
 from keeptune.models.export import save_model
+from keeptune.models.sharding import collected
 from keeptune.models.source import ModelSource
 from keeptune.runs.atomic import remove, write_text
 from keeptune.runs.study import StageFolder, StageRecord, TracePoint
 from keeptune.seeds import short_hash
 from keeptune.train.loop import Diverged, Optimisation, train
 from keeptune.train.method import Language, Method, Stage
+from keeptune.train.stack import prepare_stack
 
 _TRACE_POINTS = 8
 
@@ -71,9 +74,7 @@ def prepared(
         node.steps, node.stage_seed, material.objective(base), batches, reference, language, tuple(methods)
     )
     model = adapters.trainable(base, node.stage.lora, stage.seed, unadapted=node.stage.embeddings)
-    for method in methods:
-        model = method.prepare(model, stage)
-    return model, stage, methods
+    return prepare_stack(model, stage, methods, material.placement), stage, methods
 
 
 def train_stage(node: Node, material: Material, stages: Path) -> None:
@@ -110,7 +111,11 @@ def train_stage(node: Node, material: Material, stages: Path) -> None:
         settings.beta2,
     )
     folder.path.mkdir(parents=True, exist_ok=True)
-    log = train(model, stage, [*methods, watch], optimisation, folder.checkpoint, plan.checkpoint_every)
+    about = settings.model_dump() | {"seed": node.seed, "method": "+".join(settings.method)}
+    with Logbook().opened(plan.log, folder.path, about) as logbook:
+        log = train(
+            model, stage, [*methods, watch, logbook], optimisation, folder.checkpoint, plan.checkpoint_every
+        )
 
     kept, stride = stop.best_step if stop else len(log), plan.max_length - 1
     last = watch.read(model)
@@ -132,6 +137,12 @@ def train_stage(node: Node, material: Material, stages: Path) -> None:
         seconds=sum(step.seconds for step in log),
         trace=trace,
     )
-    save_model(model, material.encoder.tokenizer, folder.model, None, None)
+    save_model(
+        collected(model, adapters.changing_weights(model)),
+        material.encoder.tokenizer,
+        folder.model,
+        None,
+        None,
+    )
     write_text(folder.record, record.model_dump_json())
     remove(folder.checkpoint)

@@ -1,7 +1,6 @@
 """Starting a sweep, running its arms in order, and storing what is known after each."""
 
 import math
-import shutil
 from collections.abc import Sequence
 
 from keeptune import progress
@@ -13,7 +12,7 @@ from keeptune.jobs.sweeping.arms import plan_arms
 from keeptune.jobs.sweeping.runner import Runner
 from keeptune.reporting.formats import count
 from keeptune.reporting.sweep import render_sweep, results_csv
-from keeptune.runs.atomic import write_text
+from keeptune.runs.atomic import remove_folder, write_text
 from keeptune.runs.sweep import Arm, Shared, SweepResult
 from keeptune.train.method import Method
 
@@ -84,7 +83,7 @@ def _conclude(runner: Runner, sweep: SweepResult) -> SweepResult:
     for arm in arms:
         # Where the pick has moved back to an arm with no model, the last pick's is all that the user has.
         if arm.status != "not run" and arm != sweep.recommended and (not advice or advice.model):
-            shutil.rmtree(folder.arm(arm.name).model, ignore_errors=True)
+            remove_folder(folder.arm(arm.name).model)
     write_text(folder.table, results_csv(sweep, text=runner.settings.text))
     write_text(folder.report, render_sweep(sweep, text=runner.settings.text))
     return sweep

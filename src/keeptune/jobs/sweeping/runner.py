@@ -3,14 +3,13 @@
 import json
 import os
 import shlex
-import shutil
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from safetensors import SafetensorError
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import KeeptuneError, RunError, first_line
 from keeptune.inputs.reader import Source
 from keeptune.jobs.sources import ProbeSources, probe_entries
@@ -18,7 +17,7 @@ from keeptune.jobs.sweeping.arms import tables_of
 from keeptune.jobs.sweeping.request import OF_THE_SWEEP, SweepSettings, Tables
 from keeptune.jobs.tune import tune
 from keeptune.models.source import ModelLike
-from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, write_text
+from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, remove_folder, write_text
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.sweep import BASELINE, Arm, Pilot, Shared, SweepFolder, SweepResult
 
@@ -41,15 +40,15 @@ class Runner:
     def pilot(self, shared: Shared) -> Pilot:
         # With this suffix, what a killed pilot leaves does not bar the folder to another command.
         scratch = RunFolder(self.folder.path / f"pilot{PARTIAL_SUFFIX}")
-        shutil.rmtree(scratch.path, ignore_errors=True)
+        remove_folder(scratch.path)
         arm = Arm(name="pilot", method=BASELINE, lr=_PILOT_RATE)
         started = monotonic()
         try:
-            self._tune(scratch, self._settings(arm, shared) | {"steps": _PILOT_STEPS})
-            seconds = monotonic() - started
-            steps = [step.seconds for step in scratch.evidence().log]
+            self._tune(scratch, self._settings(arm, shared) | {"steps": _PILOT_STEPS, "log": []})
+            seconds = processes.gathered(monotonic() - started)[0]
+            steps = processes.gathered([step.seconds for step in scratch.evidence().log])[0]
         finally:
-            shutil.rmtree(scratch.path, ignore_errors=True)
+            processes.if_first(remove_folder, scratch.path)
         # Its first step warms up, and it measures two models where an arm measures one.
         return Pilot(
             seconds=seconds,
@@ -74,13 +73,15 @@ class Runner:
             # A refusal or a loss that is not finite would come again. A lack of memory may not.
             retry = not ours or (isinstance(error, RunError) and error.__cause__ is not None)
             outcome = {"status": "failed", "error": message, "retry": retry}
+            if retry and processes.count() > 1:
+                raise  # it may have struck this process alone, and the others cannot be told
             if not retry:
                 remove(run.checkpoint)
         finally:
             outcome["seconds"] = arm.seconds + monotonic() - started
             sweep = sweep.with_arm(arm.model_copy(update=outcome))
-            self.folder.store(sweep)
-        return sweep
+            processes.if_first(self.folder.store, sweep)
+        return processes.gathered(sweep)[0]  # all go by one clock
 
     def command(self, arm: Arm, shared: Shared) -> str:
         """The config file that it names is written beside the arm."""

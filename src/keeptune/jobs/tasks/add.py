@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
 from keeptune.jobs.guard import guarded, versions
@@ -58,7 +58,7 @@ def add(
     """
     model = None if model is None else os.fspath(model)
     arguments = {key: value for key, value in locals().items() if key in AddSettings.model_fields}
-    with guarded():
+    with guarded(), processes.together():
         settings, home, warnings = (
             build(AddSettings, config, arguments),
             TasksFolder(folder),

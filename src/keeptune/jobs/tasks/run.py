@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.settings import FREE_TO_CHANGE, build
@@ -85,7 +85,7 @@ def run(
     """
     model = None if model is None else os.fspath(model)
     arguments = {key: value for key, value in locals().items() if key in RunSettings.model_fields}
-    with guarded():
+    with guarded(), processes.together():
         settings, folder, warnings = (
             build(RunSettings, config, arguments),
             TasksFolder(out),

@@ -12,6 +12,7 @@ from keeptune.jobs.tasks.settings import TaskSettings, make_method
 from keeptune.models.modes import seeded
 from keeptune.models.tasks.encoders import load_encoder
 from keeptune.models.tasks.network import TaskModel
+from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
 from keeptune.runs.folder import damaged
 from keeptune.runs.tasks import TasksFolder, TasksResult
@@ -19,12 +20,14 @@ from keeptune.runs.tasks import TasksFolder, TasksResult
 _MEMORY = "memory/"
 
 
+@on_first
 def save_encoder(folder: TasksFolder, encoder: Any, tokenizer: Any) -> None:
     with replacing(folder.encoder) as partial:
         encoder.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
 
 
+@on_first
 def save_student(folder: TasksFolder, student: Student, result: TasksResult) -> None:
     tensors = student.model.stored_weights() | {_MEMORY + name: one for name, one in student.memory.items()}
     with replacing(folder.weights) as partial:

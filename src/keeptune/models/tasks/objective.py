@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from keeptune import processes
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.rows import Labelled
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import Prediction
 from keeptune.models.placement import Placement
+from keeptune.models.shares import shares
 
 TASK = "task"  # among a batch's inputs: [rows]
 
@@ -81,10 +83,12 @@ class TaskObjective:
 
     def answers(self, model: nn.Module, batch: Batch) -> Tensor:
         """[rows, labels]: the logits for the rows of one task, in the order of their ids."""
-        parts = self.split(batch)
         with evaluating(model):
-            logits = torch.cat([self.logits(model, part) for part in parts])
-        return logits[torch.cat([part.row_ids for part in parts]).argsort()].cpu()
+            own = [
+                (part.row_ids.cpu(), self.logits(model, part).cpu()) for part, _ in shares(self, model, batch)
+            ]
+        ids, logits = map(torch.cat, zip(*processes.pooled(own), strict=True))
+        return logits[ids.argsort()]
 
 
 def tokens_of(batch: Batch) -> dict[str, Tensor]:

@@ -1,0 +1,101 @@
+"""The output head and its loss as one operation, a few positions at a time.
+
+Over a large vocabulary the logits, their log-softmax and the gradients of both are the largest tensors of a
+step. Since the loss is a weighted sum whose weights are known beforehand, each chunk's gradient can be taken
+at once, and nothing of that size is kept or computed twice.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_LOGITS_AT_ONCE = {"cpu": 1 << 23}
+_LOGITS_AT_ONCE_ELSEWHERE = 1 << 27
+_FEWEST_POSITIONS = 128  # with fewer, reading the head's weights takes longer than multiplying by them
+RULED_OUT = -1e4  # stands for a log-probability of minus infinity
+
+
+@contextmanager
+def head_replaced(head: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """It runs within the model's own forward pass, which is where a sharded head's weights are whole."""
+    vars(head)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(head)["forward"]
+
+
+def can_fuse(head: nn.Module | None) -> bool:
+    """An adapter, a hook or another library's patch on the head would be passed over."""
+    return type(head) is nn.Linear and not head._forward_hooks and "forward" not in vars(head)
+
+
+def fused_loss(head: nn.Linear, hidden: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+    """Σ weights · loss, for `hidden` [positions, width].
+
+    With `wanted` as tokens [positions] the loss is cross-entropy, and with a teacher's logits
+    [positions, vocabulary] it is KL(teacher || model).
+    """
+    return _FusedLoss.apply(hidden, head.weight, head.bias, wanted, weights, torch.is_grad_enabled())
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        matrix: Tensor,
+        bias: Tensor | None,
+        wanted: Tensor,
+        weights: Tensor,
+        learning: bool,
+    ) -> Tensor:
+        by_hidden, by_matrix, by_bias = context.gradients = [
+            torch.zeros_like(tensor) if learning and tensor is not None and tensor.requires_grad else None
+            for tensor in (hidden, matrix, bias)
+        ]
+        most = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ELSEWHERE) // len(matrix)
+        chunks = math.ceil(len(hidden) / max(most, _FEWEST_POSITIONS))
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for index in range(chunks):
+            rows = slice(index * len(hidden) // chunks, (index + 1) * len(hidden) // chunks)
+            losses, slopes = _losses(functional.linear(hidden[rows], matrix, bias).float(), wanted[rows])
+            total += (losses * weights[rows]).sum()
+            # The weights go on the narrow side of each product.
+            if by_hidden is not None:
+                by_hidden[rows] = (slopes.to(matrix.dtype) @ matrix) * weights[rows, None]
+            if by_matrix is not None:
+                _add_product(by_matrix, slopes.T, hidden[rows] * weights[rows, None])
+            if by_bias is not None:
+                by_bias += weights[rows] @ slopes
+        return total
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = vars(context).pop("gradients")  # once only: they are scaled in place
+        return *(None if one is None else one.mul_(scale) for one in gradients), None, None, None
+
+
+def _losses(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Each position's loss, and its gradient by the logits, which takes their memory."""
+    own = torch.log_softmax(logits, -1, out=logits)
+    if wanted.ndim == 1:
+        places = torch.arange(len(own), device=own.device), wanted
+        losses = -own[places]
+        own.exp_()[places] -= 1
+        return losses, own
+    teacher = wanted.log_softmax(-1).clamp_(min=RULED_OUT)
+    gaps = teacher - own.clamp_(min=RULED_OUT)
+    return gaps.mul_(teacher.exp_()).sum(-1), own.exp_().sub_(teacher)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == torch.float32 and not torch.is_autocast_enabled(total.device.type):
+        total.addmm_(left, right)  # with no second tensor of the head's size
+    else:
+        total += left @ right

@@ -1,0 +1,86 @@
+"""A step's gradients: over its micro-batches, the losses that methods add, and all processes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from keeptune import processes
+from keeptune.inputs.batch import Batch
+from keeptune.models.modes import seeded
+from keeptune.models.objectives import summed_loss
+from keeptune.models.sharding import is_sharded, whole
+from keeptune.models.shares import shares
+from keeptune.seeds import keyed_seed
+from keeptune.train.method import Method, Stage
+
+_TASK = ""  # among the losses, which are otherwise by method
+
+
+class Gradients:
+    def __init__(self, model: nn.Module, stage: Stage, methods: Sequence[Method]) -> None:
+        self._model, self._stage, self._methods = model, stage, methods
+        self._scalers = [one for one in methods if type(one).scale_losses is not Method.scale_losses]
+        replicated = processes.count() > 1 and not is_sharded(model)  # FSDP averages as it goes
+        self._replicas = DistributedDataParallel(_Touch(model)) if replicated else None
+
+    def compute(self, step: int, batch: Batch) -> tuple[float, dict[str, float]]:
+        """Replace the model's gradients. Return the task's loss, and what each method added."""
+        self._model.zero_grad()
+        # Fixed over the whole batch before any forward pass, so how it is split changes nothing.
+        denominator = float(batch.weights.sum()) or 1.0
+        losses: dict[str, float] = {_TASK: 0.0}
+
+        def add(name: str, loss: Tensor) -> None:
+            loss.backward()
+            losses[name] = losses.get(name, 0.0) + whole(loss.detach()).item()
+
+        parts = shares(self._stage.objective, self._model, batch)
+        # With one seed, the rows of every process would get the same dropout masks.
+        own_seed = keyed_seed(self._stage.seed, "share", step, processes.index())
+        with seeded(own_seed) if processes.index() else nullcontext(), processes.alone():
+            for part, factor in parts:
+                add(_TASK, factor * self._task_loss(step, part) / denominator)
+        for method in self._methods:
+            for added in method.extra_losses(step, self._model):
+                add(method.name, added)
+        if self._replicas:
+            self._average(self._replicas)
+        means: dict[str, float] = Counter()  # type: ignore[assignment]
+        for name, loss in processes.pooled(losses.items()):
+            means[name] += loss / processes.count()
+        return means.pop(_TASK), dict(means)
+
+    def _task_loss(self, step: int, part: Batch) -> Tensor:
+        if not self._scalers:
+            return summed_loss(self._stage.objective, self._model, part)
+        prediction = self._stage.objective.predict(self._model, part)
+        for method in self._scalers:
+            prediction = prediction.with_losses(method.scale_losses(step, part, prediction))
+        return (prediction.losses * part.weights[part.weights != 0]).sum()
+
+    def _average(self, replicas: DistributedDataParallel) -> None:
+        weights = replicas.module.weights
+        reached = processes.summed(torch.tensor([int(weight.grad is not None) for weight in weights]))
+        replicas().backward()
+        # The optimiser leaves a weight with no gradient alone, and would move one whose gradient is zero.
+        for weight, times in zip(weights, reached.tolist(), strict=True):
+            weight.grad = weight.grad if times else None
+
+
+class _Touch(nn.Module):
+    """A pass that adds nothing to any gradient, and so makes DDP average them as they stand.
+
+    No real pass can be that one: processes have different numbers of them, some have none, and a method's
+    last pass is known only afterwards.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.weights = model, [weight for weight in model.parameters() if weight.requires_grad]
+
+    def forward(self) -> Tensor:
+        return 0 * torch.stack([weight.sum().float() for weight in self.weights]).sum()

@@ -1,0 +1,168 @@
+"""Jobs for test_processes.py. It runs them in its own process, and has torchrun run this file with two."""
+
+import json
+import os
+import signal
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import tiny
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import keeptune
+from keeptune.methods import find_method, method_names
+
+# Five rows of very different lengths: the processes get unequal shares, and the last batch has one row.
+ROWS = [{"prompt": f"q{row}", "completion": "x;" * [1, 2, 9, 20][row % 4]} for row in range(11)]
+RUN = {"steps": 3, "batch_size": 5, "max_length": 64, "lr": 1e-3}
+SETTINGS = {"anchor": {"min_tokens": 64, "directions": 0}, "relora": {"cycles": 2}, "ewc": {"tokens": 64}}
+KILLED = RUN | {"steps": 5, "lora": 0, "probe_tokens": 0, "checkpoint_every": 2}
+
+
+def tune(inputs, out, fsdp, method="anchor", model="base", settings=SETTINGS, **options):
+    methods = method.split("+")
+    own = settings | {"train-attention": {"scorer": inputs["scorer"]}}
+    config = {"methods": {name: own.get(name, {}) for name in methods}, "micro_batch_tokens": 60}
+    given = RUN | {"lora": 0, "probe_tokens": 0} | options
+    keeptune.tune(
+        inputs[model], ROWS, out, method=methods, fsdp=fsdp, config=config | {"max_grad_norm": 0}, **given
+    )
+
+
+def measured(inputs, out, fsdp):
+    options = {"eval_keep": inputs["old"], "eval_learn": inputs["new"], "probe_tokens": 200, "budget": "1%"}
+    tune(inputs, out, fsdp, settings={"anchor": {"min_tokens": 512}}, **options)
+
+
+def study(inputs, out, fsdp):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    second = {"method": "relora", "lora": 2, "epochs": 2, "stop": {"probe": "domain"}}
+    plan = {
+        "model": {"vocabulary": 300, "config": {"model_type": "llama"} | sizes},
+        "data": {"general": {"source": inputs["old"]}, "domain": {"source": inputs["new"]}},
+        "max_length": 16,
+        "batch_size": 7,
+        "probe_tokens": 100,
+        "stages": [
+            {"name": "first", "data": [{"name": "general", "tokens": 300}], "lr": 3e-3},
+            {"name": "second", "data": [{"name": "domain", "tokens": 300}], "lr": 3e-3} | second,
+        ],
+    }
+    keeptune.study(plan, out, fsdp=fsdp)
+
+
+def rank(inputs, out, _):
+    labels = np.arange(30) % 2
+    pixels = np.random.default_rng(0).integers(0, 255, (30, 16, 16), np.uint8)
+    data = {"x_train": pixels, "y_train": labels, "x_test": pixels[:9], "y_test": labels[:9]}
+    np.savez(file := out.with_name(f"pictures-{os.getpid()}.npz"), **data)
+    return keeptune.examples.rank(file, out, epochs=3, batch_size=7, method="skip-unforgettable")
+
+
+@mock.patch("torch.nn.functional.dropout", lambda values, *_: values)
+def tasks(inputs, out, _):
+    for number in range(2):
+        options = {"model": inputs["encoder"], "method": "der++", "max_length": 24} if not number else {}
+        keeptune.tasks.add(out, f"t{number}", tiny.task(number), epochs=1, batch_size=7, **options)
+
+
+def facts(inputs, out, _):
+    options = {"epochs": 2, "batch_size": 3, "lr": 1e-2, "withheld": tiny.facts(4, seed=2)}
+    keeptune.facts.run(inputs["base"], inputs["facts"], out, method="oracle", **options)
+
+
+def meta_train(inputs, out, _):
+    keeptune.facts.meta_train(inputs["base"], tiny.facts(20), out, steps=2, lr=1e-2, config={"lora": 2})
+
+
+def repair(inputs, out, _):
+    options = {
+        "budget": "5%",
+        "probe_tokens": 100,
+        "eval_keep": inputs["old"],
+        "lora": 0,
+        "config": {"methods": {"anchor": SETTINGS["anchor"]}},
+    }
+    keeptune.repair(inputs["base"], inputs["forgetful"], inputs["new"], out, **RUN | options)
+
+
+def sweep(inputs, out, _):
+    options = {"eval_keep": inputs["old"], "probe_tokens": 100, "method": "plain", "time": 1e-3, "lora": 0}
+    keeptune.sweep(inputs["base"], inputs["new"], out, **RUN | options)
+
+
+# Dropout's masks depend on how the rows are divided.
+_SHARDABLE = [
+    name for name in method_names() if find_method(name).shardable and name not in ("dropout", "relora")
+]
+SHARDED = {
+    **{name: partial(tune, method=name) for name in _SHARDABLE},
+    "relora": partial(tune, method="relora+anchor", lora=4),
+    "lora": partial(tune, method="anchor+l2-sp", lora=4, adapter=True, settings={}),
+    "gpt-2": partial(tune, model="gpt2", settings={}),
+    "measured": measured,
+    "study": study,
+}
+REPLICATED = {
+    **{name: partial(tune, method=name) for name in ("ewc", "flow", "osf", "rho-1")},
+    "sam": partial(tune, method="sam+replay", lora=4),
+    "measured": measured,
+    **{job.__name__: job for job in (study, rank, tasks, facts, meta_train, repair, sweep)},
+}
+
+
+def watched(job, *arguments):
+    """Run it, and say what this process did."""
+    tokens, steps = Counter(), []
+
+    def count(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and module.num_embeddings >= 300:
+            work = "trained" if torch.is_grad_enabled() else "sampled" if inputs[0].shape[1] == 1 else "read"
+            tokens[work] += inputs[0].numel()
+
+    def look(optimizer, *_):
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        moments = [state["exp_avg"] for state in optimizer.state.values() if "exp_avg" in state]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        norm = sum(
+            (one.full_tensor() if isinstance(one, DTensor) else one).square().sum() for one in gradients
+        )
+        held = [
+            sum((one.to_local() if isinstance(one, DTensor) else one).numel() for one in kind)
+            for kind in (weights, gradients, moments)
+        ]
+        steps.append({"norm": float(norm) ** 0.5, "held": held})
+
+    with register_module_forward_pre_hook(count), register_optimizer_step_pre_hook(look):
+        job(*arguments)
+    return {"tokens": tokens, "steps": steps}
+
+
+def main(folder):
+    inputs, index = json.loads((folder / "inputs.json").read_text()), int(os.environ["RANK"])
+    for fsdp, jobs in (False, REPLICATED), (True, SHARDED):
+        for name, job in jobs.items():
+            out = folder / f"{name}-{fsdp}"
+            Path(f"{out}.{index}.json").write_text(json.dumps(watched(job, inputs, out, fsdp)))
+    try:
+        tune(inputs, folder / "refused", True, "ewc")
+    except keeptune.InputError as error:
+        (folder / f"refused.{index}.txt").write_text(str(error))
+
+    def kill(optimizer, *_):
+        if index == 1 and any(state["step"] == 3 for state in optimizer.state.values()):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    register_optimizer_step_pre_hook(kill)
+    keeptune.tune(inputs["base"], inputs["new"], folder / "killed", **KILLED)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

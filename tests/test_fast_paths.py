@@ -1,0 +1,143 @@
+"""Each fast path against the slow one, or against plain transformers."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from scipy import stats
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from keeptune.inputs.batch import collate
+from keeptune.inputs.encode import Tokens, document
+from keeptune.models import fused
+from keeptune.models.adapters import trainable
+from keeptune.models.generate import draw_tokens, generate
+from keeptune.models.objectives import CausalLM, summed_loss
+from keeptune.models.placement import choose_placement
+
+SLOW = CausalLM(choose_placement("cpu"), 512)
+
+
+def rows():
+    """With a masked prompt and uneven weights."""
+    prompted = Tokens(list(range(50, 62)), [index > 4 for index in range(12)])
+    batch = collate([document(list(range(5, 25))), prompted, document([9, 8, 7])])
+    return batch.with_weights(batch.weights * torch.linspace(0.5, 2, 20))
+
+
+def loss_and_gradients(objective, model, teacher=None):
+    model.zero_grad()
+    loss = summed_loss(objective, model, rows(), teacher)
+    (3 * loss).backward()
+    return loss.detach(), [weight.grad for weight in model.parameters() if weight.requires_grad]
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(fused, "_LOGITS_AT_ONCE", {"cpu": 1})
+    monkeypatch.setattr(fused, "_FEWEST_POSITIONS", 8)
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "kl"])
+@pytest.mark.parametrize("kind", ["tied", "biased", "lora", "checkpointed", "sliding window"])
+def test_all_fast_paths_together_give_the_slow_loss_and_gradients(small_chunks, kind, loss):
+    if kind == "sliding window":
+        base = tiny.model("mistral", sliding_window=7, num_key_value_heads=1)
+    else:
+        base = tiny.model(tie_word_embeddings=kind != "biased")
+    if kind == "biased":
+        base.lm_head = nn.Linear(32, base.config.vocab_size)
+    fast = SLOW.fitted(base)
+    assert fast.selects and fast.packs and fast.separates and fast.fuses
+    model = trainable(base, 4 * (kind == "lora"), 0).train()
+    if kind == "checkpointed":
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    teacher = SLOW.logits(tiny.model(seed=1), rows()).detach() * 5 if loss == "kl" else None
+    if teacher is not None:
+        teacher[:, 3] = -math.inf
+    torch.testing.assert_close(
+        loss_and_gradients(fast, model, teacher),
+        loss_and_gradients(SLOW, model, teacher),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+def test_in_bf16_the_fused_gradient_is_the_slow_one_up_to_rounding(small_chunks):
+    slow, model = CausalLM(choose_placement("cpu", "bf16"), 512), tiny.model()
+    fast = slow.fitted(model)
+    assert fast.fuses
+    got, expected = (
+        torch.cat([one.flatten() for one in loss_and_gradients(way, model)[1]]) for way in (fast, slow)
+    )
+    assert got.dtype == torch.float32
+    assert (got - expected).norm() < 0.02 * expected.norm()
+
+
+def test_the_fused_loss_keeps_no_logits(small_chunks):
+    model = tiny.model()
+
+    def logits_kept(objective):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda one: shapes.append(one.shape) or one, lambda one: one
+        ):
+            summed_loss(objective, model, rows())
+        return (rows().weights.count_nonzero(), model.config.vocab_size) in shapes
+
+    assert logits_kept(SLOW)
+    assert not logits_kept(SLOW.fitted(model))
+
+
+@pytest.mark.parametrize(("family", "settings"), [("gemma2", {}), ("granite", {"logits_scaling": 1.001})])
+def test_a_model_that_changes_its_logits_after_the_head_is_not_fused(family, settings):
+    objective = SLOW.fitted(tiny.model(family, **settings))
+    assert objective.selects and not objective.fuses
+
+
+def test_a_head_with_trained_token_rows_is_not_passed_over():
+    base = tiny.model()
+    model = trainable(base, 4, 0, tokens=[7, 8])
+    torch.testing.assert_close(
+        loss_and_gradients(SLOW.fitted(base), model), loss_and_gradients(SLOW, model), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_attention_by_row_does_less_work():
+    model = tiny.model()
+    fast = SLOW.fitted(model)
+
+    def work(objective):
+        with (
+            FlopCounterMode(display=False) as counter,
+            nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+        ):
+            objective.logits(model, rows())
+        return counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
+
+    assert work(fast) / work(replace(fast, separates=False)) == pytest.approx(
+        (20**2 + 12**2 + 3**2) / 35**2, abs=0.01
+    )
+
+
+def test_tokens_are_drawn_with_their_probabilities():
+    probabilities = torch.tensor([0.3, 0.0, 0.02, 0.08, 0.1, 0.25, 0.25])  # 7 leaves part of 3² empty
+    noise = torch.rand(20_000, 2, 3, generator=torch.Generator().manual_seed(0))
+    counts = torch.bincount(draw_tokens(probabilities.log().expand(20_000, -1), noise)[:, 0])
+    assert (len(counts), counts[1]) == (7, 0)
+    possible = probabilities > 0
+    expected = functional.normalize(probabilities[possible].double(), p=1, dim=0) * 20_000
+    assert stats.chisquare(counts[possible], expected).pvalue > 0.01
+
+
+def test_greedy_continuations_are_those_of_transformers():
+    model, prompts = tiny.model(initializer_range=0.5), [[5, 6, 7], [9]]
+    expected = [
+        model.generate(torch.tensor([ids]), max_new_tokens=6, eos_token_id=-1)[0, len(ids) :].tolist()
+        for ids in prompts
+    ]
+    assert generate(model, SLOW.placement, prompts, 6) == expected
