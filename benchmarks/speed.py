@@ -1,0 +1,187 @@
+"""keeptune beside TRL's SFTTrainer, in turns, on the same model, tokens and optimiser. Run it when idle.
+
+    python benchmarks/speed.py DATA_FOLDER [--only TEXT]
+
+Each run is one epoch of 64 rows, four a step, in a process of its own. Its time is all of training, with
+sampling and trimming, and without loading, saving or measuring. Its peak memory is the whole process's.
+"""
+
+import json
+import multiprocessing
+import random
+import resource
+import shutil
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+import torch
+from common import SMOL, Results, changes, fixed_rows, markdown, parser, read, scratch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import keeptune
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.encode import Encoder
+from keeptune.inputs.reader import Reader
+from keeptune.jobs import tuning
+
+ROWS, BATCH, LENGTH, TURNS = 64, 4, 512, 2
+TEXT_TOKENS = 256
+RATES = {0: 3e-4, 16: 1e-3}  # by rank
+_FAST = {"gradient_checkpointing": False}
+TRL = {
+    "trl defaults": {},
+    "trl packing": _FAST | {"packing": True, "per_device_train_batch_size": 1},
+    "trl padding-free": _FAST | {"padding_free": True, "max_length": None},
+    "trl a row at a time": _FAST | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
+}
+# The anchor's settings, from the cheapest.
+CURVE = [
+    {"share": 0.03, "min_tokens": 24},
+    {"share": 0.06, "min_tokens": 48},
+    {"share": 0.12, "min_tokens": 96},
+    {"share": 0.5, "min_tokens": 384},
+]
+
+
+def cases() -> list[dict]:
+    def case(rows: str, lora: int, trainer: str, turn: int = 0, settings: dict | None = None) -> dict:
+        return {"rows": rows, "lora": lora, "trainer": trainer, "turn": turn, "settings": settings or {}}
+
+    jobs = [(rows, lora) for rows in ("chat", "text") for lora in RATES]
+    return [
+        *(case("chat", 0, trainer, turn) for turn in range(TURNS) for trainer in (*TRL, "plain", "anchor")),
+        *(case("chat", 0, "anchor", settings=settings) for settings in CURVE),
+        *(case(*job, trainer) for job in jobs[1:] for trainer in (*TRL, "plain", "anchor")),
+    ]
+
+
+def chosen_rows(data: Path, kind: str, encoder: Encoder) -> tuple[list[dict], list]:
+    """With their tokens. None is cut, so every trainer reads exactly these."""
+    rows = random.Random(0).sample(read(data, "chat" if kind == "chat" else "general", "train"), 8 * ROWS)
+    if kind == "text":
+        encoded = encoder.texts([row["text"] for row in rows])
+        rows = [
+            {"text": encoder.decode(ids[: TEXT_TOKENS - 1])} for ids in encoded if len(ids) >= TEXT_TOKENS
+        ]
+    corpus = Corpus(Reader(rows), encoder)
+    pairs = [(rows[corpus.rows[row]["line"] - 1], corpus.tokens(row)) for row in range(len(corpus))]
+    return tuple(map(list, zip(*[pair for pair in pairs if len(pair[1]) <= LENGTH][:ROWS], strict=True)))
+
+
+def with_trl(tokens: list, lora: int, settings: dict, out: Path) -> float:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    # A packed row is a whole step. Rows never fill one exactly, so it gets a little more room.
+    room = round(1.02 * BATCH * sum(map(len, tokens)) / ROWS) if settings.get("packing") else LENGTH
+    usual = {"per_device_train_batch_size": BATCH, "max_length": room, "learning_rate": RATES[lora]}
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    # Its default of bf16 is hundreds of times slower on most processors.
+    config = SFTConfig(
+        out, use_cpu=True, bf16=False, num_train_epochs=1, warmup_steps=1, **usual | quiet | settings
+    )
+    labels = [
+        [token if kept else -100 for token, kept in zip(row.ids, row.trained, strict=True)] for row in tokens
+    ]
+    trainer = SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
+        config,
+        train_dataset=Dataset.from_dict({"input_ids": [row.ids for row in tokens], "labels": labels}),
+        peft_config=LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear") if lora else None,
+    )
+    started = time.monotonic()
+    trainer.train()
+    seconds = time.monotonic() - started
+    trainer.save_model(out / "model")
+    return seconds
+
+
+def with_keeptune(rows: list[dict], lora: int, method: str, settings: dict, out: Path) -> float:
+    train, seconds = tuning.train, []
+
+    def timed(*arguments: object) -> list:
+        started = time.monotonic()
+        log = train(*arguments[:4])  # with no checkpoint, as TRL has none
+        seconds.append(time.monotonic() - started)
+        return log
+
+    options = {"epochs": 1, "batch_size": BATCH, "max_length": LENGTH, "lr": RATES[lora], "probe_tokens": 0}
+    with mock.patch.object(tuning, "train", timed):
+        keeptune.tune(
+            SMOL, rows, out, method=method, lora=lora, config={"methods": {method: settings}}, **options
+        )
+    return seconds[0]
+
+
+def peak_flops() -> float:
+    square, best = torch.randn(2048, 2048), float("inf")
+    for _ in range(8):
+        started = time.monotonic()
+        square @ square
+        best = min(best, time.monotonic() - started)
+    return 2 * 2048**3 / best
+
+
+def timed_run(data: Path, kind: str, lora: int, trainer: str, settings: dict, out: Path) -> dict:
+    rows, tokens = chosen_rows(data, kind, Encoder(AutoTokenizer.from_pretrained(SMOL)))
+    if trainer in TRL:
+        seconds = with_trl(tokens, lora, TRL[trainer], out)
+    else:
+        seconds = with_keeptune(rows, lora, trainer, settings, out)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    with torch.device("meta"):
+        shell = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMOL))
+    head, real = shell.get_output_embeddings().weight.numel(), sum(map(len, tokens))
+    # What plain training cannot avoid: the body on every token, and the head where there is loss.
+    products = (shell.num_parameters() - head) * real + head * sum(sum(row.trained) for row in tokens)
+    return {
+        "tokens_per_second": round(real / seconds, 1),
+        "peak_gb": round(peak / 1e9, 2),
+        "share_of_peak": round((4 if lora else 6) * products / seconds / peak_flops(), 3),
+    }
+
+
+def run(data: Path, rows: str, lora: int, trainer: str, turn: int, settings: dict) -> dict:
+    out = scratch("speed")
+    shutil.rmtree(out, ignore_errors=True)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        figures = fresh.submit(timed_run, data, rows, lora, trainer, settings, out).result()
+    if (rows, lora, turn) == ("chat", 0, 0) and trainer != "trl defaults":
+        learn, keep = (
+            {name: fixed_rows(read(data, name, "test"), count, SMOL)}
+            for name, count in (("chat", 64), ("general", 96))
+        )
+        result = keeptune.check(SMOL, out / "model", eval_learn=learn, eval_keep=keep, probe_tokens=96 * 129)
+        figures["change_low_high"] = changes(result)
+    shutil.rmtree(out)
+    return figures
+
+
+def main() -> None:
+    arguments = parser(__doc__).parse_args()
+    results = Results("speed")
+    results.complete(cases(), arguments, run)
+    table = []
+    for first in results.having(turn=0):
+        turns = results.having(**{key: first[key] for key in ("rows", "lora", "trainer", "settings")})
+        speed, memory, share = (
+            median(one[key] for one in turns) for key in ("tokens_per_second", "peak_gb", "share_of_peak")
+        )
+        change = first.get("change_low_high")
+        table.append(
+            [
+                f"{first['rows']}, {'LoRA' if first['lora'] else 'full'}",
+                f"{first['trainer']} {json.dumps(first['settings']) if first['settings'] else ''}".strip(),
+                *(f"{speed:.0f}", f"{memory:.1f} GB", f"{share:.0%}"),
+                f"{-change['chat'][0]:.3f}, {change['general'][0]:.3f}" if change else "",
+            ]
+        )
+    print(markdown(["Job", "Trainer", "Tokens a second", "Memory", "Of the peak", "Learned, forgot"], table))
+
+
+if __name__ == "__main__":
+    main()
