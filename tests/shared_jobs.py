@@ -26,13 +26,19 @@ SETTINGS = {"anchor": {"min_tokens": 64, "directions": 0}, "relora": {"cycles": 
 KILLED = RUN | {"steps": 5, "lora": 0, "probe_tokens": 0, "checkpoint_every": 2}
 
 
-def tune(inputs, out, fsdp, method="anchor", model="base", settings=SETTINGS, **options):
+def tune(inputs, out, fsdp, method="anchor", model="base", settings=SETTINGS, precision=None, **options):
     methods = method.split("+")
     own = settings | {"train-attention": {"scorer": inputs["scorer"]}}
     config = {"methods": {name: own.get(name, {}) for name in methods}, "micro_batch_tokens": 60}
     given = RUN | {"lora": 0, "probe_tokens": 0} | options
     keeptune.tune(
-        inputs[model], ROWS, out, method=methods, fsdp=fsdp, config=config | {"max_grad_norm": 0}, **given
+        inputs[model],
+        ROWS,
+        out,
+        method=methods,
+        fsdp=fsdp,
+        config=config | {"max_grad_norm": 0, "precision": precision},
+        **given,
     )
 
 
@@ -66,10 +72,9 @@ def rank(inputs, out, _):
     return keeptune.examples.rank(file, out, epochs=3, batch_size=7, method="skip-unforgettable")
 
 
-@mock.patch("torch.nn.functional.dropout", lambda values, *_: values)
-def tasks(inputs, out, _):
+def tasks(inputs, out, _, method="der++"):
     for number in range(2):
-        options = {"model": inputs["encoder"], "method": "der++", "max_length": 24} if not number else {}
+        options = {"model": inputs["encoder"], "method": method, "max_length": 24} if not number else {}
         keeptune.tasks.add(out, f"t{number}", tiny.task(number), epochs=1, batch_size=7, **options)
 
 
@@ -112,9 +117,16 @@ SHARDED = {
 }
 REPLICATED = {
     **{name: partial(tune, method=name) for name in ("ewc", "flow", "osf", "rho-1")},
+    "tasks": mock.patch("torch.nn.functional.dropout", lambda values, *_: values)(tasks),
     "sam": partial(tune, method="sam+replay", lora=4),
     "measured": measured,
-    **{job.__name__: job for job in (study, rank, tasks, facts, meta_train, repair, sweep)},
+    **{job.__name__: job for job in (study, rank, facts, meta_train, repair, sweep)},
+}
+
+# One process would draw or round otherwise.
+UNCOMPARED = {
+    "a-gem": (partial(tasks, method="a-gem"), False),
+    "bf16": (partial(tune, method="plain", precision="bf16"), True),
 }
 
 
@@ -147,10 +159,12 @@ def watched(job, *arguments):
 
 def main(folder):
     inputs, index = json.loads((folder / "inputs.json").read_text()), int(os.environ["RANK"])
-    for fsdp, jobs in (False, REPLICATED), (True, SHARDED):
-        for name, job in jobs.items():
-            out = folder / f"{name}-{fsdp}"
-            Path(f"{out}.{index}.json").write_text(json.dumps(watched(job, inputs, out, fsdp)))
+    compared = [
+        (name, (job, jobs is SHARDED)) for jobs in (REPLICATED, SHARDED) for name, job in jobs.items()
+    ]
+    for name, (job, fsdp) in *compared, *UNCOMPARED.items():
+        out = folder / f"{name}-{fsdp}"
+        Path(f"{out}.{index}.json").write_text(json.dumps(watched(job, inputs, out, fsdp)))
     try:
         tune(inputs, folder / "refused", True, "ewc")
     except keeptune.InputError as error:

@@ -34,6 +34,13 @@ def test_tensorboard_gets_the_stored_log_and_the_probes(tmp_path, base, new_file
     assert keeptune.tune(base, new_file, tmp_path, eval_keep=old_file, **RUN) == result  # it is the same run
 
 
+def test_its_files_do_not_bar_a_folder_whose_run_never_began(tmp_path, base, new_file):
+    options = tiny.QUICK | {"method": "relora", "log": "tensorboard", "probe_tokens": 0}
+    with pytest.raises(keeptune.InputError, match="Train for longer"):
+        keeptune.tune(base, new_file, tmp_path, **options | {"steps": 2})
+    assert keeptune.tune(base, new_file, tmp_path, **options).training.steps == 4
+
+
 def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, base, new_file, service, capsys):
     run = service.init.return_value
     run.log.side_effect = [None, ConnectionError("gone")]

@@ -126,6 +126,19 @@ def test_fsdp_divides_weights_gradients_and_moments_where_ddp_copies_them(folder
     assert [own["steps"][-1]["held"] for own in seen(folder, name, True)] == [halves, halves]
 
 
+def test_processes_stay_alike_where_a_method_draws_dropout_after_the_averaging(folder):
+    first, second = seen(folder, "a-gem", False)
+    assert first["steps"] == second["steps"]
+
+
+def test_fsdp_in_bf16_is_near_fp32_and_keeps_fp32_weights(folder, alone):
+    norms = [
+        [step["norm"] for step in one["steps"]] for one in (seen(folder, "bf16", True)[0], alone("plain")[1])
+    ]
+    assert norms[0] == pytest.approx(norms[1], rel=0.05) and norms[0] != norms[1]
+    assert all((one != one.bfloat16()).any() for one in tiny.weights(folder / "bf16-True").values())
+
+
 def test_forgetting_events_are_counted_over_both_processes(folder, alone):
     def events(out):
         with (out / "examples.csv").open(encoding="utf-8") as table:

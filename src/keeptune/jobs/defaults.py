@@ -123,7 +123,8 @@ def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: 
 
 def room(settings: TuneSettings, need: Footprint, row: int, most: int, free: int) -> tuple[bool, int]:
     """Whether to recompute activations, and the tokens of a micro-batch. Says what that will need."""
-    need, tokens = need.fitted(free, row, most, settings.gradient_checkpointing is None)
+    least = max(row, settings.micro_batch_tokens or 0)
+    need, tokens = need.fitted(free, least, most, settings.gradient_checkpointing is None)
     tokens = settings.micro_batch_tokens or tokens
     total = need.total(max(tokens, row))
     estimate = f"{total / GIB:.1f} GiB of the {free / GIB:.1f} that are free" + " to each process" * (

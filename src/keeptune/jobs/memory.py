@@ -46,8 +46,8 @@ class Footprint:
             frozen = copies * (copy + stored * embeddings)
         else:
             trained, stored, frozen = self.parameters, 4, 4 * self.teachers * self.parameters
-        # Under bf16, the rounded weights are kept for the backward pass.
-        held = frozen + trained * (_TRAINED + 2 * (self.precision == "bf16" and not self.checkpointing))
+        # Autocast keeps the weights that it has rounded. FSDP rounds a block as it gathers it.
+        held = frozen + trained * (_TRAINED + 2 * (self.precision == "bf16" and not self.fsdp))
         if self.fsdp:
             # The embeddings and two blocks are whole at a time, with their gradients.
             whole = embeddings + 2 * (self.parameters - embeddings) / self._blocks

@@ -150,9 +150,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     lora = defaults.lora(_with_rank_for(methods, fixed), full, max(most, max_length), free)
     if stored.get("device") == placement.device.type and not settings.micro_batch_tokens:
         # Other micro-batches would round differently.
-        fixed = fixed.model_copy(
-            update={"micro_batch_tokens": stored.get("micro_batch_tokens", "gradient_checkpointing")}
-        )
+        fixed = fixed.model_copy(update={"micro_batch_tokens": stored.get("micro_batch_tokens")})
     checkpointing, micro_batch_tokens = defaults.room(fixed, replace(full, lora=lora), max_length, most, free)
     return Plan(
         settings=settings,

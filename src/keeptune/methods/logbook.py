@@ -11,6 +11,7 @@ from torch import nn
 
 from keeptune import processes, progress
 from keeptune.errors import InputError, RunError, first_line
+from keeptune.runs.folder import TENSORBOARD
 from keeptune.runs.records import StepLog
 from keeptune.train.method import Method
 
@@ -62,7 +63,7 @@ class Logbook(Method):
 def _start(name: str, folder: Path, settings: Mapping[str, Any]) -> Any:
     try:
         if name == "tensorboard":
-            tracker = tracking.TensorBoardTracker("tensorboard", folder)
+            tracker = tracking.TensorBoardTracker(TENSORBOARD, folder)
         elif name == "wandb":
             tracker = tracking.WandBTracker(_PROJECT, name=folder.name)
         else:

@@ -56,7 +56,9 @@ class _FusedLoss(torch.autograd.Function):
         learning: bool,
     ) -> Tensor:
         by_hidden, by_matrix, by_bias = context.gradients = [
-            torch.zeros_like(tensor) if learning and tensor is not None and tensor.requires_grad else None
+            torch.zeros_like(tensor, dtype=torch.float32)
+            if learning and tensor is not None and tensor.requires_grad
+            else None
             for tensor in (hidden, matrix, bias)
         ]
         most = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ELSEWHERE) // len(matrix)
@@ -95,7 +97,7 @@ def _losses(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == torch.float32 and not torch.is_autocast_enabled(total.device.type):
+    if not torch.is_autocast_enabled(total.device.type):
         total.addmm_(left, right)  # with no second tensor of the head's size
     else:
         total += left @ right

@@ -25,7 +25,7 @@ class Placement:
     fsdp: bool = False
 
     def place(self, model: Any) -> Any:
-        return shard(model, self.device) if self.fsdp else model.to(self.device)
+        return shard(model, self.device, self.frozen_dtype) if self.fsdp else model.to(self.device)
 
     @property
     def frozen_dtype(self) -> torch.dtype:

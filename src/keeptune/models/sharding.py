@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from keeptune import processes
@@ -24,14 +24,16 @@ def is_sharded(model: nn.Module) -> bool:
     return model in _originals
 
 
-def shard(model: Any, device: torch.device, keep: bool = True) -> Any:
+def shard(model: Any, device: torch.device, dtype: torch.dtype, keep: bool = True) -> Any:
     """In place, moving the slices to `device`. Without `keep`, there is no `original` to ask for."""
     _originals[model] = twin(model) if keep else None
     marks = {name: dict(vars(weight)) for name, weight in model.named_parameters()}
     inner = inner_model(model)
+    # Blocks are gathered in the precision of their products. Autocast would keep a whole copy of each.
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in *_blocks(inner), inner:
         # Between passes every weight must be a slice: methods compare them with the starting model's.
-        fully_shard(unit, mesh=_mesh(device.type), reshard_after_forward=True)
+        fully_shard(unit, mesh=_mesh(device.type), reshard_after_forward=True, mp_policy=policy)
     for name, weight in model.named_parameters():
         vars(weight).update(marks[name])
     if inner is not model:

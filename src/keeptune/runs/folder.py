@@ -31,6 +31,7 @@ from keeptune.runs.records import (
 R = TypeVar("R", bound=Record)
 
 _LOCK = ".lock"
+TENSORBOARD = "tensorboard"
 _TABLES: dict[str, tuple[str, type[Record]]] = {
     "items": ("scores.parquet", ItemScore),
     "log": ("log.parquet", StepLog),
@@ -76,7 +77,7 @@ class RunFolder:
             return False
         self.manifest()  # a newer release's folder is refused, whatever it holds
         names = {entry.name for entry in self.path.iterdir() if entry.suffix != PARTIAL_SUFFIX}
-        return bool(names - {_LOCK, self._manifest.name})
+        return bool(names - {_LOCK, TENSORBOARD, self._manifest.name})
 
     @property
     def finished(self) -> bool:
@@ -142,7 +143,8 @@ class RunFolder:
             self._claim(lock, manifest)
             if not all(processes.gathered(self.started)):
                 raise InputError(
-                    f"Not every process can see {self.path}. Choose an --out on a shared file system."
+                    f"Not every process can see {self.path}. Choose an --out on a shared file system, "
+                    "and mount NFS with lookupcache=positive."
                 )
             yield
         finally:

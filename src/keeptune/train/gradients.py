@@ -39,9 +39,9 @@ class Gradients:
             losses[name] = losses.get(name, 0.0) + whole(loss.detach()).item()
 
         parts = shares(self._stage.objective, self._model, batch)
-        # With one seed, the rows of every process would get the same dropout masks.
+        # Each process needs dropout masks of its own, and all must draw the same numbers afterwards.
         own_seed = keyed_seed(self._stage.seed, "share", step, processes.index())
-        with seeded(own_seed) if processes.index() else nullcontext(), processes.alone():
+        with seeded(own_seed) if processes.count() > 1 else nullcontext(), processes.alone():
             for part, factor in parts:
                 add(_TASK, factor * self._task_loss(step, part) / denominator)
         for method in self._methods:

@@ -25,7 +25,8 @@ def prepare_stack(model: Any, stage: Stage, methods: Sequence[Method], placement
         model = method.prepare(model, stage)
     if placement.fsdp:
         require_shardable(methods)
-        shard(model, placement.device, keep=not processes.index())  # only the first process saves
+        # Only the first process saves.
+        shard(model, placement.device, placement.frozen_dtype, keep=not processes.index())
     for method in (method for method in methods if not method.merges):
         model = method.prepare(model, stage)
     return model

@@ -12,7 +12,7 @@ from keeptune.inputs.mixture import Mixture
 from keeptune.jobs.curve import mean_loss
 from keeptune.jobs.studying.grid import Arm
 from keeptune.jobs.studying.material import Material
-from keeptune.jobs.studying.training import model_after, model_before
+from keeptune.jobs.studying.training import free_earlier_models, model_after, model_before
 from keeptune.jobs.studying.tree import Node
 from keeptune.measure.inspection import inspect_pair
 from keeptune.measure.probes import Probe, probe_key
@@ -50,6 +50,7 @@ class Examiner:
     def _stage(self, node: Node, retained: str) -> StageResult:
         material, trained = self._material, node if node.draws else node.parent
         assert trained
+        free_earlier_models(material)
         folder = StageFolder(self._stages, trained.key)
         stored = read_record(folder.measured, Measured) if folder.measured.exists() else Measured()
         standings, inspections = dict(stored.standings), dict(stored.inspections)

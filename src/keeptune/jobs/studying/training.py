@@ -1,5 +1,6 @@
 """Training one stage of a study, and keeping its model."""
 
+import gc
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -46,6 +47,12 @@ class _Trace(Watch):
         super().load_state({key[len(prefix) :]: one for key, one in state.items() if key.startswith(prefix)})
 
 
+def free_earlier_models(material: Material) -> None:
+    """A sharded model is in a reference cycle, and stays on the device until that is collected."""
+    if material.placement.fsdp:
+        gc.collect()
+
+
 def model_before(node: Node, material: Material, stages: Path) -> Any:
     if node.parent is None:
         return material.origin.load(material.placement, node.seed)
@@ -81,6 +88,7 @@ def train_stage(node: Node, material: Material, stages: Path) -> None:
     plan, settings, folder = material.plan, node.stage, StageFolder(stages, node.key)
     blocks = {name: one.blocks for name, one in material.sets.items() if one.blocks}
     mixture = Mixture(node.draws, blocks, node.batch_size, node.stage_seed)
+    free_earlier_models(material)
     base = model_before(node, material, stages)
     objective = material.objective(base)
     samples = material.samples
