@@ -138,6 +138,21 @@ def test_tuning_adds_a_label_and_measures_as_transformers_does(tmp_path, classif
     assert "text-classification" in (tmp_path / "model" / "README.md").read_text()
 
 
+@pytest.mark.parametrize("lora", [0, 4])
+def test_a_new_label_is_learned_at_a_rate_that_suits_pretrained_weights(
+    tmp_path, monkeypatch, classifier, lora
+):
+    def run(out):
+        options = RUN | {"lr": 1e-4, "steps": 25, "method": "plain", "lora": lora}
+        return keeptune.tune(classifier, rows(["account"], 300), tmp_path / out, eval_keep=OLD, **options)
+
+    assert run("faster").probes["held-out"].accuracy.after > 0.9
+    monkeypatch.setattr("keeptune.methods.new_labels.NewLabels.after_step", lambda *_: None)
+    slow = run("even")
+    assert slow.probes["held-out"].change_interval[1] < 0
+    assert (slow.verdict.learning, "from 0% to 0%" in slow.verdict.learned) == ("not learned", True)
+
+
 def test_old_text_with_no_labels_protects_a_label_that_the_new_data_lacks(tmp_path, classifier):
     old = tiny.write_rows(
         tmp_path / "old.jsonl", [row["text"] for row in rows(["billing", "shipping"], 80, seed=9)]

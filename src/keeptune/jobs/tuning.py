@@ -13,6 +13,7 @@ from keeptune.jobs.measurement import Measurement, Reading
 from keeptune.jobs.plan import Plan
 from keeptune.measure.steering import Gauge
 from keeptune.methods.budget import BudgetKeeper
+from keeptune.methods.new_labels import NewLabels
 from keeptune.models import adapters
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
@@ -54,6 +55,8 @@ def tune_base(
     stage = stage_of(plan, objective, base, methods)
     if plan.steering:
         methods.append(budget_keeper(plan, Gauge(plan.steering, objective, base), methods))
+    if source.labels and len(source.labels) > source.config.num_labels:
+        methods.append(NewLabels(source.config.num_labels, len(source.labels), plan.lr))
     model = prepare_stack(model, stage, methods, plan.placement)
     announce(plan, methods, base, stage, measurement)
     before = measurement.read_base(source, base, objective)

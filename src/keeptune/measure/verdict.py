@@ -144,6 +144,11 @@ def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
         f"Loss on {name} went from {probe.loss_before:.3f} to {probe.loss_after:.3f} "
         f"(perplexity {probe.perplexity_change:+.1%})."
     )
+    # Where a row is one target, as a label is, the loss can fall far with no row coming right.
+    if probe.accuracy and probe.tokens == probe.items:
+        sentence += f" Accuracy went from {probe.accuracy.before:.0%} to {probe.accuracy.after:.0%}."
+        if not probe.thin and not probe.accuracy.after:
+            return "not learned", sentence
     if probe.thin:
         return "inconclusive", f"{sentence} Too little to judge by: {_size(probe)}."
     if probe.change_interval[1] < 0:

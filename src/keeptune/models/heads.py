@@ -17,19 +17,24 @@ def labels_of(config: Any) -> list[str]:
     return [str(config.id2label[index]) for index in sorted(config.id2label)]
 
 
-def relabel(model: Any, labels: Sequence[str]) -> None:
-    """Rows of the head move to their labels' new places, so the logit of every old label is unchanged."""
-    old = labels_of(model.config)
-    if old == list(labels):
-        return
+def head_of(model: nn.Module, labels: int) -> nn.Linear:
+    """Under LoRA, the last of these is the copy that is trained."""
     heads = [
-        layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == len(old)
+        layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == labels
     ]
     if not heads:
         raise InputError(
             f"The head of {type(model).__name__} is no linear layer, and cannot take other labels."
         )
-    head = heads[-1]
+    return heads[-1]
+
+
+def relabel(model: Any, labels: Sequence[str]) -> None:
+    """Rows of the head move to their labels' new places, so the logit of every old label is unchanged."""
+    old = labels_of(model.config)
+    if old == list(labels):
+        return
+    head = head_of(model, len(old))
     rows = {find_label(name, labels): row for row, name in enumerate(old)}
     order = [rows.get(index, len(old)) for index in range(len(labels))]
     for name, offset in ("weight", 0.0), ("bias", _HANDICAP):
