@@ -1,10 +1,11 @@
-"""Every method at two settings on music, then the finalists on every domain.
+"""Every method at two settings on music, then the finalists on the other domains.
 
     python benchmarks/frontier.py DATA_FOLDER [--only TEXT]
 
 The field runs on the "train" split of common.py, and the finalists are chosen there:
 the two runs of other methods that forget least among those with 95% of plain's learning. Only they meet
-the test rows, where standard.py has the default. The cost is the whole run's processor time.
+the test rows, where standard.py has the default. The cost is the whole run's processor time, which for the
+first run also holds measuring the base model, unless the cache has that.
 """
 
 from pathlib import Path
@@ -28,12 +29,14 @@ def field() -> list[dict]:
     return [
         *(case("plain", {}, lr) for lr in (RATE, 1e-4, 3e-5)),
         *(case(name, find_method(name).sweep[place]) for place in range(2) for name in METHODS),
+        case("osf", {"frozen": 0.8}, 1e-4),  # it diverges at the others' rate
+        case("anchor+ewc", {"strength": 1000.0}),
     ]
 
 
 def run(data: Path, split: str, domain: str, method: str, settings: dict, lr: float) -> dict:
-    config = {"methods": {method: settings}}
-    return standard_run(data, SMOL, domain, split, method=method, lr=lr, config=config)
+    config = {"methods": {method.split("+")[-1]: settings}}  # in a stack, the settings are the last one's
+    return standard_run(data, SMOL, domain, split, method=method.split("+"), lr=lr, config=config)
 
 
 def point(found: dict) -> Point:
@@ -52,12 +55,12 @@ def finalists(results: Results) -> list[dict]:
     rivals = [
         found
         for found in results.having(split="train")
-        if found["method"] != "anchor" and point(found).learning >= 0.95 * point(plain).learning
+        if "anchor" not in found["method"] and point(found).learning >= 0.95 * point(plain).learning
     ]
     best = sorted(rivals, key=lambda found: point(found).forgetting)[:2]
     return [
         case(found["method"], found["settings"], found["lr"]) | {"split": "test", "domain": domain}
-        for domain in DOMAINS
+        for domain in DOMAINS[1:]
         for found in best
     ]
 
