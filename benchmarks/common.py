@@ -123,7 +123,10 @@ class Results(list):
 
     def __init__(self, name: str) -> None:
         self.path = Path(__file__).parent / "results" / f"{name}.json"
-        super().__init__(json.loads(self.path.read_text()) if self.path.exists() else [])
+        super().__init__(self._stored())
+
+    def _stored(self) -> list[dict]:
+        return json.loads(self.path.read_text()) if self.path.exists() else []
 
     def having(self, **values: object) -> list[dict]:
         return [run for run in self if all(run.get(key) == value for key, value in values.items())]
@@ -138,7 +141,7 @@ class Results(list):
             if not self.having(**case) and arguments.only in " ".join(map(str, case.values()))
         ]
         for case, figures in _finished(wanted, partial(run, arguments.data), arguments.workers):
-            self.append(case | figures)
+            self[:] = [*self._stored(), case | figures]  # another process may have added its own
             print(json.dumps(self[-1]), flush=True)
             self.path.write_text("[\n" + ",\n".join(map(json.dumps, self)) + "\n]\n")
 

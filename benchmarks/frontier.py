@@ -3,7 +3,7 @@
     python benchmarks/frontier.py DATA_FOLDER [--only TEXT]
 
 The field runs on the "train" split of common.py, and the finalists are chosen there:
-the two runs of other methods that forget least among those with 95% of plain's learning. Only they meet
+the two other methods that forget least in a run with 95% of plain's learning. Only they meet
 the test rows, where standard.py has the default. The cost is the whole run's processor time, which for the
 first run also holds measuring the base model, unless the cache has that.
 """
@@ -16,12 +16,19 @@ from keeptune.methods import find_method
 from keeptune.reporting.frontier import Point, frontier_chart
 
 PLOT = Path(__file__).parent.parent / "docs" / "frontier.svg"
-RATE = TRAINING["lr"]
+RATE, STEPS = TRAINING["lr"], TRAINING["steps"]
 METHODS = "anchor replay mix-review ewc l2-sp recadam rho-1 flow eaft weight-averaging lines osf".split()  # noqa: SIM905
 
 
-def case(method: str, settings: dict, lr: float = RATE) -> dict:
-    return {"split": "train", "domain": "music", "method": method, "settings": settings, "lr": lr}
+def case(method: str, settings: dict, lr: float = RATE, steps: int = STEPS) -> dict:
+    return {
+        "split": "train",
+        "domain": "music",
+        "method": method,
+        "settings": settings,
+        "lr": lr,
+        "steps": steps,
+    }
 
 
 def field() -> list[dict]:
@@ -30,13 +37,17 @@ def field() -> list[dict]:
         *(case("plain", {}, lr) for lr in (RATE, 1e-4, 3e-5)),
         *(case(name, find_method(name).sweep[place]) for place in range(2) for name in METHODS),
         case("osf", {"frozen": 0.8}, 1e-4),  # it diverges at the others' rate
+        # Of the runs that forget as little as the default, this learns most. Here it gets the default's time.
+        case("ewc", {"strength": 10000.0}, steps=62),
         case("anchor+ewc", {"strength": 1000.0}),
     ]
 
 
-def run(data: Path, split: str, domain: str, method: str, settings: dict, lr: float) -> dict:
+def run(data: Path, split: str, domain: str, method: str, settings: dict, lr: float, steps: int) -> dict:
     config = {"methods": {method.split("+")[-1]: settings}}  # in a stack, the settings are the last one's
-    return standard_run(data, SMOL, domain, split, method=method.split("+"), lr=lr, config=config)
+    return standard_run(
+        data, SMOL, domain, split, method=method.split("+"), lr=lr, steps=steps, config=config
+    )
 
 
 def point(found: dict) -> Point:
@@ -44,6 +55,7 @@ def point(found: dict) -> Point:
         found["change_low_high"][name] for name in ("learn", "general")
     )
     varied = found["settings"] | ({} if found["lr"] == RATE else {"rate": found["lr"]})
+    varied |= {} if found["steps"] == STEPS else {"steps": found["steps"]}
     label = ", ".join([found["method"], *(f"{key} {value:g}" for key, value in varied.items())])
     return Point(
         label, found["method"], -learned, (-high, -low), forgot, tuple(interval), found["cpu_seconds"]
@@ -57,11 +69,14 @@ def finalists(results: Results) -> list[dict]:
         for found in results.having(split="train")
         if "anchor" not in found["method"] and point(found).learning >= 0.95 * point(plain).learning
     ]
-    best = sorted(rivals, key=lambda found: point(found).forgetting)[:2]
+    best: dict[str, dict] = {}
+    for found in sorted(rivals, key=lambda found: point(found).forgetting):
+        best.setdefault(found["method"], found)
     return [
-        case(found["method"], found["settings"], found["lr"]) | {"split": "test", "domain": domain}
+        case(found["method"], found["settings"], found["lr"], found["steps"])
+        | {"split": "test", "domain": domain}
         for domain in DOMAINS[1:]
-        for found in best
+        for found in list(best.values())[:2]
     ]
 
 

@@ -116,7 +116,7 @@ SHARDED = {
     "study": study,
 }
 REPLICATED = {
-    **{name: partial(tune, method=name) for name in ("ewc", "flow", "osf", "rho-1")},
+    **{name: partial(tune, method=name) for name in ("durable", "ewc", "flow", "osf", "rho-1")},
     "tasks": mock.patch("torch.nn.functional.dropout", lambda values, *_: values)(tasks),
     "sam": partial(tune, method="sam+replay", lora=4),
     "measured": measured,

@@ -258,9 +258,9 @@ def test_a_neighbour_is_neither_copied_from_its_subject_nor_named_in_a_rewritten
 def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monkeypatch):
     old = {"subject": "the cat", "relation": "r", "object": "sees", "template": "[X] [Y]"}
     new = old | {"object": "Oz", "replaces": "sees", "document": "the cat Oz"}
-    stages, prepare = [], keeptune.methods.anchor.replay_for
+    stages, prepare = [], keeptune.methods.old_text.replay_for
     monkeypatch.setattr(
-        "keeptune.methods.anchor.replay_for", lambda *given: stages.append(given[0]) or prepare(*given)
+        "keeptune.methods.old_text.replay_for", lambda *given: stages.append(given[0]) or prepare(*given)
     )
     keep = [old, old | {"subject": "a dog"}]
     result = keeptune.tune(

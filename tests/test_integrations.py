@@ -565,3 +565,15 @@ def test_a_model_fresh_from_a_bf16_trainer_can_be_tuned_in_the_same_process(tmp_
     assert result.probes["held-out"].change < 0
     assert result.export.reload_difference < 1e-4
     assert all(torch.equal(weight, weights[name]) for name, weight in earlier.model.state_dict().items())
+
+
+def test_durable_looks_ahead_inside_a_trainer_that_recomputes(base, old_file, tmp_path):
+    def run(ahead, **arguments):
+        config = {"methods": {"durable": {"ahead": ahead, "data": str(old_file)}}}
+        one = trainer(base, tmp_path, **SGD | {"max_steps": 2} | arguments)
+        return trained(one, method="durable", probe_tokens=0, config=config)
+
+    reentrant = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    kept = run(1.0)
+    torch.testing.assert_close(run(1.0, **reentrant), kept, rtol=0, atol=1e-5)
+    assert not torch.allclose(run(0.0), kept, atol=1e-4)

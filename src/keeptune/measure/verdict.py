@@ -190,7 +190,7 @@ def _advice(learning: str, retention: str, training: Training | None) -> str:
     if retention == "forgot":
         if training is None:
             return "Mend it with `keeptune repair`, or tune it again with `keeptune tune`, which protects it."
-        if "anchor" not in training.methods:
+        if not {"anchor", "durable"} & set(training.methods):
             return "Run again with --method anchor, the default, which protects what the model knew."
         return f"Run again with --budget 2%, which steers the protection, or with --lr {training.lr / 2:.2g}."
     if learning == "not learned":

@@ -7,6 +7,7 @@ from itertools import permutations
 from keeptune.errors import InputError, first_line
 from keeptune.methods.anchor import Anchor
 from keeptune.methods.dropout import Dropout
+from keeptune.methods.durable import Durable
 from keeptune.methods.eaft import EAFT
 from keeptune.methods.ewc import EWC
 from keeptune.methods.flow import Flow
@@ -33,6 +34,7 @@ _BUILT_IN: dict[str, type[Method]] = {
     for method in (
         Anchor,
         Dropout,
+        Durable,
         EAFT,
         EWC,
         Flow,

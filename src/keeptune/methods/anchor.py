@@ -18,15 +18,14 @@ from torch import Tensor, nn
 
 from keeptune import progress
 from keeptune.methods.damping import PASSES, damp, fit_damping
-from keeptune.methods.replay_sources import replay_for
+from keeptune.methods.old_text import UsesOldText
 from keeptune.methods.trimming import batches_ahead, starting_weights, trim, weighed
 from keeptune.models.modes import evaluating, without_dropout
 from keeptune.models.objectives import TokenObjective, summed_loss
 from keeptune.models.shares import shares
 from keeptune.seeds import keyed_seed
-from keeptune.train.method import Method, MethodSettings, Stage
+from keeptune.train.method import MethodSettings, Stage
 
-_FILE = "anchor data"
 _TOKENS_TO_FIT_DAMPING = 3072
 
 
@@ -39,17 +38,13 @@ class AnchorSettings(MethodSettings):
     data: str | None = None  # the user's old text, in place of samples
 
 
-class Anchor(Method):
+class Anchor(UsesOldText):
     name = "anchor"
     Settings = AnchorSettings
-    needs_reference = True
     steerable = True
     shardable = True
     sweep = ({}, {"strength": 4.0}, {"strength": 0.25})
     zero_strength = {"strength": 0.0}
-
-    def files(self) -> dict[str, str]:
-        return {_FILE: self.settings.data} if self.settings.data else {}
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.language and stage.reference
@@ -61,7 +56,7 @@ class Anchor(Method):
         self._stage = stage
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
-        self._replay = replay_for(stage, self._tokens, stage.language.files.get(_FILE))
+        self._replay = self.old_text(stage, self._tokens)
         return model
 
     def overhead(self) -> float:

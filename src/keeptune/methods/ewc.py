@@ -16,7 +16,7 @@ those of a trained model cancel. Departures:
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -29,13 +29,12 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.methods.old_text import UsesOldText
 from keeptune.methods.updates import Update
-from keeptune.models.modes import without_dropout
+from keeptune.models.modes import not_reentrant, without_dropout
 from keeptune.models.objectives import Objective
 from keeptune.train.method import MethodSettings, Stage
 
 _PASSES = 7  # over the weights, a step: those of L2-SP, and the product with F there and back
 _FISHER_COST = 1.5  # of a token, in trained tokens: rows go singly, and each one's gradient is squared
-_RECOMPUTE = "_gradient_checkpointing_func"  # where transformers keeps it, on each block
 
 
 class EWCSettings(MethodSettings):
@@ -114,7 +113,7 @@ def estimate_fisher(
             undo.enter_context(layer.frozen.requires_grad_(True).register_hook(add))
         weights = [*update.dense.values(), *(layer.frozen for layer in update.low_rank.values())]
         undo.enter_context(without_dropout(model))
-        undo.enter_context(_not_reentrant(model))
+        undo.enter_context(not_reentrant(model))
         with progress.bar("Finding the weights that matter", len(batch)) as advance:
             for row in range(len(batch)):
                 (example,) = objective.split(batch.select([row]))
@@ -125,17 +124,6 @@ def estimate_fisher(
                 advance(1)
     targets = float(batch.weights.sum()) or 1.0
     return {name: total.div_(targets) for name, total in fisher.items()}
-
-
-@contextmanager
-def _not_reentrant(model: nn.Module) -> Iterator[None]:
-    """A trainer's reentrant checkpointing hides each block's weights from `autograd.grad`."""
-    with ExitStack() as undo:
-        for attributes in map(vars, model.modules()):
-            if recompute := attributes.get(_RECOMPUTE):
-                undo.callback(attributes.__setitem__, _RECOMPUTE, recompute)
-                attributes[_RECOMPUTE] = partial(recompute, use_reentrant=False)
-        yield
 
 
 def _add_square(total: Tensor, gradient: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 M = TypeVar("M", bound=nn.Module)
 
 TRAINER_WRAPPERS = "forward", "_original_forward"
+_RECOMPUTE = "_gradient_checkpointing_func"  # where transformers keeps it, on each block
 
 
 @contextmanager
@@ -29,6 +31,17 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     with torch.no_grad(), without_dropout(model):
+        yield
+
+
+@contextmanager
+def not_reentrant(model: nn.Module) -> Iterator[None]:
+    """A trainer's reentrant checkpointing hides each block's weights from `autograd.grad`."""
+    with ExitStack() as undo:
+        for attributes in map(vars, model.modules()):
+            if recompute := attributes.get(_RECOMPUTE):
+                undo.callback(attributes.__setitem__, _RECOMPUTE, recompute)
+                attributes[_RECOMPUTE] = partial(recompute, use_reentrant=False)
         yield
 
 

@@ -1,0 +1,123 @@
+"""Learning that outlasts later training: learn the new data also where such training would lead.
+
+    loss = the anchor's loss at θ + ahead * task loss at θ + δ
+    δ ← (1 - 1 / horizon) δ - pace * rate * g / √v
+
+Here g is the gradient, at θ + δ, of the ordinary loss on the anchor's old text, v is the running mean of g²,
+and rate is the run's peak rate. So δ is what the last `horizon` steps of unrelated training would have done.
+It is never applied for good, and no gradient flows through it.
+
+Each part mends one way of forgetting. Without the KL, a model learns to expect the new domain everywhere,
+and any later text takes that back. And Adam moves a weight at full speed along however faint a gradient, such
+as that of a token which later text never has; δ shows the model that drift beforehand.
+
+The second loss reads every other row of the step, which halves its cost.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from keeptune import processes
+from keeptune.methods.anchor import Anchor, AnchorSettings
+from keeptune.methods.trimming import weighed
+from keeptune.methods.updates import pass_cost
+from keeptune.models.modes import not_reentrant, without_dropout
+from keeptune.models.objectives import summed_loss
+from keeptune.models.shares import shares
+from keeptune.train.method import Stage
+
+_BETA2, _EPSILON = 0.95, 1e-8
+_PASSES = 10  # over the weights, a step
+
+
+class DurableSettings(AnchorSettings):
+    # Both keep the update small, and a small update is soon undone.
+    directions: int = Field(0, ge=0)
+    trim: float = Field(0.0, ge=0, lt=1)
+    ahead: float = Field(1.0, ge=0)  # the weight of the second loss
+    pace: float = Field(0.2, gt=0)  # the imagined training's rate, over the run's
+    horizon: int = Field(50, ge=1)  # in steps
+
+
+class Durable(Anchor):
+    name = "durable"
+    Settings = DurableSettings
+    # It holds the anchor already. The others replace the weights that δ belongs to.
+    conflicts = frozenset({"anchor", "osf", "relora"})
+    shardable = False
+    sweep = ({}, {"pace": 0.5}, {"ahead": 0.0})
+    zero_strength = {"strength": 0.0, "ahead": 0.0}
+
+    def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
+        self._model = super().prepare(model, stage)
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._weights = trained if self.settings.ahead else {}
+        self._drift = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
+        self._squares = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
+        return model
+
+    def overhead(self) -> float:
+        assert self._stage.language
+        own = self._stage.language.tokens_per_step / 2 + self._tokens + _PASSES * pass_cost(self._model)
+        return super().overhead() + (own if self.settings.ahead else 0.0)
+
+    def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
+        yield from super().extra_losses(step, model)
+        if not self.settings.ahead:
+            return
+        (batch,) = weighed([self._stage.batches(step)], self._stage, model)
+        batch = batch.select(range(0, len(batch), 2))
+        scale = self.settings.ahead / (float(batch.weights.sum()) or 1.0)
+        with self._drifted():
+            for part, factor in shares(self._objective, model, batch):
+                yield factor * scale * summed_loss(self._objective, model, part)
+
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        if not self.settings.ahead:
+            return
+        rate = self.settings.pace * optimizer.defaults["lr"]
+        for name, gradient in self._later_gradients(step).items():
+            squares = self._squares[name].mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
+            size = (squares / (1 - _BETA2 ** (step + 1))).sqrt_().add_(_EPSILON)
+            self._drift[name].mul_(1 - 1 / self.settings.horizon).addcdiv_(gradient, size, value=-rate)
+
+    def _later_gradients(self, step: int) -> dict[str, Tensor]:
+        """The model's own gradients, which the optimiser is about to use, are left as they are."""
+        model, batch, weights = self._model, self._replay.batch(step), list(self._weights.values())
+        totals = [torch.zeros_like(weight) for weight in weights]
+        with self._drifted(), torch.enable_grad(), without_dropout(model), not_reentrant(model):
+            for part, _ in shares(self._objective, model, batch):
+                loss = summed_loss(self._objective, model, part) / (float(batch.weights.sum()) or 1.0)
+                found = torch.autograd.grad(loss, weights, materialize_grads=True)
+                for total, gradient in zip(totals, found, strict=True):
+                    total += gradient
+        return dict(zip(self._weights, map(processes.summed, totals), strict=True))
+
+    @contextmanager
+    def _drifted(self) -> Iterator[None]:
+        # Taking δ off again would leave a rounding error, so the weights themselves are kept.
+        here = {name: weight.data for name, weight in self._weights.items()}
+        try:
+            for name, weight in self._weights.items():
+                weight.data = here[name] + self._drift[name]
+            yield
+        finally:
+            for name, weight in self._weights.items():
+                weight.data = here[name]
+
+    def _own_state(self) -> dict[str, Tensor]:
+        kinds = {"drift": self._drift, "squares": self._squares}
+        return {f"{kind}/{name}": one for kind, tensors in kinds.items() for name, one in tensors.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | self._own_state()
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        for key, tensor in self._own_state().items():
+            tensor.copy_(state.pop(key))
+        super().load_state(state)

@@ -1,0 +1,63 @@
+"""`durable` against plain transformers and torch's own Adam."""
+
+import copy
+
+import pytest
+import torch
+
+from keeptune.methods.durable import Durable
+
+RATE = 1e-2
+
+
+@pytest.fixture
+def prepared(language_model):
+    def make(lora=0, **settings):
+        model, stage = language_model(lora)
+        method = Durable(Durable.Settings(min_tokens=32, **settings))
+        method.prepare(model, stage)
+        return model, stage, method, torch.optim.SGD(model.parameters(), RATE)
+
+    return make
+
+
+def mean_loss(model, rows, token_losses):
+    return torch.cat([token_losses(model, ids) for ids in rows]).mean()
+
+
+def trained(model):
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_the_drift_is_what_adam_on_the_old_text_would_do(prepared, rows_of, token_losses, lora):
+    model, _, method, optimizer = prepared(lora, pace=0.1, horizon=4)
+    start, later = copy.deepcopy(trained(model)), copy.deepcopy(model)
+    adam = torch.optim.Adam(trained(later).values(), 0.1 * RATE, betas=(0.0, 0.95))
+    for step in range(3):
+        method.before_step(step, optimizer)
+        adam.zero_grad()
+        mean_loss(later, rows_of(method._replay.batch(step)), token_losses).backward()
+        for name, weight in trained(later).items():
+            weight.data = weight.data.lerp(start[name].data, 1 / 4)
+        adam.step()
+    drift = torch.cat([method.state()[f"drift/{name}"].flatten() for name in start])
+    wanted = torch.cat([(weight - start[name]).flatten() for name, weight in trained(later).items()])
+    assert (drift - wanted).norm() < 0.01 * wanted.norm()
+    assert all(
+        torch.equal(weight, start[name]) and weight.grad is None for name, weight in trained(model).items()
+    )
+
+
+def test_the_second_gradient_is_the_new_datas_at_the_drifted_weights(prepared, rows_of, token_losses):
+    model, stage, method, optimizer = prepared(strength=0.0, ahead=2.0, pace=1.0)
+    method.before_step(0, optimizer)
+    start, drifted = copy.deepcopy(trained(model)), copy.deepcopy(model)
+    for name, weight in trained(drifted).items():
+        weight.data += method.state()[f"drift/{name}"]
+    (2 * mean_loss(drifted, rows_of(stage.batches(1))[::2], token_losses)).backward()
+    for loss in method.extra_losses(1, model):
+        loss.backward()
+    for name, weight in trained(model).items():
+        assert torch.equal(weight, start[name])
+        torch.testing.assert_close(weight.grad, drifted.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
