@@ -12,6 +12,7 @@ The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26
 
 import math
 from collections.abc import Callable, Iterator
+from typing import ClassVar
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -40,7 +41,7 @@ class AnchorSettings(MethodSettings):
 
 class Anchor(UsesOldText):
     name = "anchor"
-    Settings = AnchorSettings
+    Settings: ClassVar[type[AnchorSettings]] = AnchorSettings
     steerable = True
     shardable = True
     sweep = ({}, {"strength": 4.0}, {"strength": 0.25})

@@ -71,7 +71,7 @@ class Durable(Anchor):
         if not self.settings.ahead:
             return
         (batch,) = weighed([self._stage.batches(step)], self._stage, model)
-        batch = batch.select(range(0, len(batch), 2))
+        batch = batch.select(list(range(0, len(batch), 2)))
         scale = self.settings.ahead / (float(batch.weights.sum()) or 1.0)
         with self._drifted():
             for part, factor in shares(self._objective, model, batch):
