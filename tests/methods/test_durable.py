@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from keeptune.jobs.running import tune_settings
 from keeptune.methods.durable import Durable
 
 RATE = 1e-2
@@ -61,3 +62,8 @@ def test_the_second_gradient_is_the_new_datas_at_the_drifted_weights(prepared, r
     for name, weight in trained(model).items():
         assert torch.equal(weight, start[name])
         torch.testing.assert_close(weight.grad, drifted.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
+
+
+def test_anchor_data_is_its_old_text_too():
+    settings = tune_settings({"methods": {"durable": {"pace": 0.5}}}, {"method": ["durable"]}, "old.jsonl")
+    assert settings.methods == {"durable": {"pace": 0.5, "data": "old.jsonl"}}

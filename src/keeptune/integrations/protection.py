@@ -24,7 +24,7 @@ from keeptune.integrations.starting_model import (
     wrappers_of,
 )
 from keeptune.integrations.support import ProtectSettings, build_methods, build_settings, undrivable
-from keeptune.jobs.settings import CheckSettings, Config
+from keeptune.jobs.settings import CheckSettings, Config, with_anchor_data
 from keeptune.jobs.sources import open_other
 from keeptune.jobs.vetting import require_known_tokens, warn_of_rows
 from keeptune.train.method import Language, Stage
@@ -133,8 +133,8 @@ class Protection(ForgettingCallback):
     def _settings(self, config: Config, arguments: dict[str, Any]) -> CheckSettings:
         settings = build_settings(ProtectSettings, config, arguments | {"method": self._method})
         if self._anchor_data is not None:
-            anchor = settings.methods.get("anchor", {}) | {"data": os.fspath(self._anchor_data)}
-            settings = settings.model_copy(update={"methods": settings.methods | {"anchor": anchor}})
+            tables = with_anchor_data(settings.methods, settings.method, self._anchor_data)
+            settings = settings.model_copy(update={"methods": tables})
         self._chosen = settings
         return settings
 

@@ -12,7 +12,7 @@ from keeptune.jobs.guard import versions
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.plan import RESOLVED, Plan, make_plan
-from keeptune.jobs.settings import Config, TuneSettings, build, validate
+from keeptune.jobs.settings import Config, TuneSettings, build, validate, with_anchor_data
 from keeptune.jobs.sources import open_other
 from keeptune.methods import check_stack
 from keeptune.methods.logbook import Logbook
@@ -28,10 +28,12 @@ def tune_settings(
     scorer: str | os.PathLike[str] | None = None,
 ) -> TuneSettings:
     """Two flags stand for settings of a method."""
-    tables = dict(build(TuneSettings, config, arguments).methods)
-    for name, key, path in ("anchor", "data", anchor_data), ("train-attention", "scorer", scorer):
-        if path is not None:
-            tables[name] = tables.get(name, {}) | {key: os.fspath(path)}
+    settings = build(TuneSettings, config, arguments)
+    tables = dict(settings.methods)
+    if anchor_data is not None:
+        tables = with_anchor_data(tables, settings.method, anchor_data)
+    if scorer is not None:
+        tables["train-attention"] = tables.get("train-attention", {}) | {"scorer": os.fspath(scorer)}
     return build(
         TuneSettings, config, {**arguments, "methods": tables} if anchor_data or scorer else arguments
     )

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -150,6 +150,14 @@ class TuneSettings(CheckSettings):
             given = f"{flag}[methods.{name}]"
             raise ValueError(f"{given} is given, but this run does not use {name}; add --method {name}")
         return self
+
+
+def with_anchor_data(
+    tables: Mapping[str, dict[str, Any]], methods: Collection[str], path: str | os.PathLike[str]
+) -> dict[str, dict[str, Any]]:
+    """`durable` holds the anchor, so it takes the flag too. With neither, the anchor's table is refused."""
+    names = [name for name in ("anchor", "durable") if name in methods] or ["anchor"]
+    return {**tables, **{name: tables.get(name, {}) | {"data": os.fspath(path)} for name in names}}
 
 
 def read_config(config: Config) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from keeptune.inputs.reader import Source
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.running import open_method_files
-from keeptune.jobs.settings import Config
+from keeptune.jobs.settings import Config, with_anchor_data
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
 from keeptune.jobs.sweeping.conduct import begin, carry_on
 from keeptune.jobs.sweeping.request import OF_THE_SWEEP, SweepSettings, make_method, members, read_request
@@ -62,10 +62,8 @@ def sweep(
     with guarded(), processes.together():
         stacks, settings = read_request(config, arguments)
         if anchor_data is not None:
-            anchor = settings.methods.get("anchor", {}) | {"data": os.fspath(anchor_data)}
-            stacks, settings = read_request(
-                config, arguments | {"methods": settings.methods | {"anchor": anchor}}
-            )
+            given = with_anchor_data(settings.methods, members(stacks), anchor_data)
+            stacks, settings = read_request(config, arguments | {"methods": given})
         folder = SweepFolder(out)
         folder.require_ours_or_empty()
         earlier = folder.manifest().settings if folder.holds_sweep and folder.used else {}
