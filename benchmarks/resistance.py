@@ -28,6 +28,7 @@ STUDIES = {
     "then math": (PLANS / "later.toml", ["music", "math"], {}),
     "facts": (PLANS / "facts.toml", ["facts"], {}),
     "pretrained": (PLANS / "pretrained.toml", ["music"], {}),
+    "rates on music": (PLANS / "rates.toml", ["music"], {}),
     "rates on math": (PLANS / "rates.toml", ["math"], {}),
     "durable on music": (PLANS / "durable.toml", ["music"], {}),
     "durable on math": (PLANS / "durable.toml", ["math"], {}),

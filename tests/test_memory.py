@@ -36,6 +36,7 @@ def test_the_estimate_is_near_what_a_step_holds(lora):
     weights += [moment for state in optimizer.state.values() for moment in state.values()]
     need = Footprint(base.num_parameters(), base.config, "fp32", lora, teachers=1)
     assert need.weights == pytest.approx(size(weights), rel=0.05)
+    assert replace(need, copies=2).weights - need.weights == pytest.approx(2 * size(trained), rel=0.15)
     assert size(weights + kept) <= need.total(256) <= 1.5 * size(weights + kept)
 
 

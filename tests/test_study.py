@@ -1,5 +1,6 @@
 import copy
 import csv
+import importlib
 import json
 import shutil
 from collections import Counter
@@ -19,6 +20,7 @@ from keeptune.jobs.studying.reading import plan_names, read_plan
 from keeptune.jobs.studying.tree import grow
 from keeptune.train import loop
 from keeptune.train.gradients import Gradients
+from keeptune.train.loop import Diverged
 
 HELD_OUT = 20  # a tenth of the domain's rows: test and validation in turn
 MODEL = {
@@ -266,10 +268,30 @@ def test_a_pretrained_model_with_a_share_of_replay_and_a_rate_that_diverges(tmp_
         "stages": stages,
     }
     result = keeptune.study(plan, tmp_path)
-    assert (result.unfinished, [run.values for run in result.runs]) == (1, [{"lr": 1e-3}])
+    assert (result.unfinished, [run.values for run in result.runs]) == (0, [{"lr": 1e-3}])
     assert any("not finite" in warning for warning in result.warnings)
     assert result.runs[0].stages[0].tokens == {"domain": 1440, "general": 480}
     assert len(set(map(tuple, trained[-1]))) > 120  # the second epoch goes on, and does not start over
+
+
+def test_an_arm_that_diverges_on_one_seed_is_left_out_whole(tmp_path, base, data, monkeypatch):
+    job = importlib.import_module("keeptune.jobs.study")
+    train = job.train_stage
+
+    def unlucky(node, *rest):
+        if (node.seed, node.stage.lr) == (1, 1e-2):
+            raise Diverged("The loss is not finite.")
+        train(node, *rest)
+
+    monkeypatch.setattr(job, "train_stage", unlucky)
+    plan = {key: SMALL[key] for key in ("max_length", "probe_tokens", "inspect")} | {
+        "model": {"pretrained": str(base)},
+        "data": {"domain": {"source": str(data["domain"])}},
+        "grid": {"lr": [1e-2, 1e-3]},
+        "stages": [{"name": "only", "lr": "$lr", "data": [{"name": "domain", "tokens": 360}]}],
+    }
+    result = keeptune.study(plan, tmp_path, seeds=2)
+    assert (result.unfinished, [run.values["lr"] for run in result.runs]) == (0, [1e-3, 1e-3])
 
 
 def test_the_published_preset_on_local_files(tmp_path, base, data, trained):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from keeptune.errors import InputError
 from keeptune.jobs.running import tune_settings
 from keeptune.methods.durable import Durable
 
@@ -62,6 +63,21 @@ def test_the_second_gradient_is_the_new_datas_at_the_drifted_weights(prepared, r
     for name, weight in trained(model).items():
         assert torch.equal(weight, start[name])
         torch.testing.assert_close(weight.grad, drifted.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
+
+
+def test_the_pace_follows_the_peak_rate_of_a_scheduled_group(prepared):
+    model, _, method, _ = prepared(pace=0.5)
+    optimizer = torch.optim.AdamW([{"params": model.parameters(), "lr": 2e-5}])
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.01)
+    method.before_step(0, optimizer)
+    drifts = [one for key, one in method.state().items() if key.startswith("drift/")]
+    assert max(float(one.abs().max()) for one in drifts) == pytest.approx(1e-5, rel=1e-3)
+
+
+def test_16_bit_weights_are_refused(language_model):
+    model, stage = language_model(0)
+    with pytest.raises(InputError, match="float32"):
+        Durable(Durable.Settings(min_tokens=32)).prepare(model.bfloat16(), stage)
 
 
 def test_anchor_data_is_its_old_text_too():

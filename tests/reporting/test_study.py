@@ -197,6 +197,16 @@ def test_relora_meets_lora_at_each_ones_best_rate_paired_by_seed():
     )
 
 
+def test_retention_that_is_bought_with_later_loss_is_set_apart():
+    reckless = adapter("plain", 0.9, [1.0] * 3, validation=1.0)
+    for one in reckless:
+        one.stages[-1].probes["general"] = Standing(loss=9.0, validation_loss=9.0, tokens=500)
+    careful = adapter("plain", 0.1, [2.0] * 3, validation=2.0)
+    found = facet(*reckless, *careful, *adapter("relora", 0.1, [3.0] * 3, validation=3.0))
+    assert matches(found)[0].lora.values["rate"] == 0.1
+    assert "how=plain, rate=0.1 retains best: 2.000, with 3.500 there" in findings.support(found)
+
+
 @pytest.mark.parametrize(("relora", "why"), [([3.0], "one seed."), ([3.0, 4.5], "excludes zero.")])
 def test_relora_is_not_judged_on_too_little(relora, why):
     (match,) = matches(facet(*adapter("plain", 0.1, [4.0, 4.0]), *adapter("relora", 0.1, relora)))

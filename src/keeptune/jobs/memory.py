@@ -21,6 +21,7 @@ class Footprint:
     precision: str
     lora: int = 0
     teachers: int = 0  # frozen models that are kept; under LoRA, the first shares the trained one's weights
+    copies: int = 0  # of the trained weights, in fp32, that methods hold
     four_bit: bool = False
     checkpointing: bool = False
     processes: int = 1
@@ -42,12 +43,14 @@ class Footprint:
         if self.lora:
             trained, stored = self.lora * _LORA_SIDES * self.width * self._blocks, _FROZEN[self.precision]
             copy = (_FOUR_BIT if self.four_bit else stored) * (self.parameters - embeddings)
-            copies = 1 + self.teachers if self.fsdp else max(1, self.teachers)
-            frozen = copies * (copy + stored * embeddings)
+            bases = 1 + self.teachers if self.fsdp else max(1, self.teachers)
+            frozen = bases * (copy + stored * embeddings)
         else:
             trained, stored, frozen = self.parameters, 4, 4 * self.teachers * self.parameters
         # Autocast keeps the weights that it has rounded. FSDP rounds a block as it gathers it.
-        held = frozen + trained * (_TRAINED + 2 * (self.precision == "bf16" and not self.fsdp))
+        held = frozen + trained * (
+            _TRAINED + 4 * self.copies + 2 * (self.precision == "bf16" and not self.fsdp)
+        )
         if self.fsdp:
             # The embeddings and two blocks are whole at a time, with their gradients.
             whole = embeddings + 2 * (self.parameters - embeddings) / self._blocks

@@ -118,7 +118,7 @@ def _stored(node: Node, folder: StudyFolder) -> bool:
 def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: StudyOutline) -> StudyResult:
     examiner = Examiner(material, folder.stages)
     finished: dict[int, ArmRun] = {}
-    diverged: set[str] = set()
+    lost: set[int] = set()  # the runs of any arm that diverged: its other seeds alone would flatter it
     trained = 0
 
     def store() -> StudyResult:
@@ -127,8 +127,8 @@ def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: Study
             model=material.origin.name,
             parameters=outline.parameters,
             data=material.sources,
-            runs=[finished[index] for index in sorted(finished)],
-            unfinished=len(runs) - len(finished),
+            runs=[finished[index] for index in sorted(finished.keys() - lost)],
+            unfinished=len(runs) - len(finished.keys() | lost),
             warnings=material.warnings,
         )
         folder.store(result, results_csv(result))
@@ -143,9 +143,9 @@ def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: Study
     waiting = [any(not _stored(node, folder) for node in nodes) for _, nodes in runs]
     for index in sorted(range(len(runs)), key=waiting.__getitem__):
         arm, nodes = runs[index]
+        if index in lost:
+            continue
         for node in nodes:
-            if node.key in diverged:
-                break
             if _stored(node, folder):
                 continue
             trained += 1
@@ -154,16 +154,17 @@ def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: Study
             try:
                 train_stage(node, material, folder.stages)
             except Diverged:
-                diverged.add(node.key)
+                failed = [one for one, path in runs if node.key in {each.key for each in path}]
+                lost.update(place for place, (one, _) in enumerate(runs) if one in failed)
                 material.warnings.add(
-                    f"The loss is not finite in {about}, so that run is left out. Lower its lr."
+                    f"The loss is not finite in {about}, so its arm is left out. Lower its lr."
                 )
                 break
         else:
             finished[index] = examiner.run(arm, nodes)
             if waiting[index]:
                 store()
-    if not finished:
+    if not finished.keys() - lost:
         raise RunError("The loss is not finite in every arm. Lower the stages' lr.")
     if others := folder.stored_keys() - {node.key for _, nodes in runs for node in nodes}:
         progress.note(f"{len(others)} stored stages are not in this plan. They are kept, and not reported.")

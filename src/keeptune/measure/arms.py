@@ -15,6 +15,7 @@ from scipy.special import stdtrit
 from keeptune.runs.study import ArmRun, StudyResult
 
 LAST = -1
+MATCHED_WITHIN = 0.1  # nats of later loss
 _Item = TypeVar("_Item")
 
 
@@ -127,6 +128,13 @@ def ranked(among: Iterable[Arm]) -> list[Arm]:
     """Best first, by validation loss. Arms without one are left out, since the test rows must not choose."""
     usable = [arm for arm in among if arm.validation.known and arm.retained.known]
     return sorted(usable, key=lambda arm: arm.validation.value)
+
+
+def matched(among: Iterable[Arm]) -> list[Arm]:
+    """Those that learn the last stage about as well as any. A high rate can buy retention at its cost."""
+    later = {arm: arm.score(arm.runs[0].later, LAST, "validation_loss") for arm in among}
+    known = {arm: loss.value for arm, loss in later.items() if loss.known}
+    return [arm for arm, loss in known.items() if loss <= min(known.values()) + MATCHED_WITHIN]
 
 
 def difference(arm: Arm, other: Arm, read: Callable[[ArmRun], float | None]) -> Mean:

@@ -16,6 +16,7 @@ from keeptune.measure.arms import (
     difference,
     figure,
     grouped,
+    matched,
     over_seeds,
     ranked,
     retained_loss,
@@ -116,7 +117,7 @@ def matches(facet: Facet) -> list[Match]:
     for group in grouped(entrants, circumstances):
         resetting, plain = ([arm for arm in group if _kind(arm) == kind] for kind in ("relora", "lora"))
         if resetting and plain:
-            relora, lora = (ranked(resetting) or resetting)[0], (ranked(plain) or plain)[0]
+            relora, lora = ((ranked(matched(side)) or ranked(side) or side)[0] for side in (resetting, plain))
             found.append(Match(relora, lora, (len(resetting), len(plain)), _contrasts(relora, lora)))
     return found
 

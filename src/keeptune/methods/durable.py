@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keeptune import processes
+from keeptune.errors import InputError
 from keeptune.methods.anchor import Anchor, AnchorSettings
 from keeptune.methods.trimming import weighed
 from keeptune.methods.updates import pass_cost
@@ -33,6 +34,8 @@ from keeptune.train.method import Stage
 
 _BETA2, _EPSILON = 0.95, 1e-8
 _PASSES = 10  # over the weights, a step
+# The second loss would train on the tokens and rows that these leave out.
+_CHOOSERS = frozenset({"eaft", "flow", "rho-1", "skip-unforgettable"})
 
 
 class DurableSettings(AnchorSettings):
@@ -48,7 +51,8 @@ class Durable(Anchor):
     name = "durable"
     Settings = DurableSettings
     # It holds the anchor already. The others replace the weights that δ belongs to.
-    conflicts = frozenset({"anchor", "osf", "relora"})
+    conflicts = frozenset({"anchor", "osf", "relora"}) | _CHOOSERS
+    copies = 5  # δ and v; and in a step θ + δ, a gradient there, and the sum of those
     shardable = False
     sweep = ({}, {"pace": 0.5}, {"ahead": 0.0})
     zero_strength = {"strength": 0.0, "ahead": 0.0}
@@ -57,6 +61,11 @@ class Durable(Anchor):
         self._model = super().prepare(model, stage)
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._weights = trained if self.settings.ahead else {}
+        if any(weight.element_size() < 4 for weight in self._weights.values()):
+            raise InputError(
+                "durable's look ahead is too small a change for 16-bit weights. Load the trained weights "
+                "in float32; the trainer's bf16=True still gives 16-bit products."
+            )
         self._drift = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
         self._squares = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
         return model
@@ -80,10 +89,11 @@ class Durable(Anchor):
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         if not self.settings.ahead:
             return
-        rate = self.settings.pace * optimizer.defaults["lr"]
+        rates = _peak_rates(optimizer)
         for name, gradient in self._later_gradients(step).items():
             squares = self._squares[name].mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
             size = (squares / (1 - _BETA2 ** (step + 1))).sqrt_().add_(_EPSILON)
+            rate = self.settings.pace * rates.get(self._weights[name], 0.0)
             self._drift[name].mul_(1 - 1 / self.settings.horizon).addcdiv_(gradient, size, value=-rate)
 
     def _later_gradients(self, step: int) -> dict[str, Tensor]:
@@ -121,3 +131,15 @@ class Durable(Anchor):
         for key, tensor in self._own_state().items():
             tensor.copy_(state.pop(key))
         super().load_state(state)
+
+
+def _peak_rates(optimizer: Optimizer) -> dict[Tensor, float]:
+    """A group's "lr" follows the schedule. Torch's schedulers keep what it was, and our loop has one rate."""
+    rates = {
+        weight: group.get("initial_lr", optimizer.defaults.get("lr"))
+        for group in optimizer.param_groups
+        for weight in group["params"]
+    }
+    if None in rates.values():
+        raise InputError("durable paces itself by the learning rate. Give the optimiser one, as lr.")
+    return rates

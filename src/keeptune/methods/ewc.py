@@ -45,6 +45,7 @@ class EWCSettings(MethodSettings):
 
 class EWC(UsesOldText):
     name = "ewc"
+    copies = 1
     Settings = EWCSettings
     steerable = True
     # By estimate F averages 1e-5 to 5e-5 in a small language model, so these pull about as l2-sp's do.

@@ -21,6 +21,7 @@ class SAMSettings(MethodSettings):
 
 class SAM(Method):
     name = "sam"
+    copies = 1
     Settings = SAMSettings
     goes_first = True  # it replaces the gradients, and with them what another method did to them
     sweep = ({"radius": 0.05}, {"radius": 0.2}, {"radius": 0.01})

@@ -58,6 +58,7 @@ class Method:
     name: ClassVar[str]
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     needs_reference: ClassVar[bool] = False
+    copies: ClassVar[int] = 0  # of the trained weights, that it holds at its peak; for the memory plan
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
     goes_first: ClassVar[bool] = False  # in a stack, whatever order was asked for
     merges: ClassVar[bool] = False  # it needs LoRA, and changes the weights under the adapter too

@@ -1,6 +1,15 @@
 """What a study found, in sentences. They are plain ASCII but for the user's names."""
 
-from keeptune.measure.arms import Arm, Facet, difference, names, ranked, retained_loss
+from keeptune.measure.arms import (
+    MATCHED_WITHIN,
+    Arm,
+    Facet,
+    difference,
+    matched,
+    names,
+    ranked,
+    retained_loss,
+)
 from keeptune.measure.resistance import FEWEST_ARMS, Match, Predictor, Quality
 from keeptune.reporting.formats import count
 from keeptune.reporting.study.figures import interval, label, number, p_value
@@ -90,6 +99,11 @@ def support(facet: Facet) -> str:
         )
     if facet.later != facet.retained:
         parts.append(f"On {facet.later} they end at {number(arm.later)} and {number(other.later)}.")
+    if (fair := ranked(matched(facet.arms))) and fair[0] is not arm:
+        parts.append(
+            f"Of the arms within {MATCHED_WITHIN} nats of the lowest loss on {facet.later}, {fair[0].name} "
+            f"retains best: {number(fair[0].retained)}, with {number(fair[0].later)} there."
+        )
     second = ranked(facet.arms)[1]
     lead = difference(arm, second, retained_loss)
     if second is not other and (lead.value >= 0 or (lead.interval and not lead.sign)):
