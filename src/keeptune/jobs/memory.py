@@ -48,9 +48,8 @@ class Footprint:
         else:
             trained, stored, frozen = self.parameters, 4, 4 * self.teachers * self.parameters
         # Autocast keeps the weights that it has rounded. FSDP rounds a block as it gathers it.
-        held = frozen + trained * (
-            _TRAINED + 4 * self.copies + 2 * (self.precision == "bf16" and not self.fsdp)
-        )
+        rounded = 2 * (self.precision == "bf16" and not self.fsdp)
+        held = frozen + trained * (_TRAINED + 4 * self.copies + rounded)
         if self.fsdp:
             # The embeddings and two blocks are whole at a time, with their gradients.
             whole = embeddings + 2 * (self.parameters - embeddings) / self._blocks
