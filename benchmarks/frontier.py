@@ -3,9 +3,9 @@
     python benchmarks/frontier.py DATA_FOLDER [--only TEXT]
 
 The field runs on the "train" split of common.py, and the finalists are chosen there:
-the two other methods that forget least in a run with 95% of plain's learning. Only they meet
-the test rows, where standard.py has the default. The cost is the whole run's processor time, which for the
-first run also holds measuring the base model, unless the cache has that.
+the other method and the stack that forget least with 98% of plain's learning. Only they and the default
+meet the test rows. The cost is the whole run's processor time, which for the first run on a domain also holds
+measuring the base model, unless the cache has that.
 """
 
 from pathlib import Path
@@ -17,6 +17,7 @@ from keeptune.reporting.frontier import Point, frontier_chart
 
 PLOT = Path(__file__).parent.parent / "docs" / "frontier.svg"
 RATE, STEPS = TRAINING["lr"], TRAINING["steps"]
+_LEARNING = 0.98
 METHODS = "anchor replay mix-review ewc l2-sp recadam rho-1 flow eaft weight-averaging lines osf".split()  # noqa: SIM905
 
 
@@ -40,13 +41,18 @@ def field() -> list[dict]:
         # Of the runs that forget as little as the default, EWC learns most. Here it gets the default's time.
         *(case("ewc", {"strength": strength}, steps=62) for strength in (10000.0, 5000.0)),
         case("anchor+ewc", {"strength": 1000.0}),
+        case("anchor+ewc", {"strength": 3000.0, "anchor.trim": 0.0}),
     ]
 
 
 def run(data: Path, split: str, domain: str, method: str, settings: dict, lr: float, steps: int) -> dict:
-    config = {"methods": {method.split("+")[-1]: settings}}  # in a stack, the settings are the last one's
+    stack = method.split("+")
+    tables: dict[str, dict] = {name: {} for name in stack}
+    for key, value in settings.items():
+        owner, _, name = key.rpartition(".")  # a setting that names no method is the last one's
+        tables[owner or stack[-1]][name] = value
     return standard_run(
-        data, SMOL, domain, split, method=method.split("+"), lr=lr, steps=steps, config=config
+        data, SMOL, domain, split, method=stack, lr=lr, steps=steps, config={"methods": tables}
     )
 
 
@@ -64,19 +70,19 @@ def point(found: dict) -> Point:
 
 def finalists(results: Results) -> list[dict]:
     (plain,) = results.having(**case("plain", {}))
-    rivals = [
+    learners = [
         found
         for found in results.having(split="train")
-        if "anchor" not in found["method"] and point(found).learning >= 0.95 * point(plain).learning
+        if point(found).learning >= _LEARNING * point(plain).learning
     ]
-    best: dict[str, dict] = {}
-    for found in sorted(rivals, key=lambda found: point(found).forgetting):
-        best.setdefault(found["method"], found)
+    learners.sort(key=lambda found: point(found).forgetting)
+    rival = next(found for found in learners if "anchor" not in found["method"])
+    stack = next(found for found in learners if "+" in found["method"])
     return [
         case(found["method"], found["settings"], found["lr"], found["steps"])
         | {"split": "test", "domain": domain}
         for domain in DOMAINS[1:]
-        for found in list(best.values())[:2]
+        for found in (stack, rival, case("anchor", {}))
     ]
 
 
