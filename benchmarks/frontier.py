@@ -3,8 +3,8 @@
     python benchmarks/frontier.py DATA_FOLDER [--only TEXT]
 
 The field runs on the "train" split of common.py, and the finalists are chosen there:
-the other method and the stack that forget least with 98% of plain's learning. Only they and the default
-meet the test rows. The cost is the whole run's processor time, which for the first run on a domain also holds
+the other method and the stack that forget least with 98% of plain's learning. Only they, the default and
+plain meet the test rows. The cost is the whole run's processor time, which for the first run on a domain also holds
 measuring the base model, unless the cache has that.
 """
 
@@ -82,7 +82,7 @@ def finalists(results: Results) -> list[dict]:
         case(found["method"], found["settings"], found["lr"], found["steps"])
         | {"split": "test", "domain": domain}
         for domain in DOMAINS[1:]
-        for found in (stack, rival, case("anchor", {}))
+        for found in (stack, rival, case("anchor", {}), plain)
     ]
 
 
