@@ -4,8 +4,8 @@
 
 The field runs on the "train" split of common.py, and the finalists are chosen there:
 the other method and the stack that forget least with 98% of plain's learning. Only they, the default and
-plain meet the test rows. The cost is the whole run's processor time, which for the first run on a domain also holds
-measuring the base model, unless the cache has that.
+plain meet the test rows. The cost is the whole run's processor time, which for the first run on a domain also
+holds measuring the base model, unless the cache has that.
 """
 
 from pathlib import Path
