@@ -61,7 +61,9 @@ def test_k_adapter_saves_reloads_and_stacks(tmp_path, base, new_file, scorer):
         keeptune.load(tmp_path)
 
 
-def test_qlora_trains_an_adapter_on_the_four_bit_base(tmp_path, base, new_file):
+def test_qlora_trains_an_adapter_on_the_four_bit_base(tmp_path_factory, tmp_path, new_file):
+    wide = tiny.pretrain(tiny.model(hidden_size=64), tiny.sentences(400), steps=60)
+    base = tiny.save(tmp_path_factory.mktemp("wide"), wide)
     result = keeptune.tune(base, new_file, tmp_path, four_bit=True, config=tiny.SMALL_ANCHOR, **OPTIONS)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     quantised = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
@@ -76,3 +78,16 @@ def test_qlora_trains_an_adapter_on_the_four_bit_base(tmp_path, base, new_file):
     assert (result.export.form, result.training.precision) == ("adapter", "fp32, on a 4-bit base")
     with pytest.raises(keeptune.InputError, match="--4bit"):
         keeptune.tune(base, new_file, tmp_path / "other", four_bit=True, method="relora")
+
+
+def test_a_kernel_that_reads_the_wrong_scales_is_refused(tmp_path, base, new_file, monkeypatch):
+    from bitsandbytes import functional
+
+    def first_scale_only(packed, state):
+        state.absmax = state.absmax[:1].expand_as(state.absmax).contiguous()
+        return read(packed, state)
+
+    read = functional.dequantize_4bit
+    monkeypatch.setattr(functional, "dequantize_4bit", first_scale_only)
+    with pytest.raises(keeptune.InputError, match="garbles layers of width 32"):
+        keeptune.tune(base, new_file, tmp_path, four_bit=True, **OPTIONS)

@@ -16,6 +16,7 @@ The second loss reads every other row of the step, which halves its cost.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -135,7 +136,7 @@ class Durable(Anchor):
 
 def _peak_rates(optimizer: Optimizer) -> dict[Tensor, float]:
     """A group's "lr" follows the schedule. Torch's schedulers keep what it was, and our loop has one rate."""
-    rates = {
+    rates: dict[Tensor, Any] = {
         weight: group.get("initial_lr", optimizer.defaults.get("lr"))
         for group in optimizer.param_groups
         for weight in group["params"]

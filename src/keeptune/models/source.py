@@ -212,6 +212,8 @@ class ModelSource:
             ignore_mismatched_sizes=True,
             **(quantising.loading_options(placement, dtype) if self.four_bit else {}),
         )
+        if self.four_bit:
+            quantising.require_sound_kernel(model, self.name)
         quantising.keep_trainable(model)
         if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
             raise InputError(
