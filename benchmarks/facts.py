@@ -32,14 +32,27 @@ def sets(data: Path, update: bool = False) -> Path:
 
 
 def scorer(data: Path) -> dict:
-    facts, started = sets(data) / "scorer.jsonl", time.process_time()
-    trained = keeptune.facts.meta_train(SMOL, facts, SCORER)
-    seconds = round(time.process_time() - started)
-    met = {json.loads(line)["relation"] for line in facts.read_text().splitlines()}
-    unseen = [row for row in read(data, "lama", "fewrel_val") if row["relation"] not in met]
-    shown = keeptune.facts.show(SCORER, unseen[:: len(unseen) // 200], limit=200)
+    """Every fourth invariant relation is kept from it. FewRel's are unseen too, and from another corpus."""
+    facts = [json.loads(line) for line in (sets(data) / "scorer.jsonl").read_text().splitlines()]
+    relations = {fact["relation"] for fact in facts}
+    held = sorted({fact["relation"] for fact in facts if not fact["time_variant"]})[::4]
+    started = time.monotonic()
+    trained = keeptune.facts.meta_train(SMOL, [one for one in facts if one["relation"] not in held], SCORER)
     figures = trained.model_dump(include={"steps", "best_step", "untouched", "even", "weighted"})
-    return figures | {"cpu_seconds": seconds, "auroc": shown.auroc, "capitals_auroc": shown.capitals_auroc}
+    figures["seconds"] = round(time.monotonic() - started)
+    unseen = {
+        "t-rex": [row for row in read(data, "lama", "trex_pool") if row["relation"] in held],
+        "fewrel": [row for row in read(data, "lama", "fewrel_val") if row["relation"] not in relations],
+    }
+    for name, rows in unseen.items():
+        shown = keeptune.facts.show(SCORER, rows[:: len(rows) // 200], limit=len(rows))
+        figures[name] = {
+            "relations": len({row["relation"] for row in rows}),
+            "documents": len(shown.texts),
+            "auroc": shown.auroc,
+            "capitals_auroc": shown.capitals_auroc,
+        }
+    return figures
 
 
 def periods(data: Path) -> Path:

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 
 import keeptune
 from keeptune.inputs.batch import collate
@@ -96,6 +96,20 @@ def test_the_gradient_reaches_the_scorers_head_at_the_token_itself(base):
             head += shift * along
             ends.append(float(objective.predict(scorer, batch).losses.sum()))
     assert (ends[0] - ends[1]) / 0.02 == pytest.approx(float(head.grad.norm()), rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3"])
+def test_a_scorer_is_the_first_third_of_its_backbone_and_loads_so(tmp_path, family):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(family, num_hidden_layers=15, vocab_size=32, **sizes)
+    backbone, ids = AutoModelForCausalLM.from_config(config).eval(), torch.arange(9)[None]
+    new_scorer(backbone, family).save_pretrained(tmp_path)
+    loaded = AutoModelForTokenClassification.from_pretrained(tmp_path)
+    own, whole = (model(ids, output_hidden_states=True).hidden_states for model in (loaded, backbone))
+    assert (len(own), len(whole)) == (6, 16)
+    assert torch.allclose(own[4], whole[4])
+    with pytest.raises(keeptune.InputError, match="has only 15"):
+        new_scorer(backbone, family, 16)
 
 
 def test_a_scorer_learns_to_find_answers_and_loads_in_plain_transformers(scorer, cli, tmp_path):

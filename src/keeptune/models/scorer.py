@@ -2,8 +2,9 @@
 
     weight of token i = sigmoid(u·hᵢ + b)
 
-hᵢ is the last hidden state at the token itself. It is stored as transformers' model for token
-classification with one label, whole, so it needs neither its backbone nor keeptune to load.
+hᵢ is the last hidden state at the token itself. The scorer has only its backbone's first layers: the later
+ones describe the next token, and tell answers from other words less well. It is stored as transformers' model
+for token classification with one label, whole, so it needs neither its backbone nor keeptune to load.
 """
 
 import copy
@@ -28,10 +29,19 @@ from keeptune.models.placement import Placement
 from keeptune.runs.facts import FactsFolder, ScorerResult
 from keeptune.runs.folder import damaged
 
+_FEWEST_LAYERS = 4
 
-def new_scorer(backbone: Any, name: str) -> Any:
+
+def new_scorer(backbone: Any, name: str, layers: int | None = None) -> Any:
     """It shares the frozen backbone's memory, and starts by giving every token the same weight."""
-    config = copy.deepcopy(backbone.config)
+    depth = backbone.config.num_hidden_layers
+    if layers and layers > depth:
+        raise InputError(f"layers is {layers}, but {name} has only {depth}. Give at most that.")
+    kept = layers or min(depth, max(_FEWEST_LAYERS, depth // 3))
+    body = twin(backbone.base_model)
+    if not _shorten(body, kept) and layers:
+        raise InputError(f"The layers of {name} cannot be cut short. Remove the setting layers.")
+    config = copy.deepcopy(body.config)
     if type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise InputError(
             f"{name} cannot be a scorer: transformers has no token classifier of its family. Meta-train on "
@@ -40,11 +50,27 @@ def new_scorer(backbone: Any, name: str) -> Any:
     config.num_labels, config.classifier_dropout, config.use_cache = 1, 0.0, False
     with torch.device("meta"):
         scorer = MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)](config)
-    setattr(scorer, scorer.base_model_prefix, twin(backbone.base_model))
+    setattr(scorer, scorer.base_model_prefix, body)
     for head in (child for child in scorer.children() if isinstance(child, nn.Linear)):
         for weight in head.to_empty(device=backbone.device).parameters():
             nn.init.zeros_(weight)
     return scorer.eval().requires_grad_(False)
+
+
+def _shorten(body: Any, kept: int) -> bool:
+    """Keep the first layers. False, and nothing changed, where a config could not describe the result."""
+    depth, config = body.config.num_hidden_layers, body.config
+    if kept == depth:
+        return True
+    stacks = [one for one in body.children() if isinstance(one, nn.ModuleList) and len(one) == depth]
+    by_layer = {key for key, one in vars(config).items() if isinstance(one, list) and len(one) == depth}
+    if len(stacks) != 1 or by_layer - {"layer_types", "no_rope_layers"}:
+        return False
+    del stacks[0][kept:]
+    config.num_hidden_layers = kept
+    for key in by_layer:
+        setattr(config, key, getattr(config, key)[:kept])
+    return True
 
 
 def token_weights(scorer: nn.Module, inputs: dict[str, Tensor], placement: Placement) -> Tensor:

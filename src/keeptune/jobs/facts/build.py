@@ -4,6 +4,7 @@ import json
 import os
 import random
 from collections.abc import Mapping, Sequence
+from itertools import chain, zip_longest
 from typing import Any
 
 from pydantic import Field
@@ -97,7 +98,7 @@ def _sort(pool: list[Fact], learner: Learner, settings: BuildSettings) -> tuple[
     draws.shuffle(pool)
     model, objective = learner.load()
     known: list[Fact] = []
-    spare: list[Fact] = []
+    spare: dict[str, list[Fact]] = {fact.relation: [] for fact in pool}  # for the scorer
     tested = 0
 
     def test(facts: Sequence[Fact], prompts: Prompts) -> list[tuple[Fact, float]]:
@@ -106,10 +107,13 @@ def _sort(pool: list[Fact], learner: Learner, settings: BuildSettings) -> tuple[
 
     def could_join(fact: Fact) -> bool:
         keep = fact.time_variant is not True and sorter.lacks(NOT_TO_FORGET)
-        learn = (fact.time_variant is not False and sorter.lacks(TO_LEARN)) or len(
-            spare
-        ) < 2 * settings.scorer_size
-        return settings.update or (sorter.is_free(fact) and bool(keep or (learn and _stated(fact))))
+        learn = fact.time_variant is not False and sorter.lacks(TO_LEARN)
+        # Twice the need, since some will turn out to share a subject or a document.
+        room = 2 * settings.scorer_size
+        score = sum(map(len, spare.values())) < room or len(spare[fact.relation]) < room / len(spare)
+        return settings.update or (
+            sorter.is_free(fact) and bool(keep or ((learn or score) and _stated(fact)))
+        )
 
     with progress.bar("Pre-testing facts", len(pool)) as advance:
         for first in range(0, len(pool), _FACTS_AT_ONCE):
@@ -129,13 +133,16 @@ def _sort(pool: list[Fact], learner: Learner, settings: BuildSettings) -> tuple[
                 for fact, accuracy in results
                 if accuracy < _SCORER_ACCURACY and _stated(fact)
             ]
-            spare += [fact for fact, _ in weak]
             unknown = [fact for fact, accuracy in weak if accuracy == 0 and fact.time_variant is not False]
             for fact, accuracy in test(unknown if sorter.lacks(TO_LEARN) else [], schematic):
                 if accuracy == 0:
                     sorter.add_to_learn(fact)
+            for fact in filter(sorter.is_free, (fact for fact, _ in weak)):
+                spare[fact.relation].append(fact)
     sort_updates(known, sorter, draws)
-    for fact in spare:  # last, so that the scorer takes nothing that another set needs
+    # Last, so that the scorer takes nothing that another set needs. Relations take turns, or it would
+    # see few of those that the facts to learn have used up.
+    for fact in filter(None, chain.from_iterable(zip_longest(*spare.values()))):
         sorter.add(SCORER, fact)
     return sorter, tested
 

@@ -50,9 +50,10 @@ _PUBLISHED = {
 class MetaSettings(FactSettings):
     steps: int = Field(100, ge=1)
     batch_size: int = Field(8, ge=1)
-    lr: float = Field(5e-4, gt=0)
+    lr: float = Field(1e-3, gt=0)
     lora: int = Field(16, ge=1)  # the rank of the scorer's adapter, and of the learner's
     backbone: str | None = None  # the scorer's, if not the learner itself
+    layers: int | None = Field(None, ge=1)  # how many of the backbone's first layers; by default a third
     inner_fall: float = Field(0.1, gt=0)  # the nats that an even inner step takes off a document's loss
     prompt: Literal["descriptive", "schematic"] = "descriptive"
     validation_documents: int = Field(48, ge=1)
@@ -158,7 +159,9 @@ def _train(
         for prompt, fact in zip(prompts, facts, strict=True)
     ]
     base, reading = learner.load()
-    scorer = new_scorer(base if backbone is learner else backbone.load()[0], backbone.source.name)
+    scorer = new_scorer(
+        base if backbone is learner else backbone.load()[0], backbone.source.name, settings.layers
+    )
     scorer = adapters.trainable(scorer, settings.lora, settings.seed)
     objective = MetaObjective(base, reading, questions, settings.lora, keyed_seed(settings.seed, "learner"))
     size = min(settings.batch_size, len(training))
