@@ -17,7 +17,10 @@ FOLDER = scratch("facts")
 SCORER = FOLDER / "scorer"
 RATES = [3e-4, 1e-3]
 PAPERS = "plain", "train-attention", "oracle", "k-adapter", "mix-review", "recadam", "rho-1"
-STACKS = tuple(f"train-attention+{other}" for other in ("anchor", "mix-review", "recadam", "k-adapter"))
+STACKS = tuple(
+    f"train-attention+{other}"
+    for other in ("link", "link+anchor", "anchor", "mix-review", "recadam", "k-adapter")
+)
 IN_PERIODS = "plain", "mix-review", "recadam", "rho-1", "train-attention"
 FACTS_A_PERIOD = 64
 
@@ -76,6 +79,8 @@ def run(data: Path, part: str, method: str = "") -> dict:
         return scorer(data)
     out = FOLDER / f"{part}-{method}"
     options = {"method": method, "scorer": SCORER if "train-attention" in method else None}
+    if "link" in method:  # flatter weights give the scorer's second and third choices a chance
+        options["config"] = {"methods": {"train-attention": {"sharpness": 0.5}}}
     if part == "periods":
         result = keeptune.facts.periods(SMOL, periods(data), out, **options)
         return result.model_dump(include={"untrained"}) | result.arms[0].model_dump(include={"lr", "periods"})

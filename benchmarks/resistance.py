@@ -32,6 +32,7 @@ STUDIES = {
     "rates on music": (PLANS / "rates.toml", ["music"], {}),
     "rates on math": (PLANS / "rates.toml", ["math"], {}),
     "durable on music": (PLANS / "durable.toml", ["music"], {}),
+    "durable on math": (PLANS / "durable-math.toml", ["math"], {}),
     "adapters": (PLANS / "adapters.toml", ["music"], {}),
     "smiles": ("quick", ["smiles"], {}),
     "data-matched": ("data-matched", ["music"], {"values": {"size": 150_000}}),

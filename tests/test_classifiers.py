@@ -196,7 +196,7 @@ def test_every_method_trains_a_classifier_or_says_why_not(tmp_path, classifier, 
     try:
         result = keeptune.tune(classifier, NEW, tmp_path, method=method, **RUN | {"steps": 4})
     except InputError as error:
-        assert method in ("k-adapter", "rho-1", "train-attention"), error
+        assert method in ("k-adapter", "link", "rho-1", "train-attention"), error
     else:
         assert result.probes["held-out"].change != 0
 

@@ -14,6 +14,7 @@ from keeptune.methods.flow import Flow
 from keeptune.methods.k_adapter import KAdapter
 from keeptune.methods.l2_sp import L2SP
 from keeptune.methods.lines import LiNeS
+from keeptune.methods.link import Link
 from keeptune.methods.mix_review import MixReview
 from keeptune.methods.osf import OSF
 from keeptune.methods.plain import Plain
@@ -41,6 +42,7 @@ _BUILT_IN: dict[str, type[Method]] = {
         KAdapter,
         L2SP,
         LiNeS,
+        Link,
         MixReview,
         OSF,
         Plain,

@@ -1,0 +1,69 @@
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from keeptune.inputs.batch import collate
+from keeptune.inputs.encode import Encoder, document
+from keeptune.inputs.facts import Fact
+from keeptune.inputs.phrases import phrases_of
+from keeptune.methods.link import Link
+from keeptune.methods.oracle import Oracle
+from keeptune.models.objectives import CausalLM
+from keeptune.models.placement import choose_placement
+from keeptune.train.method import Language, Stage
+
+ENCODER = Encoder(tiny.tokenizer())
+TEXT = "A tune on the flute was played by Ana Lu, at Oz."
+
+
+def batch_of(text):
+    return collate([document(ids) for ids in ENCODER.texts([text])])
+
+
+def prepared(reference, text=TEXT, **settings):
+    link, oracle = Link(Link.Settings(**settings)), Oracle()
+    oracle.facts = [Fact("flute", document=text)]
+    objective = CausalLM(choose_placement("cpu"), 64).fitted(reference)
+    language = Language(ENCODER, 64, 64, 64, {})
+    stage = Stage(1, 0, objective, lambda _: batch_of(text), reference, language, [link, oracle])
+    for method in stage.methods:
+        method.prepare(reference, stage)
+    return link
+
+
+def test_a_run_of_capitals_is_one_name_and_a_common_first_word_is_none():
+    batch = batch_of(TEXT)
+    batch.weights[batch.targets == ENCODER.bare("L")[0]] = 5
+    phrases = phrases_of(batch, 0, ENCODER)
+    assert [(one.text, one.weight) for one in phrases if one.is_name] == [("Ana Lu", 5), ("Oz", 1)]
+    assert [one.text for one in phrases[:2]] == ["A", "tune"]
+
+
+def test_a_name_that_follows_the_answer_comes_first_and_only_the_answer_is_trained(base):
+    model = AutoModelForCausalLM.from_pretrained(base)
+    links, decoys = prepared(model, links=40).rows(0, model)
+    assert {ENCODER.decode(link.ids) for link in links} == {
+        f"{name} {bridge} flute" for name in ("Ana Lu", "Oz") for bridge in ("the", "on the", "tune on the")
+    }
+    assert {ENCODER.decode(link.ids[link.trained.index(True) :]) for link in links} == {" flute"}
+    assert len(decoys) == 20
+    assert all(ENCODER.decode(decoy.ids).endswith(" the") for decoy in decoys)
+    assert len(prepared(model, TEXT.lower()).rows(0, model)[0]) == 8
+    assert prepared(model, "flute").rows(0, model) == ([], [])
+
+
+def test_the_loss_equals_its_formula_in_plain_transformers(base):
+    reference, model = AutoModelForCausalLM.from_pretrained(base), tiny.model().eval()
+    link = prepared(reference, strength=2, hold=3)
+    links, decoys = link.rows(0, model)
+
+    def predicted(by, row):
+        return by(torch.tensor([row.ids])).logits[0].log_softmax(-1)
+
+    with torch.no_grad():
+        answers = [-predicted(model, row)[range(len(row) - 1), row.ids[1:]][row.trained[1:]] for row in links]
+        pairs = [(predicted(reference, row), predicted(model, row)) for row in decoys]
+        kl = sum((old.exp() * (old - new)).sum() for old, new in pairs) / len(decoys)
+        expected = 2 * (torch.cat(answers).mean() + 3 * kl)
+        assert float(sum(link.extra_losses(0, model))) == pytest.approx(float(expected), rel=1e-4)
