@@ -24,6 +24,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.row_ids)
 
+    def tokens_of(self, row: int) -> list[int]:
+        """Without the padding."""
+        return self.inputs["input_ids"][row, : int(self.inputs["attention_mask"][row].sum())].tolist()
+
     def with_weights(self, weights: Tensor) -> "Batch":
         return replace(self, weights=weights)
 

@@ -21,8 +21,7 @@ class Phrase:
 
 
 def phrases_of(batch: Batch, row: int, encoder: Encoder) -> list[Phrase]:
-    ids = batch.inputs["input_ids"][row, : int(batch.inputs["attention_mask"][row].sum())].tolist()
-    text, spans = located(ids, encoder)
+    text, spans = located(batch.tokens_of(row), encoder)
     weights = [0.0] * len(text)  # by character
     for (start, end), weight in zip(spans[1:], batch.weights[row].tolist(), strict=False):
         weights[start:end] = [weight] * (end - start)

@@ -19,11 +19,10 @@ from torch import Tensor, nn
 
 from keeptune import progress
 from keeptune.methods.damping import PASSES, damp, fit_damping
+from keeptune.methods.divergence import kl_losses
 from keeptune.methods.old_text import UsesOldText
 from keeptune.methods.trimming import batches_ahead, starting_weights, trim, weighed
-from keeptune.models.modes import evaluating, without_dropout
-from keeptune.models.objectives import TokenObjective, summed_loss
-from keeptune.models.shares import shares
+from keeptune.models.objectives import TokenObjective
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import MethodSettings, Stage
 
@@ -73,12 +72,7 @@ class Anchor(UsesOldText):
         # The KL needs no next token, so a crop's last position counts too.
         batch = self._objective.everywhere(self._replay.batch(step))
         scale = self.pressure * self.settings.strength / float(batch.weights.sum())
-        for part, factor in shares(self._objective, model, batch):
-            with evaluating(self._reference):
-                teacher = self._objective.logits(self._reference, part)  # [positions, vocabulary]
-            # With dropout on, the starting model itself would be penalised.
-            with without_dropout(model):
-                yield factor * scale * summed_loss(self._objective, model, part, teacher)
+        yield from kl_losses(self._objective, model, self._reference, batch, scale)
 
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:

@@ -23,8 +23,8 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.phrases import Phrase, capitalised_words, phrases_of
+from keeptune.methods.divergence import kl_losses
 from keeptune.methods.trimming import weighed
-from keeptune.models.modes import evaluating, without_dropout
 from keeptune.models.objectives import CausalLM, summed_loss
 from keeptune.models.shares import shares
 from keeptune.seeds import keyed_seed
@@ -75,11 +75,8 @@ class Link(Method):
         if not decoys:
             return
         scale = self.settings.strength * self.settings.hold / len(decoys)
-        for part, factor in shares(self._objective, model, self._objective.everywhere(collate(decoys))):
-            with evaluating(self._reference):
-                teacher = self._objective.logits(self._reference, part)  # [positions, vocabulary]
-            with without_dropout(model):
-                yield factor * scale * summed_loss(self._objective, model, part, teacher)
+        batch = self._objective.everywhere(collate(decoys))
+        yield from kl_losses(self._objective, model, self._reference, batch, scale)
 
     def rows(self, step: int, model: nn.Module) -> tuple[list[Tokens], list[Tokens]]:
         """The step's links and decoys."""

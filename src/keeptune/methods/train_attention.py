@@ -84,7 +84,7 @@ def by_document(batch: Batch, weigh: Callable[[int, list[int]], Tensor]) -> Tens
     weights, new = batch.weights.clone(), batch.row_ids != OLD_ROW
     each = batch.weights[new].sum() / new.sum()
     for row in new.nonzero()[:, 0].tolist():
-        ids = batch.inputs["input_ids"][row, : int(batch.inputs["attention_mask"][row].sum())].tolist()
+        ids = batch.tokens_of(row)
         weights[row, : len(ids) - 1] *= weigh(int(batch.row_ids[row]), ids)[1:]
         weights[row] = each * (weights[row] / weights[row].sum().clamp(min=1e-30))
     return weights
