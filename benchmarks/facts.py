@@ -8,19 +8,27 @@ The sets are built from lama/ for this model.
 import json
 import time
 from pathlib import Path
+from statistics import fmean
 
 from common import SMOL, Results, parser, read, scratch
 
 import keeptune
+from keeptune.measure.knowledge import peak
+from keeptune.reporting.facts import save_curves
+from keeptune.runs.facts import FactArm, FactsResult, Reading
 
 FOLDER = scratch("facts")
 SCORER = FOLDER / "scorer"
+CHART = Path(__file__).parent.parent / "docs" / "lama-ckl.svg"
 RATES = [3e-4, 1e-3]
 PAPERS = "plain", "train-attention", "oracle", "k-adapter", "mix-review", "recadam", "rho-1"
-STACKS = tuple(
-    f"train-attention+{other}"
-    for other in ("link", "link+anchor", "anchor", "mix-review", "recadam", "k-adapter")
-)
+# What is stacked on Train-Attention in the search, which sees only the validation facts.
+STACKS = [
+    {"method": f"train-attention+{other}", "link": {}}
+    for other in ("anchor", "mix-review", "recadam", "k-adapter")
+]
+STACKS += [{"method": "train-attention+link", "link": link} for link in ({"links": 16},)]
+KEPT = 0.95
 IN_PERIODS = "plain", "mix-review", "recadam", "rho-1", "train-attention"
 FACTS_A_PERIOD = 64
 
@@ -74,31 +82,81 @@ def periods(data: Path) -> Path:
     return folder
 
 
-def run(data: Path, part: str, method: str = "") -> dict:
+def run(data: Path, part: str, method: str = "", link: dict | None = None, epochs: int | None = None) -> dict:
     if part == "scorer":
         return scorer(data)
-    out = FOLDER / f"{part}-{method}"
+    out = scratch("facts", part, method, link)
     options = {"method": method, "scorer": SCORER if "train-attention" in method else None}
-    if "link" in method:  # flatter weights give the scorer's second and third choices a chance
-        options["config"] = {"methods": {"train-attention": {"sharpness": 0.5}}}
+    if link:  # flatter weights give the scorer's second and third choices a chance
+        options["config"] = {"methods": {"train-attention": {"sharpness": 0.5}, "link": link}}
     if part == "periods":
         result = keeptune.facts.periods(SMOL, periods(data), out, **options)
         return result.model_dump(include={"untrained"}) | result.arms[0].model_dump(include={"lr", "periods"})
-    update = part == "update"
-    result = keeptune.facts.run(SMOL, sets(data, update), out, lr=RATES[-1] if update else RATES, **options)
-    return result.model_dump(include={"guess"}) | result.arms[0].model_dump(exclude={"curve", "method"})
+    folder = sets(data, part == "update") / ("validation" if part == "search" else "")
+    result = keeptune.facts.run(
+        SMOL, folder, out, lr=RATES if part == "lama" else RATES[-1], epochs=epochs, **options
+    )
+    (arm,) = result.arms
+    return (
+        result.model_dump(include={"guess", "sizes"})
+        | arm.model_dump(exclude={"curve", "method"})
+        | {
+            "last": peak(arm.curve, arm.curve[-1].epoch).model_dump(),
+            "curve": {
+                name: [round(fmean(one.accuracy[name]), 4) for one in arm.curve] for name in result.sizes
+            },
+        }
+    )
+
+
+def merits(curve: dict[str, list[float]]) -> list[float]:
+    """By epoch: the real gain, less whatever NF Acc falls short of its aim."""
+    leads = [
+        learned - withheld for learned, withheld in zip(curve["to_learn"], curve["withheld"], strict=True)
+    ]
+    return [
+        lead - leads[0] - max(0, KEPT - kept)
+        for lead, kept in zip(leads, curve["not_to_forget"], strict=True)
+    ]
+
+
+def winner(results: Results) -> dict:
+    best = max(results.having(part="search"), key=lambda one: max(merits(one["curve"])))
+    by_epoch = merits(best["curve"])
+    return {"method": best["method"], "link": best["link"], "epochs": by_epoch.index(max(by_epoch))}
+
+
+def draw(runs: list[dict]) -> None:
+    """The store has only each set's mean, which is all that the chart shows."""
+    arms = []
+    for one in runs:
+        curve = [
+            Reading(
+                epoch=epoch, accuracy={name: [mean] for name, mean in zip(one["curve"], means, strict=True)}
+            )
+            for epoch, means in enumerate(zip(*one["curve"].values(), strict=True))
+        ]
+        arms.append(
+            FactArm(curve=curve, **{key: one[key] for key in ("method", "lr", "lora", "seconds", "top")})
+        )
+    shared = {key: runs[0][key] for key in ("sizes", "guess")}
+    save_curves(FactsResult(model=SMOL, sets="", settings={}, arms=arms, **shared), CHART)
 
 
 def main() -> None:
     arguments, results = parser(__doc__).parse_args(), Results("facts")
     results.complete([{"part": "scorer"}], arguments, run)
     arms = {
-        "lama": PAPERS + STACKS,
+        "lama": PAPERS,
         "update": ("train-attention", "train-attention+anchor"),
         "periods": IN_PERIODS,
     }
     cases = [{"part": part, "method": method} for part, methods in arms.items() for method in methods]
-    results.complete(cases, arguments, run)
+    results.complete([*cases, *({"part": "search"} | stack for stack in STACKS)], arguments, run)
+    if all(results.having(part="search", **stack) for stack in STACKS):
+        results.complete([{"part": "best"} | winner(results)], arguments, run)
+    if tested := [*results.having(part="lama"), *results.having(part="best")]:
+        draw(tested)
 
 
 if __name__ == "__main__":

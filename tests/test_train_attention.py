@@ -108,6 +108,7 @@ def test_a_scorer_is_the_first_third_of_its_backbone_and_loads_so(tmp_path, fami
     own, whole = (model(ids, output_hidden_states=True).hidden_states for model in (loaded, backbone))
     assert (len(own), len(whole)) == (6, 16)
     assert torch.allclose(own[4], whole[4])
+    assert new_scorer(backbone, family, "all").config.num_hidden_layers == 15
     with pytest.raises(keeptune.InputError, match="has only 15"):
         new_scorer(backbone, family, 16)
 
@@ -125,7 +126,10 @@ def test_a_scorer_learns_to_find_answers_and_loads_in_plain_transformers(scorer,
     assert "".join(text[token["start"] : token["end"]] for token in tokens) == text
     model = AutoModelForTokenClassification.from_pretrained(scorer / "model")
     plain = model(**AutoTokenizer.from_pretrained(scorer / "model")(text, return_tensors="pt")).logits
-    assert [token["weight"] for token in tokens] == pytest.approx(plain[0, :, 0].sigmoid().tolist(), abs=1e-5)
+    trained = plain[0, 1:, 0].sigmoid()  # the first token is never a target
+    assert [token["weight"] for token in tokens] == pytest.approx(
+        [trained.mean().item(), *trained.tolist()], abs=1e-5
+    )
 
 
 def test_a_long_text_gets_one_weight_for_every_token(scorer):

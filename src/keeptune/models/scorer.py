@@ -11,7 +11,8 @@ import copy
 import hashlib
 import os
 from functools import cached_property
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +33,12 @@ from keeptune.runs.folder import damaged
 _FEWEST_LAYERS = 4
 
 
-def new_scorer(backbone: Any, name: str, layers: int | None = None) -> Any:
+def new_scorer(backbone: Any, name: str, layers: int | Literal["all"] | None = None) -> Any:
     """It shares the frozen backbone's memory, and starts by giving every token the same weight."""
     depth = backbone.config.num_hidden_layers
-    if layers and layers > depth:
+    kept = depth if layers == "all" else layers or min(depth, max(_FEWEST_LAYERS, depth // 3))
+    if kept > depth:
         raise InputError(f"layers is {layers}, but {name} has only {depth}. Give at most that.")
-    kept = layers or min(depth, max(_FEWEST_LAYERS, depth // 3))
     body = twin(backbone.base_model)
     if not _shorten(body, kept) and layers:
         raise InputError(f"The layers of {name} cannot be cut short. Remove the setting layers.")
@@ -130,5 +131,7 @@ class Scorer:
                 weights += token_weights(self._model, {"input_ids": window}, placement)[0].tolist()[
                     len(weights) - first :
                 ]
+        if len(weights) > 1:
+            weights[0] = fmean(weights[1:])  # nothing predicts a first token, so its weight was never trained
         kept = [place for place, (start, end) in enumerate(encoded["offset_mapping"]) if start < end]
         return torch.tensor(weights)[kept], [tuple(encoded["offset_mapping"][place]) for place in kept]

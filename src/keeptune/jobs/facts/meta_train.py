@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
@@ -42,6 +42,7 @@ _PUBLISHED = {
     "batch_size": 16,
     "lr": 2e-4,
     "lora": 64,
+    "layers": "all",
     "max_length": 512,
     "prompt": "schematic",
 }
@@ -53,7 +54,7 @@ class MetaSettings(FactSettings):
     lr: float = Field(1e-3, gt=0)
     lora: int = Field(16, ge=1)  # the rank of the scorer's adapter, and of the learner's
     backbone: str | None = None  # the scorer's, if not the learner itself
-    layers: int | None = Field(None, ge=1)  # how many of the backbone's first layers; by default a third
+    layers: PositiveInt | Literal["all"] | None = None  # the backbone's first ones; by default a third
     inner_fall: float = Field(0.1, gt=0)  # the nats that an even inner step takes off a document's loss
     prompt: Literal["descriptive", "schematic"] = "descriptive"
     validation_documents: int = Field(48, ge=1)
