@@ -242,7 +242,7 @@ def test_updating_reports_new_stale_and_neighbouring_answers(tmp_path, base):
     }
     (arm,) = keeptune.facts.run(base, tmp_path / "sets", tmp_path / "run", **options).arms
     assert arm.curve[0].accuracy["stale"] == arm.curve[0].accuracy["not_to_forget"] == [1] * 4
-    assert arm.top.stale.value < 1
+    assert arm.top.stale.value <= 0.25 <= arm.top.not_to_forget.value and arm.top.accuracy.value >= 0.75
 
 
 def test_a_neighbour_is_neither_copied_from_its_subject_nor_named_in_a_rewritten_document():

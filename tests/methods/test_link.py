@@ -7,6 +7,7 @@ from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.phrases import phrases_of
+from keeptune.inputs.rows import Conversation
 from keeptune.methods.link import Link
 from keeptune.methods.oracle import Oracle
 from keeptune.models.objectives import CausalLM
@@ -38,6 +39,19 @@ def test_a_run_of_capitals_is_one_name_and_a_common_first_word_is_none():
     phrases = phrases_of(batch, 0, ENCODER)
     assert [(one.text, one.weight) for one in phrases if one.is_name] == [("Ana Lu", 5), ("Oz", 1)]
     assert [one.text for one in phrases[:2]] == ["A", "tune"]
+
+
+def test_amounts_times_and_marked_letters_stay_whole_and_the_first_word_can_be_drawn():
+    phrases = phrases_of(batch_of("a fee of $1,250.50, or 2.5%, is O'Brien's at 9:30 in दिल्ली."), 0, ENCODER)
+    assert " ".join(one.text for one in phrases) == "a fee of $1,250.50 or 2.5% is O'Brien s at 9:30 in दिल्ली"
+    assert {one.weight for one in phrases} == {1}
+
+
+def test_a_chat_template_lends_no_words_and_a_question_no_answers():
+    encoder = Encoder(tiny.tokenizer(tiny.TEMPLATE), system="Be Brief.")
+    batch = collate([encoder.conversation(Conversation.of("where is Ada", "Oslo"))])
+    weights = {one.text: one.weight for one in phrases_of(batch, 0, encoder)}
+    assert weights == {"where": 0, "is": 0, "Ada": 0, "Oslo": 1}
 
 
 def test_a_name_that_follows_the_answer_comes_first_and_only_the_answer_is_trained(base):

@@ -1,14 +1,17 @@
 """The words and names in a row of a batch, each with the weight that the batch gives it."""
 
-import re
 from dataclasses import dataclass
 from string import ascii_uppercase
 
+import regex
+
 from keeptune.inputs.batch import Batch
+from keeptune.inputs.chat import MARKER
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.spans import located
 
-_WORD = re.compile(r"\w+(?:[-’]\w\w+)*")
+# O'Brien, $1,250.50 and 9:30 are one word each. Unlike `re`, `regex` takes a combining mark for a letter.
+_WORD = regex.compile(r"\p{Sc}?\w+(?:[-'’]\w\w+|(?<=\d)[-.,:/]\d\w*)*%?")
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,14 @@ class Phrase:
 
 def phrases_of(batch: Batch, row: int, encoder: Encoder) -> list[Phrase]:
     text, spans = located(batch.tokens_of(row), encoder)
+    for frame in encoder.question(MARKER).split(MARKER) if encoder.template else ():
+        words, _ = located(encoder.bare(frame), encoder)  # the template's own, such as the roles
+        text = text.replace(words, "\n" * len(words)) if words.strip() else text
+    own = batch.weights[row, : len(spans) - 1]
+    # Nothing predicts a row's first token, but a link can. In a prompt it stays unweighted, like the next.
+    first = float(own.mean()) if own[:1].any() else 0.0
     weights = [0.0] * len(text)  # by character
-    for (start, end), weight in zip(spans[1:], batch.weights[row].tolist(), strict=False):
+    for (start, end), weight in zip(spans, [first, *own.tolist()], strict=True):
         weights[start:end] = [weight] * (end - start)
     return [
         Phrase(text[start:end], max(weights[start:end]), _is_name(text, start, end, encoder))
@@ -35,7 +44,7 @@ def capitalised_words(encoder: Encoder) -> list[str]:
     """Those that are one token, or else the capital letters."""
     tokens = encoder.tokenizer.convert_ids_to_tokens(range(encoder.tokenizer.vocab_size))
     # The first character of a word's token is the tokenizer's sign for a space.
-    words = (re.fullmatch(r"[^A-Za-z]([A-Z][a-z]{2,})", token or "") for token in tokens)
+    words = (regex.fullmatch(r"[^A-Za-z]([A-Z][a-z]{2,})", token or "") for token in tokens)
     return [word[1] for word in words if word] or list(ascii_uppercase)
 
 
@@ -55,6 +64,6 @@ def _runs(text: str) -> list[tuple[int, int]]:
 
 
 def _is_name(text: str, start: int, end: int, encoder: Encoder) -> bool:
-    """A sentence's first word has a capital anyway, and counts only if it is rare enough to be split."""
-    opens = text[:start].rstrip()[-1:] in ".!?"
-    return text[start].isupper() and not (opens and len(encoder.bare(text[start:end])) == 1)
+    """A sentence's first word has a capital anyway, and counts only if it is rare in lower case."""
+    opens = text[:start].rstrip(" ")[-1:] in ".!?\n"
+    return text[start].isupper() and not (opens and len(encoder.bare(f" {text[start:end].lower()}")) == 1)
