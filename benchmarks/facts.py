@@ -6,10 +6,12 @@ The sets are built from lama/ for this model.
 """
 
 import json
+import shutil
 import time
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from common import SMOL, Results, parser, read, scratch
 
 import keeptune
@@ -21,13 +23,15 @@ FOLDER = scratch("facts")
 SCORER = FOLDER / "scorer"
 CHART = Path(__file__).parent.parent / "docs" / "lama-ckl.svg"
 RATES = [3e-4, 1e-3]
+# Where the hardware has it, bf16 takes a third off the hours of teaching. The scorer runs at its defaults.
+PRECISION = "bf16" if torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 PAPERS = "plain", "train-attention", "oracle", "k-adapter", "mix-review", "recadam", "rho-1"
 # What is stacked on Train-Attention in the search, which sees only the validation facts.
 STACKS = [
-    {"method": f"train-attention+{other}", "link": {}}
+    {"method": f"train-attention+{other}", "settings": {}}
     for other in ("anchor", "mix-review", "recadam", "k-adapter")
 ]
-STACKS += [{"method": "train-attention+link", "link": link} for link in ({"links": 16},)]
+STACKS += [{"method": "train-attention+link", "settings": {"link": link}} for link in ({"links": 16},)]
 KEPT = 0.95
 IN_PERIODS = "plain", "mix-review", "recadam", "rho-1", "train-attention"
 FACTS_A_PERIOD = 64
@@ -47,6 +51,7 @@ def scorer(data: Path) -> dict:
     facts = [json.loads(line) for line in (sets(data) / "scorer.jsonl").read_text().splitlines()]
     relations = {fact["relation"] for fact in facts}
     held = sorted({fact["relation"] for fact in facts if not fact["time_variant"]})[::4]
+    shutil.rmtree(SCORER, ignore_errors=True)  # a resumed run would be timed only in part
     started = time.monotonic()
     trained = keeptune.facts.meta_train(SMOL, [one for one in facts if one["relation"] not in held], SCORER)
     figures = trained.model_dump(include={"steps", "best_step", "untouched", "even", "weighted"})
@@ -82,13 +87,19 @@ def periods(data: Path) -> Path:
     return folder
 
 
-def run(data: Path, part: str, method: str = "", link: dict | None = None, epochs: int | None = None) -> dict:
-    if part == "scorer":
-        return scorer(data)
-    out = scratch("facts", part, method, link)
-    options = {"method": method, "scorer": SCORER if "train-attention" in method else None}
-    if link:  # flatter weights give the scorer's second and third choices a chance
-        options["config"] = {"methods": {"train-attention": {"sharpness": 0.5}, "link": link}}
+def run(data: Path, part: str, **case: object) -> dict:
+    return scorer(data) if part == "scorer" else taught(data, part, **case) | {"precision": PRECISION}
+
+
+def taught(
+    data: Path, part: str, method: str, settings: dict | None = None, epochs: int | None = None
+) -> dict:
+    out = scratch("facts", part, method, settings, epochs)
+    options = {
+        "method": method,
+        "scorer": SCORER if "train-attention" in method else None,
+        "config": {"precision": PRECISION, "methods": settings or {}},
+    }
     if part == "periods":
         result = keeptune.facts.periods(SMOL, periods(data), out, **options)
         return result.model_dump(include={"untrained"}) | result.arms[0].model_dump(include={"lr", "periods"})
@@ -110,20 +121,25 @@ def run(data: Path, part: str, method: str = "", link: dict | None = None, epoch
 
 
 def merits(curve: dict[str, list[float]]) -> list[float]:
-    """By epoch: the real gain, less whatever NF Acc falls short of its aim."""
+    """By epoch, from the first: the real gain, less whatever NF Acc falls short of its aim."""
     leads = [
         learned - withheld for learned, withheld in zip(curve["to_learn"], curve["withheld"], strict=True)
     ]
     return [
         lead - leads[0] - max(0, KEPT - kept)
         for lead, kept in zip(leads, curve["not_to_forget"], strict=True)
-    ]
+    ][1:]
 
 
 def winner(results: Results) -> dict:
-    best = max(results.having(part="search"), key=lambda one: max(merits(one["curve"])))
+    searched = [one for stack in STACKS for one in results.having(part="search", **stack)]
+    best = max(searched, key=lambda one: max(merits(one["curve"])))
     by_epoch = merits(best["curve"])
-    return {"method": best["method"], "link": best["link"], "epochs": by_epoch.index(max(by_epoch))}
+    return {
+        "method": best["method"],
+        "settings": best["settings"],
+        "epochs": by_epoch.index(max(by_epoch)) + 1,
+    }
 
 
 def draw(runs: list[dict]) -> None:
@@ -154,9 +170,9 @@ def main() -> None:
     cases = [{"part": part, "method": method} for part, methods in arms.items() for method in methods]
     results.complete([*cases, *({"part": "search"} | stack for stack in STACKS)], arguments, run)
     if all(results.having(part="search", **stack) for stack in STACKS):
-        results.complete([{"part": "best"} | winner(results)], arguments, run)
-    if tested := [*results.having(part="lama"), *results.having(part="best")]:
-        draw(tested)
+        best = {"part": "best"} | winner(results)
+        results.complete([best], arguments, run)
+        draw([*results.having(part="lama"), *results.having(**best)])
 
 
 if __name__ == "__main__":
