@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Tokens, document
-from keeptune.models import fused
+from keeptune.models import attention, fused
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import draw_tokens, generate
 from keeptune.models.objectives import CausalLM, summed_loss
@@ -122,6 +122,15 @@ def test_attention_by_row_does_less_work():
     assert work(fast) / work(replace(fast, separates=False)) == pytest.approx(
         (20**2 + 12**2 + 3**2) / 35**2, abs=0.01
     )
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
+def test_many_short_rows_share_blocks_and_stay_apart(precision, tolerance):
+    assert attention.blocks([60, 30, *[7] * 9]) == [60, 44, 42, 7]
+    model, slow = tiny.model(), CausalLM(choose_placement("cpu", precision), 512)
+    fast, batch = slow.fitted(model), collate([document(list(range(row, row + 7))) for row in range(5, 17)])
+    assert fast.separates
+    torch.testing.assert_close(fast.logits(model, batch), slow.logits(model, batch), atol=tolerance, rtol=0)
 
 
 def test_tokens_are_drawn_with_their_probabilities():

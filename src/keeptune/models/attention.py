@@ -12,6 +12,19 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 ROW_LENGTHS = "keeptune_row_lengths"  # a keyword of the model's forward pass
+_FEW_ROWS = 8
+_BLOCK_TOKENS = 48  # below this, a call costs more than its products
+
+
+def blocks(lengths: list[int]) -> list[int]:
+    """Where rows are many, short neighbours share a block. The mask still keeps them apart."""
+    joined: list[int] = []
+    for length in lengths:
+        if joined and len(lengths) > _FEW_ROWS and joined[-1] + length <= _BLOCK_TOKENS:
+            joined[-1] += length
+        else:
+            joined.append(length)
+    return joined
 
 
 @cache
@@ -29,7 +42,10 @@ def register() -> None:
             return whole(module, query, key, value, *rest, **options)
         assert mask is not None
         masks = [band.split(lengths, -1)[row] for row, band in enumerate(mask.split(lengths, -2))]
-        rows = zip(*(one.split(lengths, 2) for one in (query, key, value)), masks, strict=True)
-        return torch.cat([whole(module, *row, *rest[1:], **options)[0] for row in rows], 1), None
+        # On rows this short, a processor is more than twice as fast in fp32 as in bf16.
+        rows = zip(*(one.float().split(lengths, 2) for one in (query, key, value)), masks, strict=True)
+        with torch.autocast("cpu", enabled=False):
+            outputs = [whole(module, *row, *rest[1:], **options)[0] for row in rows]
+        return torch.cat(outputs, 1).to(value.dtype), None
 
     ALL_ATTENTION_FUNCTIONS["sdpa"] = by_row

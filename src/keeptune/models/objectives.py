@@ -121,10 +121,11 @@ class CausalLM(TokenObjective):
         # Rounding differs with the shapes, so a changed first row is what shows a leak.
         other = collate([document(rows[0][::-1]), document(rows[1])]).to(self.placement.device)
         second_row = slice(len(rows[0]) - 1, None)
-        tolerance = 1e-3 if self.placement.precision == "fp32" else 0.25
+        # In bf16, rounding alone moves some of a real model's log-probabilities by over a quarter.
+        summary, tolerance = (torch.max, 1e-3) if self.placement.precision == "fp32" else (torch.mean, 0.15)
         objective = self
         with evaluating(model):
-            expected = self.logits(model, batch).log_softmax(-1)
+            expected = self.logits(model, batch).log_softmax(-1).clamp(min=RULED_OUT)
             # On a GPU, many small calls of attention would cost more than they save.
             for path in "selects", "packs", *(["separates"] if self.placement.device.type == "cpu" else []):
                 candidate = replace(objective, **{path: True})  # type: ignore[arg-type]
@@ -132,7 +133,7 @@ class CausalLM(TokenObjective):
                     got = candidate.logits(model, batch)
                     beside_other = candidate.logits(model, other)
                     agrees = got.shape == expected.shape and (
-                        torch.allclose(got.log_softmax(-1), expected, atol=tolerance)
+                        summary((got.log_softmax(-1).clamp(min=RULED_OUT) - expected).abs()) <= tolerance
                         and torch.allclose(got[second_row], beside_other[second_row], atol=1e-5)
                     )
                 except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
@@ -165,7 +166,7 @@ class CausalLM(TokenObjective):
             wanted = wanted[real][None]
             if self.separates and len(batch) > 1:
                 attention.register()
-                inputs[attention.ROW_LENGTHS] = real.sum(1).tolist()  # type: ignore[assignment]
+                inputs[attention.ROW_LENGTHS] = attention.blocks(real.sum(1).tolist())  # type: ignore[assignment]
         if not self.selects:
             with self.placement.autocast():
                 logits = model(**inputs, use_cache=False).logits
