@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import tiny
 import torch
@@ -6,9 +8,9 @@ from transformers import AutoModelForCausalLM
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact
-from keeptune.inputs.phrases import phrases_of
+from keeptune.inputs.phrases import Phrase, phrases_of
 from keeptune.inputs.rows import Conversation
-from keeptune.methods.link import Link
+from keeptune.methods.link import Link, _draw
 from keeptune.methods.oracle import Oracle
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
@@ -65,6 +67,12 @@ def test_a_name_that_follows_the_answer_comes_first_and_only_the_answer_is_train
     assert all(ENCODER.decode(decoy.ids).endswith(" the") for decoy in decoys)
     assert len(prepared(model, TEXT.lower()).rows(0, model)[0]) == 8
     assert prepared(model, "flute").rows(0, model) == ([], [])
+
+
+def test_a_name_of_one_token_is_seldom_linked():
+    phrases = [Phrase("Rome", 0, True, 1), Phrase("Ana Lu", 0, True, 3), Phrase("flute", 1, False, 2)]
+    names = [_draw(phrases, random.Random(seed))[0] for seed in range(200)]
+    assert 0 < names.count("Rome") < 15
 
 
 def test_the_loss_equals_its_formula_in_plain_transformers(base):

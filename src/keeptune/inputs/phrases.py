@@ -21,6 +21,7 @@ class Phrase:
     text: str
     weight: float  # the highest of its tokens'
     is_name: bool
+    tokens: int
 
 
 def phrases_of(batch: Batch, row: int, encoder: Encoder) -> list[Phrase]:
@@ -35,7 +36,12 @@ def phrases_of(batch: Batch, row: int, encoder: Encoder) -> list[Phrase]:
     for (start, end), weight in zip(spans, [first, *own.tolist()], strict=True):
         weights[start:end] = [weight] * (end - start)
     return [
-        Phrase(text[start:end], max(weights[start:end]), _is_name(text, start, end, encoder))
+        Phrase(
+            text[start:end],
+            max(weights[start:end]),
+            _is_name(text, start, end, encoder),
+            len(encoder.bare(f" {text[start:end]}")),
+        )
         for start, end in _runs(text)
     ]
 

@@ -31,7 +31,8 @@ from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _LONGEST_BRIDGE = 3  # in words
-_TOKENS_A_ROW = 7
+_TOKENS_A_ROW = 8
+_RAREST, _FAMOUS = 3, 0.05  # the most and the least that a name's length counts
 
 
 class LinkSettings(MethodSettings):
@@ -111,10 +112,13 @@ def _draw(phrases: list[Phrase], draws: random.Random) -> tuple[str, list[str], 
     names = [at for at in others if phrases[at].is_name] or others  # with no capitals, any word may be one
     if not names:
         return None
-    # The subject is mostly a document's first name, or one near the answer.
+    # The subject is mostly a document's first name, or one near the answer, and takes several tokens.
+    # A name of one token is a famous one, whose own facts a link would overwrite.
     nearest = sorted(names, key=lambda at: abs(at - place))
-    (name,) = draws.choices(
-        nearest, [1 if at == names[0] else 1 / rank for rank, at in enumerate(nearest, 1)]
-    )
+    odds = [
+        (1 if at == names[0] else 1 / rank) * (min(phrases[at].tokens - 1, _RAREST) or _FAMOUS)
+        for rank, at in enumerate(nearest, 1)
+    ]
+    (name,) = draws.choices(nearest, odds)
     before = [one.text for one in phrases[:place] if not one.is_name]
     return phrases[name].text, before[-draws.randint(1, _LONGEST_BRIDGE) :], phrases[place].text
