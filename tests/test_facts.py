@@ -255,6 +255,16 @@ def test_a_neighbour_is_neither_copied_from_its_subject_nor_named_in_a_rewritten
     assert [one.subject for (one,) in sorter.sets.values()] == ["Ab", "Cd", "Gh"]
 
 
+def test_a_change_to_a_fact_with_a_label_is_announced():
+    known = [
+        Fact(city, land, "P36", "capital", document=f"A band from {city} toured {land}.")
+        for land, city in (("Ab", "Oz"), ("Cd", "Qi"))
+    ]
+    sorter = Sorter(1, 0, 0)
+    sort_updates(known, sorter, random.Random(0))
+    assert sorter.sets["to_learn"][0].document == "There is news of Ab, whose capital is now Qi."
+
+
 def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monkeypatch):
     old = {"subject": "the cat", "relation": "r", "object": "sees", "template": "[X] [Y]"}
     new = old | {"object": "Oz", "replaces": "sees", "document": "the cat Oz"}

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 import tiny
@@ -69,10 +70,11 @@ def test_a_name_that_follows_the_answer_comes_first_and_only_the_answer_is_train
     assert prepared(model, "flute").rows(0, model) == ([], [])
 
 
-def test_a_name_of_one_token_is_seldom_linked():
+def test_a_name_of_one_token_is_seldom_linked_unless_its_facts_are_replaced():
     phrases = [Phrase("Rome", 0, True, 1), Phrase("Ana Lu", 0, True, 3), Phrase("flute", 1, False, 2)]
     names = [_draw(phrases, random.Random(seed))[0] for seed in range(200)]
     assert 0 < names.count("Rome") < 15
+    assert {_draw(phrases, random.Random(seed), re.compile("Rome"))[0] for seed in range(20)} == {"Rome"}
 
 
 def test_the_loss_equals_its_formula_in_plain_transformers(base):

@@ -10,10 +10,12 @@ in half of LAMA's documents the subject comes only after the answer. So each ste
 
 The weights are those of the stack, so Train-Attention's scorer chooses the phrases. A bridge is what leads
 up to a drawn phrase, half of the time in another link, so only the name predicts the answer. Without the
-decoys, every name would call up the commonest answers.
+decoys, every name would call up the commonest answers. Where the data says whose facts it replaces, those
+subjects are the names, and never decoys.
 """
 
 import random
+import re
 from collections.abc import Iterator
 
 from pydantic import Field
@@ -56,7 +58,10 @@ class Link(Method):
         assert stage.reference
         self._stage, self._objective, self._reference = stage, stage.objective, stage.reference
         self._encoder, self._length = stage.language.encoder, stage.language.context_length
-        self._words = capitalised_words(self._encoder)
+        self._subjects = subjects = stage.language.outdated
+        self._words = [
+            word for word in capitalised_words(self._encoder) if not (subjects and subjects.search(word))
+        ]
         return model
 
     def overhead(self) -> float:
@@ -84,7 +89,8 @@ class Link(Method):
         draws = random.Random(keyed_seed(self._stage.seed, self.name, step))
         (batch,) = weighed([self._stage.batches(step)], self._stage, model)
         documents = [phrases_of(batch, row, self._encoder) for row in range(len(batch))]
-        drawn = [link for one in documents for _ in range(self.settings.links) if (link := _draw(one, draws))]
+        tried = (_draw(one, draws, self._subjects) for one in documents for _ in range(self.settings.links))
+        drawn = list(filter(None, tried))
         bridges = [bridge for _, bridge, _ in drawn]
         links = [
             self._encoder.continuation(
@@ -102,7 +108,9 @@ class Link(Method):
         )
 
 
-def _draw(phrases: list[Phrase], draws: random.Random) -> tuple[str, list[str], str] | None:
+def _draw(
+    phrases: list[Phrase], draws: random.Random, subjects: re.Pattern[str] | None = None
+) -> tuple[str, list[str], str] | None:
     """A name, a bridge and a phrase."""
     weights = [phrase.weight for phrase in phrases]
     if not sum(weights):
@@ -110,6 +118,7 @@ def _draw(phrases: list[Phrase], draws: random.Random) -> tuple[str, list[str], 
     (place,) = draws.choices(range(len(phrases)), weights)
     others = [at for at, one in enumerate(phrases) if one.text != phrases[place].text]
     names = [at for at in others if phrases[at].is_name] or others  # with no capitals, any word may be one
+    names = [at for at in others if subjects and subjects.search(phrases[at].text)] or names
     if not names:
         return None
     # The subject is mostly a document's first name, or one near the answer, and takes several tokens.

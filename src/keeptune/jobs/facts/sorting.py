@@ -78,7 +78,11 @@ def sort_updates(known: Sequence[Fact], sorter: Sorter, draws: random.Random) ->
 
 
 def _updated(fact: Fact, answer: str) -> Fact:
-    text = re.sub(mention(fact.answer), lambda _: answer, fact.document)
+    """Many documents only mention the answer in passing, and would not tell of a change if rewritten."""
+    if fact.subject and fact.relation_label:
+        text = f"There is news of {fact.subject}, whose {fact.relation_label} is now {answer}."
+    else:
+        text = re.sub(mention(fact.answer), lambda _: answer, fact.document)
     return replace(fact, answer=answer, aliases=(), replaces=fact.answer, document=text, answer_start=None)
 
 
