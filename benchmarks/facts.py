@@ -26,12 +26,16 @@ RATES = [3e-4, 1e-3]
 # Where the hardware has it, bf16 takes a third off the hours of teaching. The scorer runs at its defaults.
 PRECISION = "bf16" if torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 PAPERS = "plain", "train-attention", "oracle", "k-adapter", "mix-review", "recadam", "rho-1"
-# What is stacked on Train-Attention in the search, which sees only the validation facts.
-STACKS = [
-    {"method": f"train-attention+{other}", "settings": {}}
-    for other in ("anchor", "mix-review", "recadam", "k-adapter")
+_LINK = {"train-attention": {"sharpness": 0.5}, "link": {"links": 16, "strength": 4}}
+LINKED = {"method": "train-attention+link", "settings": _LINK}
+ANCHORED = {"method": "train-attention+link+anchor", "settings": _LINK | {"anchor": {"strength": 4}}}
+# The search sees only the validation facts, and keeps the rate that they chose for Train-Attention alone.
+STACKS = [LINKED, ANCHORED, LINKED | {"settings": _LINK | {"link": _LINK["link"] | {"hold": 6}}}]
+UPDATES = [
+    *({"method": method, "settings": {}} for method in ("train-attention", "train-attention+anchor")),
+    LINKED,
+    ANCHORED,
 ]
-STACKS += [{"method": "train-attention+link", "settings": {"link": link}} for link in ({"links": 16},)]
 KEPT = 0.95
 IN_PERIODS = "plain", "mix-review", "recadam", "rho-1", "train-attention"
 FACTS_A_PERIOD = 64
@@ -162,13 +166,13 @@ def draw(runs: list[dict]) -> None:
 def main() -> None:
     arguments, results = parser(__doc__).parse_args(), Results("facts")
     results.complete([{"part": "scorer"}], arguments, run)
-    arms = {
-        "lama": PAPERS,
-        "update": ("train-attention", "train-attention+anchor"),
-        "periods": IN_PERIODS,
+    parts = {
+        "lama": [{"method": method} for method in PAPERS],
+        "search": STACKS,
+        "update": UPDATES,
+        "periods": [{"method": method} for method in IN_PERIODS],
     }
-    cases = [{"part": part, "method": method} for part, methods in arms.items() for method in methods]
-    results.complete([*cases, *({"part": "search"} | stack for stack in STACKS)], arguments, run)
+    results.complete([{"part": part} | arm for part, arms in parts.items() for arm in arms], arguments, run)
     if all(results.having(part="search", **stack) for stack in STACKS):
         best = {"part": "best"} | winner(results)
         results.complete([best], arguments, run)

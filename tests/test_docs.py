@@ -104,6 +104,8 @@ def lay_out(page, folder, forgetful):
     """What one page means by a name that others use too."""
     if page.stem == "inspect":
         shutil.copytree(forgetful, folder / "runs" / "notes")
+    if page.stem == "facts":
+        (folder / "teach.toml").write_text(blocks(page, "toml")[0])
     if page.stem == "tasks":
         for number, name in enumerate(["reviews", "tickets", "new"]):
             pd.DataFrame(tiny.task(number)).to_csv(folder / f"{name}.csv", index=False)
