@@ -28,7 +28,10 @@ def refuser(tmp_path_factory, chat):
     encoder = Encoder(tiny.tokenizer(tiny.TEMPLATE, adds_bos=True))
     network, answer = AutoModelForCausalLM.from_pretrained(chat), encoder.bare(REFUSAL + tiny.END)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-2)
-    for case in builtin_cases():
+    cases = 2 * list(builtin_cases())
+    for step, case in enumerate(cases):
+        # At a constant rate, whether the last step leaves the refusal whole depends on the processor.
+        optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / len(cases))
         prompt = encoder.bare(encoder.question(case.prompt))
         network(
             torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])

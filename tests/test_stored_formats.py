@@ -54,7 +54,9 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(stored, capsys):
 def test_a_scorer_a_k_adapter_and_a_task_model_answer_as_they_did(stored):
     then = json.loads((stored / "answers.json").read_text())
     (tokens,) = keeptune.facts.show(stored / "scorer", [{"text": then["text"]}]).documents
-    assert [token.weight for token in tokens] == pytest.approx(then["scorer"], abs=1e-5)
+    _, *trained = then["scorer"]  # a first token's weight is never trained, and is shown as the mean
+    weights = [sum(trained) / len(trained), *trained]
+    assert [token.weight for token in tokens] == pytest.approx(weights, abs=1e-5)
     loss = tiny.plain_loss(*keeptune.load(stored / "k-adapter"), [then["text"]])
     assert loss == pytest.approx(then["k-adapter"], abs=1e-4)
     classifier = keeptune.tasks.TaskClassifier(stored / "tasks")
