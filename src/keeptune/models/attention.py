@@ -18,9 +18,11 @@ _BLOCK_TOKENS = 48  # below this, a call costs more than its products
 
 def blocks(lengths: list[int]) -> list[int]:
     """Where rows are many, short neighbours share a block. The mask still keeps them apart."""
+    if len(lengths) <= _FEW_ROWS:
+        return lengths
     joined: list[int] = []
     for length in lengths:
-        if joined and len(lengths) > _FEW_ROWS and joined[-1] + length <= _BLOCK_TOKENS:
+        if joined and joined[-1] + length <= _BLOCK_TOKENS:
             joined[-1] += length
         else:
             joined.append(length)
