@@ -23,8 +23,9 @@ from keeptune.runs.tasks import Design, Mode, Score, TaskRecord
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 
-RATES = {"adapter": 2e-4, "frozen": 2e-3, "full": 5e-5}
-_UNITS_PER_WIDTH = 2000 / 768  # the paper's, on BERT
+RATES = {"adapter": 1e-3, "frozen": 2e-3, "full": 5e-5}
+# Per unit of the encoder's width. With masks all tasks share them, and there are as many as in the paper.
+_UNITS, _MASKED_UNITS = 1 / 6, 2000 / 768
 _WARMUP = 0.1
 
 
@@ -35,7 +36,9 @@ def usual_rate(method: Any, mode: Mode) -> float:
 
 
 def new_model(encoder: Any, method: TaskMethod, mode: Mode, settings: TaskSettings) -> TaskModel:
-    width = settings.width or round(_UNITS_PER_WIDTH * encoder.config.hidden_size)
+    # Narrow adapters were chosen within the encoder, where there are many. After it, there is one.
+    wide = method.design().get("masks") or mode == "frozen"
+    width = settings.width or round((_MASKED_UNITS if wide else _UNITS) * encoder.config.hidden_size)
     with seeded(keyed_seed(settings.seed, "plug-ins")):
         return TaskModel(encoder, Design(encoder=mode, width=width, **method.design()))
 
@@ -61,7 +64,10 @@ class Student:
         self, model: TaskModel, tokenizer: Any, method: TaskMethod, length: int, settings: TaskSettings
     ) -> None:
         self.objective = objective_of(settings)
-        self.model = model.to(self.objective.placement.device)
+        placement = self.objective.placement
+        self.model = model.to(placement.device)
+        if (placement.device.type, placement.precision) == ("cpu", "bf16"):
+            model.body.encoder.set_attn_implementation("eager")  # the fused one is far slower there
         self._tokenizer, self._method, self._length, self._settings = tokenizer, method, length, settings
         self.lr = settings.lr or usual_rate(method, model.design.encoder)
         self.memory: dict[str, Tensor] = {}

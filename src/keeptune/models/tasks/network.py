@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,12 @@ class Body(nn.Module):
             modules += layer_norms(self.encoder)
         wanted = {weight for module in modules for weight in module.parameters()}
         return {name: weight for name, weight in self.named_parameters() if weight in wanted}
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen encoder has no dropout: it would be a third of a step on a CPU, for no better scores."""
+        super().train(mode)
+        self.encoder.train(mode and self._design.encoder == "full")
+        return self
 
     def forward(self, inputs: dict[str, Tensor], task: int) -> Tensor:
         real = inputs["attention_mask"].bool()

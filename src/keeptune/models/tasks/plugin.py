@@ -65,8 +65,9 @@ class Plugin(nn.Module):
         if not self._masked:
             return hidden + self.down(self.up(inputs).relu())
         if self.training and task == len(self.hidden) - 1:
-            inner, outer = self.soft_masks()
-            return hidden + outer * self.down(inner * self.up(inputs).relu()).relu()
+            active = self.up(inputs).relu()
+            inner, outer = (mask.to(active.dtype) for mask in self.soft_masks())  # or bf16 would be widened
+            return hidden + outer * self.down(inner * active).relu()
         # Only the task's own units are computed, so the sums are the very same whatever is added later.
         units = self.hidden[task] > 0
         active = functional.linear(inputs, self.up.weight[units], self.up.bias[units]).relu()

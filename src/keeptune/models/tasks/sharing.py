@@ -5,6 +5,7 @@ window reaches across rows, or into padding.
 """
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,18 +49,12 @@ class TransferRouter(nn.Module):
         """From [B, T, L, V], with the task at hand last: the result [B, L, V], and the gates [B, T]."""
         lengths = real.sum(1)
         own = [
-            _peaks(bank, votes[:, -1:], lengths, size, size - 2)
+            _peaks([bank], votes[:, -1:], lengths, size - 2)
             for bank, size in zip(self.summarise, _WINDOWS, strict=True)
         ]
-        offset = self.offset(torch.cat(own, -1).relu())
+        offset = self.offset(torch.cat(own, -1).relu()).repeat(1, 1, len(_WINDOWS))
         # The offset is the same at every position, so it and the ReLU can wait until after the maximum.
-        likeness = torch.cat(
-            [
-                _peaks(bank, votes, lengths, size, 0) + offset
-                for bank, size in zip(self.compare, _WINDOWS, strict=True)
-            ],
-            -1,
-        ).relu()
+        likeness = (_peaks(self.compare, votes, lengths, 0) + offset).relu()
         if self.gate is None:
             gates = torch.ones_like(likeness[..., 0])
         elif self.training:
@@ -69,11 +64,25 @@ class TransferRouter(nn.Module):
         return (votes * (gates[..., None] * self.weigh(likeness))[:, :, None]).sum(1), gates
 
 
-def _peaks(bank: nn.Module, votes: Tensor, lengths: Tensor, size: int, before: int) -> Tensor:
-    """[B, T, filters]: a convolution's maximum over the windows that start at, or `before`, a real token."""
-    windows = functional.pad(votes, (0, 0, before, size - 1)).unfold(2, size, 1).flatten(-2)
-    past = torch.arange(windows.shape[2], device=votes.device) >= (lengths + before)[:, None]
-    return bank(windows).masked_fill(past[:, None, :, None], -torch.inf).max(2).values
+def _peaks(banks: Any, votes: Tensor, lengths: Tensor, before: int) -> Tensor:
+    """[B, T, all filters]: each convolution's maximum over windows that start at, or `before`, a real token.
+
+    Most of what a step pays for old tasks is paid here. So the banks are one product, the narrower ones
+    padded with zeros, and a window in the padding repeats the first one, which spares masking the results.
+    """
+    rows, sources, length, _ = votes.shape
+    kernels = [bank.weight.unflatten(1, (_VOTES, -1)) for bank in banks]  # [filters, V, size]
+    size, count = max(kernel.shape[-1] for kernel in kernels), length + before
+    weight = torch.cat([functional.pad(kernel, (0, size - kernel.shape[-1])) for kernel in kernels])
+    starts = torch.arange(count, device=votes.device)
+    starts = starts * (starts < (lengths + before)[:, None])  # [B, count]
+    padded = functional.pad(votes, (0, 0, before, size - 1)).flatten(-2)
+    cells = (_VOTES * starts[..., None] + torch.arange(_VOTES * size, device=votes.device)).view(rows, 1, -1)
+    windows = padded.gather(2, cells.expand(-1, sources, -1)).view(rows, sources, count, -1)
+    found = functional.linear(windows, weight.transpose(1, 2).flatten(1)).permute(0, 3, 1, 2)
+    # Pooling with the filters last in memory is vectorised, and `max` is not.
+    peaks = functional.max_pool2d(found, (1, count))[..., 0].transpose(1, 2)
+    return peaks + torch.cat([bank.bias for bank in banks])
 
 
 class DynamicRouter(nn.Module):
