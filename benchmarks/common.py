@@ -20,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache, partial
 from pathlib import Path
 
+import torch
 from transformers import AutoTokenizer
 
 import keeptune
@@ -32,6 +33,8 @@ SMOL, INSTRUCT, GPT2 = (
 DOMAINS = "music", "math", "smiles"
 LENGTH = 128
 PROBE_TOKENS = 96 * (LENGTH + 1)
+# For the longest benchmarks: where the hardware has it, bf16 takes a third off their hours.
+PRECISION = "bf16" if torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 TRAINING = {"lora": 0, "steps": 40, "batch_size": 4, "max_length": LENGTH, "lr": 3e-4}
 
 

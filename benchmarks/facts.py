@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-import torch
-from common import SMOL, Results, parser, read, scratch
+from common import PRECISION, SMOL, Results, parser, read, scratch
 
 import keeptune
 from keeptune.measure.knowledge import peak
@@ -23,8 +22,6 @@ FOLDER = scratch("facts")
 SCORER = FOLDER / "scorer"
 CHART = Path(__file__).parent.parent / "docs" / "lama-ckl.svg"
 RATES = [3e-4, 1e-3]
-# Where the hardware has it, bf16 takes a third off the hours of teaching. The scorer runs at its defaults.
-PRECISION = "bf16" if torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 PAPERS = "plain", "train-attention", "oracle", "k-adapter", "mix-review", "recadam", "rho-1"
 _LINK = {"train-attention": {"sharpness": 0.5}, "link": {"links": 16, "strength": 4}}
 LINKED = {"method": "train-attention+link", "settings": _LINK}

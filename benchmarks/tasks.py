@@ -2,91 +2,137 @@
 
     python benchmarks/tasks.py DATA_FOLDER [--only TEXT]
 
-The part "dev" is for choosing rates, on a few small ASC domains. The part "step" needs an idle machine.
+The part "dev" reads no test file, and chose the defaults at which the other parts run.
+The part "step" needs an idle machine.
 """
 
 import json
 import random
 import shutil
+from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 
-from common import Results, markdown, parser, scratch
+from common import PRECISION, Results, markdown, parser, scratch
 
 import keeptune
-from keeptune.jobs.tasks.protocols import open_tasks
-from keeptune.jobs.tasks.rows import read_labelled
+from keeptune.jobs.tasks.protocols import capped, open_tasks
+from keeptune.jobs.tasks.rows import Task, read_labelled
 from keeptune.progress import Warnings
 
 LIMITS = {"rows": 150, "test_rows": 200, "max_length": 64}
-SMALL = ["CanonG3", "Nokia6610", "NikonCoolpix4300", "Router", "Speaker", "Computer"]
-MAIN = "ctr", "ctr-strict", "b-cl", "hat", "naive", "chained", "separate", "joint"
+MAIN = "merged", "ctr", "ctr-strict", "b-cl", "hat", "naive", "chained", "separate", "joint"
 OTHERS = "l2", "ewc", "replay", "der++", "a-gem", "owm", "ucl", "cat"
-RATES = {"ctr": (3e-4, 1e-3, 3e-3), "chained": (7e-5, 2e-4, 6e-4), "separate": (2e-4, 6e-4)}
-# Three tasks, for what is too slow to run on all.
-SHORT = {"dsc-small": ["Kindle_Store", "Pet_Supplies", "Video_Games"]}
+# The order changes nothing for separate adapters, so their three runs differ by seed.
+THRICE = {"merged": "orders", "ctr": "orders", "chained": "orders", "separate": "seeds"}
+DEV_TASKS = {"asc": 8, "dsc-small": 3}
+_ADAPTERS = [{"width": 64, "lr": lr} for lr in (3e-4, 1e-3, 3e-3)]
+DEV = [
+    *(("asc", method, one) for method in ("separate", "chained", "merged") for one in _ADAPTERS),
+    ("asc", "chained", {"width": 1000, "lr": 2e-4}),
+    *(("asc", "ctr", {"width": 1000, "lr": lr}) for lr in (5e-4, 1e-3, 2e-3)),
+    *(
+        ("dsc-small", method, {"methods": {method: {setting: value}}})
+        for method, setting, values in (
+            ("l2", "strength", (0.01, 0.1, 1)),
+            ("ewc", "strength", (10, 100, 1000)),
+            ("owm", "alpha", (0.1, 1, 10)),
+            ("ucl", "strength", (0.01, 0.1, 1)),
+        )
+        for value in values
+    ),
+]
 
 
-def step_seconds(data: Path, method: str) -> float:
-    """Of a step on the last ASC domain. For CTR, the other 18 come first, each in brief."""
+def tasks_of(data: Path, protocol: str) -> list[Task]:
+    return open_tasks(protocol, data, lambda path: read_labelled(path, {}, None, Warnings()), True)[0]
+
+
+def dev_folder(data: Path, protocol: str) -> Path:
+    """Dev files are tiny, so the training rows beyond the cap join them, in the tasks that have most."""
+    folder, cap = scratch("tasks", "dev", protocol), LIMITS["rows"]
+    # SemEval's two have a third label, and are unlike the other 17.
+    binary = [task for task in tasks_of(data, protocol) if len(task.labels) == 2]
+    for task in sorted(binary, key=lambda task: -len(task.train))[: DEV_TASKS[protocol]]:
+        train = capped(task, None, None).train
+        (folder / task.name).mkdir(parents=True, exist_ok=True)
+        for split, rows in ("train", train[:cap]), ("test", task.test + train[cap:]):
+            cells = ({key: value for key, value in asdict(row).items() if value} for row in rows)
+            (folder / task.name / f"{split}.jsonl").write_text(
+                "".join(json.dumps(one) + "\n" for one in cells)
+            )
+    return folder
+
+
+def step_seconds(data: Path, method: str, config: dict) -> float:
+    """Of a step on the last ASC domain. The other 18 come first, each in brief, but for a plain adapter."""
     folder = scratch("tasks", "step", method)
     shutil.rmtree(folder, ignore_errors=True)
     *earlier, last = sorted(one.name for one in (data / "asc").iterdir())
-    for name in [*(earlier if method == "ctr" else []), last]:
+    for name in [*([] if method == "naive" else earlier), last]:
         lines = (data / "asc" / name / "train.jsonl").read_text(encoding="utf-8").splitlines()
-        rows = list(map(json.loads, random.Random(0).sample(lines, 96 if name == last else 48)))
+        rows = list(map(json.loads, random.Random(0).sample(lines, 112 if name == last else 16)))
+        epochs = 5 if name == last else 1
         result = keeptune.tasks.add(
-            folder, name, rows, method=method, epochs=3 if name == last else 1, max_length=64
+            folder, name, rows, method=method, epochs=epochs, max_length=64, config=config
         )
+    assert result.design.width == config["width"]
     return round(result.tasks[-1].seconds / result.tasks[-1].steps, 3)
 
 
-def first_pairs(data: Path) -> list[str]:
-    tasks, _ = open_tasks("20newsgroups", data, lambda path: read_labelled(path, {}, None, Warnings()), False)
-    return [task.name for task in tasks[:3]]
-
-
-def run(data: Path, part: str, protocol: str, method: str, lr: float | None = None) -> dict:
+def run(data: Path, part: str, protocol: str, method: str, settings: dict | None = None) -> dict:
+    config = {"precision": PRECISION} | (settings or {})
     if part == "step":
-        return {"seconds_a_step": {one: step_seconds(data, one) for one in (method, "naive")}}
-    options = {"lr": lr}
+        return {"seconds_a_step": {one: step_seconds(data, one, config) for one in (method, "naive")}}
+    source, options = protocol, {"data": data}
     if part == "dev":
-        options |= {"dev": True, "tasks": SMALL}
-    elif part != "test":
-        options["tasks"] = SHORT.get(protocol) or first_pairs(data)
+        source, options = dev_folder(data, protocol), {}
+    elif part != "test":  # three tasks, for what is too slow to run on all
+        options["tasks"] = [task.name for task in tasks_of(data, protocol)[:3]]
         options["model"] = "google-bert/bert-base-uncased" if part == "bert-base" else None
-    elif protocol == "asc" and method in ("ctr", "separate"):
-        # The order changes nothing for separate adapters, so their three runs differ by seed.
-        options["orders" if method == "ctr" else "seeds"] = 3
-    out = scratch("tasks", part, protocol, method, lr)
-    result = keeptune.tasks.run(protocol, out, data=data, method=method, **LIMITS, **options)
-    first = result.runs[0].model_dump(
-        include={"tasks", "draws_on", "free"} if protocol == "mixed" else {"free"}
+    elif protocol == "asc" and method in THRICE:
+        options[THRICE[method]] = 3
+    out = scratch("tasks", part, protocol, method, settings)
+    result = keeptune.tasks.run(source, out, method=method, config=config, **LIMITS, **options)
+    (standing,), first = result.standings, result.runs[0]
+    figures = {
+        name: round(100 * one.value, 2)
+        for name in ("final", "learned", "forgetting")
+        if (one := getattr(standing.macro_f1, name))
+    }
+    return (
+        figures
+        | {
+            "accuracy": round(100 * standing.accuracy.final.value, 2),
+            "final_by_run": [round(100 * fmean(one.macro_f1[-1]), 2) for one in result.runs],
+            "lr": first.lr,
+            "free": first.free,
+            "seconds": round(standing.seconds),
+            "precision": config["precision"],
+        }
+        | (first.model_dump(include={"tasks", "draws_on"}) if protocol == "mixed" else {})
     )
-    return result.standings[0].model_dump(exclude={"method"}) | first
+
+
+def cases() -> list[dict]:
+    every = [
+        *(("dev", *case) for case in DEV),
+        *(("test", name, method) for name in ("asc", "dsc-small", "20newsgroups") for method in MAIN),
+        *(("test", "dsc-small", method) for method in OTHERS),
+        *(("test", "mixed", method) for method in ("ctr", "merged", "chained")),
+        *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
+        *(("bert-base", "dsc-small", method) for method in ("ctr", "merged")),
+        *(("step", "asc", "ctr", {"width": 1000, "precision": one}) for one in ("fp32", "bf16")),
+    ]
+    return [dict(zip(("part", "protocol", "method", "settings"), case, strict=False)) for case in every]
 
 
 def main() -> None:
-    cases = [
-        *(("dev", "asc", method, lr) for method, rates in RATES.items() for lr in rates),
-        *(("test", name, method) for name in ("asc", "dsc-small", "20newsgroups") for method in MAIN),
-        *(("test", "dsc-small", method) for method in OTHERS),
-        ("test", "mixed", "ctr"),
-        *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
-        ("bert-base", "dsc-small", "ctr"),
-        ("step", "asc", "ctr"),
-    ]
-    results, keys = Results("tasks"), ("part", "protocol", "method", "lr")
-    results.complete(
-        [dict(zip(keys, case, strict=False)) for case in cases], parser(__doc__).parse_args(), run
-    )
-    figures = "final", "learned", "forgetting"
-    rows = [
-        [str(found.get(key, "")) for key in keys]
-        + [f"{100 * one['value']:.1f}" if (one := found["macro_f1"][name]) else "n/a" for name in figures]
-        for found in results
-        if "macro_f1" in found
-    ]
-    print(markdown(["Part", "Protocol", "Method", "Rate", "Final macro-F1", "Learned", "Forgetting"], rows))
+    results = Results("tasks")
+    results.complete(cases(), parser(__doc__).parse_args(), run)
+    keys = "part", "protocol", "method", "settings", "accuracy", "final", "learned", "forgetting"
+    rows = [[str(found.get(key, "")) for key in keys] for found in results if "final" in found]
+    print(markdown([key.capitalize() for key in keys], rows))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.rows import Labelled
 from keeptune.methods.tasks import TASK_METHODS, lamol, owm, rehearsal, ucl
-from keeptune.methods.tasks.cat import left_out_error
+from keeptune.methods.tasks.likeness import left_out_error
 
 
 def shared(pupil):

@@ -62,7 +62,7 @@ def test_a_task_is_added_from_its_file_alone_and_served(folder, tmp_path, cli):
     assert cli("report", folder)[0] == 0
 
 
-@pytest.mark.parametrize("method", ["ctr", "der++", "ewc", "ucl", "separate@full", "cat"])
+@pytest.mark.parametrize("method", ["merged", "ctr", "der++", "ewc", "ucl", "separate@full", "cat"])
 def test_storing_between_tasks_changes_nothing(tmp_path, bert, student, method):
     whole = student(method, tasks=3, epochs=1, batch_size=8)
     for number in range(3):

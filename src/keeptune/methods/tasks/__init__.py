@@ -8,6 +8,7 @@ from keeptune.methods.tasks.cat import CAT
 from keeptune.methods.tasks.ctr import BCL, CTR, StrictCTR
 from keeptune.methods.tasks.hat import HAT
 from keeptune.methods.tasks.lamol import Lamol
+from keeptune.methods.tasks.merged import Merged
 from keeptune.methods.tasks.owm import OWM
 from keeptune.methods.tasks.penalties import EWC, L2
 from keeptune.methods.tasks.rehearsal import AGEM, DER, Replay
@@ -17,6 +18,7 @@ from keeptune.methods.tasks.ucl import UCL
 TASK_METHODS: dict[str, Any] = {
     method.name: method
     for method in (
+        Merged,
         CTR,
         StrictCTR,
         BCL,

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from keeptune.methods.tasks.hat import HAT
+from keeptune.methods.tasks.likeness import left_out_error, sample
 from keeptune.models.modes import evaluating
 from keeptune.models.tasks.objective import tokens_of
 from keeptune.runs.tasks import Mode
@@ -32,10 +32,7 @@ class CAT(HAT):
         return {"masks": True, "attends": True}
 
     def begin(self) -> None:
-        rows, plugin = self.stage.rows, self.model.plugins[0]
-        parts = self.stage.objective.split(
-            rows.select(list(range(0, len(rows), -(-len(rows) // _MOST_ROWS))))
-        )
+        parts, plugin = sample(self.stage, _MOST_ROWS), self.model.plugins[0]
         given: list[Tensor] = []
         keep: Callable[..., None] = lambda _, arguments: given.append(arguments[0])  # noqa: E731
         with evaluating(self.model), plugin.register_forward_pre_hook(keep):
@@ -57,14 +54,3 @@ class CAT(HAT):
 
     def draws_on(self) -> list[float]:
         return self.model.blends[-1].similar.float().tolist()
-
-
-def left_out_error(features: Tensor, targets: Tensor) -> float:
-    """The mean squared error of ridge regression on each row, had it been fitted without that row."""
-    centred = (features - features.mean(0)).double().cpu()
-    kernel = centred @ centred.T
-    kernel = kernel / kernel.diagonal().mean().clamp(min=1e-12) + 1  # the constant is the intercept
-    inverse = torch.linalg.inv(kernel + torch.eye(len(kernel)))
-    return float(
-        (inverse @ functional.one_hot(targets.cpu()).double() / inverse.diagonal()[:, None]).square().mean()
-    )

@@ -5,6 +5,7 @@ From Ke et al. (arXiv 2112.02706); B-CL (arXiv 2112.03271) differs in its routin
 
 - Rows and tasks are never mixed, padding is left out, and gates are not random in evaluation.
 - A capsule is made when its task arrives. Widths scale with the encoder's, and tokens are mean-pooled.
+- The frozen encoder has no dropout.
 - The last epoch is kept, not the best on dev rows. The rate is higher, and only masks' gradients are clipped.
 - B-CL's votes are cast a token at a time, so its weights are not tied to one length. Each of its tasks has
   its own expansion, in place of a masked one.
@@ -16,6 +17,7 @@ import torch
 from pydantic import model_validator
 
 from keeptune.methods.tasks.hat import HAT, HATSettings
+from keeptune.methods.tasks.likeness import sample
 from keeptune.models.modes import evaluating
 from keeptune.runs.tasks import Mode, Routing
 
@@ -62,12 +64,10 @@ class CTR(HAT):
     def draws_on(self) -> list[float]:
         if self.model.design.routing == "none":
             return super().draws_on() if self.model.design.masks else []
-        rows, objective, uses = self.stage.rows, self.stage.objective, []
+        uses = []
         with evaluating(self.model):
-            for part in objective.split(
-                rows.select(list(range(0, len(rows), -(-len(rows) // _ROWS_FOR_GATES))))
-            ):
-                objective.logits(self.model, part)
+            for part in sample(self.stage, _ROWS_FOR_GATES):
+                self.stage.objective.logits(self.model, part)
                 uses += [
                     one.sharing.use
                     for one in self.model.plugins
