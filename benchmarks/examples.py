@@ -1,4 +1,4 @@
-"""Example forgetting on MNIST, CIFAR-10 and 20 Newsgroups, at 20 epochs.
+"""Example forgetting on MNIST, CIFAR-10 and 20 Newsgroups, at 20 epochs, and in a language model.
 
     python benchmarks/examples.py DATA_FOLDER [--only TEXT]
 
@@ -7,6 +7,7 @@ The parts "overhead" and "skipping" compare times, and need an idle machine and 
 
 import csv
 import io
+import json
 import statistics
 import subprocess
 import sys
@@ -15,19 +16,27 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import Results, parser, read, scratch
+from common import LENGTH, PRECISION, SMOL, Results, fixed_rows, parser, read, scratch
+from matplotlib.figure import Figure
 from PIL import Image
 
 import keeptune
 from keeptune.measure.knowledge import auroc
 from keeptune.models.vision import image_model
+from keeptune.reporting.charts import INK, styled
+from keeptune.reporting.study.drawing import WIDTH, Drawing, Look
 
 FOLDER = scratch("examples")
+CHART = Path(__file__).parent.parent / "docs" / "removal.svg"
 EPOCHS = 20
+REMOVALS = {"mnist": ("70%", "90%", "97%"), "cifar10": ("10%", "30%", "60%")}
+RETRAININGS = {"mnist": 3, "cifar10": 1}  # seeds
+LANGUAGE = {"model": SMOL, "epochs": 4, "lr": 3e-4, "max_length": LENGTH + 1}
+LANGUAGE_ROWS = 96
 OPTIONS = {
     "mnist": {},
     "permuted-mnist": {"config": {"permute": True}},
-    "cifar10": {"config": {"augment": True}},
+    "cifar10": {"config": {"augment": True, "precision": PRECISION}},
     "20newsgroups": {"model": "words"},
 }
 TEN_MILLION = """
@@ -101,6 +110,8 @@ def overhead() -> dict:
 def run(data: Path, part: str, name: str, remove: str = "") -> dict:
     if part == "overhead":
         return overhead()
+    if part == "language":
+        return language(data, name)
     given, changed = source(data, name, noisy=part == "noise")
     if part == "noise":
         rank(given, name, f"{name}-noise")
@@ -119,9 +130,75 @@ def run(data: Path, part: str, name: str, remove: str = "") -> dict:
         return keeptune.examples.alternate(ranking, FOLDER / f"{name}-halves").model_dump(
             include={"experiments"}
         )
-    (out := FOLDER / f"{name}-less-{remove}.npz").unlink(missing_ok=True)
-    pruned = keeptune.examples.prune(ranking, out, remove=remove, verify=True)
-    return pruned.model_dump(include={"removed", "forgettable_removed", "verification"})
+    return removal(ranking, given["data"], name, remove)
+
+
+def removal(ranking: Path, whole: Path, name: str, share: str) -> dict:
+    """`rank` does the retraining, since it resumes, and `--verify` would train on all rows for each share."""
+    paths = {kind: FOLDER / f"{name}-{kind}-{share}.npz" for kind in ("pruned", "random")}
+    paths["pruned"].unlink(missing_ok=True)
+    pruned, found = keeptune.examples.prune(ranking, paths["pruned"], remove=share), dict(np.load(whole))
+    kept = np.random.default_rng(0).permutation(pruned.rows)[pruned.removed :]
+    np.savez(paths["random"], **found | {key: found[key][kept] for key in ("x_train", "y_train")})
+    return pruned.model_dump(include={"forgettable_removed"}) | {
+        kind: [one.test for one in rank({"data": path}, name, path.stem, seeds=RETRAININGS[name]).runs]
+        for kind, path in paths.items()
+    }
+
+
+def language(data: Path, name: str) -> dict:
+    """Which tokens and rows are forgotten, and the test loss with half of the rows."""
+    rows, tests = (fixed_rows(read(data, name, split), LANGUAGE_ROWS, SMOL) for split in ("train", "test"))
+    home = FOLDER / name
+    home.mkdir(parents=True, exist_ok=True)
+
+    def trained(kind: str) -> keeptune.examples.RankResult:
+        options = LANGUAGE | {"eval": tests, "config": {"precision": PRECISION}}
+        return keeptune.examples.rank(home / f"{kind}.jsonl", home / kind, **options)
+
+    for kind, own in ("all", rows), ("random", rows[::2]), ("other-random", rows[1::2]):
+        (home / f"{kind}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+    result = trained("all")
+    (home / "pruned.jsonl").unlink(missing_ok=True)
+    keeptune.examples.prune(home / "all", home / "pruned.jsonl", remove="50%")
+    tokens = keeptune.ForgettingTracker.load(home / "all" / "seeds" / "0.safetensors").scores()
+    table = list(csv.DictReader((home / "all" / "examples.csv").open(encoding="utf-8")))
+    columns = {
+        key: [float(row[key]) for row in table] for key in ("forgetting_events", "tokens", "confidence")
+    }
+    return {
+        "token_shares": {key: round(tokens[key].mean(), 4) for key in ("unforgettable", "never_learned")},
+        "most_forgotten": [one.model_dump() for one in result.tokens[:8]],
+        "unforgettable_rows": result.unforgettable[0],
+        "row_events_against": {
+            key: round(statistics.correlation(columns["forgetting_events"], columns[key]), 2)
+            for key in ("tokens", "confidence")
+        },
+        "runs": {
+            kind: trained(kind).runs[0].model_dump(include={"trained", "test"})
+            for kind in ("all", "pruned", "random", "other-random")
+        },
+    }
+
+
+def draw(results: Results) -> None:
+    legend = [("by forgetting", Look.number(0)), ("at random", Look.number(1))]
+    with styled(CHART.stem):
+        figure = Figure(figsize=(WIDTH, 3.2), layout="constrained")
+        for axes, name in zip(figure.subplots(1, len(REMOVALS)), REMOVALS, strict=True):
+            (whole,) = results.having(part="unforgettable", name=name)
+            points = [results.having(name=name, remove=share)[0] for share in REMOVALS[name]]
+            shares = [0, *(int(share.removesuffix("%")) for share in REMOVALS[name])]
+            for kind, (_, look) in zip(("pruned", "random"), legend, strict=True):
+                scores = [
+                    100 * statistics.fmean(one) for one in (whole["test"], *(one[kind] for one in points))
+                ]
+                axes.plot(shares, scores, color=look.colour, marker=look.marker)
+            axes.axvline(100 * whole["by_seeds"][-1], color=INK, linestyle="--", linewidth=1)
+            axes.set_title(name, color=INK, size=9, weight="bold", loc="left")
+            axes.set(xlabel="rows removed, %", ylabel="test accuracy, %")
+    caption = "The unforgettable rows run out at the dashed line."
+    CHART.write_text(Drawing(CHART.stem, "Removing rows", caption, figure, legend).file(), encoding="utf-8")
 
 
 def main() -> None:
@@ -131,10 +208,13 @@ def main() -> None:
         *({"part": "skipping", "name": name} for name in ("mnist", "20newsgroups")),
         *({"part": "unforgettable", "name": name} for name in ("mnist", "permuted-mnist", "cifar10")),
         {"part": "alternation", "name": "cifar10"},
-        *({"part": "removal", "name": "mnist", "remove": share} for share in ("70%", "90%", "97%")),
-        *({"part": "removal", "name": "cifar10", "remove": share} for share in ("10%", "30%", "60%")),
+        *({"part": "removal", "name": name, "remove": one} for name in REMOVALS for one in REMOVALS[name]),
+        *({"part": "language", "name": name} for name in ("music", "math")),
     ]
-    Results("examples").complete(cases, parser(__doc__).parse_args(), run)
+    results = Results("examples")
+    results.complete(cases, parser(__doc__).parse_args(), run)
+    if all(results.having(**case) for case in cases if case["part"] in ("removal", "unforgettable")):
+        draw(results)
 
 
 if __name__ == "__main__":
