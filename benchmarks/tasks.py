@@ -2,7 +2,7 @@
 
     python benchmarks/tasks.py DATA_FOLDER [--only TEXT]
 
-The part "dev" reads no test file, and chose the defaults at which the other parts run.
+The part "dev" reads no test file, and chose the rates, widths and strengths at which the other parts run.
 The part "step" needs an idle machine.
 """
 
@@ -19,6 +19,7 @@ import keeptune
 from keeptune.jobs.tasks.protocols import capped, open_tasks
 from keeptune.jobs.tasks.rows import Task, read_labelled
 from keeptune.progress import Warnings
+from keeptune.runs.atomic import write_text
 
 LIMITS = {"rows": 150, "test_rows": 200, "max_length": 64}
 MAIN = "merged", "ctr", "ctr-strict", "b-cl", "hat", "naive", "chained", "separate", "joint"
@@ -29,7 +30,8 @@ DEV_TASKS = {"asc": 8, "dsc-small": 3}
 _ADAPTERS = [{"width": 64, "lr": lr} for lr in (3e-4, 1e-3, 3e-3)]
 DEV = [
     *(("asc", method, one) for method in ("separate", "chained", "merged") for one in _ADAPTERS),
-    ("asc", "chained", {"width": 1000, "lr": 2e-4}),
+    *(("asc", method, {"width": 1000, "lr": 2.5e-4}) for method in ("chained", "joint")),
+    ("asc", "joint", {"width": 64, "lr": 1e-3}),
     *(("asc", "ctr", {"width": 1000, "lr": lr}) for lr in (5e-4, 1e-3, 2e-3)),
     *(
         ("dsc-small", method, {"methods": {method: {setting: value}}})
@@ -56,10 +58,12 @@ def dev_folder(data: Path, protocol: str) -> Path:
     for task in sorted(binary, key=lambda task: -len(task.train))[: DEV_TASKS[protocol]]:
         train = capped(task, None, None).train
         (folder / task.name).mkdir(parents=True, exist_ok=True)
-        for split, rows in ("train", train[:cap]), ("test", task.test + train[cap:]):
+        seen = {row.text for row in train[:cap]}  # ASC has a sentence once for each of its aspects
+        held = [row for row in task.test + train[cap:] if row.text not in seen]
+        for split, rows in ("train", train[:cap]), ("test", held):
             cells = ({key: value for key, value in asdict(row).items() if value} for row in rows)
-            (folder / task.name / f"{split}.jsonl").write_text(
-                "".join(json.dumps(one) + "\n" for one in cells)
+            write_text(
+                folder / task.name / f"{split}.jsonl", "".join(json.dumps(one) + "\n" for one in cells)
             )
     return folder
 
@@ -87,10 +91,10 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
     source, options = protocol, {"data": data}
     if part == "dev":
         source, options = dev_folder(data, protocol), {}
-    elif part != "test":  # three tasks, for what is too slow to run on all
+    elif part in ("short", "bert-base"):  # three tasks, for what is too slow to run on all
         options["tasks"] = [task.name for task in tasks_of(data, protocol)[:3]]
         options["model"] = "google-bert/bert-base-uncased" if part == "bert-base" else None
-    elif protocol == "asc" and method in THRICE:
+    elif (part, protocol) == ("test", "asc") and method in THRICE:
         options[THRICE[method]] = 3
     out = scratch("tasks", part, protocol, method, settings)
     result = keeptune.tasks.run(source, out, method=method, config=config, **LIMITS, **options)
@@ -119,6 +123,7 @@ def cases() -> list[dict]:
         *(("dev", *case) for case in DEV),
         *(("test", name, method) for name in ("asc", "dsc-small", "20newsgroups") for method in MAIN),
         *(("test", "dsc-small", method) for method in OTHERS),
+        ("cold", "asc", "merged", {"warm_heads": False}),
         *(("test", "mixed", method) for method in ("ctr", "merged", "chained")),
         *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
         *(("bert-base", "dsc-small", method) for method in ("ctr", "merged")),

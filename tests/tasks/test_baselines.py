@@ -1,6 +1,6 @@
 """Each baseline, by the property that defines it."""
 
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import tiny
@@ -22,7 +22,8 @@ def drift(student, spec, own=None):
     """How far the second task moves the first one's logits."""
     pupil, rows = student(spec, own=own), student.task(0).test
     before = pupil.logits("t0", rows)
-    pupil.learn([student.task(1)])
+    with patch("keeptune.jobs.tasks.learning.head_helps"):  # with a wrong head, the shared weights must turn
+        pupil.learn([student.task(1)])
     return float((pupil.logits("t0", rows) - before).abs().mean())
 
 
@@ -38,6 +39,25 @@ def test_separate_starts_anew_and_chained_from_the_last(student):
         alone.learn([student.task(1)])
         assert torch.equal(shared(student(method, tasks=2)), shared(alone)) == same
     assert torch.equal(shared(student("chained", tasks=2)), shared(student("naive", tasks=2)))
+
+
+def test_a_warm_head_is_kept_only_if_its_labels_mean_the_same(student):
+    for number, kept in (1, False), (2, True):
+        warm, cold = (student("chained", epochs=4, warm_heads=one) for one in (True, False))
+        for pupil in warm, cold:
+            pupil.learn([student.task(number)])
+        assert torch.equal(warm.model.heads[1].weight, cold.model.heads[1].weight) != kept
+        assert warm.score(student.task(number)).accuracy == 1
+
+
+def test_only_an_encoder_that_is_trained_has_dropout(student):
+    bodies = (student(f"naive@{mode}", tasks=0).model.train().body for mode in ("adapter", "frozen", "full"))
+    assert [body.encoder.training for body in bodies] == [False, False, True]
+
+
+def test_wide_adapters_get_a_lower_rate(student):
+    rates = [student("chained", tasks=0, lr=None, width=width).lr for width in (16, 64, 1024)]
+    assert rates == pytest.approx([1e-3, 1e-3, 2.5e-4])
 
 
 def test_joint_training_learns_opposite_tasks_at_once(student):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 import tiny
@@ -127,6 +128,7 @@ def test_bad_requests_name_their_cure(folder, tmp_path, base, bert):
         ({"model": bert, "method": "joint"}, "tasks run"),
         ({"method": "naive@full", "config": {"width": 9}}, "has none"),
         ({"method": "ctr-strict", "config": {"methods": {"ctr-strict": no_gate}}}, "has a gate"),
+        ({"config": {"methods": {"ctr": {"masks": False, "share": 0.5}}}}, "which are off"),
     ):
         with pytest.raises(keeptune.InputError, match=cure):
             keeptune.tasks.add(tmp_path / "new", "new", rows, **options)
@@ -180,6 +182,19 @@ def test_a_run_fills_the_matrix_and_grows_without_repeating(tmp_path, bert, drop
     assert grown.standings[2].macro_f1.forward is not None
     assert cli("report", tmp_path / "out")[0] == 0
     assert json.loads((tmp_path / "out" / "run.json").read_text())["requested"]["weight_decay"] == 0.01
+
+    monkeypatch.setattr(sys.modules[keeptune.tasks.run.__module__], "_TRAINING", 99)
+    later = keeptune.tasks.run(tmp_path / "own", tmp_path / "out", method="separate", **options)
+    assert (len(learned), len(later.runs)) == (4, 4)
+    assert any("ctr-strict, joint, lamol are from another release" in one for one in later.warnings)
+
+
+def test_the_method_is_merged_unless_a_table_of_settings_names_another(tmp_path, bert):
+    options = {"model": bert, "epochs": 1, "max_length": 24}
+    assert keeptune.tasks.add(tmp_path / "a", "t", tiny.task(0), **options).method == "merged"
+    config = {"methods": {"ctr": {"masks": False}}}
+    result = keeptune.tasks.add(tmp_path / "b", "t", tiny.task(0), config=config, **options)
+    assert (result.method, result.design.width) == ("ctr", round(32 * 2000 / 768))
 
 
 def test_no_order_comes_twice():

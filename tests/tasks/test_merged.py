@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
+from keeptune.methods.tasks.likeness import sample
+
 
 def served(pupil):
     return parameters_to_vector(pupil.model.body.shared().values()).detach()
@@ -49,3 +51,9 @@ def test_gates_follow_the_features_and_not_the_label_names(student, alike):
     ]
     assert pupil.learn([replace(task, train=rows)]).draws_on == {"t0": alike}
     assert torch.equal(pupil.logits("t0", task.test), before)
+
+
+def test_the_sample_for_the_gates_has_every_label_of_alternating_rows(student):
+    stage = Mock(rows=student("naive")._encode(student.task(0).train, 0))
+    stage.objective.split = lambda batch: batch.targets.tolist()
+    assert sorted(sample(stage, 8)) == [0] * 4 + [1] * 4

@@ -23,7 +23,7 @@ def add(
     file: Annotated[str, Argument(help="Texts, or pairs of texts, with their labels.")],
     model: _Model = None,
     method: Annotated[
-        str | None, training.flag("NAME", "ctr, ctr-strict and others. The first task fixes it.")
+        str | None, training.flag("NAME", "merged (the default), ctr and others. The first task fixes it.")
     ] = None,
     eval: Annotated[
         str | None, Option(metavar="FILE", help="Rows to score on; else a tenth is held out.")

@@ -69,6 +69,7 @@ class Sequence(Record):
     method: str  # with its encoder, as in "ewc@frozen", unless that is its usual one
     encoder: str
     lr: float
+    training: int = 1  # raised by a release that changes a usual rate or width, or what a method does
     order: int  # from 0
     seed: int
     tasks: list[str]

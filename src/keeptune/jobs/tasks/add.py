@@ -104,7 +104,8 @@ def add(
 
 
 def _first(settings: AddSettings, config: Config) -> tuple[Student, Any, TasksResult]:
-    method, mode = make_method((settings.method or [DEFAULT_METHOD])[0], settings.methods, config)
+    spec, *_ = settings.method or settings.methods or [DEFAULT_METHOD]  # a table of settings names it too
+    method, mode = make_method(spec, settings.methods, config)
     if not isinstance(method, TaskMethod) or isinstance(method, Joint):
         raise InputError(
             f"{method.name} is a baseline for `keeptune tasks run` only. Choose another --method."

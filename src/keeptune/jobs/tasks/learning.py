@@ -14,6 +14,7 @@ from keeptune.jobs.tasks.rows import Task
 from keeptune.jobs.tasks.settings import DEFAULT_LENGTH, TaskSettings
 from keeptune.measure.transfer import score_of
 from keeptune.methods.tasks.base import TaskMethod, TaskStage
+from keeptune.methods.tasks.likeness import head_helps
 from keeptune.models.modes import seeded
 from keeptune.models.placement import choose_placement
 from keeptune.models.tasks.encoders import longest_row
@@ -24,23 +25,28 @@ from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 
 RATES = {"adapter": 1e-3, "frozen": 2e-3, "full": 5e-5}
-# Per unit of the encoder's width. With masks all tasks share them, and there are as many as in the paper.
-_UNITS, _MASKED_UNITS = 1 / 6, 2000 / 768
+_MASKED_RATE = 1e-3
+_WIDTH_OF_THE_RATE = 64  # wider adapters without masks learn nothing at it, so theirs falls with the root
+# Per unit of the encoder's width: the paper's, and those of a plain adapter within the encoder.
+_PAPERS_UNITS, _PLAIN_UNITS = 2000 / 768, 1 / 6
 _WARMUP = 0.1
 
 
-def usual_rate(method: Any, mode: Mode) -> float:
-    """Masks leave a task a twentieth of the units. At their rate, all of the units learn nothing."""
-    masked = isinstance(method, TaskMethod) and method.design().get("masks")
-    return 1e-3 if masked and mode == "adapter" else RATES[mode]
+def usual_rate(design: Design) -> float:
+    if design.encoder != "adapter":
+        return RATES[design.encoder]
+    if design.masks:
+        return _MASKED_RATE
+    return RATES["adapter"] * min(1, _WIDTH_OF_THE_RATE / design.width) ** 0.5
 
 
 def new_model(encoder: Any, method: TaskMethod, mode: Mode, settings: TaskSettings) -> TaskModel:
-    # Narrow adapters were chosen within the encoder, where there are many. After it, there is one.
-    wide = method.design().get("masks") or mode == "frozen"
-    width = settings.width or round((_MASKED_UNITS if wide else _UNITS) * encoder.config.hidden_size)
+    own = method.design()
+    # CTR stays as wide without its masks, or that ablation would change two things.
+    units = _PAPERS_UNITS if "masks" in own or mode == "frozen" else _PLAIN_UNITS
+    width = settings.width or round(units * encoder.config.hidden_size)
     with seeded(keyed_seed(settings.seed, "plug-ins")):
-        return TaskModel(encoder, Design(encoder=mode, width=width, **method.design()))
+        return TaskModel(encoder, Design(encoder=mode, width=width, **own))
 
 
 def row_length(asked: int | None, encoder: Any, tokenizer: Any) -> int:
@@ -69,7 +75,7 @@ class Student:
         if (placement.device.type, placement.precision) == ("cpu", "bf16"):
             model.body.encoder.set_attn_implementation("eager")  # the fused one is far slower there
         self._tokenizer, self._method, self._length, self._settings = tokenizer, method, length, settings
-        self.lr = settings.lr or usual_rate(method, model.design.encoder)
+        self.lr = settings.lr or usual_rate(model.design)
         self.memory: dict[str, Tensor] = {}
         self.names: list[str] = []
         self.reliance = ""
@@ -96,6 +102,9 @@ class Student:
             )
             method.load_state(self.memory)
             method.prepare(model, stage)
+            if model.heads[-1].weight.any() and not head_helps(model, stage):
+                for weight in model.heads[-1].parameters():
+                    weight.data.zero_()
         # One norm for all would let the masks' gradients, which vary a thousandfold, scale the others.
         clip = 0.0 if model.design.masks else 1.0
         log = train(model, stage, [method], Optimisation(self.lr, _WARMUP, settings.weight_decay, clip))

@@ -16,7 +16,7 @@ from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.settings import FREE_TO_CHANGE, build
-from keeptune.jobs.tasks.learning import Student, new_model, row_length, usual_rate
+from keeptune.jobs.tasks.learning import Student, new_model, row_length
 from keeptune.jobs.tasks.protocols import capped, in_orders, open_tasks
 from keeptune.jobs.tasks.rows import Task, read_labelled, vet
 from keeptune.jobs.tasks.settings import (
@@ -44,12 +44,13 @@ from keeptune.runs.tasks import Matrix, Sequence, SequencesResult, TasksFolder
 _OF_THE_RUNS = {"method", "methods", "orders", "seeds", "lr", "language_model"}
 # Stored even at their defaults, so that runs made under another release's are not taken for this one's.
 _OF_TRAINING = {"epochs", "batch_size", "weight_decay", "warm_heads"}
+_TRAINING = 2  # see `Sequence.training`
 
 
 class RunSettings(TaskSettings):
     model: str = DEFAULT_MODEL
     language_model: str = "distilbert/distilgpt2"  # LAMOL's
-    method: list[str] = Field([DEFAULT_METHOD, "chained", "separate", "naive"], min_length=1)
+    method: list[str] = Field([DEFAULT_METHOD, "ctr", "chained", "separate", "naive"], min_length=1)
     tasks: list[str] = []
     orders: int = Field(1, ge=1)
     seeds: int = Field(1, ge=1)
@@ -95,6 +96,8 @@ def run(
         asked = [make_method(spec, settings.methods, config) for spec in settings.method]
         methods = {label_of(*one): one for one in asked}
         require_used(settings.methods, [one.name for one, _ in asked])
+        if settings.width and all(mode == "full" for _, mode in asked):
+            raise InputError("width is the plug-ins', and none of these methods has any. Remove it.")
         course = _course(source, data, settings, warnings)
         courses = in_orders(course, settings.orders)
         encoder, tokenizer = load_encoder(settings.model)
@@ -116,10 +119,15 @@ def run(
         with folder.claimed(manifest):
             earlier = folder.read(SequencesResult).runs if folder.finished else []
             runs = [one for one in earlier if one.method not in methods]
+            if dated := sorted({one.method for one in runs if one.training != _TRAINING}):
+                warnings.add(
+                    f"The runs of {', '.join(dated)} are from another release, which trained otherwise. "
+                    "To compare like with like, name them with --method again."
+                )
             for seed, (order, ordered), label in product(range(settings.seeds), enumerate(courses), methods):
                 chosen, mode = methods[label]
                 own = settings.model_copy(update={"seed": settings.seed + seed})
-                identity = [label, chosen.settings, own.lr or usual_rate(chosen, mode), own.seed, order]
+                identity = [label, chosen.settings, own.lr, own.seed, order, _TRAINING]
                 stored = (
                     folder.sequences
                     / f"{_digest([identity, isinstance(chosen, Lamol) and writer and writer.digest])}.json"
@@ -193,6 +201,7 @@ def _sequence(student: Any, course: list[Task], together: bool, about: dict[str,
     return Sequence(
         **about,
         lr=student.lr,
+        training=_TRAINING,
         tasks=names,
         accuracy=accuracy,
         macro_f1=macro_f1,

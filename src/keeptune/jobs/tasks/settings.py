@@ -10,7 +10,7 @@ from keeptune.methods.tasks import find_task_method
 from keeptune.runs.tasks import Mode
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULT_METHOD = "ctr"
+DEFAULT_METHOD = "merged"
 DEFAULT_LENGTH = 128
 
 

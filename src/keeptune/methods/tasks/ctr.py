@@ -43,6 +43,13 @@ class CTRSettings(RoutingSettings):
     masks: bool = True
     norms: bool = True  # train the encoder's layer norms, which all tasks share
 
+    @model_validator(mode="after")
+    def _masks_are_not_tuned_in_vain(self) -> Self:
+        for name, usual in () if self.masks else HATSettings():
+            if getattr(self, name) != usual:
+                raise ValueError(f"{name} is a setting of the masks, which are off")
+        return self
+
 
 class BCLSettings(CTRSettings):
     routing: Routing = "dynamic"

@@ -1,4 +1,6 @@
-"""How well a set of features suits a new task: the test by which earlier tasks are found to be like it."""
+"""How well what earlier tasks learned suits a new one, judged on its rows before it trains."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -6,13 +8,28 @@ from torch.nn import functional
 
 from keeptune.inputs.batch import Batch
 from keeptune.methods.tasks.base import TaskStage
+from keeptune.models.modes import evaluating
+from keeptune.models.tasks.network import TaskModel
+
+_ROWS_FOR_A_HEAD = 64
 
 
 def sample(stage: TaskStage, most: int) -> list[Batch]:
-    """Evenly spaced rows of the new task, as micro-batches."""
-    rows = stage.rows
-    count = min(most, len(rows))
-    return stage.objective.split(rows.select([place * len(rows) // count for place in range(count)]))
+    """Rows of the new task, with its labels in proportion, as micro-batches."""
+    order, count = stage.rows.targets.argsort(stable=True).tolist(), min(most, len(stage.rows))
+    return stage.objective.split(
+        stage.rows.select([order[place * len(order) // count] for place in range(count)])
+    )
+
+
+def head_helps(model: TaskModel, stage: TaskStage) -> bool:
+    """Whether the newest head beats a blank one. A label of the same name may mean anything in a new task."""
+    parts = sample(stage, _ROWS_FOR_A_HEAD)
+    with evaluating(model):
+        logits = torch.cat([stage.objective.logits(model, part) for part in parts])
+    # Halved, since a head that is mostly right is also too sure of itself.
+    loss = functional.cross_entropy(logits / 2, torch.cat([part.targets for part in parts]))
+    return float(loss) < math.log(logits.shape[1])
 
 
 def left_out_error(features: Tensor, targets: Tensor) -> float:

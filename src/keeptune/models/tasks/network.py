@@ -37,7 +37,7 @@ class Body(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight in wanted}
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen encoder has no dropout: it would be a third of a step on a CPU, for no better scores."""
+        """A frozen encoder has no dropout: on a CPU it would be a third of a step."""
         super().train(mode)
         self.encoder.train(mode and self._design.encoder == "full")
         return self
