@@ -45,8 +45,8 @@ class CTRSettings(RoutingSettings):
 
     @model_validator(mode="after")
     def _masks_are_not_tuned_in_vain(self) -> Self:
-        for name, usual in () if self.masks else HATSettings():
-            if getattr(self, name) != usual:
+        for name, field in HATSettings.model_fields.items():
+            if not self.masks and getattr(self, name) != field.default:
                 raise ValueError(f"{name} is a setting of the masks, which are off")
         return self
 
