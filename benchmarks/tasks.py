@@ -27,13 +27,11 @@ OTHERS = "l2", "ewc", "replay", "der++", "a-gem", "owm", "ucl", "cat"
 # The order changes nothing for separate adapters, so their three runs differ by seed.
 THRICE = {"merged": "orders", "ctr": "orders", "chained": "orders", "separate": "seeds"}
 DEV_TASKS = {"asc": 8, "dsc-small": 3}
-_ADAPTERS = [
-    {"width": width, "lr": lr}
-    for width, lr in ((64, 3e-4), (64, 1e-3), (64, 3e-3), (256, 5e-4), (1000, 2.5e-4))
-]
+_RATES = {64: (3e-4, 1e-3, 3e-3), 256: (5e-4, 1e-3), 1000: (2.5e-4, 5e-4)}  # by width
+_ADAPTERS = [{"width": width, "lr": lr} for width, rates in _RATES.items() for lr in rates]
 DEV = [
     *(("asc", method, one) for method in ("separate", "chained", "merged") for one in _ADAPTERS),
-    *(("asc", "joint", one) for one in (_ADAPTERS[1], _ADAPTERS[-1])),
+    *(("asc", "joint", one) for one in (_ADAPTERS[1], _ADAPTERS[-2])),
     *(("asc", "ctr", {"width": 1000, "lr": lr}) for lr in (5e-4, 1e-3, 2e-3)),
     ("asc", "ctr", {"width": 1000, "lr": 1e-3, "methods": {"ctr": {"norms": False}}}),
     *(

@@ -2,7 +2,8 @@
 
 1. An earlier task's gate opens if a linear read-out of its features predicts the new labels better than one
    of the untrained features. Label names play no part.
-2. Training starts where the latest such task's ended, or from the untrained weights if there is none.
+2. Training starts where the latest such task's ended. If there is none, it starts from the task whose
+   features suit best, unless the untrained ones are clearly better: a fresh start costs more than a poor one.
 3. The weights that are served are a mean of where this task's training ended and where theirs did:
 
        served = (1 - a) own + a mean(theirs),    a = pull * their rows / (their rows + own rows)
@@ -45,9 +46,14 @@ class Merged(TaskMethod):
     def begin(self) -> None:
         self.memory[f"rows/{self.stage.task}"] = torch.tensor(len(self.stage.rows))
         self._load(self.memory.setdefault("untrained", self._weights()))
-        self._alike = self._open_gates() if self.stage.task else []
-        if self._alike:
-            self._load(self.memory[f"ended/{self._alike[-1]}"])
+        self._alike: list[int] = []
+        if not self.stage.task:
+            return
+        errors, margin = self._relative_errors(), self.settings.margin
+        self._alike = [task for task, error in enumerate(errors) if error < 1 - margin]
+        start = self._alike[-1] if self._alike else errors.index(min(errors))
+        if errors[start] < 1 + margin:
+            self._load(self.memory[f"ended/{start}"])
 
     def end_stage(self, model: nn.Module) -> None:
         own = self.memory[f"ended/{self.stage.task}"] = self._weights()
@@ -58,7 +64,8 @@ class Merged(TaskMethod):
     def draws_on(self) -> list[float]:
         return [float(task in self._alike) for task in range(self.stage.task)]
 
-    def _open_gates(self) -> list[int]:
+    def _relative_errors(self) -> list[float]:
+        """Of each earlier task's features, over that of the untrained ones."""
         parts = sample(self.stage, _MOST_ROWS)
         targets = torch.cat([part.targets for part in parts])
         with evaluating(self.model), self.stage.objective.placement.autocast():
@@ -67,7 +74,7 @@ class Merged(TaskMethod):
                 for task in range(self.stage.task + 1)
             ]
         *errors, untrained = (left_out_error(one, targets) for one in features)
-        return [task for task, error in enumerate(errors) if error < (1 - self.settings.margin) * untrained]
+        return [error / untrained for error in errors]
 
     def _weights(self) -> Tensor:
         return nn.utils.parameters_to_vector(self.model.body.shared().values()).detach().cpu()
