@@ -2,7 +2,7 @@
 
     python benchmarks/tasks.py DATA_FOLDER [--only TEXT]
 
-The part "dev" reads no test file, and chose the rates, widths and strengths at which the other parts run.
+The "dev" parts read no test file. They are for choosing the rates, widths and strengths at which the other parts run.
 The part "step" needs an idle machine.
 """
 
@@ -44,6 +44,15 @@ DEV = [
         )
         for value in values
     ),
+]
+# One order cannot tell these apart, so each gets two more.
+FINALISTS = [
+    *(
+        (method, *one)
+        for method in ("chained", "merged")
+        for one in ((64, 1e-3), (256, 5e-4), (1000, 2.5e-4))
+    ),
+    ("ctr", 1000, 1e-3),
 ]
 
 
@@ -90,14 +99,14 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
     if part == "step":
         return {"seconds_a_step": {one: step_seconds(data, one, config) for one in (method, "naive")}}
     source, options = protocol, {"data": data}
-    if part == "dev":
-        source, options = dev_folder(data, protocol), {}
+    if part.startswith("dev"):
+        source, options = dev_folder(data, protocol), {"orders": 3 if part == "dev-orders" else 1}
     elif part in ("short", "bert-base"):  # three tasks, for what is too slow to run on all
         options["tasks"] = [task.name for task in tasks_of(data, protocol)[:3]]
         options["model"] = "google-bert/bert-base-uncased" if part == "bert-base" else None
     elif (part, protocol) == ("test", "asc") and method in THRICE:
         options[THRICE[method]] = 3
-    out = scratch("tasks", part, protocol, method, settings)
+    out = scratch("tasks", part.partition("-orders")[0], protocol, method, settings)
     result = keeptune.tasks.run(source, out, method=method, config=config, **LIMITS, **options)
     (standing,), first = result.standings, result.runs[0]
     figures = {
@@ -122,6 +131,7 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
 def cases() -> list[dict]:
     every = [
         *(("dev", *case) for case in DEV),
+        *(("dev-orders", "asc", method, {"width": width, "lr": lr}) for method, width, lr in FINALISTS),
         *(("test", name, method) for name in ("asc", "dsc-small", "20newsgroups") for method in MAIN),
         *(("test", "dsc-small", method) for method in OTHERS),
         ("cold", "asc", "merged", {"warm_heads": False}),

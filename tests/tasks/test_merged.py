@@ -30,7 +30,7 @@ def test_open_gates_train_as_a_chain_and_serve_its_mean_by_rows(student, monkeyp
 
 
 def test_a_task_passes_over_those_that_are_unlike_it(student, monkeypatch):
-    with_errors(monkeypatch, 1.06, 1, 0.94, 0.96, 1)
+    with_errors(monkeypatch, 1.6, 1, 0.94, 0.96, 1)
     pupil = student("merged", tasks=2, own={"pull": 0}, warm_heads=False)
     assert pupil.records[1].draws_on == {"t0": 0}
     assert torch.equal(served(pupil), served(student("separate", tasks=2)))
@@ -40,8 +40,8 @@ def test_a_task_passes_over_those_that_are_unlike_it(student, monkeypatch):
     assert torch.equal(served(pupil), served(chain))
 
 
-def test_a_task_that_is_neither_better_nor_worse_gives_the_start_and_is_not_merged(student, monkeypatch):
-    with_errors(monkeypatch, 1.04, 1)
+def test_a_task_that_is_a_little_worse_gives_the_start_and_is_not_merged(student, monkeypatch):
+    with_errors(monkeypatch, 1.4, 1)
     assert torch.equal(served(student("merged", tasks=2)), served(student("chained", tasks=2)))
 
 

@@ -3,7 +3,7 @@
 1. An earlier task's gate opens if a linear read-out of its features predicts the new labels better than one
    of the untrained features. Label names play no part.
 2. Training starts where the latest such task's ended. If there is none, it starts from the task whose
-   features suit best, unless the untrained ones are clearly better: a fresh start costs more than a poor one.
+   features suit best, unless the untrained ones are far better: a fresh start costs more than a poor one.
 3. The weights that are served are a mean of where this task's training ended and where theirs did:
 
        served = (1 - a) own + a mean(theirs),    a = pull * their rows / (their rows + own rows)
@@ -27,6 +27,8 @@ from keeptune.runs.tasks import Mode
 from keeptune.train.method import MethodSettings
 
 _MOST_ROWS = 128  # each earlier task reads them once
+# Times the untrained features' error. After a task on reviews, others had up to 1.2, and newsgroups from 1.9.
+_UNFIT = 1.5
 
 
 class MergedSettings(MethodSettings):
@@ -52,7 +54,7 @@ class Merged(TaskMethod):
         errors, margin = self._relative_errors(), self.settings.margin
         self._alike = [task for task, error in enumerate(errors) if error < 1 - margin]
         start = self._alike[-1] if self._alike else errors.index(min(errors))
-        if errors[start] < 1 + margin:
+        if errors[start] < _UNFIT:
             self._load(self.memory[f"ended/{start}"])
 
     def end_stage(self, model: nn.Module) -> None:
