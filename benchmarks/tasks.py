@@ -2,8 +2,8 @@
 
     python benchmarks/tasks.py DATA_FOLDER [--only TEXT]
 
-The "dev" parts read no test file. They are for choosing the rates, widths and strengths at which the other parts run.
-The part "step" needs an idle machine.
+The "dev" parts read no test file. They are for choosing the rates, widths and strengths at which the
+other parts run. The part "step" needs an idle machine.
 """
 
 import json
