@@ -39,16 +39,11 @@ class WholeBatch:
 
 def image_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     """`shape` is an image's: height, width, channels."""
+    height, width, channels = shape
     if name == RESNET:
-        return _resnet(shape[2], classes, small=max(shape[:2]) <= 64)
+        return _resnet(channels, classes, small=max(height, width) <= 64)
     if name != SMALL:
         return _from_hub(name, classes)
-    model: Any = _small(shape, classes)
-    return model.to(memory_format=torch.channels_last)  # a fifth less time a step on a CPU
-
-
-def _small(shape: tuple[int, ...], classes: int) -> nn.Module:
-    height, width, channels = shape
     if channels == 1:
         # That of Toneva et al. for MNIST.
         left = [((side - 4) // 2 - 4) // 2 for side in (height, width)]
