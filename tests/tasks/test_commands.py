@@ -197,6 +197,19 @@ def test_the_method_is_merged_unless_a_table_of_settings_names_another(tmp_path,
     assert (result.method, result.design.width) == ("ctr", round(32 * 2000 / 768))
 
 
+def test_a_model_stored_with_settings_for_masks_that_are_off_still_opens(tmp_path, bert):
+    config = {"methods": {"ctr": {"masks": False}}}
+    result = keeptune.tasks.add(tmp_path, "t", tiny.task(0), model=bert, epochs=1, config=config)
+    before, weights = (
+        keeptune.tasks.TaskClassifier(tmp_path).predict("t", TEXTS),
+        tmp_path / "tasks.safetensors",
+    )
+    header = result.model_copy(update={"settings": result.settings | {"share": 0.5}}).model_dump_json()
+    save_file({key: one.clone() for key, one in load_file(weights).items()}, weights, {"tasks": header})
+    assert keeptune.tasks.TaskClassifier(tmp_path).predict("t", TEXTS) == before
+    assert len(keeptune.tasks.add(tmp_path, "u", tiny.task(1), epochs=1).tasks) == 2
+
+
 def test_no_order_comes_twice():
     assert in_orders(["a", "b"], 2) == [["a", "b"], ["b", "a"]]
     assert len(set(map(tuple, in_orders(list("abc"), 6)))) == 6

@@ -9,6 +9,7 @@ from torch import Tensor
 from keeptune.errors import first_line
 from keeptune.jobs.tasks.learning import Student
 from keeptune.jobs.tasks.settings import TaskSettings, make_method
+from keeptune.methods.tasks.hat import HATSettings
 from keeptune.models.modes import seeded
 from keeptune.models.tasks.encoders import load_encoder
 from keeptune.models.tasks.network import TaskModel
@@ -38,6 +39,10 @@ def save_student(folder: TasksFolder, student: Student, result: TasksResult) -> 
 def open_student(folder: TasksFolder, settings: TaskSettings) -> tuple[Student, Any, TasksResult]:
     """With its tokenizer and its description."""
     result = folder.tasks()
+    if result.settings.get("masks") is False:  # its masks' settings did nothing, and may be ones now refused
+        result = result.model_copy(
+            update={"settings": result.settings | dict(HATSettings.model_validate({}))}
+        )
     if not folder.encoder.is_dir():
         raise damaged(folder.encoder, "it is missing")
     encoder, tokenizer = load_encoder(str(folder.encoder))
