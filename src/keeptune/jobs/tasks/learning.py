@@ -25,7 +25,6 @@ from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 
 RATES = {"adapter": 1e-3, "frozen": 2e-3, "full": 5e-5}
-_MASKED_RATE = 1e-3
 _WIDTH_OF_THE_RATE = 64  # wider adapters without masks learn nothing at it, so theirs falls with the root
 # Per unit of the encoder's width: the paper's, and those of a plain adapter within the encoder.
 _PAPERS_UNITS, _PLAIN_UNITS = 2000 / 768, 1 / 6
@@ -33,10 +32,8 @@ _WARMUP = 0.1
 
 
 def usual_rate(design: Design) -> float:
-    if design.encoder != "adapter":
+    if design.encoder != "adapter" or design.masks:
         return RATES[design.encoder]
-    if design.masks:
-        return _MASKED_RATE
     return RATES["adapter"] * min(1, _WIDTH_OF_THE_RATE / design.width) ** 0.5
 
 
