@@ -13,6 +13,7 @@ import resource
 import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 from unittest import mock
@@ -26,6 +27,7 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader
 from keeptune.jobs import tuning
+from keeptune.models.products import quick_products
 
 ROWS, BATCH, LENGTH, TURNS = 64, 4, 512, 2
 TEXT_TOKENS = 256
@@ -37,6 +39,9 @@ TRL = {
     "trl padding-free": _FAST | {"padding_free": True, "max_length": None},
     "trl a row at a time": _FAST | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
 }
+# No setting of TRL's, but any script could do as keeptune does. It shows how much of the lead that is.
+LENT = "trl packing, keeptune's products"
+TRL[LENT] = TRL["trl packing"]
 # The anchor's settings, from the cheapest.
 CURVE = [
     {"share": 0.03, "min_tokens": 24},
@@ -117,6 +122,7 @@ def with_keeptune(rows: list[dict], lora: int, method: str, settings: dict, out:
     return seconds[0]
 
 
+@quick_products()
 def peak_flops() -> float:
     square, best = torch.randn(2048, 2048), float("inf")
     for _ in range(8):
@@ -129,7 +135,8 @@ def peak_flops() -> float:
 def timed_run(data: Path, kind: str, lora: int, trainer: str, settings: dict, out: Path) -> dict:
     rows, tokens = chosen_rows(data, kind, Encoder(AutoTokenizer.from_pretrained(SMOL)))
     if trainer in TRL:
-        seconds = with_trl(tokens, lora, TRL[trainer], out)
+        with quick_products() if trainer == LENT else nullcontext():
+            seconds = with_trl(tokens, lora, TRL[trainer], out)
     else:
         seconds = with_keeptune(rows, lora, trainer, settings, out)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

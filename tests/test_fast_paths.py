@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Tokens, document
-from keeptune.models import attention, fused
+from keeptune.models import attention, fused, products
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import draw_tokens, generate
 from keeptune.models.objectives import CausalLM, summed_loss
@@ -150,3 +150,41 @@ def test_greedy_continuations_are_those_of_transformers():
         for ids in prompts
     ]
     assert generate(model, SLOW.placement, prompts, 6) == expected
+
+
+@pytest.fixture
+def setting(monkeypatch):
+    """As on a processor that gains, whatever this one is."""
+    monkeypatch.setattr(products, "_gains", lambda: True)
+    yield torch.backends.mkldnn.matmul
+    torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+def test_quick_products_are_as_exact_as_fp32(setting):
+    left, right = torch.randn(2, 300, 300, generator=torch.Generator().manual_seed(0))
+    with products.quick_products():
+        quick = left @ right
+    assert (quick - left.double() @ right.double()).abs().max() < 1e-3  # in bf16 it is 0.2
+
+
+@pytest.mark.parametrize(("exact", "within"), [(True, "bf16"), (False, "none")])
+def test_quick_products_are_only_kept_if_exact_and_only_for_the_job(setting, monkeypatch, exact, within):
+    monkeypatch.setattr(products, "_in_full_precision", lambda: exact)
+    with products.quick_products():
+        with products.quick_products():
+            pass
+        assert setting.fp32_precision == within
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_products_that_round_are_noticed(monkeypatch):
+    assert products._in_full_precision()
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, right: left.bfloat16().float().mm(right))
+    assert not products._in_full_precision()
+
+
+def test_the_users_own_precision_of_products_is_left(setting):
+    setting.fp32_precision = "ieee"
+    with products.quick_products():
+        assert setting.fp32_precision == "ieee"
+    assert setting.fp32_precision == "ieee"

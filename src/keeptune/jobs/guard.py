@@ -1,4 +1,4 @@
-"""What every job does around its work: quiet libraries, and plain messages when the machine gives out."""
+"""What every job does around its work: quiet, quick libraries, and plain messages if the machine gives out."""
 
 import errno
 import platform
@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from keeptune.errors import KeeptuneError, RunError, first_line
+from keeptune.models.products import quick_products
 
 _OUT_OF_MEMORY = "out of memory", "allocate memory", "bad_alloc"
 _DISK_FULL = "no space left", "file too large", "quota exceeded"
@@ -22,7 +23,8 @@ def guarded() -> Iterator[None]:
     # Its bars for loading and saving would flash by between ours. Those of downloads stay.
     hook = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
     try:
-        yield
+        with quick_products():
+            yield
     except KeeptuneError:
         raise
     except Exception as error:

@@ -1,0 +1,51 @@
+"""Faster fp32 matrix products on AMD processors with AVX-512.
+
+Torch multiplies with MKL, which leaves half of such a processor unused. Torch hands the products to oneDNN
+instead once they are *allowed* to round to bf16. Only matrix units (AMX) take up that permission, so
+without them the products stay fp32.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+_UNSET, _THROUGH_ONEDNN = "none", "bf16"
+_SIDE = 256  # torch keeps small products for MKL
+
+
+@contextmanager
+def quick_products() -> Iterator[None]:
+    """The setting is the whole process's, so one that the user has made is left as it is."""
+    products: Any = torch.backends.mkldnn.matmul
+    if products.fp32_precision != _UNSET or not _gains():
+        yield
+        return
+    products.fp32_precision = _THROUGH_ONEDNN
+    try:
+        if not _in_full_precision():
+            products.fp32_precision = _UNSET
+        yield
+    finally:
+        products.fp32_precision = _UNSET
+
+
+@cache
+def _gains() -> bool:
+    processor = torch.cpu.get_capabilities()
+    return (
+        "AMD" in processor.get("cpu_name", "")
+        and bool(processor.get("avx512_bf16"))
+        and not processor.get("amx_bf16")
+        and not torch.cuda.is_available()  # its libraries ask for one precision for all backends
+    )
+
+
+def _in_full_precision() -> bool:
+    """Later releases of oneDNN may round on more processors."""
+    # fp32 holds this value and its sums exactly, and bf16 rounds it to 1.
+    square = torch.full((_SIDE, _SIDE), 1 + 2**-12, dtype=torch.float32, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        return bool((square @ torch.ones_like(square) > _SIDE).all())
