@@ -102,13 +102,17 @@ TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code t
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]
 
 
-def column_map(pairs: list[str] | None) -> dict[str, str] | None:
-    columns: dict[str, str] = {}
-    for pair in pairs or []:
-        role, _, name = pair.partition("=")
-        if not role or not name:
-            raise InputError(f"--column {pair} is not ROLE=NAME. Write it like --column prompt=Ticket.")
-        if role in columns:
-            raise InputError(f"--column maps {role} twice. Give each role once.")
-        columns[role] = name
-    return columns or None
+def pairs(entries: list[str] | None, flag: str, form: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for entry in entries or []:
+        name, _, value = entry.partition("=")
+        if not (name and value):
+            raise InputError(f"{flag} {entry} lacks a name or a value. Write it as {flag} {form}.")
+        if name in found:
+            raise InputError(f"{flag} {name} is given twice. Give it once.")
+        found[name] = value
+    return found
+
+
+def column_map(entries: list[str] | None) -> dict[str, str] | None:
+    return pairs(entries, "--column", "ROLE=NAME, like prompt=Ticket") or None

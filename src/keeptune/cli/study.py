@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 import keeptune
 from keeptune.cli import options, output, training
-from keeptune.errors import InputError
 
 if TYPE_CHECKING:
     from keeptune.runs.study import StudyOutline, StudyResult
@@ -42,8 +41,10 @@ def study(
         result = keeptune.study(
             plan,
             out,
-            data=_pairs(data, "--data", "FILE"),
-            values={name: _choices(text) for name, text in _pairs(values, "--set", "A,B").items()},
+            data=options.pairs(data, "--data", "NAME=FILE"),
+            values={
+                name: _choices(text) for name, text in options.pairs(values, "--set", "NAME=A,B").items()
+            },
             seeds=seeds,
             preset=preset,
             dry_run=dry_run,
@@ -60,18 +61,6 @@ def show_study(result: "StudyResult | StudyOutline", as_json: bool, paths: dict[
 
     summary = study_summary if isinstance(result, StudyResult) else outline_summary
     output.show_or_dump(result, summary, as_json, paths)
-
-
-def _pairs(entries: list[str] | None, flag: str, value: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for entry in entries or []:
-        name, _, text = entry.partition("=")
-        if not (name and text):
-            raise InputError(f"{flag} {entry} lacks a name or a value. Write it as {flag} NAME={value}.")
-        if name in pairs:
-            raise InputError(f"{flag} {name} is given twice. Give it once.")
-        pairs[name] = text
-    return pairs
 
 
 def _choices(text: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What every job does around its work: quiet, quick libraries, and plain messages if the machine gives out."""
+"""What every job does around its work: setting up the libraries, and plain messages if the machine fails."""
 
 import errno
 import platform

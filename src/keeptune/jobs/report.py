@@ -42,14 +42,8 @@ _OTHERS: dict[str | None, _Kind] = {
     "examples alternate": (lambda path: ResultFolder(path).read(AlternateResult), render_alternation),
     "inspect": (lambda path: InspectionFolder(path).inspection(), render_inspection),
     "study": (lambda path: StudyFolder(path).study(), _study_page),
-    "facts run": (
-        lambda path: FactsFolder(path).read(FactsResult),
-        render_facts,
-    ),
-    "facts periods": (
-        lambda path: FactsFolder(path).read(PeriodsResult),
-        render_periods,
-    ),
+    "facts run": (lambda path: FactsFolder(path).read(FactsResult), render_facts),
+    "facts periods": (lambda path: FactsFolder(path).read(PeriodsResult), render_periods),
 }
 
 

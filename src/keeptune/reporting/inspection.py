@@ -9,7 +9,7 @@ from rich.text import Text
 from keeptune.reporting import formats
 from keeptune.reporting.inspection_charts import layer_charts, storage_chart
 from keeptune.reporting.page import templates
-from keeptune.reporting.sharing import base_name, is_hub_id
+from keeptune.reporting.sharing import base_name, model_name
 from keeptune.reporting.terminal import bare_table, labelled, safe_text, spaced
 from keeptune.runs.inspection import FIGURES, InspectResult, MatrixUpdate
 
@@ -140,7 +140,7 @@ def _without_text(result: InspectResult) -> InspectResult:
     hidden = {"message": "The adapter names another base. The details are in result.json."}
     models = {"before": result.before, "after": result.after}
     return result.model_copy(
-        update={side: name if is_hub_id(name) else base_name(name) for side, name in models.items()}
+        update={side: model_name(name) for side, name in models.items()}
         | {
             "data": result.data and base_name(result.data),
             "faults": [f.model_copy(update=hidden) if f.kind == "adapter" else f for f in result.faults],

@@ -3,8 +3,11 @@
 import os
 import re
 from pathlib import PureWindowsPath
+from typing import TypeVar
 
-from keeptune.runs.records import INSTRUCTIONS, Evidence, Result
+from keeptune.runs.records import INSTRUCTIONS, Evidence, Record, Result
+
+R = TypeVar("R", bound=Record)
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # The directories of an absolute path inside a sentence, up to the last separator.
@@ -20,9 +23,20 @@ def base_name(path: str) -> str:
     return PureWindowsPath(path).name or "."  # it splits at both kinds of separator
 
 
+def model_name(name: str) -> str:
+    return name if is_hub_id(name) else base_name(name)
+
+
+def shareable(result: R, *paths: str) -> R:
+    """Its `model` and the fields `paths` lose their directories. Warnings go, because they can quote rows."""
+    fields = dict(result)
+    short = {field: base_name(fields[field]) for field in paths}
+    return result.model_copy(update=short | {"model": model_name(fields["model"]), "warnings": []})
+
+
 def without_directories(result: Result) -> Result:
     """Paths become base names, in messages too. Warnings go, because they can quote rows."""
-    short = {name: name if is_hub_id(name) else base_name(name) for name in (result.base, result.tuned)}
+    short = {name: model_name(name) for name in (result.base, result.tuned)}
     training = result.training
     if training:
         short[result.tuned] = base_name(result.tuned)
@@ -32,7 +46,7 @@ def without_directories(result: Result) -> Result:
     repair = result.repair
     if repair:
         source = repair.source
-        short[source] = source if is_hub_id(source) else base_name(source)
+        short[source] = model_name(source)
         repair = repair.model_copy(update={"source": short[source]})
     short |= {lesson.data: base_name(lesson.data) for lesson in result.line}
     line = [lesson.model_copy(update={"data": short[lesson.data]}) for lesson in result.line]

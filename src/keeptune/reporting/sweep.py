@@ -12,7 +12,7 @@ from keeptune.progress import duration
 from keeptune.reporting import formats
 from keeptune.reporting.frontier import Point, frontier_chart
 from keeptune.reporting.page import templates
-from keeptune.reporting.sharing import base_name, is_hub_id
+from keeptune.reporting.sharing import base_name, model_name
 from keeptune.reporting.terminal import bare_table, labelled, safe_text, spaced
 from keeptune.runs.records import perplexity_change
 from keeptune.runs.sweep import ARMS, Arm, Estimate, SweepResult
@@ -172,7 +172,7 @@ def _without_text(sweep: SweepResult) -> SweepResult:
     advice = sweep.recommendation
     return sweep.model_copy(
         update={
-            "base": sweep.base if is_hub_id(sweep.base) else base_name(sweep.base),
+            "base": model_name(sweep.base),
             "data": base_name(sweep.data),
             "arms": [arm.model_copy(update=hidden) if arm.error else arm for arm in sweep.arms],
             "recommendation": advice and advice.model_copy(update={"command": "", "model": None}),

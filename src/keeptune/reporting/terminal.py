@@ -171,6 +171,14 @@ def bare_table() -> Table:
     return Table(box=None, pad_edge=False, header_style="dim")
 
 
+def figure_table(first: str, headings: list[str]) -> Table:
+    table = bare_table()
+    table.add_column(first, overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
 def labelled(lines: list[tuple[Text, Text]]) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", overflow="fold")

@@ -93,9 +93,13 @@ class RunFolder:
             )
         if other := _NOT_RUNS.get(self.manifest().command):
             raise InputError(f"{self.path} holds {other}")
+        return self._last_record(Result)
+
+    def _last_record(self, kind: type[R], what: str = "run", state: str = "has not finished") -> R:
+        self.manifest()  # a newer release's folder is refused, finished or not
         if not self.finished:
-            raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
-        return read_record(self._result, Result)
+            raise InputError(f"The {what} in {self.path} {state}. Run its command again to go on.")
+        return read_record(self._result, kind)
 
     def evidence(self) -> Evidence:
         result = self.result()
@@ -191,9 +195,7 @@ class ResultFolder(RunFolder):
 
     def read(self, kind: type[R]) -> R:
         self.require_command(kind.model_fields["command"].default)
-        if not self.finished:
-            raise InputError(f"The run in {self.path} has not finished. Run its command again to go on.")
-        return read_record(self._result, kind)
+        return self._last_record(kind)
 
     def store(self, result: Record, page: str | None = None) -> None:
         if page is not None:

@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from keeptune.errors import InputError
 from keeptune.runs.atomic import write_text
-from keeptune.runs.folder import RunFolder, read_record
+from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import FORMAT, Fault, Record
 
 COMMAND = "inspect"
@@ -64,9 +63,7 @@ class InspectResult(Inspection):
 
 class InspectionFolder(RunFolder):
     def inspection(self) -> InspectResult:
-        if not self.finished:
-            raise InputError(f"The inspection in {self.path} has not finished. Run its command again.")
-        return read_record(self._result, InspectResult)
+        return self._last_record(InspectResult, "inspection")
 
     def store(self, result: InspectResult, page: str) -> None:
         write_text(self.report, page)

@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from keeptune.errors import InputError
 from keeptune.runs.atomic import remove, write_text
-from keeptune.runs.folder import RunFolder, read_record
+from keeptune.runs.folder import RunFolder
 from keeptune.runs.inspection import Inspection
 from keeptune.runs.records import FORMAT, Manifest, Record
 
@@ -145,7 +144,4 @@ class StudyFolder(RunFolder):
         write_text(self._manifest, manifest.model_dump_json(indent=2))
 
     def study(self) -> StudyResult:
-        self.manifest()
-        if not self.finished:
-            raise InputError(f"The study in {self.path} has no arms yet. Run its command again to go on.")
-        return read_record(self._result, StudyResult)
+        return self._last_record(StudyResult, "study", "has no arms yet")

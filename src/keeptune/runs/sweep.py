@@ -3,9 +3,8 @@
 import os
 from typing import Any, Literal
 
-from keeptune.errors import InputError
 from keeptune.runs.atomic import write_text
-from keeptune.runs.folder import RunFolder, read_record
+from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import FORMAT, Manifest, Record
 
 COMMAND = "sweep"
@@ -133,10 +132,7 @@ class SweepFolder(RunFolder):
         return RunFolder(self.path / ARMS / name)
 
     def sweep(self) -> SweepResult:
-        self.manifest()
-        if not self.finished:
-            raise InputError(f"The sweep in {self.path} has no arms yet. Run its command again to go on.")
-        return read_record(self._result, SweepResult)
+        return self._last_record(SweepResult, "sweep", "has no arms yet")
 
     def describe(self, manifest: Manifest, shared: Shared) -> None:
         """Unlike a run's, a sweep's manifest grows, with each method that is added."""

@@ -1,12 +1,10 @@
 """The pages of `examples rank` and `examples alternate`."""
 
-from typing import Any
-
 from keeptune.progress import duration
 from keeptune.reporting.examples import alternation, plots, ranking
 from keeptune.reporting.formats import count, signed
 from keeptune.reporting.page import templates
-from keeptune.reporting.sharing import base_name, is_hub_id
+from keeptune.reporting.sharing import shareable
 from keeptune.reporting.tasks.maps import HeatMap, Patch
 from keeptune.runs.examples import AlternateResult, RankResult
 
@@ -19,7 +17,7 @@ def render_ranking(result: RankResult, text: bool = True) -> str:
             name: [one.model_copy(update=blank) for one in exhibits]
             for name, exhibits in result.galleries.items()
         }
-        result = result.model_copy(update=_shareable(result) | {"galleries": galleries, "tokens": []})
+        result = shareable(result, "data").model_copy(update={"galleries": galleries, "tokens": []})
     page = templates().get_template("examples_ranking.html")
     return page.render(
         result=result,
@@ -34,8 +32,7 @@ def render_ranking(result: RankResult, text: bool = True) -> str:
 
 def render_alternation(result: AlternateResult, text: bool = True) -> str:
     """report.html. With `text=False` it holds no directories or warnings."""
-    if not text:
-        result = result.model_copy(update=_shareable(result))
+    result = result if text else shareable(result, "data")
     page = templates().get_template("examples_alternation.html")
     return page.render(result=result, alternation=alternation, chart=alternation.curves(result).chart())
 
@@ -63,9 +60,3 @@ def _settings(result: RankResult) -> list[tuple[str, str]]:
         least = f"{min(sizes):,} to " * (min(sizes) < max(sizes))
         found.append(("Classes", f"{len(sizes):,}, of {least}{count(max(sizes), 'row')} each"))
     return [*found, ("Training", f"{count(len(result.runs), 'seed')} of {count(result.epochs, 'epoch')}")]
-
-
-def _shareable(result: RankResult | AlternateResult) -> dict[str, Any]:
-    """Warnings can quote rows and paths."""
-    model = result.model if is_hub_id(result.model) else base_name(result.model)
-    return {"model": model, "data": base_name(result.data), "warnings": []}

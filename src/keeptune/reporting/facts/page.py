@@ -1,22 +1,21 @@
 """The pages of `facts run`, `facts periods` and `facts show`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from keeptune.progress import duration
 from keeptune.reporting.facts import figures, findings
 from keeptune.reporting.facts.curves import curves
 from keeptune.reporting.facts.shading import documents
 from keeptune.reporting.page import templates
-from keeptune.reporting.sharing import base_name, is_hub_id
+from keeptune.reporting.sharing import shareable
 from keeptune.runs.facts import FactArm, FactsResult, PeriodArm, PeriodsResult, Shading
 
-_Result = TypeVar("_Result", FactsResult, PeriodsResult)
 _LABELS = {"epochs": "Epochs", "batch_size": "Batch size", "seed": "Seed", "four_bit": "4-bit base"}
 
 
 def render_facts(result: FactsResult, *, text: bool = True) -> str:
     """report.html. With `text=False` it holds none of the user's directories, and no warnings."""
-    result = result if text else _without_text(result, "sets")
+    result = result if text else shareable(result, "sets")
     about = [("Sets", result.sets), ("Facts", findings.sizes(result))]
     return _render(
         "facts.html", result=result, chart=curves(result).chart(), settings=_settings(result, about)
@@ -25,7 +24,7 @@ def render_facts(result: FactsResult, *, text: bool = True) -> str:
 
 def render_periods(result: PeriodsResult, *, text: bool = True) -> str:
     """report.html. With `text=False` it holds none of the user's directories, and no warnings."""
-    result = result if text else _without_text(result, "folder")
+    result = result if text else shareable(result, "folder")
     settings = _settings(result, [("Periods", result.folder)])
     return _render("facts_periods.html", result=result, settings=settings)
 
@@ -51,11 +50,3 @@ def _settings(result: FactsResult | PeriodsResult, about: list[tuple[str, str]])
         if value is not None
     ]
     return [("Model", result.model), *about, *shared]
-
-
-def _without_text(result: _Result, folder: str) -> _Result:
-    """Warnings can quote rows and paths."""
-    model = result.model if is_hub_id(result.model) else base_name(result.model)
-    return result.model_copy(
-        update={"model": model, folder: base_name(getattr(result, folder)), "warnings": []}
-    )

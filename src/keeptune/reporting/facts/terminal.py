@@ -12,7 +12,7 @@ from keeptune.reporting.facts import figures, findings
 from keeptune.reporting.facts.shading import Document, documents
 from keeptune.reporting.formats import count
 from keeptune.reporting.sweep import sentences
-from keeptune.reporting.terminal import bare_table, safe_text, spaced
+from keeptune.reporting.terminal import bare_table, figure_table, safe_text, spaced
 from keeptune.runs.facts import BuiltSets, FactArm, FactsResult, PeriodsResult, ScorerResult, Shading
 
 _DOCUMENTS = 5
@@ -62,7 +62,7 @@ def _run(result: FactsResult) -> RenderableType:
 
 
 def _score_table(scores: figures.Scores) -> Table:
-    table = _table("Method", scores.headings)
+    table = figure_table("Method", scores.headings)
     for line in scores.lines:
         table.add_row(_name(line.name), *map(_cell, line.cells))
     return table
@@ -82,7 +82,7 @@ def _rates(arm: FactArm) -> str:
 
 
 def _periods(result: PeriodsResult) -> RenderableType:
-    table = _table("", ["Loss Un", "C", "Avg", "PPL Un", "C", "Avg"])
+    table = figure_table("", ["Loss Un", "C", "Avg", "PPL Un", "C", "Avg"])
     for period, scores in figures.by_period(result).items():
         table.add_row(safe_text(f"Period {period}", "bold"))
         for method, score in scores:
@@ -151,18 +151,10 @@ def _scorer(result: ScorerResult) -> RenderableType:
 
 
 def _sets(result: BuiltSets) -> RenderableType:
-    table = _table("File", ["Facts"])
+    table = figure_table("File", ["Facts"])
     for file, size in result.sizes.items():
         table.add_row(safe_text(file), f"{size:,}")
     return spaced([table, safe_text(f"Chosen by testing {result.model} on {count(result.tested, 'fact')}.")])
-
-
-def _table(first: str, headings: list[str]) -> Table:
-    table = bare_table()
-    table.add_column(first, overflow="fold")
-    for heading in headings:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
 
 
 def _name(stack: str) -> Text:

@@ -6,7 +6,7 @@ from typing import Any
 from keeptune.progress import duration
 from keeptune.reporting.formats import count
 from keeptune.reporting.page import templates
-from keeptune.reporting.sharing import base_name, is_hub_id
+from keeptune.reporting.sharing import shareable
 from keeptune.reporting.tasks import added, figures, findings, maps
 from keeptune.runs.tasks import SequencesResult, TasksResult
 
@@ -20,8 +20,7 @@ _TRAINED = {
 
 def render_tasks(result: TasksResult, text: bool = True) -> str:
     """report.html. With `text=False` it holds no directories, warnings or names of labels."""
-    if not text:
-        result = result.model_copy(update=_shareable(result))
+    result = result if text else shareable(result)
     design = result.design
     settings = [
         ("Model", result.model),
@@ -35,8 +34,7 @@ def render_tasks(result: TasksResult, text: bool = True) -> str:
 
 def render_sequences(result: SequencesResult, text: bool = True) -> str:
     """report.html. With `text=False` it holds no directories or warnings."""
-    if not text:
-        result = result.model_copy(update=_shareable(result) | {"source": base_name(result.source)})
+    result = result if text else shareable(result, "source")
     settings = [
         ("Model", result.model),
         ("Tasks", result.source),
@@ -57,8 +55,3 @@ def _settings(values: dict[str, Any]) -> list[tuple[str, str]]:
         for name, value in values.items()
         if value is not None
     ]
-
-
-def _shareable(result: TasksResult | SequencesResult) -> dict[str, Any]:
-    """Warnings can quote rows and paths."""
-    return {"model": result.model if is_hub_id(result.model) else base_name(result.model), "warnings": []}

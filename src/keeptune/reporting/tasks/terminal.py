@@ -7,7 +7,7 @@ from rich.text import Text
 from keeptune.reporting.formats import count
 from keeptune.reporting.sweep import sentences
 from keeptune.reporting.tasks import added, figures, findings
-from keeptune.reporting.terminal import bare_table, safe_text, spaced
+from keeptune.reporting.terminal import figure_table, safe_text, spaced
 from keeptune.runs.tasks import SequencesResult, TasksResult
 
 
@@ -28,7 +28,7 @@ def _model(result: TasksResult) -> RenderableType:
 
 def _task_table(result: TasksResult) -> Table:
     masked = result.tasks[-1].free is not None
-    table = _table("Task", ["Labels", "Rows", "Accuracy", "Macro-F1", *["Free"] * masked])
+    table = figure_table("Task", ["Labels", "Rows", "Accuracy", "Macro-F1", *["Free"] * masked])
     for task in result.tasks:
         scores = (task.score.accuracy, task.score.macro_f1) if task.score else ()
         table.add_row(
@@ -54,7 +54,7 @@ def _sequences(result: SequencesResult) -> RenderableType:
 
 def _method_table(result: SequencesResult) -> Table:
     """Six figures with their margins do not fit in one line."""
-    table = _table("Method", figures.HEADINGS)
+    table = figure_table("Method", figures.HEADINGS)
     for standing in figures.ranked(result):
         cells = figures.cells(standing, "macro_f1")
         name = standing.method + "*" * figures.is_upper_bound(standing)
@@ -72,11 +72,3 @@ def _key(result: SequencesResult) -> str:
     units = "In points: the final means over tasks, then four figures of macro-F1. n/a is undefined."
     opening = " ".join([units, *filter(optional.get, optional), figures.NOTATION])
     return "\n".join([opening, *(f"{name}: {formula}." for name, formula in figures.FORMULAS.items())])
-
-
-def _table(first: str, headings: list[str]) -> Table:
-    table = bare_table()
-    table.add_column(first, overflow="fold")
-    for heading in headings:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
