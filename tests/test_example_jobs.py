@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, ViTConfig, ViTForImageClassification
 
 import keeptune
@@ -18,6 +19,7 @@ from keeptune.inputs.images import idx
 from keeptune.inputs.images.reading import read_images
 from keeptune.methods.skipping import SkipUnforgettable
 from keeptune.models.objectives import Prediction
+from keeptune.models.vision import image_model
 from keeptune.train import loop
 from keeptune.train.method import Stage
 
@@ -205,6 +207,25 @@ def test_an_encoder_and_a_model_from_a_folder(tmp_path, ranked):
         )
     with pytest.raises(keeptune.InputError, match="has changed"):
         keeptune.examples.prune(tmp_path / "images", tmp_path / "less.npz")
+
+
+def test_weights_that_an_image_model_lacks_are_named(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    ViTForImageClassification(ViTConfig(image_size=24, patch_size=8, **sizes)).save_pretrained(tmp_path)
+    weights, said = load_file(tmp_path / "model.safetensors"), []
+    del weights["vit.layernorm.weight"], weights["classifier.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    monkeypatch.setattr("keeptune.progress.warn", said.append)
+    image_model(str(tmp_path), (24, 24, 3), 2)
+    assert said == [f"{tmp_path} lacks vit.layernorm.weight, which start at random."]
+
+
+@pytest.mark.parametrize("encoder", [False, True])
+def test_labelled_rows_that_are_cut_are_counted(tmp_path, encoder):
+    rows = [{"text": "the " * words, "label": label} for words in (2, 3, 20) for label in "ab"]
+    model = tiny.encoder(tmp_path / "bert") if encoder else "words"
+    result = keeptune.examples.rank(rows, tmp_path / "out", model=model, epochs=2, max_length=16)
+    assert [one for one in result.warnings if one.startswith("2 of the 6 rows") and "--max-length 16" in one]
 
 
 def test_a_language_models_events_are_counted_by_token_and_summed_by_row(tmp_path, base):

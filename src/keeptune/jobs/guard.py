@@ -31,9 +31,10 @@ def guarded() -> Iterator[None]:
         text = str(error).lower()
         if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
             raise RunError(
-                "Out of memory. Lower --max-length, or train an adapter with --lora 16. Or lower "
-                "micro_batch_tokens or set gradient_checkpointing = true in --config: these two leave the "
-                "result as it is, so the run goes on from its last checkpoint."
+                "Out of memory. Lower --max-length or --batch-size, or, where the command has it, train an "
+                "adapter with --lora 16. A language model's run can also lower micro_batch_tokens or set "
+                "gradient_checkpointing = true in --config: these two leave the result as it is, so the run "
+                "goes on from its last checkpoint."
             ) from error
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG) or any(
             sign in text for sign in _DISK_FULL

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForImageClassification, ResNetConfig, ResNetForImageClassification
 
+from keeptune import progress
 from keeptune.errors import InputError, first_line
 from keeptune.inputs.batch import Batch
 from keeptune.models import files
+from keeptune.models.adapters import listed
 from keeptune.models.objectives import Prediction
 from keeptune.models.placement import Placement
 
@@ -107,15 +109,20 @@ def _resnet(channels: int, classes: int, small: bool) -> nn.Module:
 
 def _from_hub(name: str, classes: int) -> nn.Module:
     try:
-        return AutoModelForImageClassification.from_pretrained(
+        model, loading = AutoModelForImageClassification.from_pretrained(
             name,
             num_labels=classes,
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
+            output_loading_info=True,
         )
     except Exception as error:  # a bad file surfaces as almost any type
         raise InputError(
             f"{name} cannot be loaded as an image classifier: {first_line(error.__cause__ or error)}"
         ) from error
+    body = [key for key in loading["missing_keys"] if key.startswith(f"{model.base_model_prefix}.")]
+    if absent := sorted(key for key in body if not key.endswith("num_batches_tracked")):
+        progress.warn(f"{name} lacks {listed(absent)}, which start at random.")
+    return model

@@ -67,6 +67,8 @@ def _chart(
         return None
     name = title.lower().replace(" ", "-")
     counts = "intruders" in lines.values()
+    if counts and not any(layer.get("intruders") for layer in layers):
+        caption = f"None in any layer. {caption}"
     legend = []
     with styled(name):
         figure = Figure(figsize=_WIDE if wide else _HALF)

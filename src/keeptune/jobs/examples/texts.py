@@ -20,6 +20,7 @@ from keeptune.inputs.rows import Labelled, Row, Skipped, nothing_to_learn
 from keeptune.jobs import defaults
 from keeptune.jobs.examples.subject import ExampleSettings, Subject, model_digest
 from keeptune.jobs.tasks.learning import RATES, row_length
+from keeptune.jobs.tasks.rows import token_counts, warn_of_cuts
 from keeptune.jobs.tasks.settings import DEFAULT_MODEL
 from keeptune.jobs.vetting import warn_of_rows
 from keeptune.models.tasks.encoders import load_encoder
@@ -92,7 +93,8 @@ class LabelledTexts(TextSubject):
         self.model_name, self.batch_size = settings.model or DEFAULT_MODEL, settings.batch_size or 32
         self._encoder: Any = None
         if self.model_name == WORDS:
-            words = _hashed_words(contents, settings.max_length or _MOST_WORDS)
+            length = settings.max_length or _MOST_WORDS
+            words, lengths = _hashed_words(contents, length)
             self._all = Batch(
                 {"words": words}, self.targets, torch.ones(len(words)), torch.arange(len(words))
             )
@@ -102,8 +104,10 @@ class LabelledTexts(TextSubject):
             self.inputs["model"] = model_digest(self.model_name)
             length = row_length(settings.max_length, self._encoder, tokenizer)
             self._all = encode(contents, self.classes, 0, tokenizer, length)
+            lengths = token_counts(contents[: len(rows)], tokenizer)
             self.objective = TaskObjective(self.placement, 2 * defaults.micro_batch_tokens(self.placement))
             rate, self.epochs = RATES["full"], settings.epochs or 5
+        warn_of_cuts(self.name, lengths[: len(rows)], length, warnings)
         self.optimisation = Optimisation(settings.lr or rate)
 
     def new_model(self) -> nn.Module:
@@ -119,10 +123,12 @@ class LabelledTexts(TextSubject):
         return self._all.select(units)
 
 
-def _hashed_words(contents: Sequence[Labelled], most: int) -> Tensor:
-    """[rows, most], with zeros after each row's words."""
-    words = torch.zeros(len(contents), most, dtype=torch.long)
+def _hashed_words(contents: Sequence[Labelled], most: int) -> tuple[Tensor, list[int]]:
+    """[rows, most], with zeros after each row's words, and how many each had before it was cut."""
+    words, lengths = torch.zeros(len(contents), most, dtype=torch.long), []
     for row, content in enumerate(contents):
-        found = re.findall(r"\w+", f"{content.pair or ''} {content.text}".lower())[:most]
+        found = re.findall(r"\w+", f"{content.pair or ''} {content.text}".lower())
+        lengths.append(len(found))
+        found = found[:most]
         words[row, : len(found)] = torch.tensor([1 + zlib.crc32(word.encode()) % _BUCKETS for word in found])
-    return words
+    return words, lengths

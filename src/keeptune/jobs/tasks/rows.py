@@ -105,9 +105,13 @@ def vet(task: Task, tokenizer: Any, length: int, warnings: progress.Warnings) ->
     trained = set(map(text_key, task.train))
     if shared := sum(text_key(row) in trained for row in task.test):
         warnings.add(f"{shared:,} rows that score {task.name} are also among those that it trains on.")
-    if cut := sum(
-        len(tokenizer(row.text, row.pair, verbose=False)["input_ids"]) > length for row in task.train
-    ):
-        warnings.add(
-            f"{cut:,} of the {len(task.train):,} rows of {task.name} are cut to --max-length {length}."
-        )
+    warn_of_cuts(task.name, token_counts(task.train, tokenizer), length, warnings)
+
+
+def token_counts(rows: Sequence[Labelled], tokenizer: Any) -> list[int]:
+    return [len(tokenizer(row.text, row.pair, verbose=False)["input_ids"]) for row in rows]
+
+
+def warn_of_cuts(name: str, lengths: Sequence[int], most: int, warnings: progress.Warnings) -> None:
+    if cut := sum(length > most for length in lengths):
+        warnings.add(f"{cut:,} of the {len(lengths):,} rows of {name} are cut to --max-length {most}.")
