@@ -24,15 +24,20 @@ from keeptune.runs.atomic import write_text
 LIMITS = {"rows": 150, "test_rows": 200, "max_length": 64}
 MAIN = "merged", "ctr", "ctr-strict", "b-cl", "hat", "naive", "chained", "separate", "joint"
 OTHERS = "l2", "ewc", "replay", "der++", "a-gem", "owm", "ucl", "cat"
+TESTS = {"asc": MAIN, "dsc-small": MAIN + OTHERS, "20newsgroups": MAIN, "mixed": ("ctr", "merged", "chained")}
 # The order changes nothing for separate adapters, so their three runs differ by seed.
 THRICE = {"merged": "orders", "ctr": "orders", "chained": "orders", "separate": "seeds"}
 DEV_TASKS = {"asc": 8, "dsc-small": 3}
-_RATES = {64: (3e-4, 1e-3, 3e-3), 256: (5e-4, 1e-3), 1000: (2.5e-4, 5e-4)}  # by width
-_ADAPTERS = [{"width": width, "lr": lr} for width, rates in _RATES.items() for lr in rates]
+_NARROW = [(64, 3e-4), (64, 1e-3), (64, 3e-3)]
+_ADAPTERS = {  # widths and rates
+    "separate": [*_NARROW, (256, 1e-3), (1000, 2.5e-4)],
+    "chained": [*_NARROW, (256, 5e-4), (256, 1e-3), (1000, 2.5e-4), (1000, 5e-4)],
+    "merged": _NARROW,
+    "joint": [(64, 1e-3)],
+    "ctr": [(1000, 5e-4), (1000, 1e-3), (1000, 2e-3)],
+}
 DEV = [
-    *(("asc", method, one) for method in ("separate", "chained", "merged") for one in _ADAPTERS),
-    *(("asc", "joint", one) for one in (_ADAPTERS[1], _ADAPTERS[-2])),
-    *(("asc", "ctr", {"width": 1000, "lr": lr}) for lr in (5e-4, 1e-3, 2e-3)),
+    *(("asc", method, {"width": width, "lr": lr}) for method, own in _ADAPTERS.items() for width, lr in own),
     ("asc", "ctr", {"width": 1000, "lr": 1e-3, "methods": {"ctr": {"norms": False}}}),
     *(
         ("dsc-small", method, {"methods": {method: {setting: value}}})
@@ -47,13 +52,16 @@ DEV = [
 ]
 # One order cannot tell these apart, so each gets two more.
 FINALISTS = [
-    *(
-        (method, *one)
-        for method in ("chained", "merged")
-        for one in ((64, 1e-3), (256, 5e-4), (1000, 2.5e-4))
-    ),
-    ("ctr", 1000, 1e-3),
+    *(("chained", *one) for one in ((64, 1e-3), (256, 5e-4), (1000, 2.5e-4))),
+    *(("merged", *one) for one in ((64, 1e-3), (1000, 2.5e-4))),
 ]
+# Where the dev parts prefer something to a method's defaults.
+CHOSEN = {
+    "separate": {"lr": 3e-3},
+    "chained": {"width": 256},
+    "l2": {"methods": {"l2": {"strength": 0.1}}},
+    "owm": {"methods": {"owm": {"alpha": 1}}},
+}
 
 
 def tasks_of(data: Path, protocol: str) -> list[Task]:
@@ -132,10 +140,8 @@ def cases() -> list[dict]:
     every = [
         *(("dev", *case) for case in DEV),
         *(("dev-orders", "asc", method, {"width": width, "lr": lr}) for method, width, lr in FINALISTS),
-        *(("test", name, method) for name in ("asc", "dsc-small", "20newsgroups") for method in MAIN),
-        *(("test", "dsc-small", method) for method in OTHERS),
+        *(("test", name, method, CHOSEN.get(method)) for name, own in TESTS.items() for method in own),
         ("cold", "asc", "merged", {"warm_heads": False}),
-        *(("test", "mixed", method) for method in ("ctr", "merged", "chained")),
         *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
         *(("bert-base", "dsc-small", method) for method in ("ctr", "merged")),
         *(("step", "asc", "ctr", {"width": 1000, "precision": one}) for one in ("fp32", "bf16")),
