@@ -27,18 +27,25 @@ OTHERS = "l2", "ewc", "replay", "der++", "a-gem", "owm", "ucl", "cat"
 TESTS = {"asc": MAIN, "dsc-small": MAIN + OTHERS, "20newsgroups": MAIN, "mixed": ("ctr", "merged", "chained")}
 # The order changes nothing for separate adapters, so their three runs differ by seed.
 THRICE = {"merged": "orders", "ctr": "orders", "chained": "orders", "separate": "seeds"}
-DEV_TASKS = {"asc": 8, "dsc-small": 3}
+DEV_TASKS = {"asc": 8, "dsc-small": 3}  # and twice as many in "dev-long"
 _NARROW = [(64, 3e-4), (64, 1e-3), (64, 3e-3)]
 _ADAPTERS = {  # widths and rates
     "separate": [*_NARROW, (256, 1e-3), (1000, 2.5e-4)],
     "chained": [*_NARROW, (256, 5e-4), (256, 1e-3), (1000, 2.5e-4), (1000, 5e-4)],
     "merged": _NARROW,
     "joint": [(64, 1e-3)],
-    "ctr": [(1000, 5e-4), (1000, 1e-3), (1000, 2e-3)],
 }
+
+
+def ctr_with(shared_rate: float, **settings: object) -> dict:
+    return {"methods": {"ctr": settings | {"shared_rate": shared_rate}}}
+
+
 DEV = [
     *(("asc", method, {"width": width, "lr": lr}) for method, own in _ADAPTERS.items() for width, lr in own),
-    ("asc", "ctr", {"width": 1000, "lr": 1e-3, "methods": {"ctr": {"norms": False}}}),
+    *(("asc", "ctr", {"width": 1000, "lr": lr} | ctr_with(1)) for lr in (5e-4, 1e-3, 2e-3)),
+    ("asc", "ctr", {"width": 1000, "lr": 1e-3} | ctr_with(1, norms=False)),
+    *(("asc", "ctr", ctr_with(rate)) for rate in (0.2, 0.05)),
     *(
         ("dsc-small", method, {"methods": {method: {setting: value}}})
         for method, setting, values in (
@@ -68,12 +75,12 @@ def tasks_of(data: Path, protocol: str) -> list[Task]:
     return open_tasks(protocol, data, lambda path: read_labelled(path, {}, None, Warnings()), True)[0]
 
 
-def dev_folder(data: Path, protocol: str) -> Path:
+def dev_folder(data: Path, protocol: str, count: int) -> Path:
     """Dev files are tiny, so the training rows beyond the cap join them, in the tasks that have most."""
-    folder, cap = scratch("tasks", "dev", protocol), LIMITS["rows"]
+    folder, cap = scratch("tasks", "dev", protocol, count), LIMITS["rows"]
     # SemEval's two have a third label, and are unlike the other 17.
     binary = [task for task in tasks_of(data, protocol) if len(task.labels) == 2]
-    for task in sorted(binary, key=lambda task: -len(task.train))[: DEV_TASKS[protocol]]:
+    for task in sorted(binary, key=lambda task: -len(task.train))[:count]:
         train = capped(task, None, None).train
         (folder / task.name).mkdir(parents=True, exist_ok=True)
         seen = {row.text for row in train[:cap]}  # ASC has a sentence once for each of its aspects
@@ -108,7 +115,8 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
         return {"seconds_a_step": {one: step_seconds(data, one, config) for one in (method, "naive")}}
     source, options = protocol, {"data": data}
     if part.startswith("dev"):
-        source, options = dev_folder(data, protocol), {"orders": 3 if part == "dev-orders" else 1}
+        count = DEV_TASKS[protocol] * (2 if part == "dev-long" else 1)
+        source, options = dev_folder(data, protocol, count), {"orders": 3 if part == "dev-orders" else 1}
     elif part in ("short", "bert-base"):  # three tasks, for what is too slow to run on all
         options["tasks"] = [task.name for task in tasks_of(data, protocol)[:3]]
         options["model"] = "google-bert/bert-base-uncased" if part == "bert-base" else None
@@ -139,8 +147,10 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
 def cases() -> list[dict]:
     every = [
         *(("dev", *case) for case in DEV),
+        *(("dev-long", "dsc-small", "ctr", ctr_with(rate)) for rate in (1, 0.2, 0.05)),
         *(("dev-orders", "asc", method, {"width": width, "lr": lr}) for method, width, lr in FINALISTS),
         *(("test", name, method, CHOSEN.get(method)) for name, own in TESTS.items() for method in own),
+        *(("test", name, "ctr", ctr_with(1)) for name in ("asc", "dsc-small", "20newsgroups")),
         ("cold", "asc", "merged", {"warm_heads": False}),
         *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
         *(("bert-base", "dsc-small", method) for method in ("ctr", "merged")),

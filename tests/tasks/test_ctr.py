@@ -99,6 +99,17 @@ def test_adding_a_task_changes_nothing_and_training_it_spares_claimed_weights(st
     assert torch.equal(pupil.logits("t0", rows), moved)
 
 
+@pytest.mark.parametrize("method", ["ctr", "b-cl"])
+def test_all_that_an_old_task_uses_moves_at_the_shared_rate(student, method):
+    def drift(rate):
+        pupil, rows = student(method, own={"shared_rate": rate}, lr=1e-3), student.task(0).test
+        logits = pupil.logits("t0", rows)
+        pupil.learn([student.task(1)])
+        return float((pupil.logits("t0", rows) - logits).abs().max())
+
+    assert 0 == drift(0) < drift(0.05) < drift(1) / 5
+
+
 @pytest.mark.parametrize("method", ["ctr-strict", "hat", "hat@frozen"])
 def test_old_logits_never_change_even_when_the_plug_ins_grow(student, method):
     pupil, rows = (

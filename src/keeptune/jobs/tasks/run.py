@@ -44,7 +44,7 @@ from keeptune.runs.tasks import Matrix, Sequence, SequencesResult, TasksFolder
 _OF_THE_RUNS = {"method", "methods", "orders", "seeds", "lr", "language_model"}
 # Stored even at their defaults, so that runs made under another release's are not taken for this one's.
 _OF_TRAINING = {"epochs", "batch_size", "weight_decay", "warm_heads"}
-_TRAINING = 2  # see `Sequence.training`
+_TRAINING = 3  # see `Sequence.training`
 
 
 class RunSettings(TaskSettings):

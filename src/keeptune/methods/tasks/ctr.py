@@ -6,7 +6,8 @@ From Ke et al. (arXiv 2112.02706); B-CL (arXiv 2112.03271) differs in its routin
 - Rows and tasks are never mixed, padding is left out, and gates are not random in evaluation.
 - A capsule is made when its task arrives. Widths scale with the encoder's, and tokens are mean-pooled.
 - The frozen encoder has no dropout.
-- The last epoch is kept, not the best on dev rows. The rate is higher, and only masks' gradients are clipped.
+- The last epoch is kept, not the best on dev rows. Only masks' gradients are clipped.
+- The rate is 20 times as high, since runs are short. What old tasks also use keeps the published rate.
 - B-CL's votes are cast a token at a time, so its weights are not tied to one length. Each of its tasks has
   its own expansion, in place of a masked one.
 """
@@ -14,14 +15,18 @@ From Ke et al. (arXiv 2112.02706); B-CL (arXiv 2112.03271) differs in its routin
 from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import model_validator
+from pydantic import Field, model_validator
+from torch import nn
+from torch.optim import Optimizer
 
 from keeptune.methods.tasks.hat import HAT, HATSettings
 from keeptune.methods.tasks.likeness import sample
 from keeptune.models.modes import evaluating
+from keeptune.models.tasks.encoders import layer_norms
 from keeptune.runs.tasks import Mode, Routing
 
 _ROWS_FOR_GATES = 64
+_SHARED_RATE = 0.05
 _RELIANCE = {
     "transfer": "How often the gate from an earlier task is open, over a task's rows and the plug-ins.",
     "dynamic": "The routing weight of an earlier task, over a task's rows and the plug-ins.",
@@ -42,12 +47,17 @@ class RoutingSettings(HATSettings):
 class CTRSettings(RoutingSettings):
     masks: bool = True
     norms: bool = True  # train the encoder's layer norms, which all tasks share
+    shared_rate: float = Field(
+        _SHARED_RATE, ge=0, le=1
+    )  # times the learning rate, for what old tasks also use
 
     @model_validator(mode="after")
     def _masks_are_not_tuned_in_vain(self) -> Self:
         for name, field in HATSettings.model_fields.items():
             if not self.masks and getattr(self, name) != field.default:
                 raise ValueError(f"{name} is a setting of the masks, which are off")
+        if self.routing == "none" and not self.norms and self.shared_rate != _SHARED_RATE:
+            raise ValueError("shared_rate is that of the routing and the norms, which are off")
         return self
 
 
@@ -67,6 +77,20 @@ class CTR(HAT):
         super().begin()
         design = self.model.design
         self.reliance = _RELIANCE.get(design.routing, HAT.reliance if design.masks else "")
+        parts: list[nn.Module] = []
+        if self.stage.task and not design.strict:
+            parts += layer_norms(self.model.body.encoder) if design.norms else []
+            parts += [part for one in self.model.plugins if one.sharing for part in one.sharing.inherited()]
+        self._shared = [weight for part in parts for weight in part.parameters()]
+
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        self._shared_before = [weight.detach().clone() for weight in self._shared]
+
+    @torch.no_grad()
+    def after_step(self, step: int, optimizer: Optimizer) -> None:
+        super().after_step(step, optimizer)
+        for weight, before in zip(self._shared, self._shared_before, strict=True):
+            weight.lerp_(before, 1 - self.settings.shared_rate)
 
     def draws_on(self) -> list[float]:
         if self.model.design.routing == "none":

@@ -125,6 +125,11 @@ class Sharing(nn.Module):
             self.expansions[-1],
         ]
 
+    def inherited(self) -> list[nn.Module]:
+        """What the newest task uses, and an earlier one does too."""
+        common = len(self.routers) < len(self.capsules)
+        return [*list(self.capsules)[:-1], *([self.routers[-1], self.expansions[-1]] if common else [])]
+
     def forward(self, hidden: Tensor, task: int, real: Tensor) -> Tensor:
         capsules = list(self.capsules[: task + 1])
         weight, bias, votes = (
