@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Tokens, document
+from keeptune.jobs.guard import guarded
 from keeptune.models import attention, fused, products
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import draw_tokens, generate
@@ -175,6 +176,17 @@ def test_quick_products_are_only_kept_if_exact_and_only_for_the_job(setting, mon
             pass
         assert setting.fp32_precision == within
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize(("rows", "within"), [(100, "none"), (100_000, "bf16")])
+def test_only_a_large_model_gets_quick_products_and_only_in_a_job(setting, monkeypatch, rows, within):
+    monkeypatch.setattr(products, "_in_full_precision", lambda: True)
+    model = nn.Linear(512, rows, device="meta")
+    with guarded():
+        products.quicken_for(model)
+        assert setting.fp32_precision == within
+    products.quicken_for(model)
+    assert setting.fp32_precision == "none"
 
 
 def test_products_that_round_are_noticed(monkeypatch):

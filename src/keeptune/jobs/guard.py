@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from keeptune.errors import KeeptuneError, RunError, first_line
-from keeptune.models.products import quick_products
+from keeptune.models.products import job_scope
 
 _OUT_OF_MEMORY = "out of memory", "allocate memory", "bad_alloc"
 _DISK_FULL = "no space left", "file too large", "quota exceeded"
@@ -23,7 +23,7 @@ def guarded() -> Iterator[None]:
     # Its bars for loading and saving would flash by between ours. Those of downloads stay.
     hook = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
     try:
-        with quick_products():
+        with job_scope():
             yield
     except KeeptuneError:
         raise

@@ -14,6 +14,7 @@ from keeptune.models import attention
 from keeptune.models.fused import RULED_OUT, can_fuse, fused_loss, head_replaced
 from keeptune.models.modes import evaluating
 from keeptune.models.placement import Placement
+from keeptune.models.products import quicken_for
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class CausalLM(TokenObjective):
 
     def fitted(self, model: Any) -> "CausalLM":
         """Try the fast paths on this very model: its family's name does not tell which are safe."""
+        quicken_for(model)
         size = model.get_input_embeddings().weight.shape[0]
         rows = [[(7 * index + 11 * row) % size for index in range(2, 8 - row)] for row in range(2)]
         batch = collate([document(ids) for ids in rows]).to(self.placement.device)

@@ -6,20 +6,38 @@ without them the products stay fp32.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
-from typing import Any
 
 import torch
+from torch import nn
 
 _UNSET, _THROUGH_ONEDNN = "none", "bf16"
 _SIDE = 256  # torch keeps small products for MKL
+# oneDNN compiles a kernel for each new shape, which made a tiny model's step ten times as long.
+_FEWEST_WEIGHTS = 30_000_000
+_JOB: ContextVar[ExitStack] = ContextVar("job")
+
+
+@contextmanager
+def job_scope() -> Iterator[None]:
+    with ExitStack() as job:
+        job.callback(_JOB.reset, _JOB.set(job))
+        yield
+
+
+def quicken_for(model: nn.Module) -> None:
+    """If it is large enough to gain, and until the job ends."""
+    job = _JOB.get(None)
+    if job and sum(weight.numel() for weight in model.parameters()) >= _FEWEST_WEIGHTS:
+        job.enter_context(quick_products())
 
 
 @contextmanager
 def quick_products() -> Iterator[None]:
     """The setting is the whole process's, so one that the user has made is left as it is."""
-    products: Any = torch.backends.mkldnn.matmul
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if products.fp32_precision != _UNSET or not _gains():
         yield
         return
