@@ -56,6 +56,8 @@ def open_student(folder: TasksFolder, settings: TaskSettings) -> tuple[Student, 
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise damaged(folder.weights, first_line(error)) from error
     method, _ = make_method(result.method, {result.method.partition("@")[0]: result.settings}, None)
+    # A setting that is newer than the model takes its default.
+    result = result.model_copy(update={"settings": method.settings.model_dump(mode="json")})
     student = Student(model.eval(), tokenizer, method, result.max_length, settings)
     student.names = [task.name for task in result.tasks]
     student.memory = {
