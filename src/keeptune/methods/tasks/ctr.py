@@ -47,9 +47,8 @@ class RoutingSettings(HATSettings):
 class CTRSettings(RoutingSettings):
     masks: bool = True
     norms: bool = True  # train the encoder's layer norms, which all tasks share
-    shared_rate: float = Field(
-        _SHARED_RATE, ge=0, le=1
-    )  # times the learning rate, for what old tasks also use
+    # Times the learning rate, for what old tasks also use.
+    shared_rate: float = Field(_SHARED_RATE, ge=0, le=1)
 
     @model_validator(mode="after")
     def _masks_are_not_tuned_in_vain(self) -> Self:
