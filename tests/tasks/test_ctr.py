@@ -7,7 +7,9 @@ from torch.nn import functional
 
 from keeptune.inputs.rows import Labelled
 from keeptune.methods.tasks.hat import annealed, compensation
+from keeptune.models.tasks.plugin import Plugin
 from keeptune.models.tasks.sharing import DynamicRouter, TransferRouter, squash
+from keeptune.runs.tasks import Design
 
 
 def test_squash_annealing_and_compensation_by_worked_numbers():
@@ -18,6 +20,26 @@ def test_squash_annealing_and_compensation_by_worked_numbers():
         2 * (math.cosh(1) + 1) / (math.cosh(0.5) + 1)
     )
     assert compensation(torch.tensor([6.0]), 400.0, 400.0).isfinite()
+
+
+@pytest.mark.parametrize(("sharpness", "computed"), [(1.0, 200), (100.0, 128), (400.0, 96)])
+def test_passing_over_shut_units_changes_no_output_and_no_gradient(sharpness, computed):
+    torch.manual_seed(0)
+    plugin, rows = Plugin(16, Design(encoder="adapter", width=200, masks=True)), torch.randn(3, 5, 16)
+    plugin.add_task()
+    plugin.sharpness, embedding = sharpness, plugin.hidden[0]
+    embedding.data = torch.linspace(-1.5, 0.7, 200)[torch.randperm(200)]
+    plugin.down.weight.data.normal_()
+    assert len(plugin._live_units()) == computed
+
+    def figures(output):
+        own, *others = torch.autograd.grad(output.square().sum(), [embedding, *plugin.up.parameters()])
+        return output, own * compensation(embedding, sharpness, 400.0), *others
+
+    inner, outer = plugin.soft_masks()
+    whole = rows + outer * plugin.down(inner * plugin.up(rows).relu()).relu()
+    for got, wanted in zip(figures(plugin(rows, 0, None)), figures(whole), strict=True):
+        assert (got - wanted).abs().max() < 1e-4 * wanted.abs().max()
 
 
 def test_transfer_routing_equals_its_definition_by_plain_convolutions():

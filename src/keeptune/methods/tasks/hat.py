@@ -18,13 +18,12 @@ from torch.optim import Optimizer
 
 from keeptune import progress
 from keeptune.methods.tasks.base import TaskMethod
-from keeptune.models.tasks.plugin import EMBEDDING_LIMIT
+from keeptune.models.tasks.plugin import EMBEDDING_LIMIT, LARGEST_ARGUMENT
 from keeptune.runs.tasks import Mode
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import MethodSettings
 
 _SPREAD = 0.5  # of the first embeddings
-_LARGEST_ARGUMENT = 50.0  # of cosh
 
 
 class HATSettings(MethodSettings):
@@ -133,5 +132,5 @@ def annealed(step: int, steps_per_epoch: int, most: float) -> float:
 
 def compensation(embedding: Tensor, sharpness: float, most: float) -> Tensor:
     """Undoes what annealing does to the size of the embeddings' gradients."""
-    steep = (sharpness * embedding).clamp(-_LARGEST_ARGUMENT, _LARGEST_ARGUMENT)
+    steep = (sharpness * embedding).clamp(-LARGEST_ARGUMENT, LARGEST_ARGUMENT)
     return most / sharpness * (steep.cosh() + 1) / (embedding.cosh() + 1)

@@ -11,6 +11,9 @@ from keeptune.models.tasks.sharing import Sharing
 from keeptune.runs.tasks import Design
 
 EMBEDDING_LIMIT = 6.0
+LARGEST_ARGUMENT = 50.0  # of a mask's sigmoid, up to which HAT makes up for its flatness
+_SHUT = LARGEST_ARGUMENT + 10  # here an embedding's gradient has fallen by another e^10
+_BLOCK = 32  # units: oneDNN compiles a kernel for each new shape
 _FIRST_OUTPUTS = 1e-3  # the scale of new output weights: small, but a ReLU at zero would pass no gradient
 
 
@@ -65,17 +68,22 @@ class Plugin(nn.Module):
         if not self._masked:
             return hidden + self.down(self.up(inputs).relu())
         if self.training and task == len(self.hidden) - 1:
-            active = self.up(inputs).relu()
-            inner, outer = (mask.to(active.dtype) for mask in self.soft_masks())  # or bf16 would be widened
-            return hidden + outer * self.down(inner * active).relu()
-        # Only the task's own units are computed, so the sums are the very same whatever is added later.
-        units = self.hidden[task] > 0
-        active = functional.linear(inputs, self.up.weight[units], self.up.bias[units]).relu()
-        return (
-            hidden
-            + (self.output[task] > 0)
-            * functional.linear(active, self.down.weight[:, units], self.down.bias).relu()
-        )
+            (inner, outer), units = self.soft_masks(), self._live_units()
+        else:
+            # Only the task's own units are computed, so the sums are the very same whatever is added later.
+            inner, outer = self.hidden[task] > 0, self.output[task] > 0
+            units = inner.nonzero()[:, 0]
+        up = self.up.weight.index_select(0, units)
+        down = self.down.weight.gather(1, units.expand(len(outer), -1)) * inner[units]
+        active = functional.linear(inputs, up, self.up.bias[units]).relu()
+        added = functional.linear(active, down, self.down.bias).relu()
+        return hidden + outer.to(added.dtype) * added  # or bf16 would be widened
+
+    def _live_units(self) -> Tensor:
+        """All but those whose masks are shut so far that they pass nothing, and get no gradient."""
+        embedding = self.hidden[-1].detach()
+        live = int((self.sharpness * embedding > -_SHUT).sum())
+        return embedding.topk(min(live + -live % _BLOCK, len(embedding))).indices.sort().values
 
 
 def _layers(width: int, units: int) -> tuple[nn.Linear, nn.Linear]:
