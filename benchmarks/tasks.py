@@ -153,7 +153,7 @@ def cases() -> list[dict]:
         *(("test", name, "ctr", ctr_with(1)) for name in ("asc", "dsc-small", "20newsgroups")),
         ("cold", "asc", "merged", {"warm_heads": False}),
         *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
-        *(("bert-base", "dsc-small", method) for method in ("ctr", "merged")),
+        ("bert-base", "asc", "ctr"),
         *(("step", "asc", "ctr", {"width": 1000, "precision": one}) for one in ("fp32", "bf16")),
     ]
     return [dict(zip(("part", "protocol", "method", "settings"), case, strict=False)) for case in every]
