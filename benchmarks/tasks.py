@@ -117,13 +117,14 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
     if part.startswith("dev"):
         count = DEV_TASKS[protocol] * (2 if part == "dev-long" else 1)
         source, options = dev_folder(data, protocol, count), {"orders": 3 if part == "dev-orders" else 1}
-    elif part in ("short", "bert-base"):  # three tasks, for what is too slow to run on all
+    elif part in ("short", "bert-base"):  # three tasks of 100 rows, for what is too slow to run on all
+        options["rows"] = 100
         options["tasks"] = [task.name for task in tasks_of(data, protocol)[:3]]
         options["model"] = "google-bert/bert-base-uncased" if part == "bert-base" else None
     elif (part, protocol) == ("test", "asc") and method in THRICE:
         options[THRICE[method]] = 3
     out = scratch("tasks", part.partition("-orders")[0], protocol, method, settings)
-    result = keeptune.tasks.run(source, out, method=method, config=config, **LIMITS, **options)
+    result = keeptune.tasks.run(source, out, method=method, config=config, **LIMITS | options)
     (standing,), first = result.standings, result.runs[0]
     figures = {
         name: round(100 * one.value, 2)
