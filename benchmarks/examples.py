@@ -2,7 +2,7 @@
 
     python benchmarks/examples.py DATA_FOLDER [--only TEXT]
 
-The parts "overhead" and "skipping" compare times, and need an idle machine and one worker.
+The parts "overhead" and "saving" compare times, and need an idle machine and one worker.
 """
 
 import csv
@@ -28,7 +28,7 @@ from keeptune.reporting.study.drawing import WIDTH, Drawing, Look
 
 FOLDER = scratch("examples")
 CHART = Path(__file__).parent.parent / "docs" / "removal.svg"
-EPOCHS = 20
+EPOCHS, SKIP = 20, "skip-unforgettable"
 REMOVALS = {"mnist": ("70%", "90%", "97%"), "cifar10": ("10%", "30%", "60%")}
 RETRAININGS = {"mnist": 3, "cifar10": 1}  # seeds
 LANGUAGE = {"model": SMOL, "epochs": 4, "lr": 3e-4, "max_length": LENGTH + 1}
@@ -119,10 +119,11 @@ def run(data: Path, part: str, name: str, remove: str = "") -> dict:
         changed = changed[[int(row["row"]) for row in rows]]
         columns = "suspicion", "forgetting_score"
         return {one: round(auroc([float(row[one]) for row in rows], changed), 4) for one in columns}
+    if part == "saving":
+        runs = {one: rank(given, name, f"{name}-timed-{one}", method=one).runs[0] for one in ("plain", SKIP)}
+        return {method: one.model_dump(include={"seconds", "trained"}) for method, one in runs.items()}
     if part == "skipping":
-        methods = "plain", "skip-unforgettable"
-        runs = {one: rank(given, name, f"{name}-{one}", method=one, seeds=3).runs for one in methods}
-        return {method: [one.model_dump(exclude={"format"}) for one in own] for method, own in runs.items()}
+        return {"test": [one.test for one in rank(given, name, f"{name}-{SKIP}", method=SKIP, seeds=5).runs]}
     result, ranking = rank(given, name, name, seeds=5), FOLDER / name
     if part == "unforgettable":
         return {"by_seeds": result.unforgettable, "test": [one.test for one in result.runs]}
@@ -205,8 +206,12 @@ def main() -> None:
     cases = [
         {"part": "overhead", "name": "mnist"},
         *({"part": "noise", "name": name} for name in ("mnist", "20newsgroups", "cifar10")),
-        *({"part": "skipping", "name": name} for name in ("mnist", "20newsgroups")),
-        *({"part": "unforgettable", "name": name} for name in ("mnist", "permuted-mnist", "cifar10")),
+        *({"part": "unforgettable", "name": name} for name in OPTIONS),
+        *(
+            {"part": one, "name": name}
+            for name in ("mnist", "20newsgroups")
+            for one in ("skipping", "saving")
+        ),
         {"part": "alternation", "name": "cifar10"},
         *({"part": "removal", "name": name, "remove": one} for name in REMOVALS for one in REMOVALS[name]),
         *({"part": "language", "name": name} for name in ("music", "math")),
