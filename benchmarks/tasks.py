@@ -22,9 +22,14 @@ from keeptune.progress import Warnings
 from keeptune.runs.atomic import write_text
 
 LIMITS = {"rows": 150, "test_rows": 200, "max_length": 64}
-MAIN = "merged", "ctr", "ctr-strict", "b-cl", "hat", "naive", "chained", "separate", "joint"
+MAIN = "merged", "ctr", "ctr-strict", "b-cl", "hat", "naive", "separate", "joint"
 OTHERS = "l2", "ewc", "replay", "der++", "a-gem", "owm", "ucl", "cat"
-TESTS = {"asc": MAIN, "dsc-small": MAIN + OTHERS, "20newsgroups": MAIN, "mixed": ("ctr", "merged", "chained")}
+TESTS = {
+    "asc": (*MAIN, "chained"),
+    "dsc-small": MAIN + OTHERS,
+    "20newsgroups": MAIN,
+    "mixed": ("ctr", "merged"),
+}
 # The order changes nothing for separate adapters, so their three runs differ by seed.
 THRICE = {"merged": "orders", "ctr": "orders", "chained": "orders", "separate": "seeds"}
 DEV_TASKS = {"asc": 8, "dsc-small": 3}  # and twice as many in "dev-long"
@@ -152,10 +157,9 @@ def cases() -> list[dict]:
         *(("dev-orders", "asc", method, {"width": width, "lr": lr}) for method, width, lr in FINALISTS),
         *(("test", name, method, CHOSEN.get(method)) for name, own in TESTS.items() for method in own),
         *(("test", name, "ctr", ctr_with(1)) for name in ("asc", "dsc-small", "20newsgroups")),
-        ("cold", "asc", "merged", {"warm_heads": False}),
         *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
         ("bert-base", "asc", "ctr"),
-        *(("step", "asc", "ctr", {"width": 1000, "precision": one}) for one in ("fp32", "bf16")),
+        ("step", "asc", "ctr", {"width": 1000, "precision": "fp32"}),
     ]
     return [dict(zip(("part", "protocol", "method", "settings"), case, strict=False)) for case in every]
 
