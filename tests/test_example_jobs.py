@@ -306,6 +306,25 @@ def test_bad_images_name_their_cure(tmp_path):
         keeptune.examples.rank(tmp_path / "set", tmp_path / "run")
 
 
+def test_skipping_joins_what_is_left_of_batches_and_loses_no_row_in_a_checkpoint():
+    def batch_of(ids, step=None):
+        return Batch({}, torch.ones(len(ids), dtype=torch.long), torch.ones(len(ids)), torch.tensor(ids))
+
+    def trained(stage):
+        state = {"streaks": torch.tensor([0] + [0, 2, 2, 2] * 200)}  # as stored before rows were held
+        for step in range(stage.steps):
+            method = SkipUnforgettable(SkipUnforgettable.Settings(finish=0))
+            method.prepare(None, stage)
+            method.load_state(state)
+            batch = method.choose_batch(step, batch_of(list(range(40 * step, 40 * step + 40))))
+            yield list(zip(batch.row_ids.tolist(), batch.weights.tolist(), strict=True))
+            state = method.state()
+
+    thin, joined = (list(trained(Stage(20, 0, None, None, batch_of=one))) for one in (None, batch_of))
+    assert [row for rows in joined for row in rows] == [row for rows in thin for row in rows]
+    assert max(map(len, thin)) < 32 <= min(len(rows) for rows in joined[:-1] if rows)
+
+
 def test_skipping_leaves_out_only_settled_rows_and_is_unbiased(ranked, tmp_path):
     method, count = SkipUnforgettable(), 4000
     method.prepare(None, Stage(10, 0, None, None))

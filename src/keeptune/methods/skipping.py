@@ -6,6 +6,9 @@ the gradient is right on average, and it may turn out to be forgotten, which uns
 `finish` of the run skips nothing. The reweighting is InfoBatch's (Qin et al., arXiv 2303.04947), which goes
 by the loss.
 
+Much of a small model's step costs the same however few its rows. So where the stage allows, what is left of
+a batch waits until there is nearly a whole one, and the steps between are empty.
+
 A row of a language model is right only if all of its tokens are, so there it seldom skips any.
 """
 
@@ -22,6 +25,7 @@ from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _FORGOTTEN = -1
+_FULL_ENOUGH = 0.8  # of a batch; the last rows to join often take it past the whole
 
 
 class SkipSettings(MethodSettings):
@@ -42,6 +46,7 @@ class SkipUnforgettable(Method):
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         self._stage, self._streaks = stage, torch.zeros(1, dtype=torch.int32)  # by row id + 1
         self._seen: list[tuple[Tensor, Tensor]] = []  # this step's, by this process
+        self._held, self._factors = torch.zeros(0, dtype=torch.long), torch.zeros(0)  # rows awaiting a step
         return model
 
     def choose_batch(self, step: int, batch: Batch) -> Batch:
@@ -49,15 +54,25 @@ class SkipUnforgettable(Method):
         if (lack := int(slots.max()) + 1 - len(self._streaks)) > 0:
             self._streaks = functional.pad(self._streaks, (0, lack))
         settled = (self._streaks[slots] >= self.settings.streak) & (slots > 0)
-        if step >= (1 - self.settings.finish) * self._stage.steps or not settled.any():
+        factors = torch.ones(len(batch))
+        if step < (1 - self.settings.finish) * self._stage.steps and settled.any():
+            generator = torch.Generator().manual_seed(keyed_seed(self._stage.seed, self.name, step))
+            draws = torch.rand(len(batch), generator=generator)
+            drawn = draws >= self.settings.skip
+            if not self._stage.batch_of:
+                drawn |= draws == draws.max()  # the step needs a row
+            factors = torch.where(settled, drawn / (1 - self.settings.skip), 1.0)
+        elif not len(self._held):
             return batch
-        generator = torch.Generator().manual_seed(keyed_seed(self._stage.seed, self.name, step))
-        draws = torch.rand(len(batch), generator=generator)
-        kept = ~settled | (draws >= self.settings.skip) | (draws == draws.max())  # a step needs a row
-        factors = torch.where(settled, 1 / (1 - self.settings.skip), 1.0).view(
-            -1, *[1] * (batch.weights.ndim - 1)
-        )
-        return batch.with_weights(batch.weights * factors).select(kept.nonzero()[:, 0].tolist())
+        kept = factors > 0
+        if not self._stage.batch_of:
+            return _scaled(batch.select(kept.nonzero()[:, 0].tolist()), factors[kept])
+        ids, factors = torch.cat([self._held, batch.row_ids[kept]]), torch.cat([self._factors, factors[kept]])
+        if len(ids) < _FULL_ENOUGH * len(batch) and step + 1 < self._stage.steps:
+            self._held, self._factors = ids, factors
+            return batch.select([])
+        self._held, self._factors = ids[:0], factors[:0]
+        return _scaled(self._stage.batch_of(ids.tolist(), step), factors) if len(ids) else batch.select([])
 
     def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
         scored = batch.weights != 0
@@ -76,7 +91,12 @@ class SkipUnforgettable(Method):
         self._seen = []
 
     def state(self) -> dict[str, Tensor]:
-        return {"streaks": self._streaks}
+        return {"streaks": self._streaks, "held": self._held, "factors": self._factors}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         self._streaks = state["streaks"]
+        self._held, self._factors = state.get("held", self._held), state.get("factors", self._factors)
+
+
+def _scaled(batch: Batch, factors: Tensor) -> Batch:
+    return batch.with_weights(batch.weights * factors.view(-1, *[1] * (batch.weights.ndim - 1)))

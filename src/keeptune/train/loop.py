@@ -90,6 +90,10 @@ def train(
         batch = stage.batches(step)
         for method in methods:
             batch = method.choose_batch(step, batch)
+        if not len(batch):
+            return StepLog(
+                step=step + 1, lr=0, loss=0, extra={}, tokens=0, seconds=time.monotonic() - started
+            )
         for method in methods:
             batch = batch.with_weights(method.weigh_targets(step, model, batch))
         compute = partial(gradients.compute, step, batch)

@@ -41,6 +41,8 @@ class Stage:
     reference: nn.Module | None = None  # the frozen starting model, if a method needs it
     language: Language | None = None
     methods: Sequence["Method"] = ()  # the whole stack
+    # The batch of given row ids, at a step. Where a stage offers it, `choose_batch` may leave a step empty.
+    batch_of: Callable[[list[int], int], Batch] | None = None
 
 
 class MethodSettings(BaseModel):

@@ -145,11 +145,16 @@ class Subject(ABC):
         """`methods` takes the steps of an epoch. Another `turn` gives other batches."""
         units, own = self.units_of(rows), keyed_seed(seed, "turn", turn)
         per_epoch, chosen = shuffled(len(units), self.batch_size, own)
+
+        def batch_of(ids: list[int], step: int) -> Batch:
+            return self.batch(ids, seed, keyed_seed(own, step))
+
         stage = Stage(
             (epochs or self.epochs) * per_epoch,
             own,
             self.objective,
-            lambda step: self.batch(units[chosen(step)].tolist(), seed, keyed_seed(own, step)),
+            lambda step: batch_of(units[chosen(step)].tolist(), step),
+            batch_of=batch_of,
         )
         stack = methods(per_epoch)
         for method in stack:
