@@ -30,7 +30,8 @@ FOLDER = scratch("examples")
 CHART = Path(__file__).parent.parent / "docs" / "removal.svg"
 EPOCHS, SKIP = 20, "skip-unforgettable"
 REMOVALS = {"mnist": ("70%", "90%", "97%"), "cifar10": ("10%", "30%", "60%")}
-RETRAININGS = {"mnist": 3, "cifar10": 1}  # seeds
+# Left alone, `rank` would give a small part of MNIST another optimiser than the whole.
+RETRAININGS = {"mnist": {"seeds": 3, "config": {"recipe": "mnist"}}, "cifar10": {"seeds": 1}}
 LANGUAGE = {"model": SMOL, "epochs": 4, "lr": 3e-4, "max_length": LENGTH + 1}
 LANGUAGE_ROWS = 96
 OPTIONS = {
@@ -142,7 +143,7 @@ def removal(ranking: Path, whole: Path, name: str, share: str) -> dict:
     kept = np.random.default_rng(0).permutation(pruned.rows)[pruned.removed :]
     np.savez(paths["random"], **found | {key: found[key][kept] for key in ("x_train", "y_train")})
     return pruned.model_dump(include={"forgettable_removed"}) | {
-        kind: [one.test for one in rank({"data": path}, name, path.stem, seeds=RETRAININGS[name]).runs]
+        kind: [one.test for one in rank({"data": path}, name, path.stem, **RETRAININGS[name]).runs]
         for kind, path in paths.items()
     }
 
