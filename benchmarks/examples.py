@@ -29,7 +29,7 @@ from keeptune.reporting.study.drawing import WIDTH, Drawing, Look
 FOLDER = scratch("examples")
 CHART = Path(__file__).parent.parent / "docs" / "removal.svg"
 EPOCHS, SKIP = 20, "skip-unforgettable"
-REMOVALS = {"mnist": ("70%", "90%", "97%"), "cifar10": ("10%", "30%", "60%")}
+REMOVALS = {"mnist": ("70%", "90%", "97%"), "cifar10": ("20%", "50%", "80%")}
 # Left alone, `rank` would give a small part of MNIST another optimiser than the whole.
 RETRAININGS = {"mnist": {"seeds": 3, "config": {"recipe": "mnist"}}, "cifar10": {"seeds": 1}}
 LANGUAGE = {"model": SMOL, "epochs": 4, "lr": 3e-4, "max_length": LENGTH + 1}

@@ -317,12 +317,18 @@ def test_skipping_joins_what_is_left_of_batches_and_loses_no_row_in_a_checkpoint
             method.prepare(None, stage)
             method.load_state(state)
             batch = method.choose_batch(step, batch_of(list(range(40 * step, 40 * step + 40))))
+            if len(batch) and stage.batch_of:
+                optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+                method.before_step(step, optimizer)
+                rates.append(optimizer.param_groups[0]["lr"])
             yield list(zip(batch.row_ids.tolist(), batch.weights.tolist(), strict=True))
             state = method.state()
 
+    rates = []
     thin, joined = (list(trained(Stage(20, 0, None, None, batch_of=one))) for one in (None, batch_of))
     assert [row for rows in joined for row in rows] == [row for rows in thin for row in rows]
     assert max(map(len, thin)) < 32 <= min(len(rows) for rows in joined[:-1] if rows)
+    assert len(rates) < sum(rates) == 20  # each empty step is made up for
 
 
 def test_skipping_leaves_out_only_settled_rows_and_is_unbiased(ranked, tmp_path):

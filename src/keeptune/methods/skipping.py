@@ -7,7 +7,8 @@ the gradient is right on average, and it may turn out to be forgotten, which uns
 by the loss.
 
 Much of a small model's step costs the same however few its rows. So where the stage allows, what is left of
-a batch waits until there is nearly a whole one, and the steps between are empty.
+a batch waits until there is nearly a whole one, and the steps between are empty. The step that is taken makes
+up for them by its rate: times the number of batches joined under SGD, and times its root under Adam.
 
 A row of a language model is right only if all of its tokens are, so there it seldom skips any.
 """
@@ -16,7 +17,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from keeptune import processes
 from keeptune.inputs.batch import Batch
@@ -47,10 +48,11 @@ class SkipUnforgettable(Method):
         self._stage, self._streaks = stage, torch.zeros(1, dtype=torch.int32)  # by row id + 1
         self._seen: list[tuple[Tensor, Tensor]] = []  # this step's, by this process
         self._held, self._factors = torch.zeros(0, dtype=torch.long), torch.zeros(0)  # rows awaiting a step
+        self._joined = 0  # batches since the last step that was taken
         return model
 
     def choose_batch(self, step: int, batch: Batch) -> Batch:
-        slots = batch.row_ids + 1
+        slots, self._joined = batch.row_ids + 1, self._joined + 1
         if (lack := int(slots.max()) + 1 - len(self._streaks)) > 0:
             self._streaks = functional.pad(self._streaks, (0, lack))
         settled = (self._streaks[slots] >= self.settings.streak) & (slots > 0)
@@ -82,6 +84,11 @@ class SkipUnforgettable(Method):
         self._seen.append((batch.row_ids.cpu() + 1, wrong.view(len(batch), -1).any(1).cpu()))
         return prediction.losses
 
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] *= self._joined ** (1 if isinstance(optimizer, SGD) else 0.5)
+        self._joined = 0
+
     def after_step(self, step: int, optimizer: Optimizer) -> None:
         for slots, wrong in processes.pooled(self._seen):
             streaks = self._streaks[slots]
@@ -91,11 +98,13 @@ class SkipUnforgettable(Method):
         self._seen = []
 
     def state(self) -> dict[str, Tensor]:
-        return {"streaks": self._streaks, "held": self._held, "factors": self._factors}
+        waiting = {"held": self._held, "factors": self._factors, "joined": torch.tensor(self._joined)}
+        return {"streaks": self._streaks} | waiting
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         self._streaks = state["streaks"]
         self._held, self._factors = state.get("held", self._held), state.get("factors", self._factors)
+        self._joined = int(state.get("joined", 0))
 
 
 def _scaled(batch: Batch, factors: Tensor) -> Batch:
