@@ -86,7 +86,9 @@ def source(data: Path, name: str, noisy: bool = False) -> tuple[dict, np.ndarray
 
 
 def rank(given: dict, name: str, folder: str, **options: object) -> object:
-    return keeptune.examples.rank(**given, out=FOLDER / folder, epochs=EPOCHS, **OPTIONS[name], **options)
+    return keeptune.examples.rank(
+        **given, out=FOLDER / folder, **{"epochs": EPOCHS} | OPTIONS[name] | options
+    )
 
 
 def overhead() -> dict:
@@ -132,7 +134,19 @@ def run(data: Path, part: str, name: str, remove: str = "") -> dict:
         return keeptune.examples.alternate(ranking, FOLDER / f"{name}-halves").model_dump(
             include={"experiments"}
         )
+    if part == "equal-steps":
+        return equal_steps(ranking, name, remove)
     return removal(ranking, given["data"], name, remove)
+
+
+def equal_steps(ranking: Path, name: str, share: str) -> dict:
+    """Fewer rows also mean fewer steps. This gives them back, to tell the two apart."""
+    path = FOLDER / f"{name}-equal-steps.npz"
+    path.unlink(missing_ok=True)
+    pruned = keeptune.examples.prune(ranking, path, remove=share)
+    epochs = EPOCHS * pruned.rows // (pruned.rows - pruned.removed)
+    runs = rank({"data": path}, name, path.stem, epochs=epochs, **RETRAININGS[name]).runs
+    return {"epochs": epochs, "pruned": [one.test for one in runs]}
 
 
 def removal(ranking: Path, whole: Path, name: str, share: str) -> dict:
@@ -189,7 +203,7 @@ def draw(results: Results) -> None:
         figure = Figure(figsize=(WIDTH, 3.2), layout="constrained")
         for axes, name in zip(figure.subplots(1, len(REMOVALS)), REMOVALS, strict=True):
             (whole,) = results.having(part="unforgettable", name=name)
-            points = [results.having(name=name, remove=share)[0] for share in REMOVALS[name]]
+            points = [results.having(part="removal", name=name, remove=share)[0] for share in REMOVALS[name]]
             shares = [0, *(int(share.removesuffix("%")) for share in REMOVALS[name])]
             for kind, (_, look) in zip(("pruned", "random"), legend, strict=True):
                 scores = [
@@ -215,6 +229,7 @@ def main() -> None:
         ),
         {"part": "alternation", "name": "cifar10"},
         *({"part": "removal", "name": name, "remove": one} for name in REMOVALS for one in REMOVALS[name]),
+        {"part": "equal-steps", "name": "mnist", "remove": "70%"},
         *({"part": "language", "name": name} for name in ("music", "math")),
     ]
     results = Results("examples")
