@@ -234,7 +234,8 @@ def main() -> None:
     ]
     results = Results("examples")
     results.complete(cases, parser(__doc__).parse_args(), run)
-    if all(results.having(**case) for case in cases if case["part"] in ("removal", "unforgettable")):
+    ranked = all(results.having(part="unforgettable", name=name) for name in REMOVALS)
+    if ranked and all(results.having(**case) for case in cases if case["part"] == "removal"):
         draw(results)
 
 
