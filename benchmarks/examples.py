@@ -25,6 +25,7 @@ from keeptune.measure.knowledge import auroc
 from keeptune.models.vision import image_model
 from keeptune.reporting.charts import INK, styled
 from keeptune.reporting.study.drawing import WIDTH, Drawing, Look
+from keeptune.runs.examples import PruneResult, RankResult
 
 FOLDER = scratch("examples")
 CHART = Path(__file__).parent.parent / "docs" / "removal.svg"
@@ -85,10 +86,15 @@ def source(data: Path, name: str, noisy: bool = False) -> tuple[dict, np.ndarray
     return {"data": path}, labels != found["y_train"]
 
 
-def rank(given: dict, name: str, folder: str, **options: object) -> object:
+def rank(given: dict, name: str, folder: str, **options: object) -> RankResult:
     return keeptune.examples.rank(
         **given, out=FOLDER / folder, **{"epochs": EPOCHS} | OPTIONS[name] | options
     )
+
+
+def prune(ranking: Path, path: Path, share: str) -> PruneResult:
+    path.unlink(missing_ok=True)
+    return keeptune.examples.prune(ranking, path, remove=share)
 
 
 def overhead() -> dict:
@@ -110,11 +116,13 @@ def overhead() -> dict:
     return {"share": round(statistics.median(shares), 4), "peak_mb_for_ten_million": int(peak)}
 
 
-def run(data: Path, part: str, name: str, remove: str = "") -> dict:
+def run(data: Path, part: str, name: str, remove: str = "", method: str = "") -> dict:
     if part == "overhead":
         return overhead()
     if part == "language":
         return language(data, name)
+    if part == "held-out":
+        return held_out(data, name, method)
     given, changed = source(data, name, noisy=part == "noise")
     if part == "noise":
         rank(given, name, f"{name}-noise")
@@ -139,11 +147,23 @@ def run(data: Path, part: str, name: str, remove: str = "") -> dict:
     return removal(ranking, given["data"], name, remove)
 
 
+def held_out(data: Path, name: str, method: str) -> dict:
+    """The last sixth of the training rows stands in for the test set, to judge a form of skipping on."""
+    found, path, parts = arrays(data, name), FOLDER / f"{name}-held-out-{method}.npz", {}
+    for axis in "xy":
+        whole = found[f"{axis}_train"]
+        parts[f"{axis}_train"], parts[f"{axis}_test"] = np.split(whole, [len(whole) * 5 // 6])
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    np.savez(path, **parts)
+    return {
+        "held_out": [one.test for one in rank({"data": path}, name, path.stem, method=method, seeds=3).runs]
+    }
+
+
 def equal_steps(ranking: Path, name: str, share: str) -> dict:
     """Fewer rows also mean fewer steps. This gives them back, to tell the two apart."""
     path = FOLDER / f"{name}-equal-steps.npz"
-    path.unlink(missing_ok=True)
-    pruned = keeptune.examples.prune(ranking, path, remove=share)
+    pruned = prune(ranking, path, share)
     epochs = EPOCHS * pruned.rows // (pruned.rows - pruned.removed)
     runs = rank({"data": path}, name, path.stem, epochs=epochs, **RETRAININGS[name]).runs
     return {"epochs": epochs, "pruned": [one.test for one in runs]}
@@ -152,8 +172,7 @@ def equal_steps(ranking: Path, name: str, share: str) -> dict:
 def removal(ranking: Path, whole: Path, name: str, share: str) -> dict:
     """`rank` does the retraining, since it resumes, and `--verify` would train on all rows for each share."""
     paths = {kind: FOLDER / f"{name}-{kind}-{share}.npz" for kind in ("pruned", "random")}
-    paths["pruned"].unlink(missing_ok=True)
-    pruned, found = keeptune.examples.prune(ranking, paths["pruned"], remove=share), dict(np.load(whole))
+    pruned, found = prune(ranking, paths["pruned"], share), dict(np.load(whole))
     kept = np.random.default_rng(0).permutation(pruned.rows)[pruned.removed :]
     np.savez(paths["random"], **found | {key: found[key][kept] for key in ("x_train", "y_train")})
     return pruned.model_dump(include={"forgettable_removed"}) | {
@@ -168,15 +187,14 @@ def language(data: Path, name: str) -> dict:
     home = FOLDER / name
     home.mkdir(parents=True, exist_ok=True)
 
-    def trained(kind: str) -> keeptune.examples.RankResult:
+    def trained(kind: str) -> RankResult:
         options = LANGUAGE | {"eval": tests, "config": {"precision": PRECISION}}
         return keeptune.examples.rank(home / f"{kind}.jsonl", home / kind, **options)
 
     for kind, own in ("all", rows), ("random", rows[::2]), ("other-random", rows[1::2]):
         (home / f"{kind}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
     result = trained("all")
-    (home / "pruned.jsonl").unlink(missing_ok=True)
-    keeptune.examples.prune(home / "all", home / "pruned.jsonl", remove="50%")
+    prune(home / "all", home / "pruned.jsonl", "50%")
     tokens = keeptune.ForgettingTracker.load(home / "all" / "seeds" / "0.safetensors").scores()
     table = list(csv.DictReader((home / "all" / "examples.csv").open(encoding="utf-8")))
     columns = {
@@ -222,6 +240,7 @@ def main() -> None:
         {"part": "overhead", "name": "mnist"},
         *({"part": "noise", "name": name} for name in ("mnist", "20newsgroups", "cifar10")),
         *({"part": "unforgettable", "name": name} for name in OPTIONS),
+        *({"part": "held-out", "name": "mnist", "method": method} for method in ("plain", SKIP)),
         *(
             {"part": one, "name": name}
             for name in ("mnist", "20newsgroups")

@@ -27,6 +27,7 @@ from keeptune.train.method import Method, MethodSettings, Stage
 
 _FORGOTTEN = -1
 _FULL_ENOUGH = 0.8  # of a batch; the last rows to join often take it past the whole
+_MOST_MADE_UP = 5  # batches, by one step's rate: the default seldom joins more, and descent could diverge
 
 
 class SkipSettings(MethodSettings):
@@ -56,25 +57,32 @@ class SkipUnforgettable(Method):
         if (lack := int(slots.max()) + 1 - len(self._streaks)) > 0:
             self._streaks = functional.pad(self._streaks, (0, lack))
         settled = (self._streaks[slots] >= self.settings.streak) & (slots > 0)
-        factors = torch.ones(len(batch))
-        if step < (1 - self.settings.finish) * self._stage.steps and settled.any():
-            generator = torch.Generator().manual_seed(keyed_seed(self._stage.seed, self.name, step))
-            draws = torch.rand(len(batch), generator=generator)
-            drawn = draws >= self.settings.skip
-            if not self._stage.batch_of:
-                drawn |= draws == draws.max()  # the step needs a row
-            factors = torch.where(settled, drawn / (1 - self.settings.skip), 1.0)
-        elif not len(self._held):
+        skipping = step < (1 - self.settings.finish) * self._stage.steps and bool(settled.any())
+        if not (skipping or len(self._held)):
             return batch
+        factors = torch.where(settled & skipping, self._factors_if_settled(step, len(batch)), 1.0)
         kept = factors > 0
+        if self._stage.batch_of:
+            return self._join(step, batch, batch.row_ids[kept], factors[kept])
+        return _scaled(batch.select(kept.nonzero()[:, 0].tolist()), factors[kept])
+
+    def _factors_if_settled(self, step: int, rows: int) -> Tensor:
+        generator = torch.Generator().manual_seed(keyed_seed(self._stage.seed, self.name, step))
+        draws = torch.rand(rows, generator=generator)
+        drawn = draws >= self.settings.skip
         if not self._stage.batch_of:
-            return _scaled(batch.select(kept.nonzero()[:, 0].tolist()), factors[kept])
-        ids, factors = torch.cat([self._held, batch.row_ids[kept]]), torch.cat([self._factors, factors[kept]])
-        if len(ids) < _FULL_ENOUGH * len(batch) and step + 1 < self._stage.steps:
+            drawn |= draws == draws.max()  # rows cannot wait here, so the step needs one
+        return drawn / (1 - self.settings.skip)
+
+    def _join(self, step: int, batch: Batch, ids: Tensor, factors: Tensor) -> Batch:
+        """The rows that have waited and those of `ids`, or none while they are too few."""
+        assert self._stage.batch_of
+        ids, factors = torch.cat([self._held, ids]), torch.cat([self._factors, factors])
+        if not len(ids) or (len(ids) < _FULL_ENOUGH * len(batch) and step + 1 < self._stage.steps):
             self._held, self._factors = ids, factors
             return batch.select([])
         self._held, self._factors = ids[:0], factors[:0]
-        return _scaled(self._stage.batch_of(ids.tolist(), step), factors) if len(ids) else batch.select([])
+        return _scaled(self._stage.batch_of(ids.tolist(), step), factors)
 
     def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
         scored = batch.weights != 0
@@ -86,7 +94,7 @@ class SkipUnforgettable(Method):
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
-            group["lr"] *= self._joined ** (1 if isinstance(optimizer, SGD) else 0.5)
+            group["lr"] *= min(self._joined, _MOST_MADE_UP) ** (1 if isinstance(optimizer, SGD) else 0.5)
         self._joined = 0
 
     def after_step(self, step: int, optimizer: Optimizer) -> None:

@@ -52,12 +52,13 @@ def quick_products() -> Iterator[None]:
 
 @cache
 def _gains() -> bool:
+    if torch.cuda.is_available():  # its libraries ask for one precision for all backends
+        return False
     processor = torch.cpu.get_capabilities()
     return (
         "AMD" in processor.get("cpu_name", "")
         and bool(processor.get("avx512_bf16"))
         and not processor.get("amx_bf16")
-        and not torch.cuda.is_available()  # its libraries ask for one precision for all backends
     )
 
 
