@@ -120,7 +120,10 @@ def test_shards_merge_unless_they_overlap():
 
 def _one_process(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
-    fed(ForgettingTracker(12, distributed=True), list(stream(3))[rank::2]).save(folder / str(rank))
+    tracker = fed(ForgettingTracker(12, distributed=True), list(stream(3))[rank::2])
+    tracker.save(folder / str(rank))
+    if rank == 0:  # as the Trainer's first process does
+        tracker.save(folder / "alone")
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -133,6 +136,14 @@ def test_two_processes_that_share_examples_count_as_one(tmp_path, monkeypatch):
     for rank, process in enumerate(processes):
         process.join(60)
         agree(ForgettingTracker.load(tmp_path / str(rank)).scores(), naive(stream(3)))
+    agree(ForgettingTracker.load(tmp_path / "alone").scores(), naive(stream(3)))
+
+
+def test_saving_never_takes_a_folders_place(tmp_path):
+    (tmp_path / "model.pt").write_text("weights")
+    with pytest.raises(keeptune.InputError, match="is a folder"):
+        ForgettingTracker(2).save(tmp_path)
+    assert (tmp_path / "model.pt").exists()
 
 
 def test_it_never_asks_the_device_for_a_value():

@@ -11,6 +11,7 @@ from keeptune.errors import InputError
 from keeptune.measure.tracker import ForgettingTracker
 
 _ID, _FILE = "example_id", "forgetting.safetensors"
+_EARLY_STEPS = 1, 10
 
 
 class TrackerCallback(TrainerCallback):
@@ -18,7 +19,7 @@ class TrackerCallback(TrainerCallback):
 
     The Trainer hands no ids to its model, so a row is known by its tokens and label, and copies of a row
     count as the first. For images, or text that changes between epochs, give the rows an `example_id`
-    column and set remove_unused_columns=False.
+    column with that position, and set remove_unused_columns=False.
     """
 
     def __init__(self) -> None:
@@ -43,6 +44,10 @@ class TrackerCallback(TrainerCallback):
             model.register_forward_pre_hook(self._take_ids, with_kwargs=True),
             model.register_forward_hook(self._observe, with_kwargs=True),
         ]
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step in _EARLY_STEPS:
+            self.tracker.state_dict()  # it raises for ids out of range, before much training is lost
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.tracker.state_dict()  # every process must take part

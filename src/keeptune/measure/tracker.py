@@ -100,6 +100,7 @@ class ForgettingTracker:
         self._tables = {name: torch.nn.functional.pad(state[name], (2, 0)) for name in (*_COUNTS, *_SUMS)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as partial:
             save_file(self.state_dict(), partial, {"format": str(FORMAT), "grows": str(self._grows)})
 
@@ -119,6 +120,8 @@ class ForgettingTracker:
 
     def _flush(self) -> None:
         calls, self._pending = self._pending, []
+        if not calls:
+            return  # so one process alone may read what all have flushed
         if self._distributed:
             everyone: list[Any] = [None] * torch.distributed.get_world_size()
             torch.distributed.all_gather_object(
@@ -127,8 +130,6 @@ class ForgettingTracker:
             calls = [
                 own[call] for call in range(max(map(len, everyone))) for own in everyone if call < len(own)
             ]
-        if not calls:
-            return
         raw = [labels for _, _, labels in calls if labels is not None]
         if len(raw) == len(calls) and len({values.shape[1] for _, values, _ in calls}) == 1:
             seen = observe(torch.cat([values for _, values, _ in calls]), torch.cat(raw))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from keeptune.errors import InputError
 from keeptune.processes import on_first
 
 PARTIAL_SUFFIX = ".partial"
@@ -28,6 +29,10 @@ def replacing(path: Path) -> Iterator[Path]:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
         if path.is_dir():
+            if not (scratch / path.name).is_dir():
+                raise InputError(
+                    f"{path} is a folder, and a file is to be written. Give the file's own name."
+                )
             shutil.rmtree(path)
         (scratch / path.name).replace(path)
     finally:
