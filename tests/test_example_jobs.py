@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, ViTConfig, ViTForImageClassificat
 import keeptune
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.images import idx
-from keeptune.inputs.images.reading import read_images
+from keeptune.inputs.images.reading import holds_images, read_images
 from keeptune.methods.skipping import SkipUnforgettable
 from keeptune.models.objectives import Prediction
 from keeptune.models.vision import image_model
@@ -89,6 +89,33 @@ def test_a_ranking_resumes_and_gains_seeds(ranked, tmp_path, monkeypatch):
     keeptune.examples.rank(data, tmp_path, **QUICK)
     keeptune.examples.rank(data, tmp_path, seeds=2, **QUICK)
     assert table(tmp_path) == table(ranked[0] / "run")
+    assert len(keeptune.examples.rank(data, tmp_path, **QUICK).runs) == 2
+
+
+def test_test_images_on_another_scale_are_refused(ranked, tmp_path):
+    pixels, labels = pictures(8)
+    np.savez(tmp_path / "test.npz", x_train=pixels / 255, y_train=labels)
+    with pytest.raises(keeptune.InputError, match="one scale"):
+        keeptune.examples.rank(ranked[0] / "data.npz", tmp_path / "run", eval=tmp_path / "test.npz")
+
+
+def test_a_picture_beside_documents_does_not_make_them_images(tmp_path):
+    (tmp_path / "img").mkdir()
+    Image.fromarray(pictures(1)[0][0]).save(tmp_path / "img" / "logo.png")
+    assert holds_images(tmp_path)
+    (tmp_path / "notes.md").write_text("A note.")
+    assert not holds_images(tmp_path)
+
+
+def test_the_test_rows_need_not_have_the_named_columns(tmp_path):
+    rows = [{"review": row["text"], "label": row["label"]} for row in tiny.task(0, 12)]
+    options = {
+        "model": "words",
+        "epochs": 2,
+        "columns": {"text": "review", "label": "label"},
+        "eval": tiny.task(0, 4),
+    }
+    assert keeptune.examples.rank(rows, tmp_path, **options).runs[0].test is not None
 
 
 def test_pruning_removes_the_least_forgotten_and_verifies(ranked, tmp_path, cli):
@@ -132,12 +159,16 @@ def test_images_go_back_in_the_form_that_they_came(tmp_path, form):
     for row in range(12) if form == "folders" else ():
         (data / f"={labels[row]}").mkdir(exist_ok=True)
         Image.fromarray(np.stack([pixels[row], pixels[row] // 2, pixels[row]], -1)).save(
-            data / f"={labels[row]}" / f"{row}.png"
+            data / f"={labels[row]}" / f"a  {row}.png"
         )
+    (data / "LICENSE").write_text("Free.")
     keeptune.examples.rank(data, tmp_path / "run", epochs=2, config={"augment": True, "permute": True})
     assert table(tmp_path / "run")[0]["label"] == ("0" if form == "idx" else "'=0")
     keeptune.examples.prune(tmp_path / "run", tmp_path / "less", remove=0.5)
     assert keeptune.examples.rank(tmp_path / "less", tmp_path / "again", epochs=2).rows == 6
+    if form == "folders":
+        assert (tmp_path / "less" / "LICENSE").exists()
+        assert table(tmp_path / "run")[0]["place"] == str(data / "=0" / "a  0.png")
 
 
 @pytest.mark.parametrize("ending", ["csv", "tsv", "xlsx", "jsonl.gz", "json", "parquet"])

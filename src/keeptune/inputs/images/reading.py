@@ -30,6 +30,7 @@ class Images:
     files: list[Path] = field(default_factory=list)  # one a row, from class folders
     test: "Images | None" = None
     notes: list[str] = field(default_factory=list)
+    unread: list[Path] = field(default_factory=list)  # the other files among class folders
 
     def digest(self) -> str:
         content = hashlib.sha256(repr((self.pixels.shape, self.labels.tolist())).encode())
@@ -42,11 +43,12 @@ def holds_images(source: Any) -> bool:
         return False
     path = Path(source).expanduser()
     if path.is_dir():
-        return any(map(idx.is_images, path.iterdir())) or any(
-            one.suffix.lower() in _ENDINGS
-            for pattern in ("[!.]*/[!.]*", "train/*/*")
-            for one in path.glob(pattern)
-        )
+        patterns = "[!.]*", "[!.]*/[!.]*", "train/*/*"
+        files = [one for pattern in patterns for one in path.glob(pattern) if not one.is_dir()]
+        images = [one for one in files if one.suffix.lower() in _ENDINGS and one.parent != path]
+        # Documents often have one folder of pictures beside them.
+        classes = len({one.parent for one in images}) > 1 or 2 * len(images) > len(files)
+        return classes or any(map(idx.is_images, path.iterdir()))
     return path.suffix.lower() == ".npz" or idx.is_images(path)
 
 
@@ -155,13 +157,16 @@ def _from_folders(path: Path, name: str, side: int) -> Images:
             advance(1)
     others = sorted(set(visible) - set(files))
     notes = (
-        [f"{len(others):,} files of {name} are not images in a class folder, such as {others[0]}."]
+        [
+            f"{len(others):,} files of {name} are not read, such as {others[0]}. An image must lie in a "
+            f"class folder, and end in one of {' '.join(sorted(_ENDINGS))}."
+        ]
         if others
         else []
     )
     grey = (pixels == pixels[..., :1]).all()
     labels = np.array([file.relative_to(path).parts[0] for file in files])
-    return Images(name, pixels[..., :1] if grey else pixels, labels, files, notes=notes)
+    return Images(name, pixels[..., :1] if grey else pixels, labels, files, notes=notes, unread=others)
 
 
 def _scaled(image: Image.Image, side: int) -> np.ndarray:

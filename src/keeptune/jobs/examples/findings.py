@@ -101,7 +101,9 @@ def examples_csv(subject: Subject, scores: Scores, guesses: Tensor | None) -> st
     writer.writerow([*_identity(subject, 0, guesses), *scores, *(["text"] if quoted else [])])
     for row in range(len(subject)):
         cells = [*_identity(subject, row, guesses).values(), *(column[row] for column in columns)]
-        writer.writerow(map(_cell, [*cells, *([subject.exhibit(row)["text"]] if quoted else [])]))
+        if quoted:
+            cells.append(" ".join(subject.exhibit(row)["text"].split()))
+        writer.writerow(map(_cell, cells))
     return buffer.getvalue()
 
 
@@ -121,7 +123,7 @@ def _identity(subject: Subject, row: int, guesses: Tensor | None) -> dict[str, A
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        return inert(" ".join(value.split()))
+        return inert(value)
     if isinstance(value, float):
         return "" if np.isnan(value) else f"{value:.6g}"
     return int(value) if isinstance(value, bool) else value

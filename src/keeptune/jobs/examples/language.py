@@ -49,7 +49,8 @@ class Language(TextSubject):
             defaults.max_length(settings.max_length, source, self.placement),
         )
         (rows, parts), (tests, test_parts) = (
-            self._encoded(one, length, reader.name, warnings) for one in (rows, tests)
+            self._encoded(one, length, name, warnings)
+            for one, name in ((rows, reader.name), (tests, "--eval"))
         )
         if not rows:
             raise InputError(f"No row of {reader.name} has a token to learn. Raise --max-length.")

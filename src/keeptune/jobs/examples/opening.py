@@ -22,7 +22,7 @@ def open_subject(data: Any, test: Any, settings: ExampleSettings, warnings: prog
     if holds_images(data):
         return Pictures(data, test, settings, warnings)
     reader, rows = read_rows(data, settings, warnings)
-    tests = [] if test is None else read_rows(test, settings, warnings)[1]
+    tests = [] if test is None else read_rows(test, settings, warnings, strict=False)[1]
     kind = LabelledTexts if isinstance(rows[0][1].content, Labelled) else Language
     return kind(reader, rows, tests, settings, warnings)
 

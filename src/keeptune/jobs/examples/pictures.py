@@ -28,6 +28,7 @@ _RECIPES = {"mnist": _MNIST, "cifar10": _CIFAR}
 _FROM_SCRATCH, _PRETRAINED = Optimisation(2e-3, weight_decay=0.01), Optimisation(1e-4)
 _ROWS_FOR_MOMENTS, _THUMBNAIL = 5000, 64
 _FEWEST_ROWS_FOR_SGD = 20_000
+_SCALES_APART = 10
 
 
 class Pictures(Subject):
@@ -62,6 +63,8 @@ class Pictures(Subject):
             raise InputError(
                 f"{held.name} has images of {held.pixels.shape[1:]}, not {self._shape}. Make them alike."
             )
+        if held:
+            _require_one_scale(images, held)
         if own and min(self._shape[:2]) < vision.SMALLEST_SIDE:
             raise InputError(
                 f"{self.name} has images under {vision.SMALLEST_SIDE} pixels a side. Scale them up."
@@ -119,6 +122,15 @@ class Pictures(Subject):
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
         image.save(stored, "PNG")
         return {"png": base64.b64encode(stored.getvalue()).decode()}
+
+
+def _require_one_scale(train: Images, test: Images) -> None:
+    ours, theirs = (float(one.pixels.max()) - float(one.pixels.min()) for one in (train, test))
+    if max(ours, theirs) > _SCALES_APART * min(ours, theirs) > 0:
+        raise InputError(
+            f"The pixels of {train.name} span {ours:g}, and those of {test.name} span {theirs:g}. "
+            "Give both on one scale, such as 0 to 255."
+        )
 
 
 def _test_images(source: Any, train: Images) -> Images:

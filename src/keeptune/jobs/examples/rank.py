@@ -96,8 +96,11 @@ def rank(
             versions=versions(),
         )
         with folder.claimed(manifest):
-            runs = [_seed(subject, seed, kind(own), folder) for seed in range(settings.seeds)]
-            trackers = trackers_of(folder, settings.seeds)
+            count = settings.seeds
+            while "seeds" not in settings.model_fields_set and (folder.seeds / f"{count}.json").exists():
+                count += 1
+            runs = [_seed(subject, seed, kind(own), folder) for seed in range(count)]
+            trackers = trackers_of(folder, count)
             guesses = load_file(folder.seeds / "guesses.safetensors")["guesses"] if subject.classes else None
             result, scores = summarise(subject, trackers, runs, guesses, warnings)
             write_text(folder.table, examples_csv(subject, scores, guesses))

@@ -37,8 +37,10 @@ _EXCERPT = 300
 Rows = list[tuple[int, Row]]  # each with its position among all of the file's
 
 
-def read_rows(source: Any, settings: ExampleSettings, warnings: progress.Warnings) -> tuple[Reader, Rows]:
-    reader = Reader(source, ReadOptions(settings.columns, None, settings.encoding))
+def read_rows(
+    source: Any, settings: ExampleSettings, warnings: progress.Warnings, strict: bool = True
+) -> tuple[Reader, Rows]:
+    reader = Reader(source, ReadOptions(settings.columns, None, settings.encoding, strict))
     everything = list(reader)
     skipped = [row for row in everything if isinstance(row, Skipped)]
     if len(skipped) == len(everything):

@@ -46,7 +46,7 @@ def write_subset(subject: Subject, source: Any, kept: np.ndarray, out: Path) -> 
 
 def _write_images(subject: Pictures, path: Path, kept: np.ndarray, out: Path) -> None:
     if subject.images.files:
-        for file in (subject.images.files[row] for row in kept):
+        for file in [subject.images.files[row] for row in kept] + subject.images.unread:
             (out / file.relative_to(path)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, out / file.relative_to(path))
     elif pair := idx_files(path):
