@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from keeptune import progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
 from keeptune.inputs.batch import Batch
 from keeptune.measure.steering import Drift, Gauge
 from keeptune.methods.lines import depth_factors
 from keeptune.methods.trimming import total_loss
-from keeptune.models.adapters import listed
 from keeptune.models.modes import twin
 from keeptune.models.objectives import Objective
 from keeptune.runs.records import Edit, perplexity_change

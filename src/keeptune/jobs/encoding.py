@@ -1,14 +1,13 @@
 """Choosing how rows become tokens, and tokens a loss: for a language model, or for a classifier."""
 
 from keeptune import progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.labels import LabelEncoder, find_label, joined_labels
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Labelled, Row
 from keeptune.jobs import defaults
 from keeptune.jobs.settings import DataSettings
-from keeptune.models.adapters import listed
 from keeptune.models.objectives import CausalLM, Classifier, TokenObjective
 from keeptune.models.placement import Placement
 from keeptune.models.source import ModelSource

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
 from keeptune.measure.probes import Probe
 from keeptune.measure.scoring import Scores, score
-from keeptune.models.adapters import listed
 from keeptune.models.modes import twin
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 
-from keeptune.errors import InputError, first_line
+from keeptune.errors import InputError, first_line, listed
 from keeptune.models.modes import evaluating, seeded, twin
 from keeptune.models.sharding import original
 from keeptune.seeds import keyed_seed
@@ -165,7 +165,3 @@ def describe(model: Any) -> str:
     return repr(
         [(type(module).__name__, getattr(module, "scaling", None)) for module in model.modules()]
     ) + repr([model.active_adapters, model.has_active_enabled_adapter])
-
-
-def listed(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -18,7 +18,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from keeptune.errors import InputError, first_line
+from keeptune.errors import InputError, first_line, listed
 from keeptune.models import adapters, files, heads, k_adapter, quantising
 from keeptune.models.modes import inner_model, twin
 from keeptune.models.placement import Placement
@@ -218,7 +218,7 @@ class ModelSource:
         if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
             raise InputError(
                 f"{self.name} did not load: {len(absent)} weights are missing or have another shape "
-                f"({adapters.listed(absent)}), and would be random. Save it again with save_pretrained."
+                f"({listed(absent)}), and would be random. Save it again with save_pretrained."
             )
         return model
 

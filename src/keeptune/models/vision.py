@@ -9,10 +9,9 @@ from torch.nn import functional
 from transformers import AutoModelForImageClassification, ResNetConfig, ResNetForImageClassification
 
 from keeptune import progress
-from keeptune.errors import InputError, first_line
+from keeptune.errors import InputError, first_line, listed
 from keeptune.inputs.batch import Batch
 from keeptune.models import files
-from keeptune.models.adapters import listed
 from keeptune.models.objectives import Prediction
 from keeptune.models.placement import Placement
 

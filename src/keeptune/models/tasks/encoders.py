@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
-from keeptune.errors import InputError, first_line
+from keeptune.errors import InputError, first_line, listed
 from keeptune.models import files
-from keeptune.models.adapters import listed
 
 # The outputs of attention and of the feed-forward part, before the residual is added: BERT's, DistilBERT's.
 _PLACES = re.compile(r"\.layer\.\d+\.((attention\.)?output\.dropout|attention\.out_lin|ffn\.dropout)$")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+from keeptune.errors import listed
 from keeptune.reporting.facts import figures
 from keeptune.reporting.formats import count, signed
 from keeptune.runs.facts import (
@@ -110,8 +111,7 @@ def _among(arms: list[FactArm], result: FactsResult) -> str:
 
 
 def _listed(arms: list[FactArm]) -> str:
-    *others, last = (arm.method for arm in arms)
-    return f"{', '.join(others)} and {last}" if others else last
+    return listed([arm.method for arm in arms], None)
 
 
 def sizes(result: FactsResult) -> str:

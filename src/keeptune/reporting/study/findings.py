@@ -1,5 +1,6 @@
 """What a study found, in sentences. They are plain ASCII but for the user's names."""
 
+from keeptune.errors import listed
 from keeptune.measure.arms import (
     MATCHED_WITHIN,
     Arm,
@@ -159,7 +160,7 @@ def answer(match: Match, quality: Quality) -> str:
         why = "there is one seed" if single else "no seed has the figures in both arms"
         return f"Cannot tell {question}: {why if contrasts else 'no stage follows'}."
     more, less, unsure = (
-        _listed([_inside(each.name) for each in contrasts if each.verdict == side], joint)
+        listed([_inside(each.name) for each in contrasts if each.verdict == side], None, joint)
         for side, joint in ((1, "and"), (-1, "and"), (0, "or"))
     )
     if not (more or less):
@@ -182,7 +183,7 @@ def entrants(match: Match) -> str:
     if ours.lora != theirs.lora:
         sides.append(f"Their ranks differ too: {ours.lora} and {theirs.lora}.")
     if stacked := [method for method in ours.methods if method not in ("relora", "plain")]:
-        sides.append(f"Only the ReLoRA arm has {_listed(stacked)}, which may be the cause.")
+        sides.append(f"Only the ReLoRA arm has {listed(stacked)}, which may be the cause.")
     return " ".join(sides)
 
 
@@ -190,7 +191,3 @@ def _inside(figure: str) -> str:
     """Its label within a sentence, where only an abbreviation keeps its capital."""
     text = label(figure)
     return text[0].lower() + text[1:] if text[1:2].islower() else text
-
-
-def _listed(words: list[str], joint: str = "and") -> str:
-    return f" {joint} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

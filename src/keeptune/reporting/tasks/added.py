@@ -1,8 +1,8 @@
 """What there is to say of a task model, once a task has been added."""
 
+from keeptune.errors import listed
 from keeptune.reporting.formats import count
 from keeptune.reporting.tasks.figures import points
-from keeptune.reporting.tasks.findings import listed
 from keeptune.runs.tasks import Design, TaskRecord, TasksResult
 
 _MOST_LABELS = 12

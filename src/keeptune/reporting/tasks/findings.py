@@ -2,16 +2,10 @@
 
 from collections.abc import Sequence
 
+from keeptune.errors import listed
 from keeptune.reporting.formats import count
 from keeptune.reporting.tasks.figures import ROUNDING, bounds, family, is_upper_bound, points, ranked
 from keeptune.runs.tasks import SequencesResult, Standing
-
-_MOST_NAMES = 4
-
-
-def listed(names: Sequence[str], most: int = _MOST_NAMES) -> str:
-    *others, last = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1:,} more"]
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def scored_rows(result: SequencesResult) -> str:
