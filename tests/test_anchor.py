@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -13,7 +14,7 @@ from keeptune.inputs.encode import Encoder, document
 from keeptune.methods.anchor import Anchor, AnchorSettings
 from keeptune.methods.damping import damp, fit_damping
 from keeptune.methods.samples import SelfReplay
-from keeptune.methods.trimming import starting_weights, trim
+from keeptune.methods.trimming import least_learned_batches, starting_weights, trim
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import generate
 from keeptune.models.objectives import CausalLM, Prediction, forward_kl
@@ -66,6 +67,12 @@ def test_replay_covers_the_starts_and_lengths_of_real_input(base):
     with_start = sum(ids[0] == 1 for ids in found) / len(found)
     assert 0 < with_start < 0.3  # this tokenizer adds none
     assert len({ids[0] for ids in found}) > 20
+
+
+def test_a_short_run_writes_short_samples_and_joins_them_for_long_crops(base):
+    replay = SelfReplay(stage(base, steps=8, max_length=250), 256)
+    assert max(len(sample.ids) for sample in replay.samples(0)) <= 52  # 8 · 256 / 1.25, over 32 samples
+    assert max(map(len, crops(replay, range(8)))) == 250
 
 
 def test_a_chat_model_replays_conversations_in_its_template_and_plain_text(chat):
@@ -136,6 +143,16 @@ def test_damping_levels_the_strongest_input_directions(family):
     assert expected[0] < 0.8
     assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected, atol=0.02)
     assert "lm_head" not in damping
+
+
+@pytest.mark.parametrize(
+    ("epoch", "expected"), [(99, [20, 21, 22]), (21, [18, 19, 20]), (20, [17, 18, 19]), (10, [20, 21, 22])]
+)
+def test_trimming_reads_new_rows_or_else_those_last_seen_for_the_first_time(base, epoch, expected):
+    given = stage(base)
+    language = replace(given.language, tokens_per_step=512)
+    given = replace(given, batches=lambda step: step, language=language, steps_per_epoch=epoch)
+    assert least_learned_batches(given) == expected
 
 
 class _Parabola:

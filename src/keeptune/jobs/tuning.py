@@ -76,7 +76,14 @@ def trainable(plan: Plan, start: Any, name: str) -> Any:
 def stage_of(plan: Plan, objective: TokenObjective, base: Any, methods: list[Method]) -> Stage:
     reference = base if plan.steering or any(method.needs_reference for method in methods) else None
     return Stage(
-        plan.steps, plan.settings.seed, objective, plan.batches, reference, plan.language, tuple(methods)
+        plan.steps,
+        plan.settings.seed,
+        objective,
+        plan.batches,
+        reference,
+        plan.language,
+        tuple(methods),
+        steps_per_epoch=plan.batches.steps_per_epoch,
     )
 
 

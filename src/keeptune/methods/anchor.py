@@ -18,15 +18,17 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from keeptune import progress
+from keeptune.inputs.batch import collate
+from keeptune.inputs.encode import document
 from keeptune.methods.damping import PASSES, damp, fit_damping
 from keeptune.methods.divergence import kl_losses
 from keeptune.methods.old_text import UsesOldText
-from keeptune.methods.trimming import batches_ahead, starting_weights, trim, weighed
+from keeptune.methods.trimming import least_learned_batches, starting_weights, trim, weighed
 from keeptune.models.objectives import TokenObjective
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import MethodSettings, Stage
 
-_TOKENS_TO_FIT_DAMPING = 3072
+_FEWEST_TO_FIT_DAMPING, _MOST_TO_FIT_DAMPING = 768, 3072  # tokens; between them, half of all replayed
 
 
 class AnchorSettings(MethodSettings):
@@ -53,6 +55,9 @@ class Anchor(UsesOldText):
         self._tokens = max(
             self.settings.min_tokens, round(self.settings.share * stage.language.tokens_per_step)
         )
+        self._fitting = min(
+            max(stage.steps * self._tokens // 2, _FEWEST_TO_FIT_DAMPING), _MOST_TO_FIT_DAMPING
+        )
         self._stage = stage
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
@@ -61,9 +66,7 @@ class Anchor(UsesOldText):
 
     def overhead(self) -> float:
         # The starting model's forward pass adds a quarter to the cost of training on a token.
-        fitting = (
-            0.25 * PASSES * _TOKENS_TO_FIT_DAMPING / self._stage.steps if self.settings.directions else 0
-        )
+        fitting = 0.25 * PASSES * self._fitting / self._stage.steps if self.settings.directions else 0
         return 1.25 * self._tokens + self._replay.overhead() + fitting if self.settings.strength else 0.0
 
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
@@ -77,8 +80,11 @@ class Anchor(UsesOldText):
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
             # The weights are still those of the starting model.
-            count = math.ceil(_TOKENS_TO_FIT_DAMPING / self._tokens)
-            batches = [self._replay.batch(step, draw) for draw in range(count)]
+            drawn = [
+                self._replay.batch(step, draw) for draw in range(math.ceil(self._fitting / self._tokens))
+            ]
+            # As one batch, they fill the micro-batches.
+            batches = [collate([document(one.tokens_of(row)) for one in drawn for row in range(len(one))])]
             seed = keyed_seed(self._stage.seed, "damping")
             self._damping = fit_damping(model, self._objective, batches, self.settings.directions, seed)
         damp(model, self._damping)
@@ -88,7 +94,7 @@ class Anchor(UsesOldText):
             return
         # With room left in a budget, learning is not given away.
         tolerance = self.settings.trim * min(self.pressure, 1.0) ** 2
-        batches = weighed(batches_ahead(self._stage), self._stage, model)
+        batches = weighed(least_learned_batches(self._stage), self._stage, model)
         share = trim(model, self._start, self._reference, self._objective, batches, tolerance)
         progress.note(f"The new data needs {share:.0%} of the update; the rest is given back.")
 

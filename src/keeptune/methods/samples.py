@@ -22,6 +22,8 @@ from keeptune.train.method import Stage
 
 _SHORTEST_CROP = 2
 _SHORTEST_SAMPLE = 128  # input is seldom as short as the shortest training rows
+_SHORTEST_TEXT = 48
+_SAMPLES_TO_FILL_A_PASS = 32  # with fewer, reading the weights takes longer than multiplying by them
 _FROM_THE_START = 0.25  # of crops; the others begin anywhere
 _OTHER_PREFIX = 0.1  # of crops: with a start token where the tokenizer adds none, and the reverse
 _CONVERSATIONS = 0.5  # of a chat model's samples
@@ -54,7 +56,8 @@ class Replay:
     def overhead(self) -> float:
         return 0.0
 
-    def _draw(self, step: int, draws: random.Random) -> Sample:
+    def _draw(self, step: int, draws: random.Random, length: int) -> Sample:
+        """To cut a crop of `length` from. It may be shorter."""
         raise NotImplementedError
 
     def batch(self, step: int, draw: int = 0) -> Batch:
@@ -76,7 +79,7 @@ class Replay:
             # Now and then a crop of full length comes first, even where it overdraws the step's tokens.
             longest = not crops and draws.random() < self._tokens / (3 * self._length)
             length = self._length if longest else min(self._length, max(_SHORTEST_CROP, left // 3))
-            crop = self._crop(self._draw(step, draws), length, draws)
+            crop = self._crop(self._draw(step, draws, length), length, draws)
             crops.append(crop[:_SHORTEST_CROP] if self._is_outdated(crop) else crop)
             left -= len(crops[-1])
         return [document(ids) for ids in crops]
@@ -117,7 +120,7 @@ class FileReplay(Replay):
         super().__init__(stage, tokens_per_step)
         self._examples = replayable(corpus, stage, self._length)
 
-    def _draw(self, step: int, draws: random.Random) -> Sample:
+    def _draw(self, step: int, draws: random.Random, length: int) -> Sample:
         row, tokens = self._examples[draws.randrange(len(self._examples))]
         if self._examples.corpus.rows[row]["document"] or not self._encoder.template:
             ids = tokens.ids[len(self._encoder.prefix) :]
@@ -131,18 +134,29 @@ class SelfReplay(Replay):
     def __init__(self, stage: Stage, tokens_per_step: int) -> None:
         super().__init__(stage, tokens_per_step)
         wanted = stage.steps * tokens_per_step / _USES_PER_SAMPLE
-        self._batch_size = max(2, min(_MOST_SAMPLES_PER_ROUND, _MOST_TOKENS_PER_ROUND // self._length))
-        self._count = max(2, min(self._batch_size, max(8, round(wanted / self._length))))
-        self._steps_per_round = max(1, round(_USES_PER_SAMPLE * self._count * self._length / tokens_per_step))
+        most = max(2, min(_MOST_SAMPLES_PER_ROUND, _MOST_TOKENS_PER_ROUND // self._length))
+        # A token more in each sample costs a pass of the model, and a sample more costs little. So a short
+        # run has many short samples, and joins them where it needs a long crop.
+        self._sample_length = min(
+            self._length, max(_SHORTEST_TEXT, round(wanted / min(most, _SAMPLES_TO_FILL_A_PASS)))
+        )
+        self._count = max(2, min(most, max(8, round(wanted / self._sample_length))))
+        served = _USES_PER_SAMPLE * self._count * self._sample_length
+        self._steps_per_round = max(1, round(served / tokens_per_step))
         # A last round that would serve only a few steps is not worth sampling.
         self._rounds = max(1, round(stage.steps / self._steps_per_round))
         self.samples = lru_cache(maxsize=1)(self._sample_round)
 
     def overhead(self) -> float:
-        return _SAMPLING_COST * self._rounds * self._count * self._length / self._stage.steps
+        return _SAMPLING_COST * self._rounds * self._count * self._sample_length / self._stage.steps
 
-    def _draw(self, step: int, draws: random.Random) -> Sample:
-        return draws.choice(self.samples(step * self._rounds // self._stage.steps))
+    def _draw(self, step: int, draws: random.Random, length: int) -> Sample:
+        samples = self.samples(step * self._rounds // self._stage.steps)
+        sample = draws.choice(samples)
+        while not sample.conversation and len(sample.ids) < length > self._sample_length:
+            following = draws.choice([one for one in samples if not one.conversation])
+            sample = Sample(sample.ids + self._encoder.end + following.ids)
+        return sample
 
     def _sample_round(self, index: int) -> list[Sample]:
         seed = keyed_seed(self._stage.seed, "samples", index)
@@ -160,7 +174,7 @@ class SelfReplay(Replay):
             else [*encoder.prefix, draws.choice(words)]
             for index in range(count)
         ]
-        outputs = self._generate("text", prompts, self._length - max(map(len, prompts)), seed)
+        outputs = self._generate("text", prompts, self._sample_length - max(map(len, prompts)), seed)
         return [
             Sample([token for token in prompt if token not in self._start] + new)
             for prompt, new in zip(prompts, outputs, strict=True)
@@ -176,7 +190,9 @@ class SelfReplay(Replay):
         frame = len(opening_ids) + len(encoder.bare(glue))
         assert self._stage.language
         # A long system prompt must not crowd out the conversation.
-        length = min(max(self._length, frame + _SHORTEST_SAMPLE // 2), self._stage.language.context_length)
+        length = min(
+            max(self._sample_length, frame + _SHORTEST_SAMPLE // 2), self._stage.language.context_length
+        )
         asked = min(_QUESTION_TOKENS, (length - frame) // 2)
         if asked < 1 or not opening_ids:
             return []

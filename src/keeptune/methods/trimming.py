@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,8 +22,9 @@ from keeptune.models.shares import shares
 from keeptune.train.method import Stage
 
 _TOKENS_AHEAD = 1536  # at least; a long run can afford a hundredth of its tokens
+_LAST_PART = 5  # in the last fifth of a run, the rate has all but decayed
 LEAST_SHARE = 0.3
-_SHARES = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, LEAST_SHARE]
+_SHARES = [1.0, 0.9, 0.7, 0.5, LEAST_SHARE]
 
 
 def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
@@ -57,9 +59,21 @@ class Retreat:
 
 def batches_ahead(stage: Stage) -> list[Batch]:
     """Those that would have come next: rows not yet seen, if there are any."""
+    return [stage.batches(stage.steps + ahead) for ahead in range(_count_ahead(stage))]
+
+
+def least_learned_batches(stage: Stage) -> list[Batch]:
+    """Rows that were trained on favour the whole update. After one epoch every row has been, but the last
+    ones at so low a rate that they are still nearly new."""
+    count, epoch = min(_count_ahead(stage), max(1, stage.steps // _LAST_PART)), stage.steps_per_epoch or 0
+    once = _LAST_PART <= stage.steps <= epoch
+    first = min(stage.steps, epoch - count) if once else stage.steps
+    return [stage.batches(first + ahead) for ahead in range(count)]
+
+
+def _count_ahead(stage: Stage) -> int:
     assert stage.language
-    count = max(math.ceil(_TOKENS_AHEAD / stage.language.tokens_per_step), stage.steps // 100)
-    return [stage.batches(stage.steps + ahead) for ahead in range(count)]
+    return max(math.ceil(_TOKENS_AHEAD / stage.language.tokens_per_step), stage.steps // 100)
 
 
 def weighed(batches: list[Batch], stage: Stage, model: nn.Module) -> list[Batch]:
@@ -95,8 +109,15 @@ def trim(
             advance(1)
             floor = max(learned) - tolerance * abs(max(learned))
             if learned[-1] < floor:
-                # The curve is nearly straight between two rungs.
-                rung = _SHARES[index - 1]
-                update.move_to(wanted + (rung - wanted) * (floor - learned[-1]) / (learned[-2] - learned[-1]))
+                update.move_to(_crossing(_SHARES[: index + 1][-3:], learned[-3:], floor))
                 break
     return update.share
+
+
+def _crossing(shares: list[float], learned: list[float], floor: float) -> float:
+    """Where the curve through these points meets `floor`, between the last two. It is nearly a parabola."""
+    if not np.isfinite(learned).all():
+        return shares[-2]
+    between = np.linspace(shares[-1], shares[-2], 201)
+    curve = np.polyval(np.polyfit(shares, learned, len(shares) - 1), between)
+    return float(min(between[curve >= floor], default=shares[-2]))

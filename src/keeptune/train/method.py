@@ -43,6 +43,7 @@ class Stage:
     methods: Sequence["Method"] = ()  # the whole stack
     # The batch of given row ids, at a step. Where a stage offers it, `choose_batch` may leave a step empty.
     batch_of: Callable[[list[int], int], Batch] | None = None
+    steps_per_epoch: int | None = None  # where the batches go through the rows in epochs
 
 
 class MethodSettings(BaseModel):
