@@ -1,4 +1,4 @@
-"""The calculated memory plan, and where there is a GPU, its speed and peak memory beside the calculation.
+"""The calculated memory plan, and where there is a GPU, speed and peak memory beside TRL's.
 
     python benchmarks/gpu.py
 
@@ -6,20 +6,25 @@ The models are built from configs, and the rows are made up, so nothing is downl
 """
 
 import argparse
+import gc
 import random
 import shutil
+from functools import cache
 from pathlib import Path
 
 import torch
 from common import Results, markdown, scratch
+from trainers import with_keeptune, with_trl
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-import keeptune
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.inputs.reader import Reader
 from keeptune.jobs.memory import GIB, Footprint
 from keeptune.models.scratch import train_tokenizer
-from keeptune.runs.folder import RunFolder
 
 TOKENS = 2048
+STEPS, BATCH, LENGTH = 40, 8, 1024
 # Width, MLP width and blocks, as in the Llama 3 models of these sizes.
 SIZES = {"1B": (2048, 8192, 16), "8B": (4096, 14336, 32), "70B": (8192, 28672, 80)}
 WAYS = {
@@ -30,6 +35,14 @@ WAYS = {
     "LoRA 16, FSDP over 8": {"lora": 16, "fsdp": True, "processes": 8},
     "LoRA 16, 4-bit base": {"lora": 16, "four_bit": True},
 }
+# The trainer, the way, the rows of a micro-batch, and whether activations are recomputed.
+TIMED = [
+    *((trainer, way, BATCH, False) for way in ("Full", "LoRA 16") for trainer in ("trl", "plain", "anchor")),
+    ("trl", "Full", BATCH, True),
+    ("plain", "Full", 2, False),
+    ("plain", "Full", 2, True),
+    ("plain", "LoRA 16, 4-bit base", 2, False),
+]
 
 
 def shape(size: str) -> LlamaConfig:
@@ -45,34 +58,55 @@ def shape(size: str) -> LlamaConfig:
     )
 
 
-def calculated(size: str, teachers: int = 1, **way: object) -> float:
+def calculated(size: str, tokens: int = TOKENS, teachers: int = 1, **way: object) -> float:
     with torch.device("meta"):
         shell = AutoModelForCausalLM.from_config(shape(size))
     return (
-        Footprint(shell.num_parameters(), shell.config, "bf16", teachers=teachers, **way).total(TOKENS) / GIB
+        Footprint(shell.num_parameters(), shell.config, "bf16", teachers=teachers, **way).total(tokens) / GIB
     )
 
 
-def run(_: Path, method: str, way: str, checkpointing: bool) -> dict:
-    draws, base, out = random.Random(0), scratch("gpu base"), scratch("gpu run")
-    texts = [" ".join(str(draws.randrange(10**6)) for _ in range(2000)) for _ in range(64)]
-    if not (base / "tokenizer.json").exists():
+@cache
+def made_up() -> tuple[str, list[dict], list[Tokens]]:
+    """The 1B model, and rows that each fill the length."""
+    draws, base = random.Random(0), scratch("gpu base")
+    texts = [" ".join(str(draws.randrange(10**6)) for _ in range(LENGTH)) for _ in range(STEPS * BATCH)]
+    with torch.device("cuda"):
         AutoModelForCausalLM.from_config(shape("1B"), dtype=torch.bfloat16).save_pretrained(base)
-        train_tokenizer(iter(texts), 2048).save_pretrained(base)
+    encoder = Encoder(train_tokenizer(iter(texts), 2048))
+    encoder.tokenizer.save_pretrained(base)
+    rows = [{"text": encoder.decode(ids[: LENGTH - 4])} for ids in encoder.texts(texts)]
+    corpus = Corpus(Reader(rows), encoder)
+    tokens = [corpus.tokens(row) for row in range(len(corpus))]
+    # The first use of the GPU's libraries is slow, and must count against neither trainer.
+    with_keeptune(
+        str(base), rows[:BATCH], 0, scratch("gpu warm-up"), False, method="plain", max_length=LENGTH
+    )
+    return str(base), rows, tokens
+
+
+def run(_: Path, trainer: str, way: str, at_once: int, checkpointing: bool) -> dict:
+    (base, rows, tokens), out, own = made_up(), scratch("gpu run"), {"lora": 0} | WAYS[way]
     shutil.rmtree(out, ignore_errors=True)
+    gc.collect()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    options = {"steps": 12, "batch_size": 8, "max_length": 1024, "probe_tokens": 0, "lora": 0} | WAYS[way]
-    config = {"gradient_checkpointing": checkpointing, "micro_batch_tokens": TOKENS}
-    keeptune.tune(base, [{"text": text} for text in texts], out, method=method, config=config, **options)
-    log = RunFolder(out).evidence().log
-    shutil.rmtree(out)
+    given = {"out": out, "save": False, "max_length": LENGTH} | own
+    if trainer == "trl":
+        sizes = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": BATCH // at_once}
+        seconds, need = with_trl(base, tokens, gradient_checkpointing=checkpointing, **given | sizes), None
+    else:
+        config = {"gradient_checkpointing": checkpointing, "micro_batch_tokens": at_once * LENGTH}
+        seconds = with_keeptune(base, rows, method=trainer, batch_size=BATCH, config=config, **given)
+        need = round(
+            calculated("1B", at_once * LENGTH, trainer != "plain", checkpointing=checkpointing, **own), 1
+        )
     return {
         "gpu": torch.cuda.get_device_name(),
-        "tokens_per_second": round(sum(step.tokens for step in log) / sum(step.seconds for step in log)),
+        "torch": str(torch.__version__),
+        "tokens_per_second": round(sum(map(len, tokens)) / seconds),
         "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 1),
-        "calculated_gib": round(
-            calculated("1B", method != "plain", checkpointing=checkpointing, **WAYS[way]), 1
-        ),
+        "calculated_gib": need,
     }
 
 
@@ -89,12 +123,7 @@ def main() -> None:
     ]
     print(markdown(["GiB a GPU", *SIZES], plan))
     if torch.cuda.is_available():
-        cases = [
-            {"method": method, "way": name, "checkpointing": on}
-            for name, way in WAYS.items()
-            for method, on in (("plain", False), ("anchor", False), ("anchor", True))
-            if "fsdp" not in way
-        ]
+        cases = [dict(zip(("trainer", "way", "at_once", "checkpointing"), one, strict=True)) for one in TIMED]
         Results("gpu").complete(cases, argparse.Namespace(data=None, only="", workers=1), run)
 
 

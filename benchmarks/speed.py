@@ -16,17 +16,17 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
-from unittest import mock
+from typing import Any
 
 import torch
-from common import SMOL, Results, changes, fixed_rows, markdown, parser, read, scratch
+from common import PRECISION, SMOL, Results, changes, fixed_rows, markdown, parser, read, scratch
+from trainers import with_keeptune, with_trl
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader
-from keeptune.jobs import tuning
 from keeptune.models.products import quick_products
 
 ROWS, BATCH, LENGTH, TURNS = 64, 4, 512, 2
@@ -42,9 +42,9 @@ TRL = {
 # No setting of TRL's, but any script could do as keeptune does. It shows how much of the lead that is.
 LENT = "trl packing, keeptune's products"
 TRL[LENT] = TRL["trl packing"]
+RIVALS = "trl packing", "plain", "anchor"
 # The anchor's settings, from the cheapest.
 CURVE = [
-    {"share": 0.03, "min_tokens": 24},
     {"share": 0.06, "min_tokens": 48},
     {"share": 0.12, "min_tokens": 96},
     {"share": 0.5, "min_tokens": 384},
@@ -52,14 +52,25 @@ CURVE = [
 
 
 def cases() -> list[dict]:
-    def case(rows: str, lora: int, trainer: str, turn: int = 0, settings: dict | None = None) -> dict:
-        return {"rows": rows, "lora": lora, "trainer": trainer, "turn": turn, "settings": settings or {}}
+    def case(trainer: str, **changed: object) -> dict:
+        usual = {
+            "rows": "chat",
+            "lora": 0,
+            "trainer": trainer,
+            "precision": "fp32",
+            "turn": 0,
+            "settings": {},
+        }
+        return usual | changed
 
-    jobs = [(rows, lora) for rows in ("chat", "text") for lora in RATES]
+    jobs = [{"rows": rows, "lora": lora} for rows in ("chat", "text") for lora in RATES]
     return [
-        *(case("chat", 0, trainer, turn) for turn in range(TURNS) for trainer in (*TRL, "plain", "anchor")),
-        *(case("chat", 0, "anchor", settings=settings) for settings in CURVE),
-        *(case(*job, trainer) for job in jobs[1:] for trainer in (*TRL, "plain", "anchor")),
+        *(case(trainer) for trainer in (*TRL, "plain", "anchor")),
+        *(case(trainer, turn=turn) for turn in range(1, TURNS) for trainer in RIVALS),
+        # Where the processor lacks it, bf16 is hundreds of times slower.
+        *(case(trainer, precision="bf16") for trainer in RIVALS if PRECISION == "bf16"),
+        *(case("anchor", settings=settings) for settings in CURVE),
+        *(case(trainer, **job) for job in jobs[1:] for trainer in ("trl defaults", *RIVALS)),
     ]
 
 
@@ -76,52 +87,6 @@ def chosen_rows(data: Path, kind: str, encoder: Encoder) -> tuple[list[dict], li
     return tuple(map(list, zip(*[pair for pair in pairs if len(pair[1]) <= LENGTH][:ROWS], strict=True)))
 
 
-def with_trl(tokens: list, lora: int, settings: dict, out: Path) -> float:
-    from datasets import Dataset
-    from peft import LoraConfig
-    from trl import SFTConfig, SFTTrainer
-
-    # A packed row is a whole step. Rows never fill one exactly, so it gets a little more room.
-    room = round(1.02 * BATCH * sum(map(len, tokens)) / ROWS) if settings.get("packing") else LENGTH
-    usual = {"per_device_train_batch_size": BATCH, "max_length": room, "learning_rate": RATES[lora]}
-    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
-    # Its default of bf16 is hundreds of times slower on most processors.
-    config = SFTConfig(
-        out, use_cpu=True, bf16=False, num_train_epochs=1, warmup_steps=1, **usual | quiet | settings
-    )
-    labels = [
-        [token if kept else -100 for token, kept in zip(row.ids, row.trained, strict=True)] for row in tokens
-    ]
-    trainer = SFTTrainer(
-        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
-        config,
-        train_dataset=Dataset.from_dict({"input_ids": [row.ids for row in tokens], "labels": labels}),
-        peft_config=LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear") if lora else None,
-    )
-    started = time.monotonic()
-    trainer.train()
-    seconds = time.monotonic() - started
-    trainer.save_model(out / "model")
-    return seconds
-
-
-def with_keeptune(rows: list[dict], lora: int, method: str, settings: dict, out: Path) -> float:
-    train, seconds = tuning.train, []
-
-    def timed(*arguments: object) -> list:
-        started = time.monotonic()
-        log = train(*arguments[:4])  # with no checkpoint, as TRL has none
-        seconds.append(time.monotonic() - started)
-        return log
-
-    options = {"epochs": 1, "batch_size": BATCH, "max_length": LENGTH, "lr": RATES[lora], "probe_tokens": 0}
-    with mock.patch.object(tuning, "train", timed):
-        keeptune.tune(
-            SMOL, rows, out, method=method, lora=lora, config={"methods": {method: settings}}, **options
-        )
-    return seconds[0]
-
-
 @quick_products()
 def peak_flops() -> float:
     square, best = torch.randn(2048, 2048), float("inf")
@@ -132,13 +97,20 @@ def peak_flops() -> float:
     return 2 * 2048**3 / best
 
 
-def timed_run(data: Path, kind: str, lora: int, trainer: str, settings: dict, out: Path) -> dict:
+def timed_run(data: Path, kind: str, trainer: str, precision: str, settings: dict, **given: Any) -> dict:
     rows, tokens = chosen_rows(data, kind, Encoder(AutoTokenizer.from_pretrained(SMOL)))
+    lora = given["lora"]
     if trainer in TRL:
+        # A packed row is a whole step. Rows never fill one exactly, so it gets a little more room.
+        room = round(1.02 * BATCH * sum(map(len, tokens)) / ROWS) if TRL[trainer].get("packing") else LENGTH
+        usual = {"per_device_train_batch_size": BATCH, "max_length": room, "learning_rate": RATES[lora]}
+        own = usual | {"use_cpu": True, "bf16": precision == "bf16"} | TRL[trainer] | settings
         with quick_products() if trainer == LENT else nullcontext():
-            seconds = with_trl(tokens, lora, TRL[trainer], out)
+            seconds = with_trl(SMOL, tokens, **given | own)
     else:
-        seconds = with_keeptune(rows, lora, trainer, settings, out)
+        config = {"device": "cpu", "precision": precision, "methods": {trainer: settings}}
+        own = {"method": trainer, "batch_size": BATCH, "max_length": LENGTH, "lr": RATES[lora]}
+        seconds = with_keeptune(SMOL, rows, config=config, **given | own)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     with torch.device("meta"):
         shell = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMOL))
@@ -152,19 +124,22 @@ def timed_run(data: Path, kind: str, lora: int, trainer: str, settings: dict, ou
     }
 
 
-def run(data: Path, rows: str, lora: int, trainer: str, turn: int, settings: dict) -> dict:
+def run(data: Path, rows: str, lora: int, trainer: str, precision: str, turn: int, settings: dict) -> dict:
     out = scratch("speed")
     shutil.rmtree(out, ignore_errors=True)
+    measured = (rows, lora, precision, turn) == ("chat", 0, "fp32", 0) and trainer in RIVALS
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        figures = fresh.submit(timed_run, data, rows, lora, trainer, settings, out).result()
-    if (rows, lora, turn) == ("chat", 0, 0) and trainer != "trl defaults":
+        figures = fresh.submit(
+            timed_run, data, rows, trainer, precision, settings, lora=lora, out=out, save=measured
+        ).result()
+    if measured:
         learn, keep = (
             {name: fixed_rows(read(data, name, "test"), count, SMOL)}
             for name, count in (("chat", 64), ("general", 96))
         )
         result = keeptune.check(SMOL, out / "model", eval_learn=learn, eval_keep=keep, probe_tokens=96 * 129)
         figures["change_low_high"] = changes(result)
-    shutil.rmtree(out)
+    shutil.rmtree(out, ignore_errors=True)
     return figures
 
 
@@ -174,14 +149,16 @@ def main() -> None:
     results.complete(cases(), arguments, run)
     table = []
     for first in results.having(turn=0):
-        turns = results.having(**{key: first[key] for key in ("rows", "lora", "trainer", "settings")})
+        turns = results.having(
+            **{key: first[key] for key in ("rows", "lora", "trainer", "precision", "settings")}
+        )
         speed, memory, share = (
             median(one[key] for one in turns) for key in ("tokens_per_second", "peak_gb", "share_of_peak")
         )
         change = first.get("change_low_high")
         table.append(
             [
-                f"{first['rows']}, {'LoRA' if first['lora'] else 'full'}",
+                f"{first['rows']}, {'LoRA' if first['lora'] else 'full'}, {first['precision']}",
                 f"{first['trainer']} {json.dumps(first['settings']) if first['settings'] else ''}".strip(),
                 *(f"{speed:.0f}", f"{memory:.1f} GB", f"{share:.0%}"),
                 f"{-change['chat'][0]:.3f}, {change['general'][0]:.3f}" if change else "",

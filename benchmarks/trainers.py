@@ -1,0 +1,59 @@
+"""One epoch by TRL's SFTTrainer or by keeptune, with the same optimiser. Each gives the seconds of training.
+
+Those hold sampling and trimming, and no loading, saving or measuring.
+"""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import keeptune
+from keeptune.inputs.encode import Tokens
+from keeptune.jobs import tuning
+
+
+class _Timed(BaseException):
+    """Ends a run whose model is not wanted."""
+
+
+def with_trl(model: str, tokens: list[Tokens], lora: int, out: Path, save: bool, **settings: object) -> float:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    labels = [
+        [token if kept else -100 for token, kept in zip(row.ids, row.trained, strict=True)] for row in tokens
+    ]
+    trainer = SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+        SFTConfig(out, num_train_epochs=1, warmup_steps=1, **quiet | settings),
+        train_dataset=Dataset.from_dict({"input_ids": [row.ids for row in tokens], "labels": labels}),
+        peft_config=LoraConfig(r=lora, lora_alpha=2 * lora, target_modules="all-linear") if lora else None,
+    )
+    started = time.monotonic()
+    trainer.train()
+    seconds = time.monotonic() - started
+    if save:
+        trainer.save_model(out / "model")
+    return seconds
+
+
+def with_keeptune(model: str, rows: list[dict], lora: int, out: Path, save: bool, **options: object) -> float:
+    train, seconds = tuning.train, []
+
+    def timed(*arguments: object) -> list:
+        started = time.monotonic()
+        log = train(*arguments[:4])  # with no checkpoint, as TRL has none
+        seconds.append(time.monotonic() - started)
+        if not save:
+            raise _Timed
+        return log
+
+    with mock.patch.object(tuning, "train", timed), suppress(_Timed):
+        keeptune.tune(model, rows, out, lora=lora, epochs=1, probe_tokens=0, **options)
+    return seconds[0]
