@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py DATA_FOLDER [--only TEXT]
 
-Each run is one epoch of 64 rows, four a step, in a process of its own. Its time is all of training, with
-sampling and trimming, and without loading, saving or measuring. Its peak memory is the whole process's.
+Each run is one epoch in 16 steps of about 500 tokens, in a process of its own: 64 chat rows, or 32 texts.
+Its peak memory is the whole process's.
 """
 
 import json
@@ -29,26 +29,29 @@ from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader
 from keeptune.models.products import quick_products
 
-ROWS, BATCH, LENGTH, TURNS = 64, 4, 512, 2
-TEXT_TOKENS = 256
+STEPS, LENGTH, TURNS = 16, 512, 2
+BATCH, TEXT_TOKENS = {"chat": 4, "text": 2}, 256
 RATES = {0: 3e-4, 16: 1e-3}  # by rank
 _FAST = {"gradient_checkpointing": False}
 TRL = {
     "trl defaults": {},
     "trl packing": _FAST | {"packing": True, "per_device_train_batch_size": 1},
     "trl padding-free": _FAST | {"padding_free": True, "max_length": None},
-    "trl a row at a time": _FAST | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
+    "trl a row at a time": _FAST
+    | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH["chat"]},
 }
 # No setting of TRL's, but any script could do as keeptune does. It shows how much of the lead that is.
 LENT = "trl packing, keeptune's products"
 TRL[LENT] = TRL["trl packing"]
 RIVALS = "trl packing", "plain", "anchor"
-# The anchor's settings, from the cheapest.
+# Protection, from the cheapest. The default lies before the last.
 CURVE = [
-    {"share": 0.06, "min_tokens": 48},
-    {"share": 0.12, "min_tokens": 96},
-    {"share": 0.5, "min_tokens": 384},
+    ("trl packing", {"learning_rate": 1e-4}),
+    ("anchor", {"methods": {"anchor": {"share": 0.06, "min_tokens": 48}}}),
+    ("anchor", {"methods": {"anchor": {"share": 0.12, "min_tokens": 96}}}),
+    ("anchor+ewc", {}),
 ]
+LEAN = {"gradient_checkpointing": True}
 
 
 def cases() -> list[dict]:
@@ -69,14 +72,15 @@ def cases() -> list[dict]:
         *(case(trainer, turn=turn) for turn in range(1, TURNS) for trainer in RIVALS),
         # Where the processor lacks it, bf16 is hundreds of times slower.
         *(case(trainer, precision="bf16") for trainer in RIVALS if PRECISION == "bf16"),
-        *(case("anchor", settings=settings) for settings in CURVE),
+        case("plain", settings=LEAN),
+        *(case(trainer, settings=settings) for trainer, settings in CURVE),
         *(case(trainer, **job) for job in jobs[1:] for trainer in ("trl defaults", *RIVALS)),
     ]
 
 
 def chosen_rows(data: Path, kind: str, encoder: Encoder) -> tuple[list[dict], list]:
     """With their tokens. None is cut, so every trainer reads exactly these."""
-    rows = random.Random(0).sample(read(data, "chat" if kind == "chat" else "general", "train"), 8 * ROWS)
+    rows = random.Random(0).sample(read(data, "chat" if kind == "chat" else "general", "train"), 512)
     if kind == "text":
         encoded = encoder.texts([row["text"] for row in rows])
         rows = [
@@ -84,7 +88,8 @@ def chosen_rows(data: Path, kind: str, encoder: Encoder) -> tuple[list[dict], li
         ]
     corpus = Corpus(Reader(rows), encoder)
     pairs = [(rows[corpus.rows[row]["line"] - 1], corpus.tokens(row)) for row in range(len(corpus))]
-    return tuple(map(list, zip(*[pair for pair in pairs if len(pair[1]) <= LENGTH][:ROWS], strict=True)))
+    whole = [pair for pair in pairs if len(pair[1]) <= LENGTH][: STEPS * BATCH[kind]]
+    return tuple(map(list, zip(*whole, strict=True)))
 
 
 @quick_products()
@@ -102,14 +107,22 @@ def timed_run(data: Path, kind: str, trainer: str, precision: str, settings: dic
     lora = given["lora"]
     if trainer in TRL:
         # A packed row is a whole step. Rows never fill one exactly, so it gets a little more room.
-        room = round(1.02 * BATCH * sum(map(len, tokens)) / ROWS) if TRL[trainer].get("packing") else LENGTH
-        usual = {"per_device_train_batch_size": BATCH, "max_length": room, "learning_rate": RATES[lora]}
+        room = round(1.02 * sum(map(len, tokens)) / STEPS) if TRL[trainer].get("packing") else LENGTH
+        usual = {"per_device_train_batch_size": BATCH[kind], "max_length": room, "learning_rate": RATES[lora]}
         own = usual | {"use_cpu": True, "bf16": precision == "bf16"} | TRL[trainer] | settings
         with quick_products() if trainer == LENT else nullcontext():
             seconds = with_trl(SMOL, tokens, **given | own)
     else:
-        config = {"device": "cpu", "precision": precision, "methods": {trainer: settings}}
-        own = {"method": trainer, "batch_size": BATCH, "max_length": LENGTH, "lr": RATES[lora]}
+        config = {
+            "device": "cpu",
+            "precision": precision,
+        } | settings
+        own = {
+            "method": trainer.split("+"),
+            "batch_size": BATCH[kind],
+            "max_length": LENGTH,
+            "lr": RATES[lora],
+        }
         seconds = with_keeptune(SMOL, rows, config=config, **given | own)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     with torch.device("meta"):
@@ -127,7 +140,9 @@ def timed_run(data: Path, kind: str, trainer: str, precision: str, settings: dic
 def run(data: Path, rows: str, lora: int, trainer: str, precision: str, turn: int, settings: dict) -> dict:
     out = scratch("speed")
     shutil.rmtree(out, ignore_errors=True)
-    measured = (rows, lora, precision, turn) == ("chat", 0, "fp32", 0) and trainer in RIVALS
+    measured = (rows, lora, precision, turn) == ("chat", 0, "fp32", 0) and (
+        (trainer, settings) in [*CURVE, *((rival, {}) for rival in RIVALS)]
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         figures = fresh.submit(
             timed_run, data, rows, trainer, precision, settings, lora=lora, out=out, save=measured

@@ -146,7 +146,7 @@ def test_damping_levels_the_strongest_input_directions(family):
 
 
 @pytest.mark.parametrize(
-    ("epoch", "expected"), [(99, [20, 21, 22]), (21, [18, 19, 20]), (20, [17, 18, 19]), (10, [20, 21, 22])]
+    ("epoch", "expected"), [(99, [20, 21]), (21, [19, 20]), (20, [18, 19]), (10, [20, 21])]
 )
 def test_trimming_reads_new_rows_or_else_those_last_seen_for_the_first_time(base, epoch, expected):
     given = stage(base)

@@ -22,9 +22,9 @@ from keeptune.models.shares import shares
 from keeptune.train.method import Stage
 
 _TOKENS_AHEAD = 1536  # at least; a long run can afford a hundredth of its tokens
-_LAST_PART = 5  # in the last fifth of a run, the rate has all but decayed
+_LAST_PART = 8  # in the last eighth of a run, the rate has all but decayed
 LEAST_SHARE = 0.3
-_SHARES = [1.0, 0.9, 0.7, 0.5, LEAST_SHARE]
+_SHARES = [1.0, 0.8, 0.55, LEAST_SHARE]
 
 
 def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
@@ -99,25 +99,33 @@ def trim(
     tolerance: float,
 ) -> float:
     """Keep the least share of the update whose learning on `batches` is within `tolerance` of the best."""
-    update = Retreat(model, start)
+    update, learned = Retreat(model, start), dict[float, float]()
     with progress.bar("Trimming the update", len(_SHARES)) as advance:
         before = total_loss(reference, objective, batches)
-        learned: list[float] = []
-        for index, wanted in enumerate(_SHARES):
-            update.move_to(wanted)
-            learned.append(before - total_loss(model, objective, batches))
+
+        def falls_short(share: float) -> bool:
+            update.move_to(share)
+            learned[share] = before - total_loss(model, objective, batches)
             advance(1)
-            floor = max(learned) - tolerance * abs(max(learned))
-            if learned[-1] < floor:
-                update.move_to(_crossing(_SHARES[: index + 1][-3:], learned[-3:], floor))
-                break
+            return learned[share] < _floor(max(learned.values()), tolerance)
+
+        if any(map(falls_short, _SHARES)):
+            if len(learned) == 2:
+                falls_short(fmean(learned))
+            update.move_to(_least_share(learned, tolerance))
     return update.share
 
 
-def _crossing(shares: list[float], learned: list[float], floor: float) -> float:
-    """Where the curve through these points meets `floor`, between the last two. It is nearly a parabola."""
-    if not np.isfinite(learned).all():
-        return shares[-2]
-    between = np.linspace(shares[-1], shares[-2], 201)
-    curve = np.polyval(np.polyfit(shares, learned, len(shares) - 1), between)
-    return float(min(between[curve >= floor], default=shares[-2]))
+def _floor(best: float, tolerance: float) -> float:
+    return best - tolerance * abs(best)
+
+
+def _least_share(learned: dict[float, float], tolerance: float) -> float:
+    """Each point costs a pass, so the rest are read from the parabola through the lowest three."""
+    shares = sorted(learned)[:3]
+    if not all(map(math.isfinite, learned.values())):
+        return shares[-1]
+    between = np.linspace(shares[0], shares[-1], 501)
+    curve = np.polyval(np.polyfit(shares, [learned[share] for share in shares], 2), between)
+    enough = curve >= _floor(max(curve.max(), *learned.values()), tolerance)
+    return float(min(between[enough], default=shares[-1]))

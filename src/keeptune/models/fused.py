@@ -30,6 +30,20 @@ def head_replaced(head: nn.Module, forward: Callable[[Tensor], Tensor]) -> Itera
         del vars(head)["forward"]
 
 
+@contextmanager
+def sparse_if_tied(embedding: nn.Module, head: nn.Linear) -> Iterator[None]:
+    """The few rows that were looked up are then added to the head's gradient, with no second whole table."""
+    tied = type(embedding) is nn.Embedding and embedding.weight is head.weight
+    if not (tied and type(head.weight) is nn.Parameter and head.weight.is_cpu) or embedding.sparse:
+        yield
+        return
+    vars(embedding)["sparse"] = True
+    try:
+        yield
+    finally:
+        vars(embedding)["sparse"] = False
+
+
 def can_fuse(head: nn.Module | None) -> bool:
     """An adapter, a hook or another library's patch on the head would be passed over."""
     return type(head) is nn.Linear and not head._forward_hooks and "forward" not in vars(head)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
 from keeptune.models import attention
-from keeptune.models.fused import RULED_OUT, can_fuse, fused_loss, head_replaced
+from keeptune.models.fused import RULED_OUT, can_fuse, fused_loss, head_replaced, sparse_if_tied
 from keeptune.models.modes import evaluating
 from keeptune.models.placement import Placement
 from keeptune.models.products import quicken_for
@@ -189,8 +189,9 @@ def summed_loss(objective: Objective, model: Any, batch: Batch, teacher: Tensor 
         and can_fuse(head := model.get_output_embeddings())
     ):
         wanted = batch.targets[scored] if teacher is None else teacher
-        with head_replaced(
-            head, lambda hidden: fused_loss(head, hidden[0], wanted, weights).reshape(1, 1, 1)
+        with (
+            head_replaced(head, lambda hidden: fused_loss(head, hidden[0], wanted, weights).reshape(1, 1, 1)),
+            sparse_if_tied(model.get_input_embeddings(), head),
         ):
             return objective.logits(model, batch).sum()
     if teacher is None:
