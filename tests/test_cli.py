@@ -57,6 +57,14 @@ def test_a_config_file_is_read_and_flags_win(cli, tmp_path, base, new_file):
     assert "rare.toml" in errors and "line 2" in errors
 
 
+def test_a_plus_stacks_methods_as_repeating_the_flag_does(cli, tmp_path, base, new_file):
+    quick = "--steps", 2, "--max-length", 32, "--probe-tokens", 0
+    ways = {"plus": ["--method", "l2-sp+eaft"], "twice": ["--method", "l2-sp", "--method", "eaft"]}
+    for name, flags in ways.items():
+        assert cli("tune", base, new_file, "--out", tmp_path / name, *quick, *flags)[0] == 0
+    assert tiny.same_weights(tmp_path / "plus", tmp_path / "twice")
+
+
 def test_bad_input_exits_with_2_and_a_failed_run_with_3(cli, tmp_path, base, new_file):
     for arguments, expected, said in [
         ((base, tmp_path / "absent.jsonl"), 2, "absent.jsonl"),

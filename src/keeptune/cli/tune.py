@@ -12,7 +12,7 @@ def tune(
     out: Annotated[Path, Option(metavar="DIR", help="The run folder: model, scores and report.")],
     method: Annotated[
         list[str] | None,
-        training.flag("NAME", "anchor (the default), plain, replay, ewc and others. Repeat to stack."),
+        training.flag("NAME", "anchor (the default), plain, replay, ewc and others. a+b is a stack."),
     ] = None,
     anchor_data: training.AnchorData = None,
     scorer: training.Scorer = None,

@@ -8,6 +8,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from keeptune.errors import InputError
 from keeptune.jobs.settings import CheckSettings, Config, S, build, validate
+from keeptune.jobs.validation import Stack
 from keeptune.methods import check_stack
 from keeptune.models.modes import inner_model
 from keeptune.train.method import Method
@@ -17,7 +18,7 @@ _UNDRIVABLE_HOOKS = "choose_batch", "weigh_targets", "scale_losses"
 
 
 class ProtectSettings(CheckSettings):
-    method: list[str] = Field(["anchor"], min_length=1)
+    method: Stack = Field(["anchor"], min_length=1)
     methods: dict[str, dict[str, Any]] = {}  # each method's own settings, by its name
 
 

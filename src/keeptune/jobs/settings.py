@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from keeptune.errors import InputError, first_line
-from keeptune.jobs.validation import Config, S, validate
+from keeptune.jobs.validation import Config, S, Stack, validate
 
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
@@ -108,7 +108,7 @@ class ComparisonSettings(CheckSettings):
 
 
 class TuneSettings(CheckSettings):
-    method: list[str] = Field(["anchor"], min_length=1)
+    method: Stack = Field(["anchor"], min_length=1)
     methods: dict[str, dict[str, Any]] = {}  # each method's own settings, by its name
     lora: int | None = Field(None, ge=0)
     adapter: bool = False

@@ -3,14 +3,24 @@
 import os
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from keeptune.errors import InputError
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 S = TypeVar("S", bound=BaseModel)
+
+
+def _unstacked(value: Any) -> Any:
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return [part for name in names for part in name.split("+")]
+    return value
+
+
+Stack = Annotated[list[str], BeforeValidator(_unstacked)]  # "a+b" is ["a", "b"]
 
 
 def validate(

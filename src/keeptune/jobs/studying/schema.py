@@ -5,6 +5,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from keeptune.jobs.settings import Tracker
+from keeptune.jobs.validation import Stack
 from keeptune.models.scratch import SMALLEST_VOCABULARY
 from keeptune.train.loop import Decay
 
@@ -80,7 +81,7 @@ class StagePlan(Table):
     lr: float = Field(gt=0)
     epochs: int = Field(1, ge=1)
     stop: Stop | None = None
-    method: list[str] = Field(["plain"], min_length=1)
+    method: Stack = Field(["plain"], min_length=1)
     methods: dict[str, dict[str, Any]] = {}
     lora: int = Field(0, ge=0)
     embeddings: bool = False  # under LoRA, also train whole what it does not adapt
@@ -90,11 +91,6 @@ class StagePlan(Table):
     beta2: float = Field(0.95, gt=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
     max_grad_norm: float = Field(1.0, ge=0)
-
-    @field_validator("method", mode="before")
-    @classmethod
-    def _stack(cls, value: Any) -> Any:
-        return value.split("+") if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
