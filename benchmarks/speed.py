@@ -44,9 +44,11 @@ TRL = {
 LENT = "trl packing, keeptune's products"
 TRL[LENT] = TRL["trl packing"]
 RIVALS = "trl packing", "plain", "anchor"
-# Protection, from the cheapest. The default lies before the last.
+# Other ways to forget less: a lower rate, and cheaper or stronger protection.
 CURVE = [
     ("trl packing", {"learning_rate": 1e-4}),
+    ("anchor", {"lr": 1e-4}),
+    ("anchor", {"methods": {"anchor": {"share": 0.06, "min_tokens": 48, "trim": 0.1}}}),
     ("anchor", {"methods": {"anchor": {"share": 0.06, "min_tokens": 48}}}),
     ("anchor", {"methods": {"anchor": {"share": 0.12, "min_tokens": 96}}}),
     ("anchor+ewc", {}),
@@ -113,16 +115,8 @@ def timed_run(data: Path, kind: str, trainer: str, precision: str, settings: dic
         with quick_products() if trainer == LENT else nullcontext():
             seconds = with_trl(SMOL, tokens, **given | own)
     else:
-        config = {
-            "device": "cpu",
-            "precision": precision,
-        } | settings
-        own = {
-            "method": trainer.split("+"),
-            "batch_size": BATCH[kind],
-            "max_length": LENGTH,
-            "lr": RATES[lora],
-        }
+        config = {"device": "cpu", "precision": precision, "lr": RATES[lora]} | settings
+        own = {"method": trainer, "batch_size": BATCH[kind], "max_length": LENGTH}
         seconds = with_keeptune(SMOL, rows, config=config, **given | own)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     with torch.device("meta"):
