@@ -153,7 +153,9 @@ class SelfReplay(Replay):
     def _draw(self, step: int, draws: random.Random, length: int) -> Sample:
         samples = self.samples(step * self._rounds // self._stage.steps)
         sample = draws.choice(samples)
-        while not sample.conversation and len(sample.ids) < length > self._sample_length:
+        if sample.conversation or length <= self._sample_length:
+            return sample
+        while len(sample.ids) < length:
             following = draws.choice([one for one in samples if not one.conversation])
             sample = Sample(sample.ids + self._encoder.end + following.ids)
         return sample

@@ -183,7 +183,7 @@ def entrants(match: Match) -> str:
     if ours.lora != theirs.lora:
         sides.append(f"Their ranks differ too: {ours.lora} and {theirs.lora}.")
     if stacked := [method for method in ours.methods if method not in ("relora", "plain")]:
-        sides.append(f"Only the ReLoRA arm has {listed(stacked)}, which may be the cause.")
+        sides.append(f"Only the ReLoRA arm has {listed(stacked, None)}, which may be the cause.")
     return " ".join(sides)
 
 
