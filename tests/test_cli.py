@@ -1,7 +1,9 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 import tiny
@@ -152,3 +154,59 @@ def test_nothing_left_to_learn_is_an_error(cli, tmp_path, base):
     code, _, errors = cli("data", path, "--model", base, "--max-length", 32)
     assert code == 2
     assert "long.jsonl, line 1" in errors
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_installed_completion_completes_commands_and_flags(tmp_path):
+    script = r"""
+        keeptune --install-completion >&2 && source ~/.bashrc || exit
+        completer=$(complete -p keeptune | sed -E 's/.* -F ([^ ]+) .*/\1/')
+        for line in "$@"; do
+            COMP_WORDS=(keeptune $line)
+            COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            $completer keeptune
+            echo "${COMPREPLY[@]}"
+        done
+    """
+    done = subprocess.run(
+        ["bash", "-c", script, "bash", "t", "facts m", "tune MODEL DATA --ev"],
+        env={"HOME": str(tmp_path), "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout.splitlines() == ["tune tasks", "meta-train", "--eval-learn --eval-keep"]
+
+
+@pytest.mark.parametrize(
+    ("line", "argument", "value"),
+    [
+        ("inspect a b --data rows", "data", "rows"),
+        ("inspect a b --eval-learn rows", "data", "rows"),
+        ("tasks add a b c --eval rows", "eval", "rows"),
+        ("tasks add a b c --eval-learn rows", "eval", "rows"),
+        ("examples rank a --out b --eval-learn rows", "eval", "rows"),
+        ("examples prune a --out b --eval-learn rows", "eval", "rows"),
+        ("check a b", "lm_eval", None),
+        ("check a b --lm-eval x,y --lm-eval z", "lm_eval", "x,y,z"),
+    ],
+)
+def test_each_spelling_of_a_flag_reaches_the_job(cli, monkeypatch, line, argument, value):
+    given = {}
+
+    def call(_, flags):
+        given.update(flags)
+        sys.exit()
+
+    monkeypatch.setattr("keeptune.cli.output.call", call)
+    assert cli(*line.split())[0] == 0
+    assert given[argument] == value
+
+
+def test_an_interrupted_prediction_exits_as_any_interrupted_run(cli, monkeypatch):
+    def predict(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("keeptune.tasks.predict", predict)
+    code, _, errors = cli("tasks", "predict", "desk", "topic", "new.csv")
+    assert code == 3 and "Interrupted" in errors

@@ -59,7 +59,7 @@ def _keeptune(
 ) -> None:
     """Fine-tune a model without letting it forget, and see what any fine-tune forgot.
 
-    Exit codes: 0 done, 1 over budget, 2 bad input or usage, 3 the run failed.
+    Exit codes: 0 done, 1 over budget, 2 bad input or usage, 3 the run failed or was interrupted.
     """
 
 

@@ -1,26 +1,44 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from keeptune.cli import options, output
 
 
 def check(
-    base: Annotated[str, Argument(help="The model before: a hub id or a folder.")],
-    tuned: Annotated[str, Argument(help="The model or adapter after, made by any tool.")],
+    base: options.Base,
+    tuned: options.Tuned,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Also write the scores and a report here.")
     ] = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
     prompts: options.Prompts = None,
-    lm_eval: options.LmEval = None,
-    lm_eval_limit: options.LmEvalLimit = None,
-    stress: options.Stress = None,
-    stress_steps: options.StressSteps = None,
+    lm_eval: Annotated[
+        list[str] | None,
+        options.measuring(
+            "TASKS", "Also compare on lm-eval tasks: names, YAML files or folders. Repeat, or use commas."
+        ),
+    ] = None,
+    lm_eval_limit: Annotated[
+        int | None, options.measuring("N", "Use the first N documents of each task.")
+    ] = None,
+    stress: Annotated[
+        str | None,
+        options.measuring(
+            "FILE",
+            "Report how much of what was learned survives a short run on this file. Needs --eval-learn.",
+        ),
+    ] = None,
+    stress_steps: Annotated[int | None, options.measuring("N", "Steps of that run; 30 by default.")] = None,
     probe_tokens: options.ProbeTokens = None,
-    budget: options.Budget = None,
+    budget: Annotated[
+        str | None,
+        options.measuring(
+            "2%", "Exit with 1 if perplexity on what is to be kept rises by more, or an accuracy falls."
+        ),
+    ] = None,
     strict: options.Strict = False,
     max_length: options.MaxLength = None,
     system: options.System = None,
@@ -32,6 +50,6 @@ def check(
     json: options.Json = False,
 ) -> None:
     """Show what TUNED forgot of BASE. With --budget, it is a gate for CI."""
-    result = output.call("check", locals())
+    result = output.call("check", locals() | {"lm_eval": ",".join(lm_eval) if lm_eval else None})
     output.show_result(result, json, {"Report": out / "report.html"} if out else {})
     output.exit_if_over_budget(result)

@@ -6,8 +6,10 @@ from keeptune.cli import options, output
 
 
 def data(
-    file: Annotated[str, Argument(help="A file, a folder or a hub data set.")],
-    model: Annotated[str | None, Option(help="Show its tokens, and which carry loss.")] = None,
+    file: Annotated[str, Argument(metavar="FILE", help="A file, a folder or a hub data set.")],
+    model: Annotated[
+        str | None, Option(metavar="MODEL", help="Show its tokens, and which carry loss.")
+    ] = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
     max_length: options.MaxLength = None,

@@ -9,28 +9,32 @@ from keeptune.cli import options, output, training
 app = typer.Typer(no_args_is_help=True, help="Find the rows that a model keeps forgetting, or never needs.")
 
 _Ranking = Annotated[Path, Argument(metavar="DIR", help="The folder of `examples rank`.")]
-_Eval = Annotated[str | None, Option(metavar="DATA", help="Test rows, if the data has none of its own.")]
+_Eval = Annotated[str | None, options.held_out("--eval", "Test rows, if the data has none of its own.")]
 _Data = Annotated[str | None, Option(metavar="DATA", help="The ranked data, if it has moved.")]
-_Seeds = Annotated[int | None, training.flag("N", "How many times to train; once by default.")]
 
 
 @app.command()
 def rank(
-    data: Annotated[str, Argument(help="Text with or without labels; class folders, IDX or npz of images.")],
+    data: Annotated[
+        str,
+        Argument(metavar="DATA", help="Text with or without labels; class folders, IDX or npz of images."),
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="Where examples.csv and the report go.")],
     model: Annotated[
         str | None, training.flag("MODEL", "A hub id or folder; or cnn, resnet18 or words.")
     ] = None,
     method: Annotated[str | None, training.flag("NAME", "plain, or skip-unforgettable to save time.")] = None,
     epochs: Annotated[int | None, training.flag("N", "Passes over DATA; at least 2.")] = None,
-    seeds: _Seeds = None,
+    seeds: training.Seeds = None,
     batch_size: training.BatchSize = None,
     lr: training.Rate = None,
     eval: _Eval = None,
     preset: Annotated[
-        str | None, training.flag("NAME", "The paper's: mnist, permuted-mnist, cifar10.")
+        str | None, Option(metavar="NAME", help="The paper's settings: mnist, permuted-mnist or cifar10.")
     ] = None,
-    max_length: options.MaxLength = None,
+    max_length: Annotated[
+        int | None, options.reading("N", "Tokens a row of text. Labelled text is cut to it.")
+    ] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
     no_text: options.NoText = False,
@@ -46,9 +50,11 @@ def rank(
 def prune(
     ranking: _Ranking,
     out: Annotated[Path, Option(metavar="PATH", help="The smaller data set. It must not exist.")],
-    remove: Annotated[str | None, Option(metavar="30%", help="By default, the unforgettable rows.")] = None,
+    remove: Annotated[
+        str | None, Option(metavar="30%", help="The share to remove. Default: the unforgettable rows.")
+    ] = None,
     verify: Annotated[bool, Option("--verify", help="Retrain, against random removal and none.")] = False,
-    seeds: _Seeds = None,
+    seeds: Annotated[int | None, training.flag("N", "How many seeds --verify runs; 1 by default.")] = None,
     eval: _Eval = None,
     data: _Data = None,
     json: options.Json = False,
@@ -62,8 +68,8 @@ def alternate(
     ranking: _Ranking,
     out: Annotated[Path, Option(metavar="DIR", help="Where the report goes.")],
     size: Annotated[int, Option(metavar="N", help="Rows in each half.")] = 5000,
-    epochs: Annotated[int, Option(metavar="N", help="Of a turn.")] = 20,
-    turns: Annotated[int, Option(metavar="N", help="Over both halves together.")] = 4,
+    epochs: Annotated[int, training.flag("N", "Passes over a half in each turn.")] = 20,
+    turns: Annotated[int, training.flag("N", "Turns in all, counting both halves.")] = 4,
     data: _Data = None,
     json: options.Json = False,
 ) -> None:

@@ -8,26 +8,34 @@ from keeptune.cli import options, output, training
 
 app = typer.Typer(no_args_is_help=True, help="Teach a model facts: Train-Attention, and its benchmarks.")
 
-_Model = Annotated[str, Argument(help="The learner: a hub id, or the folder of a model or a run.")]
+_Model = Annotated[
+    str, Argument(metavar="MODEL", help="The learner: a hub id, or the folder of a model or a run.")
+]
 _Out = Annotated[Path, Option(metavar="DIR", help="Where to write. The same command goes on from there.")]
-_Arms = Annotated[list[str] | None, training.flag("NAME", "An arm: plain by default. + stacks. Repeatable.")]
+_Arms = Annotated[
+    list[str] | None, training.flag("NAME", "One to compare; plain by default. Repeatable; a+b is a stack.")
+]
 _Epochs = Annotated[int | None, training.flag("N", "Passes over the documents.")]
 _Lora = Annotated[int | None, training.flag("RANK", "16 by default; 0 trains all weights.")]
 _Limit = Annotated[int | None, Option(metavar="N", help="Use at most N facts of each set.")]
-_Preset = Annotated[str | None, Option(metavar="published", help="The paper's settings, for a GPU.")]
+_Preset = Annotated[str | None, Option(metavar="NAME", help="published: the paper's settings, for a GPU.")]
 
 
 @app.command("meta-train")
 def meta_train(
     model: _Model,
-    facts: Annotated[str, Argument(help="Fact rows, or rows of document, question and answer.")],
+    facts: Annotated[
+        str, Argument(metavar="FACTS", help="Fact rows, or rows of document, question and answer.")
+    ],
     out: _Out,
     steps: training.Steps = None,
     batch_size: training.BatchSize = None,
     lr: training.Rate = None,
     seed: training.Seed = None,
     checkpoint_every: training.CheckpointEvery = None,
-    max_length: options.MaxLength = None,
+    max_length: Annotated[
+        int | None, options.reading("N", "Tokens a document; 128 by default. The rest is cut.")
+    ] = None,
     preset: _Preset = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
@@ -41,8 +49,8 @@ def meta_train(
 
 @app.command()
 def show(
-    scorer: Annotated[str, Argument(help="The folder of `facts meta-train`.")],
-    file: Annotated[str, Argument(help="Documents, or facts with theirs.")],
+    scorer: Annotated[str, Argument(metavar="SCORER", help="The folder of `facts meta-train`.")],
+    file: Annotated[str, Argument(metavar="FILE", help="Documents, or facts with theirs.")],
     out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write them as a page.")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="The first N documents; 100 by default.")] = None,
     column: options.Column = None,
@@ -56,10 +64,12 @@ def show(
 @app.command()
 def build(
     model: _Model,
-    facts: Annotated[list[str], Argument(help="One or more files of facts.")],
+    facts: Annotated[list[str], Argument(metavar="FACTS", help="One or more files of facts.")],
     out: _Out,
     size: Annotated[int | None, Option(metavar="N", help="Facts in each set; 128 by default.")] = None,
-    validation_size: Annotated[int | None, Option(metavar="N", help="The same to validate; 64.")] = None,
+    validation_size: Annotated[
+        int | None, Option(metavar="N", help="Facts in each validation set; 64 by default.")
+    ] = None,
     update: Annotated[bool, Option("--update", help="Replace facts that the model knows.")] = False,
     seed: training.Seed = None,
     column: options.Column = None,
@@ -75,12 +85,18 @@ def build(
 @app.command()
 def run(
     model: _Model,
-    sets: Annotated[str, Argument(help="The folder of `facts build`, or of the official sets.")],
+    sets: Annotated[
+        str, Argument(metavar="SETS", help="The folder of `facts build`, or of the official sets.")
+    ],
     out: _Out,
     method: _Arms = None,
     scorer: training.Scorer = None,
-    withheld: Annotated[str | None, Option(metavar="FILE", help="Like facts, for the control.")] = None,
-    lr: Annotated[list[float] | None, training.flag("X", "Repeat to choose on the validation facts.")] = None,
+    withheld: Annotated[
+        str | None, Option(metavar="FILE", help="Similar facts, never trained on, as a control.")
+    ] = None,
+    lr: Annotated[
+        list[float] | None, training.flag("X", "Learning rate. Repeat it to choose on the validation facts.")
+    ] = None,
     epochs: _Epochs = None,
     lora: _Lora = None,
     four_bit: training.FourBit = False,
@@ -102,9 +118,14 @@ def run(
 @app.command()
 def periods(
     model: _Model,
-    folder: Annotated[str, Argument(help="Has probes_P_changed, probes_P_unchanged and text_P for each P.")],
+    folder: Annotated[
+        str,
+        Argument(metavar="FOLDER", help="Has probes_P_changed, probes_P_unchanged and text_P for each P."),
+    ],
     out: _Out,
-    text: Annotated[str | None, Option(metavar="DIR", help="Where the text_P are, if elsewhere.")] = None,
+    text: Annotated[
+        str | None, Option(metavar="DIR", help="The folder of the text_P documents, if not FOLDER.")
+    ] = None,
     method: _Arms = None,
     scorer: training.Scorer = None,
     lr: training.Rate = None,

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from keeptune.cli import options, output
 
@@ -10,13 +10,13 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    before: Annotated[str, Argument(help="The model before: a hub id or a folder.")],
-    after: Annotated[str, Argument(help="The model or adapter after, made by any tool.")],
+    before: options.Base,
+    after: options.Tuned,
     data: Annotated[
-        str | None, Option(metavar="FILE", help="Held-out rows of the domain. Default: built-in prose.")
+        str | None, options.held_out("--data", "Held-out rows of the domain. Default: built-in prose.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Also write the figures and plots here.")] = None,
-    probe_tokens: Annotated[int | None, Option(metavar="N", help="Sample the data down to this.")] = None,
+    probe_tokens: options.ProbeTokens = None,
     max_length: options.MaxLength = None,
     system: options.System = None,
     column: options.Column = None,
@@ -25,7 +25,7 @@ def inspect(
     config: options.Config = None,
     json: options.Json = False,
 ) -> None:
-    """Show, layer by layer, how AFTER differs from BEFORE and where it stores what it learned."""
+    """Show, layer by layer, how TUNED differs from BASE and where it stores what it learned."""
     result = output.call("inspect", locals())
     show_inspection(result, json, {"Report": out / "report.html"} if out else {})
 

@@ -1,97 +1,51 @@
-"""Flags that mean the same in every command."""
+"""Arguments and flags that mean the same in every command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from keeptune.errors import InputError
 
 _READING, _MEASURING = "Reading the data", "Measuring"
 
-Column = Annotated[
-    list[str] | None,
-    Option(
-        metavar="ROLE=NAME", help="Map a column, as in prompt=Ticket. Repeatable.", rich_help_panel=_READING
-    ),
+
+def measuring(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel=_MEASURING)
+
+
+def reading(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel=_READING)
+
+
+def held_out(flag: str, text: str) -> Any:
+    """One file of rows like the training data. It also answers to the name that `tune` has for those."""
+    return Option(flag, "--eval-learn", metavar="FILE", help=text)
+
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A hub id, or the folder of a model, an adapter or a run.")
 ]
-System = Annotated[
-    str | None,
-    Option(metavar="TEXT", help="System prompt for conversations that have none.", rich_help_panel=_READING),
-]
-GroupBy = Annotated[
-    str | None,
-    Option(
-        metavar="COLUMN", help="Keep rows that share it on one side of the split.", rich_help_panel=_READING
-    ),
-]
-Encoding = Annotated[
-    str | None,
-    Option(metavar="NAME", help="Encoding of the files, if not Unicode.", rich_help_panel=_READING),
-]
-MaxLength = Annotated[
-    int | None,
-    Option(
-        metavar="N", help="Tokens a row. Longer documents are cut into windows.", rich_help_panel=_READING
-    ),
-]
+Data = Annotated[str, Argument(metavar="DATA", help="The file, folder or hub data set to learn.")]
+Base = Annotated[str, Argument(metavar="BASE", help="The model before: a hub id or a folder.")]
+Tuned = Annotated[str, Argument(metavar="TUNED", help="The model or adapter after, made by any tool.")]
+
+Column = Annotated[list[str] | None, reading("ROLE=NAME", "Map a column, as in prompt=Ticket. Repeatable.")]
+System = Annotated[str | None, reading("TEXT", "System prompt for conversations that have none.")]
+GroupBy = Annotated[str | None, reading("COLUMN", "Keep rows that share it on one side of the split.")]
+Encoding = Annotated[str | None, reading("NAME", "Encoding of the files, if not Unicode.")]
+MaxLength = Annotated[int | None, reading("N", "Tokens a row. Longer documents are cut into windows.")]
 EvalLearn = Annotated[
-    list[str] | None,
-    Option(metavar="[NAME=]FILE", help="Rows that show what was learned.", rich_help_panel=_MEASURING),
+    list[str] | None, measuring("[NAME=]FILE", "Held-out rows that show what was learned. Repeatable.")
 ]
 EvalKeep = Annotated[
     list[str] | None,
-    Option(
-        metavar="[NAME=]FILE",
-        help="Rows that must not be forgotten. Measured, never trained on. Repeatable.",
-        rich_help_panel=_MEASURING,
-    ),
+    measuring("[NAME=]FILE", "Rows that must not be forgotten. Measured, never trained on. Repeatable."),
 ]
-ProbeTokens = Annotated[
-    int | None,
-    Option(
-        metavar="N", help="Sample each probe down to this; 0 turns measuring off.", rich_help_panel=_MEASURING
-    ),
-]
-Budget = Annotated[
-    str | None,
-    Option(
-        metavar="2%",
-        help="Exit with 1 if perplexity on a keep probe rises by more.",
-        rich_help_panel=_MEASURING,
-    ),
-]
+ProbeTokens = Annotated[int | None, measuring("N", "Sample each probe down to N tokens.")]
 Prompts = Annotated[
     str | None,
-    Option(
-        metavar="FILE",
-        help="Your own prompts, one a line or as rows, to see answered before and after.",
-        rich_help_panel=_MEASURING,
-    ),
-]
-LmEval = Annotated[
-    str | None,
-    Option(
-        metavar="TASKS",
-        help="Also compare on lm-eval tasks: names, YAML files or folders, with commas between.",
-        rich_help_panel=_MEASURING,
-    ),
-]
-LmEvalLimit = Annotated[
-    int | None,
-    Option(metavar="N", help="Use the first N documents of each task.", rich_help_panel=_MEASURING),
-]
-Stress = Annotated[
-    str | None,
-    Option(
-        metavar="FILE",
-        help="Report how much of what was learned survives a short run on this file. Needs --eval-learn.",
-        rich_help_panel=_MEASURING,
-    ),
-]
-StressSteps = Annotated[
-    int | None,
-    Option(metavar="N", help="Steps of that run; 30 by default.", rich_help_panel=_MEASURING),
+    measuring("FILE", "Your own prompts, one a line or as rows, to see answered before and after."),
 ]
 Strict = Annotated[
     bool, Option("--strict", help="Also fail the budget when it is inconclusive.", rich_help_panel=_MEASURING)

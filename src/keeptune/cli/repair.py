@@ -7,11 +7,14 @@ from keeptune.cli import options, output, training
 
 
 def repair(
-    base: Annotated[str, Argument(help="The model before: a hub id or a folder.")],
-    tuned: Annotated[str, Argument(help="The model or adapter that forgot, made by any tool.")],
-    data: Annotated[str, Argument(help="What it was tuned on, or rows like it.")],
+    base: options.Base,
+    tuned: options.Tuned,
+    data: Annotated[str, Argument(metavar="DATA", help="What it was tuned on, or rows like it.")],
     out: Annotated[Path, Option(metavar="DIR", help="The run folder: repaired model, scores and report.")],
-    budget: options.Budget = None,
+    budget: Annotated[
+        str | None,
+        options.measuring("2%", "Required: the rise of perplexity that may stay. Exit with 1 on a miss."),
+    ] = None,
     anchor_data: training.AnchorData = None,
     lora: training.Lora = None,
     steps: training.Steps = None,

@@ -14,20 +14,27 @@ if TYPE_CHECKING:
 
 def study(
     plan: Annotated[
-        str, Argument(help="A TOML file, or quick, data-matched, compute-matched or finetune-only.")
+        str,
+        Argument(
+            metavar="PLAN", help="A TOML file, or quick, data-matched, compute-matched or finetune-only."
+        ),
     ],
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="The study's folder. Stages that it holds are not redone.")
+        Path | None,
+        Option(metavar="DIR", help="Needed unless --dry-run. Stages that it holds are not redone."),
     ] = None,
     data: Annotated[
         list[str] | None,
-        Option(metavar="NAME=FILE", help="A data set of the plan. Built-in plans read general and domain."),
+        Option(
+            metavar="NAME=FILE",
+            help="A data set of the plan; built-in plans read general and domain. Repeatable.",
+        ),
     ] = None,
     values: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=A,B", help="The choices for one of the plan's variables."),
+        Option("--set", metavar="NAME=A,B", help="The choices for one of the plan's variables. Repeatable."),
     ] = None,
-    seeds: Annotated[int | None, Option(metavar="N", help="How many seeds to run.")] = None,
+    seeds: training.Seeds = None,
     preset: Annotated[
         str | None, Option(metavar="NAME", help="One of the plan's presets, such as published.")
     ] = None,

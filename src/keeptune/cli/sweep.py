@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from keeptune.cli import options, output, training
 from keeptune.errors import RunError
@@ -13,8 +13,8 @@ _COMPARING = "Comparing"
 
 
 def sweep(
-    model: Annotated[str, Argument(help="A hub id, or the folder of a model, an adapter or a run.")],
-    data: Annotated[str, Argument(help="The file, folder or hub data set to learn.")],
+    model: options.Model,
+    data: options.Data,
     out: Annotated[Path, Option(metavar="DIR", help="The sweep's folder: its arms, table and report.")],
     method: Annotated[
         list[str] | None,
@@ -32,19 +32,18 @@ def sweep(
         str | None,
         Option(
             metavar="2%",
-            help="Recommend the most learning within this rise of perplexity.",
+            help="Pick the most learning within this rise of perplexity; exit with 1 if no arm is.",
             rich_help_panel=_COMPARING,
         ),
     ] = None,
     lr: Annotated[
-        float | None, Option(metavar="X", help="The centre of the rates tried.", rich_help_panel=_COMPARING)
+        float | None,
+        Option(metavar="X", help="One rate: the centre of those tried.", rich_help_panel=_COMPARING),
     ] = None,
     anchor_data: training.AnchorData = None,
     lora: training.Lora = None,
-    adapter: Annotated[
-        bool, Option("--adapter", help="Save the LoRA adapter, unmerged.", rich_help_panel="Training")
-    ] = False,
-    steps: Annotated[int | None, training.flag("N", "Of every arm. Default: what fits --time.")] = None,
+    adapter: training.Adapter = False,
+    steps: Annotated[int | None, training.flag("N", "Steps of every arm. Default: what fits --time.")] = None,
     epochs: training.Epochs = None,
     batch_size: training.BatchSize = None,
     seed: training.Seed = None,

@@ -6,27 +6,28 @@ from typer import Argument, Option
 
 import keeptune
 from keeptune.cli import options, output, training
+from keeptune.errors import RunError
 
 app = typer.Typer(no_args_is_help=True, help="Add tasks to one classifier over time: CTR and its baselines.")
 
 _Folder = Annotated[Path, Argument(metavar="DIR", help="The task model.")]
-_Name = Annotated[str, Argument(help="The task's name.")]
+_Name = Annotated[str, Argument(metavar="NAME", help="The task's name.")]
 _Model = Annotated[str | None, training.flag("MODEL", "A BERT-like encoder. Default: all-MiniLM-L6-v2.")]
 _Epochs = Annotated[int | None, training.flag("N", "Passes over a task's rows; 5 by default.")]
-_MaxLength = Annotated[int | None, training.flag("N", "Tokens a row; 128 by default. The rest is cut.")]
+_MaxLength = Annotated[int | None, options.reading("N", "Tokens a row; 128 by default. The rest is cut.")]
 
 
 @app.command()
 def add(
     folder: _Folder,
     name: _Name,
-    file: Annotated[str, Argument(help="Texts, or pairs of texts, with their labels.")],
+    file: Annotated[str, Argument(metavar="FILE", help="Texts, or pairs of texts, with their labels.")],
     model: _Model = None,
     method: Annotated[
         str | None, training.flag("NAME", "merged (the default), ctr and others. The first task fixes it.")
     ] = None,
     eval: Annotated[
-        str | None, Option(metavar="FILE", help="Rows to score on; else a tenth is held out.")
+        str | None, options.held_out("--eval", "Rows to score on; else a tenth is held out.")
     ] = None,
     epochs: _Epochs = None,
     batch_size: training.BatchSize = None,
@@ -46,35 +47,45 @@ def add(
 def predict(
     folder: _Folder,
     name: _Name,
-    file: Annotated[str, Argument(help="Texts, or pairs of texts.")],
+    file: Annotated[str, Argument(metavar="FILE", help="Texts, or pairs of texts.")],
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows at a time.")] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
 ) -> None:
     """Print a line of JSON for each row, with its label and the probabilities."""
     columns = options.column_map(column)
-    for one in keeptune.tasks.predict(
-        folder, name, file, batch_size=batch_size, columns=columns, encoding=encoding
-    ):
-        print(one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True), flush=True)
+    try:
+        for one in keeptune.tasks.predict(
+            folder, name, file, batch_size=batch_size, columns=columns, encoding=encoding
+        ):
+            print(
+                one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True), flush=True
+            )
+    except KeyboardInterrupt:
+        raise RunError("Interrupted. Only the rows printed so far have an answer.") from None
 
 
 @app.command()
 def run(
     source: Annotated[
-        str, Argument(help="A folder of tasks, or asc, dsc-small, dsc-full, 20newsgroups or mixed.")
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="A folder of tasks, or a protocol: asc, dsc-small, dsc-full, 20newsgroups or mixed.",
+        ),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="Where to write. Finished runs are not repeated.")],
-    data: Annotated[str | None, Option(metavar="FOLDER", help="A protocol's data.")] = None,
+    data: Annotated[str | None, Option(metavar="DIR", help="The data, if SOURCE names a protocol.")] = None,
     model: _Model = None,
     method: Annotated[
-        list[str] | None, training.flag("NAME", "Such as ctr or ewc@frozen. Repeatable.")
+        list[str] | None, training.flag("NAME", "One to compare, such as ctr or ewc@frozen. Repeatable.")
     ] = None,
     tasks: Annotated[
-        list[str] | None, Option("--task", metavar="NAME", help="Only these, in this order.")
+        list[str] | None,
+        Option("--task", metavar="NAME", help="Only these tasks, in this order. Repeatable."),
     ] = None,
     orders: Annotated[int | None, Option(metavar="N", help="The given order, and N - 1 random ones.")] = None,
-    seeds: Annotated[int | None, Option(metavar="N", help="How many seeds to run.")] = None,
+    seeds: training.Seeds = None,
     rows: Annotated[int | None, Option(metavar="N", help="Train on at most N rows a task.")] = None,
     test_rows: Annotated[int | None, Option(metavar="N", help="Score at most N rows a task.")] = None,
     dev: Annotated[bool, Option("--dev", help="Score validation rows, to choose settings on.")] = False,

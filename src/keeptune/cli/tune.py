@@ -1,26 +1,25 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from keeptune.cli import options, output, training
 
 
 def tune(
-    model: Annotated[str, Argument(help="A hub id, or the folder of a model, an adapter or a run.")],
-    data: Annotated[str, Argument(help="The file, folder or hub data set to learn.")],
+    model: options.Model,
+    data: options.Data,
     out: Annotated[Path, Option(metavar="DIR", help="The run folder: model, scores and report.")],
     method: Annotated[
         list[str] | None,
-        training.flag("NAME", "anchor (the default), plain, replay, ewc and others. a+b is a stack."),
+        training.flag(
+            "NAME", "anchor (the default), plain, replay, ewc and others. Repeat it, or write a+b, to stack."
+        ),
     ] = None,
     anchor_data: training.AnchorData = None,
     scorer: training.Scorer = None,
     lora: training.Lora = None,
-    adapter: Annotated[
-        bool,
-        Option("--adapter", help="Save the LoRA adapter, not a merged model.", rich_help_panel="Training"),
-    ] = False,
+    adapter: training.Adapter = False,
     four_bit: training.FourBit = False,
     steps: training.Steps = None,
     epochs: training.Epochs = None,
@@ -32,9 +31,14 @@ def tune(
     log: training.Log = None,
     eval_learn: options.EvalLearn = None,
     eval_keep: options.EvalKeep = None,
-    probe_tokens: options.ProbeTokens = None,
+    probe_tokens: Annotated[
+        int | None, options.measuring("N", "Sample each probe down to N tokens; 0 turns measuring off.")
+    ] = None,
     prompts: options.Prompts = None,
-    budget: options.Budget = None,
+    budget: Annotated[
+        str | None,
+        options.measuring("2%", "Steer to keep the rise of perplexity within it. Exit with 1 on a miss."),
+    ] = None,
     strict: options.Strict = False,
     max_length: options.MaxLength = None,
     system: options.System = None,
