@@ -7,8 +7,8 @@ from pydantic import Field
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from keeptune.errors import InputError
-from keeptune.jobs.settings import CheckSettings, Config, S, build, validate
-from keeptune.jobs.validation import Stack
+from keeptune.jobs.settings import CheckSettings, Config, S, build
+from keeptune.jobs.validation import Stack, configured
 from keeptune.methods import check_stack
 from keeptune.models.modes import inner_model
 from keeptune.train.method import Method
@@ -42,10 +42,7 @@ def build_methods(settings: ProtectSettings, config: Config) -> list[Method]:
         for hook in _UNDRIVABLE_HOOKS:
             if getattr(kind, hook) is not getattr(Method, hook):
                 raise undrivable(name, f"it changes the batches or their loss ({hook})")
-    return [
-        kind(validate(kind.Settings, settings.methods.get(name, {}), config, f"methods.{name}."))
-        for name, kind in kinds.items()
-    ]
+    return [configured(kind, settings.methods.get(name), config) for name, kind in kinds.items()]
 
 
 def undrivable(name: str, reason: str) -> InputError:

@@ -12,8 +12,9 @@ from keeptune.jobs.guard import versions
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.plan import RESOLVED, Plan, make_plan
-from keeptune.jobs.settings import Config, TuneSettings, build, validate, with_anchor_data
+from keeptune.jobs.settings import Config, TuneSettings, build, with_anchor_data
 from keeptune.jobs.sources import open_other
+from keeptune.jobs.validation import configured
 from keeptune.methods import check_stack
 from keeptune.methods.logbook import Logbook
 from keeptune.runs.folder import RunFolder
@@ -40,10 +41,8 @@ def tune_settings(
 
 
 def chosen_methods(settings: TuneSettings, config: Config) -> list[Method]:
-    return [
-        kind(validate(kind.Settings, settings.methods.get(name, {}), config, f"methods.{name}."))
-        for name, kind in check_stack(settings.method).items()
-    ]
+    kinds = check_stack(settings.method)
+    return [configured(kind, settings.methods.get(name), config) for name, kind in kinds.items()]
 
 
 def open_method_files(methods: list[Method], settings: TuneSettings) -> dict[str, Reader]:

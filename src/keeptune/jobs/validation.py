@@ -54,6 +54,11 @@ def validate(
     raise InputError(f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}.")
 
 
+def configured(kind: Any, table: Mapping[str, Any] | None, config: Config, within: str = "") -> Any:
+    """The method of that class, with the settings in its table. `within` is the path to [methods]."""
+    return kind(validate(kind.Settings, table or {}, config, f"{within}methods.{kind.name}."))
+
+
 def _step(part: int | str) -> str:
     """People count the entries of a list from 1."""
     return f"[{part + 1}]" if isinstance(part, int) else f".{part}"

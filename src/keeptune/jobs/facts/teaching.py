@@ -21,7 +21,7 @@ from keeptune.inputs.rows import Text
 from keeptune.inputs.updates import Updates
 from keeptune.jobs import defaults
 from keeptune.jobs.facts.opening import FactSettings, Learner
-from keeptune.jobs.validation import Config, validate
+from keeptune.jobs.validation import Config, configured
 from keeptune.jobs.vetting import warn_of_rows
 from keeptune.methods import check_stack
 from keeptune.methods.oracle import Oracle
@@ -108,14 +108,7 @@ def plan_arms(
     arms = []
     for stack in dict.fromkeys(settings.method):
         methods = [
-            kind(
-                validate(
-                    kind.Settings,
-                    usual.get(name, {}) | settings.methods.get(name, {}),
-                    config,
-                    f"methods.{name}.",
-                )
-            )
+            configured(kind, usual.get(name, {}) | settings.methods.get(name, {}), config)
             for name, kind in check_stack(stack.split("+"), {Oracle.name: Oracle}).items()
         ]
         readers = {role: Reader(path) for method in methods for role, path in method.files().items()}

@@ -8,7 +8,7 @@ from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.jobs.studying.schema import Course, StagePlan, StudyPlan
-from keeptune.jobs.validation import validate
+from keeptune.jobs.validation import configured, validate
 from keeptune.methods import check_stack
 from keeptune.train.method import Method
 
@@ -52,10 +52,7 @@ def stage_methods(stage: StagePlan, origin: str = "", table: str = "") -> list[M
         kinds = check_stack(stage.method)
     except InputError as error:
         raise InputError(f"{table}method in {origin}: {error}") from None
-    return [
-        kind(validate(kind.Settings, stage.methods.get(name, {}), origin, f"{table}methods.{name}."))
-        for name, kind in kinds.items()
-    ]
+    return [configured(kind, stage.methods.get(name), origin, table) for name, kind in kinds.items()]
 
 
 def _arm(plan: StudyPlan, values: dict[str, Any], origin: str) -> Arm:

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import field_validator
 
 from keeptune.errors import InputError
-from keeptune.jobs.settings import Config, TuneSettings, build, read_config, validate
+from keeptune.jobs.settings import Config, TuneSettings, build, read_config
+from keeptune.jobs.validation import configured
 from keeptune.methods import check_stack, find_method, method_names
 from keeptune.runs.sweep import BASELINE
 from keeptune.train.method import Method
@@ -59,5 +60,4 @@ def members(stacks: Sequence[str]) -> list[str]:
 
 
 def make_method(name: str, table: Mapping[str, Any], config: Config = None) -> Method:
-    kind = find_method(name)
-    return kind(validate(kind.Settings, table, config, f"methods.{name}."))
+    return configured(find_method(name), table, config)

@@ -18,6 +18,7 @@ from keeptune.jobs.tasks.settings import (
     TaskSettings,
     label_of,
     make_method,
+    require_plug_ins,
     require_used,
 )
 from keeptune.jobs.validation import Config
@@ -111,8 +112,7 @@ def _first(settings: AddSettings, config: Config) -> tuple[Student, Any, TasksRe
             f"{method.name} is a baseline for `keeptune tasks run` only. Choose another --method."
         )
     require_used(settings.methods, [method.name])
-    if settings.width and mode == "full":
-        raise InputError(f"width is the plug-ins', and {method.name}@full has none. Remove it.")
+    require_plug_ins(settings.width, [(method, mode)])
     name = settings.model or DEFAULT_MODEL
     encoder, tokenizer = load_encoder(name)
     length, model = (

@@ -25,6 +25,7 @@ from keeptune.jobs.tasks.settings import (
     TaskSettings,
     label_of,
     make_method,
+    require_plug_ins,
     require_used,
 )
 from keeptune.jobs.tasks.writing import Writer
@@ -96,8 +97,7 @@ def run(
         asked = [make_method(spec, settings.methods, config) for spec in settings.method]
         methods = {label_of(*one): one for one in asked}
         require_used(settings.methods, [one.name for one, _ in asked])
-        if settings.width and all(mode == "full" for _, mode in asked):
-            raise InputError("width is the plug-ins', and none of these methods has any. Remove it.")
+        require_plug_ins(settings.width, asked)
         course = _course(source, data, settings, warnings)
         courses = in_orders(course, settings.orders)
         encoder, tokenizer = load_encoder(settings.model)

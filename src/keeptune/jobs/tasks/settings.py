@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from keeptune.errors import InputError
-from keeptune.jobs.validation import Config, validate
+from keeptune.jobs.validation import Config, configured
 from keeptune.methods.tasks import find_task_method
 from keeptune.runs.tasks import Mode
 
@@ -41,12 +41,18 @@ def make_method(spec: str, tables: dict[str, dict[str, Any]], config: Config) ->
     chosen = next((one for one in offered if encoder in ("", one)), None)
     if chosen is None:
         raise InputError(f"There is no {spec}. Choose from: {', '.join(f'{name}@{one}' for one in offered)}.")
-    return kind(validate(kind.Settings, tables.get(name, {}), config, f"methods.{name}.")), chosen
+    return configured(kind, tables.get(name), config), chosen
 
 
 def label_of(method: Any, encoder: Mode) -> str:
     usual = getattr(method, "encoders", ("full",))[0]
     return method.name if encoder == usual else f"{method.name}@{encoder}"
+
+
+def require_plug_ins(width: int | None, chosen: list[tuple[Any, Mode]]) -> None:
+    if width and all(mode == "full" for _, mode in chosen):
+        which = f"{chosen[0][0].name}@full has none" if len(chosen) == 1 else "none of these methods has any"
+        raise InputError(f"width is the plug-ins', and {which}. Remove it.")
 
 
 def require_used(tables: dict[str, dict[str, Any]], names: list[str]) -> None:

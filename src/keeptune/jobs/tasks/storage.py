@@ -39,10 +39,6 @@ def save_student(folder: TasksFolder, student: Student, result: TasksResult) -> 
 def open_student(folder: TasksFolder, settings: TaskSettings) -> tuple[Student, Any, TasksResult]:
     """With its tokenizer and its description."""
     result = folder.tasks()
-    if result.settings.get("masks") is False:  # its masks' settings did nothing, and may be ones now refused
-        result = result.model_copy(
-            update={"settings": result.settings | dict(HATSettings.model_validate({}))}
-        )
     if not folder.encoder.is_dir():
         raise damaged(folder.encoder, "it is missing")
     encoder, tokenizer = load_encoder(str(folder.encoder))
@@ -55,7 +51,9 @@ def open_student(folder: TasksFolder, settings: TaskSettings) -> tuple[Student, 
         model.load_state_dict({name: tensors[name] for name in model.stored_weights()}, strict=False)
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise damaged(folder.weights, first_line(error)) from error
-    method, _ = make_method(result.method, {result.method.partition("@")[0]: result.settings}, None)
+    # With the masks off their settings did nothing, and may be ones that are now refused.
+    unused = dict(HATSettings.model_validate({})) if result.settings.get("masks") is False else {}
+    method, _ = make_method(result.method, {result.method.partition("@")[0]: result.settings | unused}, None)
     # A setting that is newer than the model takes its default.
     result = result.model_copy(update={"settings": method.settings.model_dump(mode="json")})
     student = Student(model.eval(), tokenizer, method, result.max_length, settings)
