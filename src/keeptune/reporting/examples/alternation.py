@@ -12,7 +12,6 @@ from keeptune.reporting.charts import INK, styled
 from keeptune.reporting.formats import count
 from keeptune.reporting.study.drawing import WIDTH, Drawing, Look
 from keeptune.reporting.tasks.figures import points
-from keeptune.runs.atomic import write_text
 from keeptune.runs.examples import AlternateResult, Alternation
 
 TITLES = {"random": "Random halves", "by forgetting": "Split by forgetting"}
@@ -69,10 +68,7 @@ def sizes(result: AlternateResult) -> str:
 
 def save_alternation(result: AlternateResult, path: str | os.PathLike[str]) -> Path:
     """Write both experiments as one SVG, with their legend and caption."""
-    file = Path(path)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_text(file, curves(result).file())
-    return file
+    return curves(result).save(path)
 
 
 def curves(result: AlternateResult) -> Drawing:

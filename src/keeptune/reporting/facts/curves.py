@@ -11,7 +11,6 @@ from matplotlib.ticker import MaxNLocator
 from keeptune.reporting.charts import INK, styled
 from keeptune.reporting.facts import figures, findings
 from keeptune.reporting.study.drawing import WIDTH, Drawing, Look, loss_axis
-from keeptune.runs.atomic import write_text
 from keeptune.runs.facts import NOT_TO_FORGET, STALE, TO_LEARN, WITHHELD, FactArm, FactsResult
 
 _NAME = "curves"
@@ -34,10 +33,7 @@ _MOST_MARKERS = 10
 
 def save_curves(result: FactsResult, path: str | os.PathLike[str]) -> Path:
     """Write the curves as one SVG, with their legend and caption."""
-    file = Path(path)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_text(file, curves(result).file())
-    return file
+    return curves(result).save(path)
 
 
 def curves(result: FactsResult) -> Drawing:

@@ -1,9 +1,11 @@
 """What a study's charts share: each is drawn once, and then set in the page or in a file of its own."""
 
+import os
 import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from keeptune.reporting.charts import COLOURS, INK, MARKERS, Chart, Key, inline_svg, standalone_svg, styled
 from keeptune.reporting.formats import printable
+from keeptune.runs.atomic import write_text
 
 WIDTH = 8.4  # inches
 _LEAST_SPAN = 0.01  # nats; without it, rounding noise would fill an axis
@@ -41,6 +44,12 @@ class Drawing:
         keys = [Key(name, look.colour, MARKERS[look.marker]) for name, look in self.legend]
         with styled(self.name):
             return Chart(self.title, self.caption, inline_svg(self.figure, self.name), keys)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        file = Path(path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, self.file())
+        return file
 
     def file(self) -> str:
         """An SVG with its title, legend and caption, which stay on the figure."""

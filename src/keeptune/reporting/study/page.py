@@ -46,11 +46,7 @@ def save_charts(result: StudyResult, folder: str | os.PathLike[str]) -> list[Pat
     """
     Path(folder).mkdir(parents=True, exist_ok=True)
     parts = facets(result)
-    paths = []
-    for drawing in (drawing for facet in parts for drawing in _drawings(facet, parts)):
-        paths.append(Path(folder, f"{drawing.name}.svg"))
-        paths[-1].write_text(drawing.file(), encoding="utf-8")
-    return paths
+    return [one.save(Path(folder, f"{one.name}.svg")) for facet in parts for one in _drawings(facet, parts)]
 
 
 def _drawings(facet: Facet, parts: list[Facet]) -> list[Drawing]:
