@@ -193,3 +193,13 @@ def test_the_callback_counts_each_row_under_its_own_id(tmp_path, with_ids):
     assert whole["presentations"] == [4] * 7
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert callback.tracker.scores()["presentations"].tolist() == [4] * 7
+
+
+def test_the_callback_refuses_ids_out_of_range_after_one_step(tmp_path):
+    model = AutoModelForSequenceClassification.from_pretrained(tiny.encoder(tmp_path / "bert"))
+    rows = [{"input_ids": [5, 6, 7], "labels": row % 2, "example_id": 100 + row} for row in range(4)]
+    arguments = TrainingArguments(tmp_path, max_steps=20, remove_unused_columns=False, use_cpu=True)
+    trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[keeptune.TrackerCallback()])
+    with pytest.raises(keeptune.InputError, match="outside 0 to 3"):
+        trainer.train()
+    assert trainer.state.global_step == 1
