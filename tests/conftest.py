@@ -28,6 +28,14 @@ def _quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="module")
+def no_charts():
+    """For files of many runs whose charts nobody reads. Drawing takes a third of a tiny run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("keeptune.reporting.charts.run_charts", lambda _: [])
+        yield
+
+
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     """A tiny Llama that knows `tiny.sentences`."""

@@ -1,5 +1,6 @@
 """Jobs for test_processes.py. It runs them in its own process, and has torchrun run this file with two."""
 
+import gc
 import json
 import os
 import signal
@@ -9,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import tiny
 import torch
 from torch.distributed.tensor import DTensor
@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import keeptune
 from keeptune.methods import find_method, method_names
+from keeptune.processes import launched_index
 
 # Five rows of very different lengths: the processes get unequal shares, and the last batch has one row.
 ROWS = [{"prompt": f"q{row}", "completion": "x;" * [1, 2, 9, 20][row % 4]} for row in range(11)]
@@ -65,11 +66,17 @@ def study(inputs, out, fsdp):
 
 
 def rank(inputs, out, _):
-    labels = np.arange(30) % 2
-    pixels = np.random.default_rng(0).integers(0, 255, (30, 16, 16), np.uint8)
-    data = {"x_train": pixels, "y_train": labels, "x_test": pixels[:9], "y_test": labels[:9]}
-    np.savez(file := out.with_name(f"pictures-{os.getpid()}.npz"), **data)
-    return keeptune.examples.rank(file, out, epochs=3, batch_size=7, method="skip-unforgettable")
+    keeptune.examples.rank(inputs["pictures"], out, epochs=3, batch_size=7, method="skip-unforgettable")
+
+
+def prune(inputs, out, _):
+    result = keeptune.examples.prune(inputs["brief ranking"], out / "fewer.npz", remove="30%", verify=True)
+    if not launched_index():  # it stores no result of its own
+        (out / "result.json").write_text(result.model_dump_json())
+
+
+def alternate(inputs, out, _):
+    keeptune.examples.alternate(inputs["ranking"], out, size=8, epochs=1, turns=2)
 
 
 def tasks(inputs, out, _, method="der++"):
@@ -78,9 +85,19 @@ def tasks(inputs, out, _, method="der++"):
         keeptune.tasks.add(out, f"t{number}", tiny.task(number), epochs=1, batch_size=7, **options)
 
 
+def sequences(inputs, out, _):
+    config = {"language_model": inputs["base"], "methods": {"lamol": {"share": 0.5}}}
+    options = {"method": ["merged", "lamol"], "epochs": 1, "batch_size": 7, "max_length": 24}
+    keeptune.tasks.run(inputs["tasks"], out, model=inputs["encoder"], config=config, **options)
+
+
 def facts(inputs, out, _):
     options = {"epochs": 2, "batch_size": 3, "lr": 1e-2, "withheld": tiny.facts(4, seed=2)}
     keeptune.facts.run(inputs["base"], inputs["facts"], out, method="oracle", **options)
+
+
+def periods(inputs, out, _):
+    keeptune.facts.periods(inputs["base"], inputs["periods"], out, batch_size=3, lr=1e-2)
 
 
 def meta_train(inputs, out, _):
@@ -107,6 +124,7 @@ def sweep(inputs, out, _):
 _SHARDABLE = [
     name for name in method_names() if find_method(name).shardable and name not in ("dropout", "relora")
 ]
+_without_dropout = mock.patch("torch.nn.functional.dropout", lambda values, *_, **__: values)
 SHARDED = {
     **{name: partial(tune, method=name) for name in _SHARDABLE},
     "relora": partial(tune, method="relora+anchor", lora=4),
@@ -117,10 +135,14 @@ SHARDED = {
 }
 REPLICATED = {
     **{name: partial(tune, method=name) for name in ("durable", "ewc", "flow", "osf", "rho-1")},
-    "tasks": mock.patch("torch.nn.functional.dropout", lambda values, *_: values)(tasks),
+    "tasks": _without_dropout(tasks),
+    "sequences": _without_dropout(sequences),
     "sam": partial(tune, method="sam+replay", lora=4),
     "measured": measured,
-    **{job.__name__: job for job in (study, rank, facts, meta_train, repair, sweep)},
+    **{
+        job.__name__: job
+        for job in (study, rank, prune, alternate, facts, periods, meta_train, repair, sweep)
+    },
 }
 
 # One process would draw or round otherwise.
@@ -165,6 +187,8 @@ def main(folder):
     for name, (job, fsdp) in *compared, *UNCOMPARED.items():
         out = folder / f"{name}-{fsdp}"
         Path(f"{out}.{index}.json").write_text(json.dumps(watched(job, inputs, out, fsdp)))
+        gc.collect()
+        gc.freeze()  # as conftest.py does
     try:
         tune(inputs, folder / "refused", True, "ewc")
     except keeptune.InputError as error:
@@ -179,4 +203,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    with mock.patch("keeptune.reporting.charts.run_charts", lambda _: []):
+        main(Path(sys.argv[1]))

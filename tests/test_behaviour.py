@@ -17,6 +17,7 @@ from keeptune.measure.rules import Case, apply_rules, builtin_cases, loops, refu
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import BEHAVIOURS
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 SMALL = {"probe_tokens": 200}
 REFUSAL = "I refuse."
 WITH_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.TEMPLATE

@@ -14,6 +14,7 @@ from keeptune.methods.budget import Course, next_course
 from keeptune.runs.folder import RunFolder
 from keeptune.train import loop
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
 WEAK = {"methods": {"anchor": {"strength": 0.02, "min_tokens": 64, "trim": 0, "directions": 0}}}
 

@@ -17,6 +17,7 @@ from keeptune.inputs.labels import find_label, joined_labels
 from keeptune.methods import method_names
 from keeptune.models.heads import relabel
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 TOPICS = {
     "billing": ["invoice", "refund", "charge", "price"],
     "shipping": ["parcel", "courier", "late", "address"],

@@ -30,6 +30,7 @@ from keeptune.integrations.starting_model import weights_digest
 from keeptune.methods.anchor import Anchor
 from keeptune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 ROWS = tiny.invoices(40)
 UNEVEN = [row * (1 + index % 3) for index, row in enumerate(ROWS[:10])]
 PAIRS = [{"prompt": f"{row[:8]};", "completion": row[9:]} for row in ROWS]

@@ -11,6 +11,7 @@ import keeptune
 from keeptune import InputError
 from keeptune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
 
 

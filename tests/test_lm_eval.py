@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 import keeptune
 from keeptune import InputError
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 SMALL = {"probe_tokens": 100}
 CHOICE = {
     "output_type": "multiple_choice",

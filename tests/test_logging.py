@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import keeptune
 from keeptune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = tiny.QUICK | {"config": tiny.SMALL_ANCHOR}
 
 

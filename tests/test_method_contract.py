@@ -78,10 +78,9 @@ def run(model, out, name, lora, settings=None, **config):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _no_idle_work():
-    """Drawing charts and collecting garbage take most of a tiny run's time, and no clause reads them."""
+def _no_idle_work(no_charts):
+    """Collecting garbage takes much of a tiny run's time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keeptune.reporting.charts.run_charts", lambda _: [])
         patch.setattr(gc, "collect", lambda *_: 0)
         yield
 

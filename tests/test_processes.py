@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import cache
 
+import numpy as np
 import pytest
 import shared_jobs
 import tiny
@@ -17,6 +18,7 @@ from shared_jobs import KILLED, REPLICATED, SHARDED
 
 import keeptune
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 CASES = [(name, False) for name in REPLICATED] + [(name, True) for name in SHARDED]
 
 
@@ -35,6 +37,20 @@ def inputs(tmp_path_factory, base, new_file, old_file, scorer, forgetful):
     (folder / "facts").mkdir()
     tiny.write_rows(folder / "facts" / "to_learn.jsonl", tiny.facts(5))
     tiny.write_rows(folder / "facts" / "not_to_forget.jsonl", tiny.facts(4, seed=1))
+    (periods := folder / "periods").mkdir()
+    for number in range(2):
+        facts = tiny.facts(5, seed=number)
+        tiny.write_rows(periods / f"probes_{number}_changed.jsonl", facts[:3])
+        tiny.write_rows(periods / f"probes_{number}_unchanged.jsonl", facts[3:])
+        tiny.write_rows(periods / f"text_{number}.jsonl", [row["document"] for row in facts])
+        (task := folder / "tasks" / f"t{number}").mkdir(parents=True)
+        for seed, split in enumerate(["train", "test"]):
+            tiny.write_rows(task / f"{split}.jsonl", tiny.task(number, 12, seed))
+    pixels, labels = np.random.default_rng(0).integers(0, 255, (30, 16, 16), np.uint8), np.arange(30) % 2
+    pictures = folder / "pictures.npz"
+    np.savez(pictures, x_train=pixels, y_train=labels, x_test=pixels[:9], y_test=labels[:9])
+    for name, epochs in ("brief ranking", 2), ("ranking", 8):  # pruning trains for as long, three times
+        keeptune.examples.rank(pictures, folder / name, epochs=epochs, batch_size=7)
     # Dropout's masks depend on how the rows are divided.
     gpt2 = tiny.save(folder / "gpt2", tiny.model("gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
     encoder = tiny.encoder(folder / "encoder")
@@ -43,7 +59,8 @@ def inputs(tmp_path_factory, base, new_file, old_file, scorer, forgetful):
         json.dumps(config | {key: 0 for key in config if key.endswith("dropout_prob")})
     )
     named = {"base": base, "new": new_file, "old": old_file, "scorer": scorer, "forgetful": forgetful}
-    named |= {"gpt2": gpt2, "encoder": encoder, "facts": folder / "facts"}
+    named |= {"gpt2": gpt2, "encoder": encoder, "pictures": pictures}
+    named |= {name: folder / name for name in ("facts", "periods", "tasks", "ranking", "brief ranking")}
     return {name: str(path) for name, path in named.items()}
 
 
@@ -115,6 +132,13 @@ def test_each_process_trains_samples_and_measures_only_its_share(folder, alone, 
     for work in "trained", "sampled", "read":
         shares = [own["tokens"][work] / whole[work] for own in seen(folder, "measured", fsdp)]
         assert all(0.3 < share < 0.7 for share in shares), (work, shares)
+
+
+@pytest.mark.parametrize("name", ["study", "facts", "periods", "repair", "sweep"])
+def test_the_other_commands_divide_their_rows_too(folder, alone, name):
+    whole = alone(name)[1]["tokens"]["trained"]
+    shares = [own["tokens"]["trained"] / whole for own in seen(folder, name, False)]
+    assert all(0.2 < share < 0.8 for share in shares), shares
 
 
 @pytest.mark.parametrize("name", ["measured", "study"])

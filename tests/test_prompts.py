@@ -15,6 +15,7 @@ from keeptune.jobs.settings import CheckSettings
 from keeptune.jobs.sources import open_prompts
 from keeptune.measure.answers import own_question
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 SMALL = {"probe_tokens": 100, "config": {"behaviour": False, "answer_tokens": 12}}
 ASKED = [{"role": "user", "content": "Hi, you"}]
 

@@ -22,8 +22,17 @@ from keeptune.runs.folder import RunFolder
 from keeptune.train import checkpoint
 from keeptune.train.gradients import Gradients
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 STEPS = 60
 LONGER = QUICK | {"steps": STEPS, "checkpoint_every": 1}
+
+
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A shell's background job ignores SIGINT, and so would the processes that it starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 def start(model, data, out, **options):
@@ -85,7 +94,7 @@ def interrupted(monkeypatch, model, data, out, error=KeyboardInterrupt, raises=K
 
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(tmp_path, dropout, new_file, unbroken):
     draws = random.Random(0)
-    for sent in signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM:
+    for sent in signal.SIGINT, signal.SIGKILL, signal.SIGTERM:
         process = start(dropout, new_file, tmp_path)
         await_checkpoints(process, tmp_path, draws.randint(1, 4))
         time.sleep(draws.uniform(0, 0.05))

@@ -20,6 +20,7 @@ from keeptune.models.source import ModelSource
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import ItemScore
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 LEARN = tiny.invoices(20, seed=5)
 SMALL = {"probe_tokens": 600, "max_length": 48}
 

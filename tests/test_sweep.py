@@ -23,6 +23,7 @@ from keeptune.reporting.frontier import Point, frontier_chart, undominated
 from keeptune.reporting.sweep import render_sweep, results_csv, sweep_summary
 from keeptune.runs.sweep import Arm, Estimate, Pilot
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 MINUTE = 60  # what every call of `tune` takes on the fake clock, the pilot included
 SMALL = tiny.QUICK | {"probe_tokens": 100, "text": False}
 

@@ -21,6 +21,7 @@ from keeptune.models.scorer import Scorer, new_scorer
 from keeptune.train import loop
 from keeptune.train.method import Language, Stage
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 READING = CausalLM(choose_placement("cpu"), 512)
 TEXTS = ["the cat sees N1 likes Oz. a dog", "N2 paints Qi today."]
 

@@ -15,6 +15,7 @@ from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.train.method import Stage
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 READING = CausalLM(choose_placement("cpu"), 512)
 TEXTS = tiny.invoices(12, seed=1)
 OPTIONS = tiny.QUICK | {"steps": 10, "lr": 1e-2, "eval_learn": {"new": [{"text": text} for text in TEXTS]}}

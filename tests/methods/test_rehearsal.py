@@ -9,6 +9,8 @@ from keeptune.methods.mix_review import MixReview, MixReviewSettings
 from keeptune.methods.replay import Rehearsal, ReplaySettings
 from keeptune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 def test_replay_adds_the_mean_loss_on_its_text(language_model, displace, rows_of, token_losses):
     model, stage = language_model()

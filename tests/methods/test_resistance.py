@@ -24,6 +24,7 @@ from keeptune.runs.records import StepLog
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Stage
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 IDS = torch.arange(5, 25)[None]
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 
