@@ -1,6 +1,9 @@
 """Each fast path against the slow one, or against plain transformers."""
 
+import ctypes
 import math
+import os
+import platform
 from dataclasses import replace
 
 import pytest
@@ -17,6 +20,7 @@ from keeptune.jobs.guard import guarded
 from keeptune.models import attention, fused, products
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import draw_tokens, generate
+from keeptune.models.heap import compact_heap
 from keeptune.models.objectives import CausalLM, summed_loss
 from keeptune.models.placement import choose_placement
 
@@ -200,3 +204,39 @@ def test_the_users_own_precision_of_products_is_left(setting):
     with products.quick_products():
         assert setting.fp32_precision == "ieee"
     assert setting.fp32_precision == "ieee"
+
+
+def test_few_kernels_are_kept_unless_the_user_says_otherwise(setting, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(products, "_in_full_precision", lambda: seen.update(os.environ) or True)
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "500")
+    with products.quick_products():
+        assert "ONEDNN_PRIMITIVE_CACHE_CAPACITY" not in os.environ
+    assert (seen["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], seen["LRU_CACHE_CAPACITY"]) == ("32", "500")
+
+
+def test_a_tied_table_gets_one_gradient_of_its_size_and_no_more():
+    model = tiny.model(tie_word_embeddings=True, vocab_size=4000)
+    objective, size = SLOW.fitted(model), 4 * model.lm_head.weight.numel()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        summed_loss(objective, model, rows()).backward()
+    assert [event.self_cpu_memory_usage for event in profile.events()].count(size) == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_fast_bins_are_off_only_within_a_compact_heap():
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.mallinfo.restype = ctypes.c_void_p, _HeapFigures
+
+    def parked():
+        for block in [libc.malloc(40) for _ in range(100)]:
+            libc.free(ctypes.c_void_p(block))
+        return libc.mallinfo().figures[2]  # blocks in fast bins
+
+    with compact_heap():
+        assert parked() == 0
+    assert parked() > 0
+
+
+class _HeapFigures(ctypes.Structure):
+    _fields_ = [("figures", ctypes.c_int * 10)]

@@ -21,27 +21,43 @@ RULED_OUT = -1e4  # stands for a log-probability of minus infinity
 
 
 @contextmanager
-def head_replaced(head: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """It runs within the model's own forward pass, which is where a sharded head's weights are whole."""
-    vars(head)["forward"] = forward
+    vars(layer)["forward"] = forward
     try:
         yield
     finally:
-        del vars(head)["forward"]
+        del vars(layer)["forward"]
 
 
 @contextmanager
-def sparse_if_tied(embedding: nn.Module, head: nn.Linear) -> Iterator[None]:
-    """The few rows that were looked up are then added to the head's gradient, with no second whole table."""
-    tied = type(embedding) is nn.Embedding and embedding.weight is head.weight
-    if not (tied and type(head.weight) is nn.Parameter and head.weight.is_cpu) or embedding.sparse:
-        yield
+def head_matrix(embedding: nn.Module, head: nn.Linear) -> Iterator[Callable[[], Tensor]]:
+    """If the two are tied, the few rows that were looked up are added into the head's gradient.
+
+    Left to itself, autograd makes two more tables of that size: the embedding's gradient, and the sum.
+    """
+    table = head.weight
+    plain = type(embedding) is nn.Embedding and "forward" not in vars(embedding) and not embedding.max_norm
+    if not (plain and embedding.weight is table and type(table) is nn.Parameter and table.is_cpu):
+        yield lambda: head.weight  # read late, once a sharded one is whole
         return
-    vars(embedding)["sparse"] = True
-    try:
-        yield
-    finally:
-        vars(embedding)["sparse"] = False
+    assert isinstance(embedding, nn.Embedding)
+    rows, matrix = _TwoUses.apply(table)
+    with forward_replaced(
+        embedding, lambda ids: functional.embedding(ids, rows, embedding.padding_idx, sparse=True)
+    ):
+        yield lambda: matrix
+
+
+class _TwoUses(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor) -> tuple[Tensor, Tensor]:
+        context.set_materialize_grads(False)
+        return table.detach(), table.detach()
+
+    @staticmethod
+    def backward(context: Any, by_rows: Tensor | None, by_matrix: Tensor) -> Tensor:
+        return by_matrix if by_rows is None else by_matrix.add_(by_rows)
 
 
 def can_fuse(head: nn.Module | None) -> bool:
@@ -49,13 +65,15 @@ def can_fuse(head: nn.Module | None) -> bool:
     return type(head) is nn.Linear and not head._forward_hooks and "forward" not in vars(head)
 
 
-def fused_loss(head: nn.Linear, hidden: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+def fused_loss(
+    hidden: Tensor, matrix: Tensor, bias: Tensor | None, wanted: Tensor, weights: Tensor
+) -> Tensor:
     """Σ weights · loss, for `hidden` [positions, width].
 
     With `wanted` as tokens [positions] the loss is cross-entropy, and with a teacher's logits
     [positions, vocabulary] it is KL(teacher || model).
     """
-    return _FusedLoss.apply(hidden, head.weight, head.bias, wanted, weights, torch.is_grad_enabled())
+    return _FusedLoss.apply(hidden, matrix, bias, wanted, weights, torch.is_grad_enabled())
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -78,6 +96,8 @@ class _FusedLoss(torch.autograd.Function):
         most = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ELSEWHERE) // len(matrix)
         chunks = math.ceil(len(hidden) / max(most, _FEWEST_POSITIONS))
         total = hidden.new_zeros((), dtype=torch.float32)
+        if torch.is_autocast_enabled(matrix.device.type):
+            matrix = matrix.to(torch.get_autocast_dtype(matrix.device.type))  # once, not for each product
         for index in range(chunks):
             rows = slice(index * len(hidden) // chunks, (index + 1) * len(hidden) // chunks)
             losses, slopes = _losses(functional.linear(hidden[rows], matrix, bias).float(), wanted[rows])

@@ -11,7 +11,7 @@ from torch.nn import functional
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
 from keeptune.models import attention
-from keeptune.models.fused import RULED_OUT, can_fuse, fused_loss, head_replaced, sparse_if_tied
+from keeptune.models.fused import RULED_OUT, can_fuse, forward_replaced, fused_loss, head_matrix
 from keeptune.models.modes import evaluating
 from keeptune.models.placement import Placement
 from keeptune.models.products import quicken_for
@@ -150,7 +150,7 @@ class CausalLM(TokenObjective):
         if not can_fuse(head):
             return False
         large = torch.linspace(-200, 200, head.out_features, device=self.placement.device)
-        with head_replaced(head, lambda hidden: large.repeat(*hidden.shape[:-1], 1)):
+        with forward_replaced(head, lambda hidden: large.repeat(*hidden.shape[:-1], 1)):
             logits = self.logits(model, batch)
         return logits.shape[1:] == large.shape and bool((logits == large).all())
 
@@ -190,8 +190,11 @@ def summed_loss(objective: Objective, model: Any, batch: Batch, teacher: Tensor 
     ):
         wanted = batch.targets[scored] if teacher is None else teacher
         with (
-            head_replaced(head, lambda hidden: fused_loss(head, hidden[0], wanted, weights).reshape(1, 1, 1)),
-            sparse_if_tied(model.get_input_embeddings(), head),
+            head_matrix(model.get_input_embeddings(), head) as matrix,
+            forward_replaced(
+                head,
+                lambda hidden: fused_loss(hidden[0], matrix(), head.bias, wanted, weights).reshape(1, 1, 1),
+            ),
         ):
             return objective.logits(model, batch).sum()
     if teacher is None:

@@ -14,6 +14,8 @@ from functools import cache
 import torch
 from torch import nn
 
+from keeptune.models.heap import compact_heap
+
 _UNSET, _THROUGH_ONEDNN = "none", "bf16"
 _SIDE = 256  # torch keeps small products for MKL
 # oneDNN compiles a kernel for each new shape, which made a tiny model's step ten times as long.
@@ -35,6 +37,7 @@ def quicken_for(model: nn.Module) -> None:
     job = _JOB.get(None)
     if job and sum(weight.numel() for weight in model.parameters()) >= _FEWEST_WEIGHTS:
         job.enter_context(quick_products())
+        job.enter_context(compact_heap())
 
 
 @contextmanager
