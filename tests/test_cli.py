@@ -59,6 +59,11 @@ def test_a_config_file_is_read_and_flags_win(cli, tmp_path, base, new_file):
     assert "rare.toml" in errors and "line 2" in errors
 
 
+def test_a_bad_value_of_a_flag_that_repeats_is_blamed_on_the_flag(tmp_path, base, new_file):
+    with pytest.raises(keeptune.InputError, match="--log cannot be 'foo'"):
+        keeptune.tune(base, new_file, tmp_path / "run", log=["foo"])
+
+
 def test_a_plus_stacks_methods_as_repeating_the_flag_does(cli, tmp_path, base, new_file):
     quick = "--steps", 2, "--max-length", 32, "--probe-tokens", 0
     ways = {"plus": ["--method", "l2-sp+eaft"], "twice": ["--method", "l2-sp", "--method", "eaft"]}

@@ -12,7 +12,7 @@ from keeptune.inputs.encode import document
 from keeptune.jobs.memory import Footprint
 from keeptune.models.adapters import trainable
 from keeptune.models.objectives import CausalLM
-from keeptune.models.placement import Placement, choose_placement
+from keeptune.models.placement import Placement, choose_placement, unsharded_placement
 from keeptune.runs.folder import RunFolder
 from keeptune.train.loop import Optimisation
 
@@ -38,6 +38,21 @@ def test_the_estimate_is_near_what_a_step_holds(lora):
     assert need.weights == pytest.approx(size(weights), rel=0.05)
     assert replace(need, copies=2).weights - need.weights == pytest.approx(2 * size(trained), rel=0.15)
     assert size(weights + kept) <= need.total(256) <= 1.5 * size(weights + kept)
+
+
+def test_the_estimate_holds_the_copies_that_merging_needs():
+    base = tiny.model(hidden_size=64, intermediate_size=192, num_hidden_layers=4)
+    adapted = [weight for name, weight in base.named_parameters() if name.endswith("_proj.weight")]
+    need = Footprint(base.num_parameters(), base.config, "bf16", 8)
+    assert replace(need, merges=True).weights - need.weights == pytest.approx(size(adapted), rel=0.02)
+
+
+def test_a_job_with_no_fsdp_says_so_when_the_launcher_asks_for_it(monkeypatch, capsys):
+    unsharded_placement("cpu", None)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("keeptune.models.placement.launcher_wants_fsdp", lambda: True)
+    assert not unsharded_placement("cpu", None).fsdp
+    assert "Only tune and study use FSDP" in capsys.readouterr().err
 
 
 def test_micro_batches_shrink_first_and_activations_are_recomputed_last():

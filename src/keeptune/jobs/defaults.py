@@ -1,6 +1,7 @@
 """Every automatic choice of `tune`. Apart from LoRA, none depends on the moment: only on the inputs."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from keeptune.jobs.settings import TuneSettings
 from keeptune.measure.probes import FEWEST_ITEMS
 from keeptune.models.placement import Placement
 from keeptune.models.source import ModelSource
+from keeptune.train.method import Method
 
 _FEWEST_PROBE_TOKENS = 4096
 _MOST_PROBE_TOKENS = 65536
@@ -89,12 +91,20 @@ def learning_rate(source: ModelSource, lora: int) -> float:
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
 
 
-def footprint(settings: TuneSettings, source: ModelSource, placement: Placement, teachers: int) -> Footprint:
+def footprint(
+    settings: TuneSettings,
+    source: ModelSource,
+    placement: Placement,
+    teachers: int,
+    methods: Sequence[Method] = (),
+) -> Footprint:
     return Footprint(
         source.parameters,
         source.config.get_text_config(),
         placement.precision,
         teachers=teachers,
+        copies=sum(method.copies for method in methods),
+        merges=any(method.merges for method in methods),
         four_bit=settings.four_bit,
         checkpointing=bool(settings.gradient_checkpointing),
         processes=processes.count(),

@@ -22,6 +22,7 @@ class Footprint:
     lora: int = 0
     teachers: int = 0  # frozen models that are kept; under LoRA, the first shares the trained one's weights
     copies: int = 0  # of the trained weights, in fp32, that methods hold
+    merges: bool = False  # a method changes the weights under the adapter, in an fp32 copy of its own
     four_bit: bool = False
     checkpointing: bool = False
     processes: int = 1
@@ -44,7 +45,7 @@ class Footprint:
             trained, stored = self.lora * _LORA_SIDES * self.width * self._blocks, _FROZEN[self.precision]
             copy = (_FOUR_BIT if self.four_bit else stored) * (self.parameters - embeddings)
             bases = 1 + self.teachers if self.fsdp else max(1, self.teachers)
-            frozen = bases * (copy + stored * embeddings)
+            frozen = bases * (copy + stored * embeddings) + 4 * self.merges * (self.parameters - embeddings)
         else:
             trained, stored, frozen = self.parameters, 4, 4 * self.teachers * self.parameters
         # Autocast keeps the weights that it has rounded. FSDP rounds a block as it gathers it.

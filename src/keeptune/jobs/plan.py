@@ -145,8 +145,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     require_known_tokens(tokens_of(probes), encoder, source)
     measured = frozenset().union(*(probe.digests for probe in probes))
     teachers = (bool(steering) or any(method.needs_reference for method in methods)) + bool(inputs.broken)
-    full, free = defaults.footprint(fixed, source, placement, teachers), placement.free_bytes()
-    full = replace(full, copies=sum(method.copies for method in methods))
+    full, free = defaults.footprint(fixed, source, placement, teachers, methods), placement.free_bytes()
     most = settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
     lora = defaults.lora(_with_rank_for(methods, fixed), full, max(most, max_length), free)
     if stored.get("device") == placement.device.type and not settings.micro_batch_tokens:

@@ -1,6 +1,7 @@
 """Turning pydantic's complaint about settings into one that names the key and the cure."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar, get_args
@@ -48,7 +49,8 @@ def validate(
         raise InputError(f"Unknown key {key} in {origin}. {cure}")
     if problem["type"] == "missing":
         raise InputError(f"{key} is missing from {origin}. Add it.")
-    name = f"--{key.replace('_', '-')}" if key in flags else f"{key} in {origin}"
+    flag = re.sub(r"\[\d+\]$", "", key)  # one that repeats gives a list
+    name = f"--{flag.replace('_', '-')}" if flag in flags else f"{key} in {origin}"
     if problem["type"] == "value_error" and isinstance(problem["input"], Mapping):
         raise InputError(f"{name}: {message}.")
     raise InputError(f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}.")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from keeptune import processes
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.models.sharding import shard
 
@@ -66,6 +66,13 @@ def choose_placement(
         )
     native_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return Placement(torch.device(device), precision or ("bf16" if native_bf16 else "fp32"), fsdp)
+
+
+def unsharded_placement(device: str | None, precision: Precision | None) -> Placement:
+    """For a job that trains, and has no FSDP."""
+    if launcher_wants_fsdp():
+        progress.warn("Only tune and study use FSDP. Here each process holds the whole model, as under DDP.")
+    return choose_placement(device, precision)
 
 
 def launcher_wants_fsdp() -> bool:

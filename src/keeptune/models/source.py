@@ -244,7 +244,8 @@ class ModelSource:
 
     def _needs_trust(self) -> InputError:
         return InputError(
-            f"{self.name} needs its own code to be run. If you trust it, add --trust-remote-code."
+            f"{self.name} needs its own code to be run. If you trust it, add --trust-remote-code. "
+            "`tasks` and `examples` run no such code, and need another model."
         )
 
     def _require_causal(self) -> None:

@@ -19,7 +19,7 @@ from keeptune.inputs.examples import shuffled
 from keeptune.models import files
 from keeptune.models.modes import evaluating, seeded
 from keeptune.models.objectives import Objective
-from keeptune.models.placement import choose_placement
+from keeptune.models.placement import unsharded_placement
 from keeptune.models.shares import shares
 from keeptune.runs.examples import Kind, Outcome
 from keeptune.seeds import keyed_seed
@@ -83,7 +83,7 @@ class Subject(ABC):
     targets: Tensor  # of a classifier: each row's class, or -1 for one that training lacks
 
     def __init__(self, settings: ExampleSettings) -> None:
-        self.settings, self.placement = settings, choose_placement(settings.device, settings.precision)
+        self.settings, self.placement = settings, unsharded_placement(settings.device, settings.precision)
         self.inputs: dict[str, str] = {}  # the hashes of the model and the test rows, where there are any
 
     def __len__(self) -> int:

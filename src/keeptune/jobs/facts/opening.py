@@ -18,7 +18,7 @@ from keeptune.jobs.settings import FREE_TO_CHANGE, build, read_config
 from keeptune.jobs.validation import Config, S
 from keeptune.jobs.vetting import warn_of_rows
 from keeptune.models.objectives import CausalLM
-from keeptune.models.placement import choose_placement
+from keeptune.models.placement import unsharded_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.records import Manifest
 
@@ -104,7 +104,7 @@ class Learner:
         if source.labels:
             raise InputError(f"{source.name} is a classifier. Facts need a causal language model.")
         self.source, self._settings = source, settings
-        self.placement = choose_placement(settings.device, settings.precision)
+        self.placement = unsharded_placement(settings.device, settings.precision)
         self.encoder = Encoder(source.tokenizer)
         usual = length and min(length, source.context_length)
         self.max_length = defaults.max_length(settings.max_length or usual, source, self.placement)

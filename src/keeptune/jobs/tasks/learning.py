@@ -16,7 +16,7 @@ from keeptune.measure.transfer import score_of
 from keeptune.methods.tasks.base import TaskMethod, TaskStage
 from keeptune.methods.tasks.likeness import head_helps
 from keeptune.models.modes import seeded
-from keeptune.models.placement import choose_placement
+from keeptune.models.placement import unsharded_placement
 from keeptune.models.tasks.encoders import longest_row
 from keeptune.models.tasks.network import TaskModel
 from keeptune.models.tasks.objective import TaskObjective, encode, joined
@@ -54,7 +54,7 @@ def row_length(asked: int | None, encoder: Any, tokenizer: Any) -> int:
 
 
 def objective_of(settings: TaskSettings) -> TaskObjective:
-    placement = choose_placement(settings.device, settings.precision)
+    placement = unsharded_placement(settings.device, settings.precision)
     return TaskObjective(
         placement, settings.micro_batch_tokens or (512 if placement.device.type == "cpu" else 8192)
     )
