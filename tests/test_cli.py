@@ -8,6 +8,8 @@ import sysconfig
 import pytest
 import tiny
 
+import keeptune
+
 FLAGS = ["--steps", 4, "--batch-size", 4, "--max-length", 32, "--lr", 3e-3, "--probe-tokens", 300]
 
 
