@@ -5,6 +5,7 @@ import math
 import os
 import platform
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import tiny
@@ -191,6 +192,17 @@ def test_only_a_large_model_gets_quick_products_and_only_in_a_job(setting, monke
         assert setting.fp32_precision == within
     products.quicken_for(model)
     assert setting.fp32_precision == "none"
+
+
+@pytest.mark.parametrize("chosen", [[0], [0, 1, 2]])
+def test_short_rows_beside_quick_products_leave_the_fused_attention(chosen):
+    model, batch = tiny.model(), rows().select(chosen)
+    weights, fast = list(model.parameters()), SLOW.fitted(model)
+    expected = torch.autograd.grad(summed_loss(SLOW, model, batch), weights)
+    with mock.patch.object(attention, "through_onednn", lambda: True), torch.profiler.profile() as profile:
+        got = torch.autograd.grad(summed_loss(fast, model, batch), weights)
+    assert any(event.name.endswith("attention_math") for event in profile.events())
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_products_that_round_are_noticed(monkeypatch):

@@ -166,7 +166,7 @@ class CausalLM(TokenObjective):
             positions = real.cumsum(1) - 1
             inputs = {"input_ids": inputs["input_ids"][real][None], "position_ids": positions[real][None]}
             wanted = wanted[real][None]
-            if self.separates and len(batch) > 1:
+            if self.separates:
                 attention.register()
                 inputs[attention.ROW_LENGTHS] = attention.blocks(real.sum(1).tolist())  # type: ignore[assignment]
         if not self.selects:

@@ -57,6 +57,10 @@ def quick_products() -> Iterator[None]:
         products.fp32_precision = _UNSET
 
 
+def through_onednn() -> bool:
+    return torch.backends.mkldnn.matmul.fp32_precision == _THROUGH_ONEDNN  # type: ignore[attr-defined]
+
+
 @contextmanager
 def _environment(defaults: dict[str, str]) -> Iterator[None]:
     added = {name: value for name, value in defaults.items() if name not in os.environ}
