@@ -53,6 +53,32 @@ def test_the_loss_is_the_mean_kl_by_plain_transformers(base, forgetful):
     assert total == pytest.approx(3 * sum(terms) / len(terms), rel=1e-4)
 
 
+def test_replaying_every_third_step_samples_a_third_and_weighs_it_three_times(base, forgetful):
+    model = AutoModelForCausalLM.from_pretrained(forgetful / "model")
+    seldom, usual = Anchor(AnchorSettings(every=3)), Anchor()
+    seldom.prepare(model, stage(base, steps=6))
+    usual.prepare(model, stage(base, steps=2))
+
+    def losses(anchor, steps):
+        return [sum(loss.item() for loss in anchor.extra_losses(step, model)) for step in range(steps)]
+
+    first, second = losses(usual, 2)
+    assert first > 0
+    assert losses(seldom, 6) == pytest.approx([0, 0, 3 * first, 0, 0, 3 * second])
+
+
+def test_the_default_settings_are_written_as_stored_studies_know_them():
+    assert list(AnchorSettings().model_dump()) == [
+        "strength",
+        "share",
+        "min_tokens",
+        "directions",
+        "trim",
+        "data",
+    ]
+    assert AnchorSettings(every=2).model_dump()["every"] == 2
+
+
 def test_the_starting_model_is_not_penalised_for_its_dropout(dropout):
     given, anchor = stage(dropout), Anchor()
     model = anchor.prepare(trainable(given.reference, 0, seed=0), given).train()
@@ -134,7 +160,7 @@ def test_damping_levels_the_strongest_input_directions(family):
     _, spread, directions = torch.linalg.svd(torch.cat(inputs), full_matrices=False)
 
     # Padded, not packed: the padding must not count.
-    damping = fit_damping(model, CausalLM(CPU, 4096), [collate([document(ids) for ids in rows])], 4, seed=0)
+    damping = fit_damping(model, CausalLM(CPU, 4096), collate([document(ids) for ids in rows]), 4, seed=0)
     layer.weight.grad = torch.randn_like(layer.weight)
     gradient = layer.weight.grad if family == "llama" else layer.weight.grad.T
     before = (gradient @ directions.T).norm(dim=0)
@@ -166,11 +192,18 @@ class _Parabola:
 
 
 # Trained to 10. At share s the learning is t² - (10s - t)², which is within 4% of its best from 10s = 0.8t.
-@pytest.mark.parametrize(("target", "expected"), [(10.0, 0.8), (5.0, 0.4), (1.0, 0.3), (1000.0, 0.96)])
-def test_trimming_keeps_the_least_of_the_update_that_still_learns(target, expected):
+# Less the drift, d·s², it is best at s = 10t / (100 + d). It is within 10% of its best from 10s = 0.684t.
+@pytest.mark.parametrize(
+    ("target", "drift", "expected"),
+    [
+        *[(10.0, 0, 0.8), (5.0, 0, 0.4), (1.0, 0, 0.3), (1000.0, 0, 0.96)],
+        *[(10.0, 10, 0.8), (10.0, 40, 1 / 1.4), (10.0, 300, 0.684), (5.0, 30, 0.5 / 1.3)],
+    ],
+)
+def test_trimming_keeps_the_least_of_the_update_that_still_learns(target, drift, expected):
     reference, model = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
     reference.weight.data[:], model.weight.data[:] = 2.0, 12.0
     batch = Batch({}, torch.tensor([2 + target]), torch.ones(1), torch.zeros(1))
-    share = trim(model, starting_weights(model, reference), reference, _Parabola(), [batch], 0.04)
+    share = trim(model, starting_weights(model, reference), reference, _Parabola(), [batch], 0.04, drift)
     assert share == pytest.approx(expected, abs=1e-3)
     assert (model.weight.item(), reference.weight.item()) == (pytest.approx(2 + 10 * expected, abs=1e-2), 2)

@@ -10,7 +10,6 @@ which scales those directions down to the level of the k-th. Adam then restores 
 learning goes on in the directions that the new data has to itself.
 """
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -45,11 +44,11 @@ def damped_layers(model: Any) -> dict[str, Any]:
 
 
 def fit_damping(
-    model: nn.Module, objective: Objective, batches: Sequence[Batch], directions: int, seed: int
+    model: nn.Module, objective: Objective, batch: Batch, directions: int, seed: int
 ) -> dict[str, Tensor]:
-    """For each layer that the batches reach, D [inputs, k] such that the gradient loses G D Dᵀ.
+    """For each layer that the batch reaches, D [inputs, k] such that the gradient loses G D Dᵀ.
 
-    Subspace iteration, with a pass over the batches for each product: neither the activations nor
+    Subspace iteration, with a pass over the batch for each product: neither the activations nor
     an [inputs, inputs] matrix is ever held.
     """
     layers, generator = damped_layers(model), torch.Generator().manual_seed(seed)
@@ -58,7 +57,7 @@ def fit_damping(
         width = _by_input(layer, layer.weight).shape[1]
         columns = min(width, directions + _SPARE_DIRECTIONS)
         bases[name] = torch.randn(width, columns, generator=generator).to(layer.weight.device)
-    parts = [share for batch in batches for share in shares(objective, model, batch)]
+    parts = shares(objective, model, batch)
     with progress.bar("Finding the directions to protect", PASSES * len(parts)) as advance:
         for _ in range(PASSES):
             products = {name: torch.zeros_like(basis) for name, basis in bases.items()}

@@ -99,7 +99,7 @@ class Durable(Anchor):
 
     def _later_gradients(self, step: int) -> dict[str, Tensor]:
         """The model's own gradients, which the optimiser is about to use, are left as they are."""
-        model, batch, weights = self._model, self._replay.batch(step), list(self._weights.values())
+        model, batch, weights = self._model, self._crops(step), list(self._weights.values())
         totals = [torch.zeros_like(weight) for weight in weights]
         with self._drifted(), torch.enable_grad(), without_dropout(model), not_reentrant(model):
             for part, _ in shares(self._objective, model, batch):

@@ -2,7 +2,8 @@
 
 Along the line from the starting weights to the trained ones, learning is nearly flat at the far end,
 while forgetting grows with the square of the distance. So the last stretch is mostly the optimiser's
-noise, and retreating over it costs little. How far to retreat is read from the new data alone.
+noise, and retreating over it costs little. How far to retreat is read from the new data, and from the drift
+on replayed text: where little was learned, a nat of that can be bought back for less than a nat.
 """
 
 import math
@@ -23,6 +24,7 @@ from keeptune.train.method import Stage
 
 _TOKENS_AHEAD = 1536  # at least; a long run can afford a hundredth of its tokens
 _LAST_PART = 8  # in the last eighth of a run, the rate has all but decayed
+_MOST_TRADED = 0.1  # of the learning, for less drift: a few crops measure that only roughly
 LEAST_SHARE = 0.3
 _SHARES = [1.0, 0.8, 0.55, LEAST_SHARE]
 
@@ -97,9 +99,13 @@ def trim(
     objective: Objective,
     batches: Sequence[Batch],
     tolerance: float,
+    drift: float = 0.0,
 ) -> float:
-    """Keep the least share of the update whose learning on `batches` is within `tolerance` of the best."""
+    """Keep the least share of the update whose learning on `batches` is within `tolerance` of the best,
+    or less while that buys back more of the whole update's `drift`, in nats a token, than it costs."""
     update, learned = Retreat(model, start), dict[float, float]()
+    drift = drift if math.isfinite(drift) else 0.0
+    drift *= sum(float(batch.weights.sum()) for batch in batches)  # as the losses are sums
     with progress.bar("Trimming the update", len(_SHARES)) as advance:
         before = total_loss(reference, objective, batches)
 
@@ -107,25 +113,30 @@ def trim(
             update.move_to(share)
             learned[share] = before - total_loss(model, objective, batches)
             advance(1)
-            return learned[share] < _floor(max(learned.values()), tolerance)
+            if not math.isfinite(learned[share]):
+                return False
+            return share not in _enough(np.array([*learned]), np.array([*learned.values()]), tolerance, drift)
 
         if any(map(falls_short, _SHARES)):
             if len(learned) == 2:
                 falls_short(fmean(learned))
-            update.move_to(_least_share(learned, tolerance))
+            update.move_to(_least_share(learned, tolerance, drift))
     return update.share
 
 
-def _floor(best: float, tolerance: float) -> float:
-    return best - tolerance * abs(best)
+def _enough(shares: np.ndarray, learned: np.ndarray, tolerance: float, drift: float) -> np.ndarray:
+    best = np.nanmax(learned)
+    lost = (best - learned) / (abs(best) or 1.0)
+    pays = shares >= shares[np.nanargmax(learned - drift * shares**2)]
+    return shares[(lost <= tolerance) | (pays & (lost <= _MOST_TRADED))]
 
 
-def _least_share(learned: dict[float, float], tolerance: float) -> float:
+def _least_share(learned: dict[float, float], tolerance: float, drift: float) -> float:
     """Each point costs a pass, so the rest are read from the parabola through the lowest three."""
     shares = sorted(learned)[:3]
     if not all(map(math.isfinite, learned.values())):
         return shares[-1]
     between = np.linspace(shares[0], shares[-1], 501)
     curve = np.polyval(np.polyfit(shares, [learned[share] for share in shares], 2), between)
-    enough = curve >= _floor(max(curve.max(), *learned.values()), tolerance)
-    return float(min(between[enough], default=shares[-1]))
+    known = np.append(between, [*learned]), np.append(curve, [*learned.values()])
+    return float(_enough(*known, tolerance, drift).min())
