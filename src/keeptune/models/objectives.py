@@ -61,6 +61,9 @@ class TokenObjective(ABC):
                 groups[-1] = group
             else:
                 groups.append([row])
+        if self.packs:
+            # The first pass alone has no gradients lying beside its activations, so it is the largest.
+            groups.sort(key=lambda group: -sum(lengths[row] for row in group))
         return [
             _trimmed(batch.select(group), lengths[group[0]]).to(self.placement.device) for group in groups
         ]
