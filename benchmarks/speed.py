@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py DATA_FOLDER [--only TEXT]
 
-Each run is one epoch in 16 steps of about 500 tokens, in a process of its own: 64 chat rows, or 32 texts.
+Each run is one epoch in 16 steps of about 500 tokens, in a process of its own: 64 chat rows, or 32 tunes.
 Its peak memory is the whole process's.
 """
 
@@ -14,6 +14,7 @@ import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -29,7 +30,7 @@ from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader
 from keeptune.models.products import quick_products
 
-STEPS, LENGTH, TURNS = 16, 512, 2
+STEPS, LENGTH, TURNS = 16, 512, 3
 BATCH, TEXT_TOKENS = {"chat": 4, "text": 2}, 256
 RATES = {0: 3e-4, 16: 1e-3}  # by rank
 _FAST = {"gradient_checkpointing": False}
@@ -44,16 +45,16 @@ TRL = {
 LENT = "trl packing, keeptune's products"
 TRL[LENT] = TRL["trl packing"]
 RIVALS = "trl packing", "plain", "anchor"
-# Other ways to forget less: a lower rate, and cheaper or stronger protection.
+# Cheaper and stronger protection.
 CURVE = [
-    ("trl packing", {"learning_rate": 1e-4}),
-    ("anchor", {"lr": 1e-4}),
-    ("anchor", {"methods": {"anchor": {"share": 0.06, "min_tokens": 48, "trim": 0.1}}}),
-    ("anchor", {"methods": {"anchor": {"share": 0.06, "min_tokens": 48}}}),
-    ("anchor", {"methods": {"anchor": {"share": 0.12, "min_tokens": 96}}}),
+    ("anchor", {"methods": {"anchor": {"every": 4}}}),
+    ("anchor", {"methods": {"anchor": {"every": 2}}}),
     ("anchor+ewc", {}),
 ]
-LEAN = {"gradient_checkpointing": True}
+POINTS = "plain", "every 4", "every 2", "default", "+ewc"
+CHART = Path(__file__).parent.parent / "docs" / "overhead.svg"
+LOWER_RATE = [("trl packing", {"learning_rate": 1e-4}), ("anchor", {"lr": 1e-4})]
+DOMAINS = {"chat": "chat", "text": "music"}
 
 
 def cases() -> list[dict]:
@@ -70,19 +71,19 @@ def cases() -> list[dict]:
 
     jobs = [{"rows": rows, "lora": lora} for rows in ("chat", "text") for lora in RATES]
     return [
-        *(case(trainer) for trainer in (*TRL, "plain", "anchor")),
-        *(case(trainer, turn=turn) for turn in range(1, TURNS) for trainer in RIVALS),
+        *(case(trainer, turn=turn) for turn in range(TURNS) for trainer in RIVALS),
+        *(case(trainer, **job) for job in jobs[1:] for trainer in (*RIVALS, "trl defaults")),
+        *(case(trainer, rows=rows, settings=settings) for rows in DOMAINS for trainer, settings in CURVE),
+        *(case(trainer) for trainer in TRL if trainer not in RIVALS),
         # Where the processor lacks it, bf16 is hundreds of times slower.
         *(case(trainer, precision="bf16") for trainer in RIVALS if PRECISION == "bf16"),
-        case("plain", settings=LEAN),
-        *(case(trainer, settings=settings) for trainer, settings in CURVE),
-        *(case(trainer, **job) for job in jobs[1:] for trainer in ("trl defaults", *RIVALS)),
+        *(case(trainer, settings=settings) for trainer, settings in LOWER_RATE),
     ]
 
 
 def chosen_rows(data: Path, kind: str, encoder: Encoder) -> tuple[list[dict], list]:
     """With their tokens. None is cut, so every trainer reads exactly these."""
-    rows = random.Random(0).sample(read(data, "chat" if kind == "chat" else "general", "train"), 512)
+    rows = random.Random(0).sample(read(data, DOMAINS[kind], "train"), 512)
     if kind == "text":
         encoded = encoder.texts([row["text"] for row in rows])
         rows = [
@@ -134,8 +135,8 @@ def timed_run(data: Path, kind: str, trainer: str, precision: str, settings: dic
 def run(data: Path, rows: str, lora: int, trainer: str, precision: str, turn: int, settings: dict) -> dict:
     out = scratch("speed")
     shutil.rmtree(out, ignore_errors=True)
-    measured = (rows, lora, precision, turn) == ("chat", 0, "fp32", 0) and (
-        (trainer, settings) in [*CURVE, *((rival, {}) for rival in RIVALS)]
+    measured = (lora, precision, turn) == (0, "fp32", 0) and (
+        (trainer, settings) in [*CURVE, *LOWER_RATE, *((rival, {}) for rival in RIVALS)]
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         figures = fresh.submit(
@@ -143,8 +144,8 @@ def run(data: Path, rows: str, lora: int, trainer: str, precision: str, turn: in
         ).result()
     if measured:
         learn, keep = (
-            {name: fixed_rows(read(data, name, "test"), count, SMOL)}
-            for name, count in (("chat", 64), ("general", 96))
+            {name: fixed_rows(read(data, domain, "test"), count, SMOL)}
+            for name, domain, count in (("learn", DOMAINS[rows], 64), ("general", "general", 96))
         )
         result = keeptune.check(SMOL, out / "model", eval_learn=learn, eval_keep=keep, probe_tokens=96 * 129)
         figures["change_low_high"] = changes(result)
@@ -152,17 +153,48 @@ def run(data: Path, rows: str, lora: int, trainer: str, precision: str, turn: in
     return figures
 
 
+def middle(results: Results, run: dict, figure: str) -> float:
+    turns = results.having(**{key: run[key] for key in ("rows", "lora", "trainer", "precision", "settings")})
+    return median(one[figure] for one in turns)
+
+
+def draw(results: Results) -> None:
+    """Forgetting against overhead, both as shares of TRL's."""
+    # Imported late, or TRL's process would hold them too.
+    from matplotlib.figure import Figure
+
+    from keeptune.reporting.charts import COLOURS, standalone_svg, styled
+
+    with styled("overhead"):
+        figure = Figure(figsize=(7, 3.8), layout="constrained")
+        axes = figure.subplots()
+        for rows, colour in zip(DOMAINS, COLOURS, strict=False):
+            stored = partial(results.having, rows=rows, lora=0, precision="fp32", turn=0)
+            ways = [("trl packing", {}), ("plain", {}), *CURVE[:2], ("anchor", {}), *CURVE[2:]]
+            runs = [run for trainer, settings in ways for run in stored(trainer=trainer, settings=settings)]
+            if len(runs) < len(ways):
+                return
+            speeds = [middle(results, run, "tokens_per_second") for run in runs]
+            losses = [run["change_low_high"]["general"][0] for run in runs]
+            times, lost = [speeds[0] / one for one in speeds[1:]], [one / losses[0] for one in losses[1:]]
+            axes.plot(times, lost, "o-", color=colour, label=DOMAINS[rows])
+            for name, place in zip(POINTS, zip(times, lost, strict=True), strict=True):
+                axes.annotate(name, place, (4, 6), textcoords="offset points", color=colour, fontsize=8)
+        axes.set(xlabel="Time, over TRL's with packing", ylabel="Forgetting, of TRL's", yscale="log")
+        axes.set_yticks([0.03, 0.1, 0.3, 1], ["3%", "10%", "30%", "100%"])
+        axes.legend(frameon=False)
+        CHART.write_text(standalone_svg(figure, "overhead"), encoding="utf-8")
+
+
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("speed")
     results.complete(cases(), arguments, run)
+    draw(results)
     table = []
     for first in results.having(turn=0):
-        turns = results.having(
-            **{key: first[key] for key in ("rows", "lora", "trainer", "precision", "settings")}
-        )
         speed, memory, share = (
-            median(one[key] for one in turns) for key in ("tokens_per_second", "peak_gb", "share_of_peak")
+            middle(results, first, key) for key in ("tokens_per_second", "peak_gb", "share_of_peak")
         )
         change = first.get("change_low_high")
         table.append(
@@ -170,7 +202,7 @@ def main() -> None:
                 f"{first['rows']}, {'LoRA' if first['lora'] else 'full'}, {first['precision']}",
                 f"{first['trainer']} {json.dumps(first['settings']) if first['settings'] else ''}".strip(),
                 *(f"{speed:.0f}", f"{memory:.1f} GB", f"{share:.0%}"),
-                f"{-change['chat'][0]:.3f}, {change['general'][0]:.3f}" if change else "",
+                f"{-change['learn'][0]:.3f}, {change['general'][0]:.3f}" if change else "",
             ]
         )
     print(markdown(["Job", "Trainer", "Tokens a second", "Memory", "Of the peak", "Learned, forgot"], table))

@@ -241,13 +241,15 @@ def test_fast_bins_are_off_only_within_a_compact_heap():
     libc.malloc.restype, libc.mallinfo.restype = ctypes.c_void_p, _HeapFigures
 
     def parked():
-        for block in [libc.malloc(40) for _ in range(100)]:
+        blocks = [libc.malloc(40) for _ in range(1000)]
+        before = libc.mallinfo().figures[2]  # blocks in fast bins, those of other threads too
+        for block in blocks:
             libc.free(ctypes.c_void_p(block))
-        return libc.mallinfo().figures[2]  # blocks in fast bins
+        return libc.mallinfo().figures[2] - before
 
     with compact_heap():
-        assert parked() == 0
-    assert parked() > 0
+        assert parked() < 100
+    assert parked() > 900
 
 
 class _HeapFigures(ctypes.Structure):

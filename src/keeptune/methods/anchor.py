@@ -43,7 +43,7 @@ class AnchorSettings(MethodSettings):
     # settings, and some have no such key, so the default is not written.
     every: int = Field(1, ge=1, exclude_if=lambda steps: steps == 1)
     directions: int = Field(64, ge=0)  # damped in each layer; 0 leaves the KL alone
-    trim: float = Field(0.015, ge=0, lt=1)  # the share of learning that trimming may cost; 0 turns it off
+    trim: float = Field(0.015, ge=0, lt=1)  # the share of learning that it may always cost; 0 turns it off
     data: str | None = None  # the user's old text, in place of samples
 
 
