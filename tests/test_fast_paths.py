@@ -158,6 +158,18 @@ def test_greedy_continuations_are_those_of_transformers():
     assert generate(model, SLOW.placement, prompts, 6) == expected
 
 
+def test_a_frozen_head_takes_all_prompts_in_one_product():
+    model = tiny.model().requires_grad_(False)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        generate(model, SLOW.placement, [[5, 6, 7], [9, 8, 7]], 1)
+    by_head = {
+        event.name
+        for event in profile.events()
+        if any(shape[-2:] == [32, model.config.vocab_size] for shape in event.input_shapes)
+    }
+    assert "aten::mm" in by_head and "aten::bmm" not in by_head
+
+
 @pytest.fixture
 def setting(monkeypatch):
     """As on a processor that gains, whatever this one is."""

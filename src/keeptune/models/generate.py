@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig
 
 from keeptune import processes
@@ -48,7 +49,12 @@ def generate(
         config = GenerationConfig(
             max_new_tokens=new_tokens, eos_token_id=sorted(stop) or None, pad_token_id=0, use_cache=True
         )
-        with _without_own_config(inner_model(model)), evaluating(model), placement.autocast():
+        with (
+            _without_own_config(inner_model(model)),
+            _in_one_product(model.get_output_embeddings()),
+            evaluating(model),
+            placement.autocast(),
+        ):
             written = model.generate(
                 input_ids=ids.to(placement.device),
                 attention_mask=mask.to(placement.device),
@@ -70,6 +76,12 @@ def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:
     group = (groups.logsumexp(2) + gumbel[:, 0]).argmax(1)
     member = (groups[torch.arange(len(groups)), group] + gumbel[:, 1]).argmax(1)
     return (group * side + member)[:, None]
+
+
+def _in_one_product(head: nn.Module) -> RemovableHandle:
+    """The prompts' last positions are a slice. Torch multiplies that by a frozen head row by row, and oneDNN
+    then copies the head for every row: gigabytes, even for a small model."""
+    return head.register_forward_pre_hook(lambda _, given: given[0].contiguous())
 
 
 @contextmanager
