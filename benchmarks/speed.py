@@ -45,13 +45,15 @@ TRL = {
 LENT = "trl packing, keeptune's products"
 TRL[LENT] = TRL["trl packing"]
 RIVALS = "trl packing", "plain", "anchor"
-# Cheaper and stronger protection.
-CURVE = [
-    ("anchor", {"methods": {"anchor": {"every": 4}}}),
-    ("anchor", {"methods": {"anchor": {"every": 2}}}),
-    ("anchor+ewc", {}),
-]
-POINTS = "plain", "every 4", "every 2", "default", "+ewc"
+# From no protection to the strongest, by their names on the chart.
+POINTS = {
+    "plain": ("plain", {}),
+    "every 4": ("anchor", {"methods": {"anchor": {"every": 4}}}),
+    "every 2": ("anchor", {"methods": {"anchor": {"every": 2}}}),
+    "default": ("anchor", {}),
+    "+ewc": ("anchor+ewc", {}),
+}
+CURVE = [(trainer, settings) for trainer, settings in POINTS.values() if settings or trainer not in RIVALS]
 CHART = Path(__file__).parent.parent / "docs" / "overhead.svg"
 LOWER_RATE = [("trl packing", {"learning_rate": 1e-4}), ("anchor", {"lr": 1e-4})]
 DOMAINS = {"chat": "chat", "text": "music"}
@@ -170,7 +172,7 @@ def draw(results: Results) -> None:
         axes = figure.subplots()
         for rows, colour in zip(DOMAINS, COLOURS, strict=False):
             stored = partial(results.having, rows=rows, lora=0, precision="fp32", turn=0)
-            ways = [("trl packing", {}), ("plain", {}), *CURVE[:2], ("anchor", {}), *CURVE[2:]]
+            ways = [("trl packing", {}), *POINTS.values()]
             runs = [run for trainer, settings in ways for run in stored(trainer=trainer, settings=settings)]
             if len(runs) < len(ways):
                 return

@@ -113,7 +113,7 @@ class Anchor(UsesOldText):
         progress.note(f"The new data needs {share:.0%} of the update; the rest is given back.")
 
     def _drift_left(self, model: nn.Module) -> float:
-        """The KL on new crops of the last samples. It counts as in the loss, but never above the learning."""
+        """The KL on new crops of the last samples, times its weight in the loss, which is capped at 1."""
         weight = min(self.pressure * self.settings.strength, 1.0) / len(_DRAWS_FOR_DRIFT)
         with evaluating(model):
             crops = (self._crops(self._stage.steps - self._every, draw) for draw in _DRAWS_FOR_DRIFT)
