@@ -94,7 +94,7 @@ def interrupted(monkeypatch, model, data, out, error=KeyboardInterrupt, raises=K
 
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(tmp_path, dropout, new_file, unbroken):
     draws = random.Random(0)
-    for sent in signal.SIGINT, signal.SIGKILL, signal.SIGTERM:
+    for sent in signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM:
         process = start(dropout, new_file, tmp_path)
         await_checkpoints(process, tmp_path, draws.randint(1, 4))
         time.sleep(draws.uniform(0, 0.05))
