@@ -24,7 +24,7 @@ from keeptune.processes import launched_index
 ROWS = [{"prompt": f"q{row}", "completion": "x;" * [1, 2, 9, 20][row % 4]} for row in range(11)]
 RUN = {"steps": 3, "batch_size": 5, "max_length": 64, "lr": 1e-3}
 SETTINGS = {"anchor": {"min_tokens": 64, "directions": 0}, "relora": {"cycles": 2}, "ewc": {"tokens": 64}}
-KILLED = RUN | {"steps": 5, "lora": 0, "probe_tokens": 0, "checkpoint_every": 2}
+KILLED = RUN | {"steps": 7, "lora": 0, "probe_tokens": 0, "checkpoint_every": 2}
 
 
 def tune(inputs, out, fsdp, method="anchor", model="base", settings=SETTINGS, precision=None, **options):
@@ -79,7 +79,7 @@ def alternate(inputs, out, _):
     keeptune.examples.alternate(inputs["ranking"], out, size=8, epochs=1, turns=2)
 
 
-def tasks(inputs, out, _, method="der++"):
+def tasks(inputs, out, _, method="merged"):
     for number in range(2):
         options = {"model": inputs["encoder"], "method": method, "max_length": 24} if not number else {}
         keeptune.tasks.add(out, f"t{number}", tiny.task(number), epochs=1, batch_size=7, **options)
@@ -115,9 +115,10 @@ def repair(inputs, out, _):
     keeptune.repair(inputs["base"], inputs["forgetful"], inputs["new"], out, **RUN | options)
 
 
-def sweep(inputs, out, _):
+def sweep(inputs, out, fsdp):
     options = {"eval_keep": inputs["old"], "probe_tokens": 100, "method": "plain", "time": 1e-3, "lora": 0}
-    keeptune.sweep(inputs["base"], inputs["new"], out, **RUN | options)
+    with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP=str(fsdp)):  # as the launcher sets it
+        keeptune.sweep(inputs["base"], inputs["new"], out, **RUN | options)
 
 
 # Dropout's masks depend on how the rows are divided.
@@ -132,17 +133,22 @@ SHARDED = {
     "gpt-2": partial(tune, model="gpt2", settings={}),
     "measured": measured,
     "study": study,
+    "sweep": sweep,
 }
-REPLICATED = {
-    **{name: partial(tune, method=name) for name in ("durable", "ewc", "flow", "osf", "rho-1")},
+COMMANDS = {
     "tasks": _without_dropout(tasks),
     "sequences": _without_dropout(sequences),
-    "sam": partial(tune, method="sam+replay", lora=4),
-    "measured": measured,
     **{
         job.__name__: job
         for job in (study, rank, prune, alternate, facts, periods, meta_train, repair, sweep)
     },
+}
+REPLICATED = {
+    **{name: partial(tune, method=name) for name in ("durable", "ewc", "flow", "osf", "rho-1")},
+    "der++": _without_dropout(partial(tasks, method="der++")),  # each process replays every remembered row
+    "sam": partial(tune, method="sam+replay", lora=4),
+    "measured": measured,
+    **COMMANDS,
 }
 
 # One process would draw or round otherwise.
@@ -160,6 +166,8 @@ def watched(job, *arguments):
         if isinstance(module, torch.nn.Embedding) and module.num_embeddings >= 300:
             work = "trained" if torch.is_grad_enabled() else "sampled" if inputs[0].shape[1] == 1 else "read"
             tokens[work] += inputs[0].numel()
+        elif isinstance(module, torch.nn.Conv2d) and torch.is_grad_enabled():
+            tokens["trained"] += len(inputs[0])
 
     def look(optimizer, *_):
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -193,15 +201,22 @@ def main(folder):
         tune(inputs, folder / "refused", True, "ewc")
     except keeptune.InputError as error:
         (folder / f"refused.{index}.txt").write_text(str(error))
+    killed_after(3, folder)
 
+
+def killed_after(steps, folder):
     def kill(optimizer, *_):
-        if index == 1 and any(state["step"] == 3 for state in optimizer.state.values()):
+        if launched_index() == 1 and any(state["step"] == steps for state in optimizer.state.values()):
             os.kill(os.getpid(), signal.SIGKILL)
 
+    inputs = json.loads((folder / "inputs.json").read_text())
     register_optimizer_step_pre_hook(kill)
     keeptune.tune(inputs["base"], inputs["new"], folder / "killed", **KILLED)
 
 
 if __name__ == "__main__":
     with mock.patch("keeptune.reporting.charts.run_charts", lambda _: []):
-        main(Path(sys.argv[1]))
+        if sys.argv[2:]:
+            killed_after(int(sys.argv[2]), Path(sys.argv[1]))
+        else:
+            main(Path(sys.argv[1]))

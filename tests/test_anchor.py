@@ -30,11 +30,19 @@ def stage(folder, steps=20, max_length=128, system=None):
     return Stage(steps, 0, CausalLM(CPU, 100).fitted(model), None, model, language)
 
 
-def crops(replay, steps):
-    batches = [replay.batch(step) for step in steps]
+def crops(replay, steps, draw=0):
+    batches = [replay.batch(step, draw) for step in steps]
     return [
         ids[mask == 1].tolist() for batch in batches for ids, mask in zip(*batch.inputs.values(), strict=True)
     ]
+
+
+def mean_kl(reference, model, rows):
+    terms = []
+    for ids in rows:
+        old, new = (one(torch.tensor([ids])).logits[0].log_softmax(-1) for one in (reference, model))
+        terms += (old.exp() * (old - new)).sum(-1).tolist()
+    return sum(terms) / len(terms)
 
 
 def test_the_divergence_is_forward_kl():
@@ -45,12 +53,8 @@ def test_the_divergence_is_forward_kl():
 def test_the_loss_is_the_mean_kl_by_plain_transformers(base, forgetful):
     given, anchor = stage(base), Anchor(AnchorSettings(strength=3))
     model = anchor.prepare(AutoModelForCausalLM.from_pretrained(forgetful / "model"), given)
-    terms = []
-    for ids in crops(anchor._replay, [2]):
-        old, new = (one(torch.tensor([ids])).logits[0].log_softmax(-1) for one in (given.reference, model))
-        terms += (old.exp() * (old - new)).sum(-1).tolist()
     total = sum(loss.item() for loss in anchor.extra_losses(2, model))
-    assert total == pytest.approx(3 * sum(terms) / len(terms), rel=1e-4)
+    assert total == pytest.approx(3 * mean_kl(given.reference, model, crops(anchor._replay, [2])), rel=1e-4)
 
 
 def test_replaying_every_third_step_samples_a_third_and_weighs_it_three_times(base, forgetful):
@@ -65,6 +69,25 @@ def test_replaying_every_third_step_samples_a_third_and_weighs_it_three_times(ba
     first, second = losses(usual, 2)
     assert first > 0
     assert losses(seldom, 6) == pytest.approx([0, 0, 3 * first, 0, 0, 3 * second])
+
+
+def test_steps_after_the_last_replay_sample_nothing_more(base):
+    anchor = Anchor(AnchorSettings(every=3))
+    anchor.prepare(AutoModelForCausalLM.from_pretrained(base), stage(base, steps=7))
+    assert torch.equal(anchor._crops(6).targets, anchor._crops(5).targets)
+
+
+def test_trimming_is_told_the_mean_kl_on_new_crops(monkeypatch, base, forgetful):
+    given, anchor = (
+        replace(stage(base, steps=2), batches=lambda step: step),
+        Anchor(AnchorSettings(strength=0.5)),
+    )
+    model = anchor.prepare(AutoModelForCausalLM.from_pretrained(forgetful / "model"), given)
+    drifts = []
+    monkeypatch.setattr("keeptune.methods.anchor.trim", lambda *arguments: drifts.append(arguments[-1]) or 1)
+    anchor.end_stage(model)
+    means = [mean_kl(given.reference, model, crops(anchor._replay, [1], draw)) for draw in (1, 2)]
+    assert drifts == [pytest.approx(0.5 * sum(means) / 2, rel=1e-4)]
 
 
 def test_the_default_settings_are_written_as_stored_studies_know_them():
@@ -203,7 +226,19 @@ class _Parabola:
 def test_trimming_keeps_the_least_of_the_update_that_still_learns(target, drift, expected):
     reference, model = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
     reference.weight.data[:], model.weight.data[:] = 2.0, 12.0
-    batch = Batch({}, torch.tensor([2 + target]), torch.ones(1), torch.zeros(1))
+    # The drift is per token, so the tokens' weight changes nothing.
+    batch = Batch({}, torch.tensor([2 + target]), torch.full((1,), 3.0), torch.zeros(1))
     share = trim(model, starting_weights(model, reference), reference, _Parabola(), [batch], 0.04, drift)
     assert share == pytest.approx(expected, abs=1e-3)
     assert (model.weight.item(), reference.weight.item()) == (pytest.approx(2 + 10 * expected, abs=1e-2), 2)
+
+
+def test_trimming_does_not_end_on_a_share_whose_loss_is_not_finite():
+    class Overflowing(_Parabola):
+        def predict(self, model, batch):
+            return Prediction(super().predict(model, batch).losses + (9.5 - model.weight[0]).sqrt() * 0, None)
+
+    reference, model = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+    reference.weight.data[:], model.weight.data[:] = 0.0, 10.0
+    batch = Batch({}, torch.tensor([10.0]), torch.ones(1), torch.zeros(1))
+    assert trim(model, starting_weights(model, reference), reference, Overflowing(), [batch], 0.04) == 0.8

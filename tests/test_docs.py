@@ -12,6 +12,8 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
 from typer.main import get_command
 
 import keeptune
@@ -153,6 +155,28 @@ def test_the_python_page_runs(at_desk, base, monkeypatch):
     assert pd.read_parquet("runs/own/log.parquet")["extra"].str.contains("decay-to-start").all()
     exec(MODELS.sub(str(base), use).replace("steps=40", "steps=1, lr=1e-6"), names)
     assert names["gate"].probes
+
+
+@pytest.mark.parametrize(("place", "name"), [(0, "run"), (1, "watch")])
+def test_the_trainer_examples_run(at_desk, base, place, name):
+    shutil.copy("notes.jsonl", "held_out.jsonl")
+    train, held_out = (Dataset.from_dict({"text": tiny.invoices(8, seed)}) for seed in range(2))
+    model, args = str(base), SFTConfig("out", max_steps=1, use_cpu=True, bf16=False, report_to=[])
+    names = {"keeptune": keeptune, "SFTTrainer": SFTTrainer, "model": model, "args": args}
+    names |= {"train": train, "held_out": held_out, "trainer": SFTTrainer(model, args, train_dataset=train)}
+    exec(blocks(ROOT / "docs" / "trainers.md", "python")[place], names)
+    if name == "watch":
+        names["trainer"].train()
+    assert {probe.role for probe in names[name].result.probes.values()} == {"learn", "keep"}
+
+
+def test_the_methods_page_settings_run(at_desk, cli, base):
+    (settings,) = blocks(ROOT / "docs" / "methods.md", "toml")
+    Path("methods.toml").write_text(settings)
+    shutil.copy("web.jsonl", "old.jsonl")
+    line = MODELS.sub(str(base), settings.splitlines()[0]).replace(" DATA ", " notes.jsonl ")
+    code, _, errors = cli(*line.split()[2:], *SMALL["tune"].split())
+    assert code == 0, errors
 
 
 def test_the_tracker_example_runs():

@@ -217,6 +217,14 @@ def test_short_rows_beside_quick_products_leave_the_fused_attention(chosen):
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_whole_pass_with_quick_products_gives_the_slow_gradients(setting):
+    model = tiny.model(hidden_size=128, intermediate_size=256)  # torch keeps smaller products for MKL
+    loss, gradients = loss_and_gradients(SLOW, model)
+    with products.quick_products():
+        quick = loss_and_gradients(SLOW.fitted(model), model)
+    torch.testing.assert_close(quick, (loss, gradients), atol=1e-3, rtol=1e-4)
+
+
 def test_products_that_round_are_noticed(monkeypatch):
     assert products._in_full_precision()
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, right: left.bfloat16().float().mm(right))
@@ -259,6 +267,8 @@ def test_fast_bins_are_off_only_within_a_compact_heap():
             libc.free(ctypes.c_void_p(block))
         return libc.mallinfo().figures[2] - before
 
+    if parked() < 100:
+        pytest.skip("this glibc has no fast bins")
     with compact_heap():
         assert parked() < 100
     assert parked() > 900

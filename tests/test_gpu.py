@@ -42,6 +42,12 @@ def test_recomputing_activations_changes_nothing(tmp_path, base, new_file):
     assert both[0] == pytest.approx(both[1], rel=0.01)
 
 
+def test_micro_batches_change_nothing(tmp_path, base, new_file):
+    automatic = learned(base, new_file, tmp_path / "automatic", precision="fp32")
+    small = learned(base, new_file, tmp_path / "small", precision="fp32", micro_batch_tokens=32)
+    assert automatic == pytest.approx(small, rel=0.01)
+
+
 def test_a_four_bit_base_learns(tmp_path, new_file):
     base = tiny.save(tmp_path / "base", tiny.model(hidden_size=64, intermediate_size=128))
     assert learned(base, new_file, tmp_path / "run", {"lora": 8, "four_bit": True, "method": "anchor"}) < 0

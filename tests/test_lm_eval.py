@@ -101,6 +101,16 @@ def test_flips_are_those_of_lm_eval_and_a_fall_fails_the_budget(tmp_path, task, 
         keeptune.check(base, forgetful, lm_eval=path, budget="1e9%", out=tmp_path / "run", **SMALL)
 
 
+def test_a_keep_file_of_choices_gets_lm_evals_accuracies(tmp_path, task, base, forgetful):
+    path = task("endings")
+    rows = map(json.loads, (tmp_path / "endings.jsonl").read_text().splitlines())
+    asked = [{"query": row["start"], "choices": row["endings"], "gold": 0} for row in rows]
+    found = keeptune.check(base, forgetful, eval_keep={"asked": asked}, probe_tokens=2000).probes["asked"]
+    expected = [by_lm_eval(folder, path)[0]["acc,none"] for folder in (base, forgetful / "model")]
+    assert expected[0] != expected[1]
+    assert [found.accuracy.before, found.accuracy.after] == pytest.approx(expected)
+
+
 def test_a_folder_gives_all_its_tasks_and_one_with_no_marks_is_reported(cli, task, base, forgetful):
     task("written", GENERATED)
     path = task("bytes", PERPLEXITY)

@@ -52,7 +52,7 @@ def test_a_job_with_no_fsdp_says_so_when_the_launcher_asks_for_it(monkeypatch, c
     assert not capsys.readouterr().err
     monkeypatch.setattr("keeptune.models.placement.launcher_wants_fsdp", lambda: True)
     assert not unsharded_placement("cpu", None).fsdp
-    assert "Only tune and study use FSDP" in capsys.readouterr().err
+    assert "Only tune, sweep and study use FSDP" in capsys.readouterr().err
 
 
 def test_micro_batches_shrink_first_and_activations_are_recomputed_last():

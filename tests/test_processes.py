@@ -14,7 +14,7 @@ import shared_jobs
 import tiny
 import torch
 from safetensors.torch import load_file
-from shared_jobs import KILLED, REPLICATED, SHARDED
+from shared_jobs import COMMANDS, KILLED, REPLICATED, SHARDED
 
 import keeptune
 
@@ -81,6 +81,7 @@ def folder(tmp_path_factory, inputs):
         *(shared_jobs.__file__, folder),
     )
     assert "SIGKILL" in ended.stderr, ended.stderr[-6000:]
+    assert "view tensor" not in ended.stderr  # FSDP's warning of wrong gradients
     return folder
 
 
@@ -134,14 +135,14 @@ def test_each_process_trains_samples_and_measures_only_its_share(folder, alone, 
         assert all(0.3 < share < 0.7 for share in shares), (work, shares)
 
 
-@pytest.mark.parametrize("name", ["study", "facts", "periods", "repair", "sweep"])
+@pytest.mark.parametrize("name", COMMANDS)
 def test_the_other_commands_divide_their_rows_too(folder, alone, name):
     whole = alone(name)[1]["tokens"]["trained"]
     shares = [own["tokens"]["trained"] / whole for own in seen(folder, name, False)]
     assert all(0.2 < share < 0.8 for share in shares), shares
 
 
-@pytest.mark.parametrize("name", ["measured", "study"])
+@pytest.mark.parametrize("name", ["measured", "study", "sweep"])
 def test_fsdp_divides_weights_gradients_and_moments_where_ddp_copies_them(folder, alone, name):
     whole = alone(name)[1]["steps"][-1]["held"]
     assert all(whole)
@@ -180,15 +181,20 @@ def test_what_fsdp_cannot_do_is_refused(folder, base, new_file, tmp_path):
         keeptune.tune(base, new_file, tmp_path, fsdp=True)
 
 
-def test_a_killed_run_goes_on_under_another_launcher_and_prints_once(folder, base, new_file, tmp_path):
+def test_a_run_killed_under_ddp_and_then_fsdp_goes_on_and_prints_once(folder, base, new_file, tmp_path):
+    accelerate = "accelerate.commands.launch", "--num_processes", 2, "--main_process_port", "PORT"
+    killed = launch(*accelerate, "--use_fsdp", shared_jobs.__file__, folder, 5)
+    assert "SIGKILL" in killed.stderr, killed.stderr[-6000:]
+    assert killed.stderr.count("by 2 processes (FSDP)") == 1
+    assert killed.stderr.count("Going on from the checkpoint at step 2 of 7") == 1
     flags = [word for key, value in KILLED.items() for word in (f"--{key.replace('_', '-')}", value)]
     ended = launch(
-        *("accelerate.commands.launch", "--use_fsdp", "--num_processes", 2, "--main_process_port", "PORT"),
+        *(*accelerate, "--multi_gpu"),
         *("-m", "keeptune", "tune", base, new_file, "--out", folder / "killed", "--json", *flags),
     )
     assert ended.returncode == 0, ended.stderr[-6000:]
-    assert ended.stderr.count("by 2 processes (FSDP)") == 1
-    assert ended.stderr.count("Going on from the checkpoint at step 2 of 5") == 1
-    assert json.loads(ended.stdout)["training"]["steps"] == 5
+    assert ended.stderr.count("by 2 processes (DDP)") == 1
+    assert ended.stderr.count("Going on from the checkpoint at step 4 of 7") == 1
+    assert json.loads(ended.stdout)["training"]["steps"] == 7
     keeptune.tune(base, new_file, tmp_path, **KILLED)
     assert tiny.same_weights(folder / "killed", tmp_path, tolerance=2e-4)

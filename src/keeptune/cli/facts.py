@@ -124,7 +124,8 @@ def periods(
     ],
     out: _Out,
     text: Annotated[
-        str | None, Option(metavar="DIR", help="The folder of the text_P documents, if not FOLDER.")
+        str | None,
+        Option("--documents", "--text", metavar="DIR", help="The folder of the text_P files, if not FOLDER."),
     ] = None,
     method: _Arms = None,
     scorer: training.Scorer = None,

@@ -19,8 +19,8 @@ def reading(metavar: str, text: str) -> Any:
 
 
 def held_out(flag: str, text: str) -> Any:
-    """One file of rows like the training data. It also answers to the name that `tune` has for those."""
-    return Option(flag, "--eval-learn", metavar="FILE", help=text)
+    """One file of rows like the training data, under `tune`'s name for those or the command's own."""
+    return Option("--eval-learn", flag, metavar="FILE", help=text)
 
 
 Model = Annotated[

@@ -21,7 +21,7 @@ def study(
     ],
     out: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Needed unless --dry-run. Stages that it holds are not redone."),
+        Option(metavar="DIR", help="The study's folder, unless --dry-run. Its stages are not redone."),
     ] = None,
     data: Annotated[
         list[str] | None,

@@ -69,7 +69,8 @@ class Anchor(UsesOldText):
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
         self._every = min(self.settings.every, stage.steps) or 1
-        self._replay = self.old_text(replace(stage, steps=stage.steps // self._every), self._tokens)
+        self._replays = stage.steps // self._every
+        self._replay = self.old_text(replace(stage, steps=self._replays), self._tokens)
         return model
 
     def overhead(self) -> float:
@@ -84,7 +85,8 @@ class Anchor(UsesOldText):
             yield from self._divergence(model, self._crops(step), weight)
 
     def _crops(self, step: int, draw: int = 0) -> Batch:
-        return self._replay.batch(step // self._every, draw)
+        # The steps after the last replay share its samples.
+        return self._replay.batch(min(step // self._every, self._replays - 1), draw)
 
     def _divergence(self, model: nn.Module, crops: Batch, weight: float) -> Iterator[Tensor]:
         # The KL needs no next token, so a crop's last position counts too.
@@ -104,7 +106,7 @@ class Anchor(UsesOldText):
     def end_stage(self, model: nn.Module) -> None:
         if not (self.settings.strength and self.settings.trim):
             return
-        # With room left in a budget, learning is not given away.
+        # With room left in a budget, learning is given away only where that buys back more drift.
         tolerance = self.settings.trim * min(self.pressure, 1.0) ** 2
         batches = weighed(least_learned_batches(self._stage), self._stage, model)
         share = trim(
@@ -116,7 +118,7 @@ class Anchor(UsesOldText):
         """The KL on new crops of the last samples, times its weight in the loss, which is capped at 1."""
         weight = min(self.pressure * self.settings.strength, 1.0) / len(_DRAWS_FOR_DRIFT)
         with evaluating(model):
-            crops = (self._crops(self._stage.steps - self._every, draw) for draw in _DRAWS_FOR_DRIFT)
+            crops = (self._crops(self._stage.steps - 1, draw) for draw in _DRAWS_FOR_DRIFT)
             own = sum(float(loss) for batch in crops for loss in self._divergence(model, batch, weight))
         return fmean(processes.gathered(own))
 

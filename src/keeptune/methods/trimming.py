@@ -135,7 +135,7 @@ def _least_share(learned: dict[float, float], tolerance: float, drift: float) ->
     """Each point costs a pass, so the rest are read from the parabola through the lowest three."""
     shares = sorted(learned)[:3]
     if not all(map(math.isfinite, learned.values())):
-        return shares[-1]
+        return max((share for share in shares if math.isfinite(learned[share])), default=shares[0])
     between = np.linspace(shares[0], shares[-1], 501)
     curve = np.polyval(np.polyfit(shares, [learned[share] for share in shares], 2), between)
     known = np.append(between, [*learned]), np.append(curve, [*learned.values()])

@@ -192,14 +192,14 @@ def summed_loss(objective: Objective, model: Any, batch: Batch, teacher: Tensor 
         and can_fuse(head := model.get_output_embeddings())
     ):
         wanted = batch.targets[scored] if teacher is None else teacher
-        with (
-            head_matrix(model.get_input_embeddings(), head) as matrix,
-            forward_replaced(
-                head,
-                lambda hidden: fused_loss(hidden[0], matrix(), head.bias, wanted, weights).reshape(1, 1, 1),
-            ),
-        ):
-            return objective.logits(model, batch).sum()
+        with head_matrix(model.get_input_embeddings(), head) as matrix:
+
+            def loss_as_logits(hidden: Tensor) -> Tensor:
+                # A copy, since FSDP warns of an output that is a view.
+                return fused_loss(hidden[0], matrix(), head.bias, wanted, weights).repeat(1, 1, 1)
+
+            with forward_replaced(head, loss_as_logits):
+                return objective.logits(model, batch).sum()
     if teacher is None:
         return (objective.predict(model, batch).losses * weights).sum()
     return (forward_kl(teacher.log_softmax(-1), objective.logits(model, batch)) * weights).sum()

@@ -71,7 +71,9 @@ def choose_placement(
 def unsharded_placement(device: str | None, precision: Precision | None) -> Placement:
     """For a job that trains, and has no FSDP."""
     if launcher_wants_fsdp():
-        progress.warn("Only tune and study use FSDP. Here each process holds the whole model, as under DDP.")
+        progress.warn(
+            "Only tune, sweep and study use FSDP. Here each process holds the whole model, as under DDP."
+        )
     return choose_placement(device, precision)
 
 
