@@ -37,7 +37,7 @@ def field() -> list[dict]:
     return [
         *(case("plain", {}, lr) for lr in (RATE, 1e-4, 3e-5)),
         *(case(name, find_method(name).sweep[place]) for place in range(2) for name in METHODS),
-        *(case("anchor", {"every": steps}) for steps in (2, 4)),
+        case("anchor", {"every": 2}),
         case("osf", {"frozen": 0.8}, 1e-4),  # it diverges at the others' rate
         # Of the runs that forget as little as the default, EWC learns most. Here it gets the default's time.
         *(case("ewc", {"strength": strength}, steps=62) for strength in (10000.0, 5000.0)),

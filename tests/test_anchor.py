@@ -1,5 +1,5 @@
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import tiny
@@ -204,31 +204,37 @@ def test_trimming_reads_new_rows_or_else_those_last_seen_for_the_first_time(base
     assert least_learned_batches(given) == expected
 
 
+@dataclass
 class _Parabola:
     """The loss is the squared distance of a model's one weight from the batch's target."""
+
+    scale: float = 1.0
 
     def split(self, batch):
         return [batch]
 
     def predict(self, model, batch):
-        return Prediction((model.weight[0] - batch.targets) ** 2, None)
+        return Prediction(self.scale * (model.weight[0] - batch.targets) ** 2, None)
 
 
 # Trained to 10. At share s the learning is t² - (10s - t)², which is within 4% of its best from 10s = 0.8t.
 # Less the drift, d·s², it is best at s = 10t / (100 + d). It is within 10% of its best from 10s = 0.684t.
+# Scaled by k, it is within 0.02 nats of its best from 10s = t - √(0.02 / k).
 @pytest.mark.parametrize(
-    ("target", "drift", "expected"),
+    ("target", "drift", "scale", "expected"),
     [
-        *[(10.0, 0, 0.8), (5.0, 0, 0.4), (1.0, 0, 0.3), (1000.0, 0, 0.96)],
-        *[(10.0, 10, 0.8), (10.0, 40, 1 / 1.4), (10.0, 300, 0.684), (5.0, 30, 0.5 / 1.3)],
+        *[(10.0, 0, 1, 0.8), (5.0, 0, 1, 0.4), (1.0, 0, 1, 0.3), (1000.0, 0, 1, 0.96)],
+        *[(10.0, 10, 1e-3, 0.8), (10.0, 40, 1e-3, 1 / 1.4), (10.0, 300, 1e-3, 0.684)],
+        *[(5.0, 30, 1e-3, 0.5 / 1.3), (10.0, 300, 0.0032, 0.75), (10.0, 300, 1, 0.8)],
     ],
 )
-def test_trimming_keeps_the_least_of_the_update_that_still_learns(target, drift, expected):
+def test_trimming_keeps_the_least_of_the_update_that_still_learns(target, drift, scale, expected):
     reference, model = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
     reference.weight.data[:], model.weight.data[:] = 2.0, 12.0
     # The drift is per token, so the tokens' weight changes nothing.
     batch = Batch({}, torch.tensor([2 + target]), torch.full((1,), 3.0), torch.zeros(1))
-    share = trim(model, starting_weights(model, reference), reference, _Parabola(), [batch], 0.04, drift)
+    start = starting_weights(model, reference)
+    share = trim(model, start, reference, _Parabola(scale), [batch], 0.04, scale * drift)
     assert share == pytest.approx(expected, abs=1e-3)
     assert (model.weight.item(), reference.weight.item()) == (pytest.approx(2 + 10 * expected, abs=1e-2), 2)
 

@@ -62,14 +62,13 @@ class Anchor(UsesOldText):
         self._tokens = max(
             self.settings.min_tokens, round(self.settings.share * stage.language.tokens_per_step)
         )
-        self._fitting = min(
-            max(stage.steps * self._tokens // 2, _FEWEST_TO_FIT_DAMPING), _MOST_TO_FIT_DAMPING
-        )
         self._stage = stage
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
+        half = self._replays * self._tokens // 2
+        self._fitting = min(max(half, _FEWEST_TO_FIT_DAMPING), _MOST_TO_FIT_DAMPING)
         self._replay = self.old_text(replace(stage, steps=self._replays), self._tokens)
         return model
 

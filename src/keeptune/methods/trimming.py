@@ -24,7 +24,8 @@ from keeptune.train.method import Stage
 
 _TOKENS_AHEAD = 1536  # at least; a long run can afford a hundredth of its tokens
 _LAST_PART = 8  # in the last eighth of a run, the rate has all but decayed
-_MOST_TRADED = 0.1  # of the learning, for less drift: a few crops measure that only roughly
+# For less drift. A few crops measure that only roughly, and it overstates what real text loses.
+_MOST_SHARE_TRADED, _MOST_NATS_TRADED = 0.1, 0.02  # of the learning; a token
 LEAST_SHARE = 0.3
 _SHARES = [1.0, 0.8, 0.55, LEAST_SHARE]
 
@@ -105,13 +106,13 @@ def trim(
     or less while that buys back more of the whole update's `drift`, in nats a token, than it costs."""
     update, learned = Retreat(model, start), dict[float, float]()
     drift = drift if math.isfinite(drift) else 0.0
-    drift *= sum(float(batch.weights.sum()) for batch in batches)  # as the losses are sums
+    tokens = sum(float(batch.weights.sum()) for batch in batches) or 1.0
     with progress.bar("Trimming the update", len(_SHARES)) as advance:
         before = total_loss(reference, objective, batches)
 
         def falls_short(share: float) -> bool:
             update.move_to(share)
-            learned[share] = before - total_loss(model, objective, batches)
+            learned[share] = (before - total_loss(model, objective, batches)) / tokens
             advance(1)
             if not math.isfinite(learned[share]):
                 return False
@@ -128,7 +129,8 @@ def _enough(shares: np.ndarray, learned: np.ndarray, tolerance: float, drift: fl
     best = np.nanmax(learned)
     lost = (best - learned) / (abs(best) or 1.0)
     pays = shares >= shares[np.nanargmax(learned - drift * shares**2)]
-    return shares[(lost <= tolerance) | (pays & (lost <= _MOST_TRADED))]
+    affordable = (lost <= _MOST_SHARE_TRADED) & (best - learned <= _MOST_NATS_TRADED)
+    return shares[(lost <= tolerance) | (pays & affordable)]
 
 
 def _least_share(learned: dict[float, float], tolerance: float, drift: float) -> float:
