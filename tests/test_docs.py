@@ -193,7 +193,8 @@ def test_the_plan_and_the_settings_are_accepted_and_show_the_defaults(at_desk, b
     plan = tomllib.loads(MODELS.sub(str(base), blocks(ROOT / "docs" / "study.md", "toml")[0]))
     assert len(keeptune.study(plan, dry_run=True).arms) == 4
     settings = build(TuneSettings, tomllib.loads(blocks(ROOT / "docs" / "tune.md", "toml")[0]), {})
-    assert settings.methods["anchor"] == find_method("anchor").Settings().model_dump(exclude_none=True)
+    defaults = {name: value for name, value in find_method("anchor").Settings() if value is not None}
+    assert settings.methods["anchor"] == defaults
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
