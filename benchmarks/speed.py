@@ -3,7 +3,7 @@
     python benchmarks/speed.py DATA_FOLDER [--only TEXT]
 
 Each run is one epoch in 16 steps of about 500 tokens, in a process of its own: 64 chat rows, or 32 tunes.
-Its peak memory is the whole process's.
+Its peak memory is the whole process's. The ratios depend on the processor, so each kind has its own results.
 """
 
 import json
@@ -31,6 +31,7 @@ from keeptune.inputs.reader import Reader
 from keeptune.models.products import quick_products
 
 STEPS, LENGTH, TURNS = 16, 512, 3
+PROCESSOR = torch.backends.cpu.get_cpu_capability()
 BATCH, TEXT_TOKENS = {"chat": 4, "text": 2}, 256
 RATES = {0: 3e-4, 16: 1e-3}  # by rank
 _FAST = {"gradient_checkpointing": False}
@@ -43,7 +44,8 @@ TRL = {
 }
 # No setting of TRL's, but any script could do as keeptune does. It shows how much of the lead that is.
 LENT = "trl packing, keeptune's products"
-TRL[LENT] = TRL["trl packing"]
+if PROCESSOR == "AVX512":
+    TRL[LENT] = TRL["trl packing"]
 RIVALS = "trl packing", "plain", "anchor"
 # From no protection to the strongest, by their names on the chart.
 POINTS = {
@@ -62,6 +64,7 @@ DOMAINS = {"chat": "chat", "text": "music"}
 def cases() -> list[dict]:
     def case(trainer: str, **changed: object) -> dict:
         usual = {
+            "processor": PROCESSOR,
             "rows": "chat",
             "lora": 0,
             "trainer": trainer,
@@ -75,7 +78,7 @@ def cases() -> list[dict]:
     return [
         *(case(trainer, turn=turn) for turn in range(TURNS) for trainer in RIVALS),
         *(case(trainer, **job) for job in jobs[1:] for trainer in (*RIVALS, "trl defaults")),
-        *(case(trainer, rows=rows, settings=settings) for rows in DOMAINS for trainer, settings in CURVE),
+        *(case(trainer, settings=settings) for trainer, settings in CURVE),
         *(case(trainer) for trainer in TRL if trainer not in RIVALS),
         # Where the processor lacks it, bf16 is hundreds of times slower.
         *(case(trainer, precision="bf16") for trainer in RIVALS if PRECISION == "bf16"),
@@ -134,7 +137,9 @@ def timed_run(data: Path, kind: str, trainer: str, precision: str, settings: dic
     }
 
 
-def run(data: Path, rows: str, lora: int, trainer: str, precision: str, turn: int, settings: dict) -> dict:
+def run(
+    data: Path, rows: str, lora: int, trainer: str, precision: str, turn: int, settings: dict, **_: str
+) -> dict:
     out = scratch("speed")
     shutil.rmtree(out, ignore_errors=True)
     measured = (lora, precision, turn) == (0, "fp32", 0) and (
@@ -156,7 +161,8 @@ def run(data: Path, rows: str, lora: int, trainer: str, precision: str, turn: in
 
 
 def middle(results: Results, run: dict, figure: str) -> float:
-    turns = results.having(**{key: run[key] for key in ("rows", "lora", "trainer", "precision", "settings")})
+    same = "processor", "rows", "lora", "trainer", "precision", "settings"
+    turns = results.having(**{key: run[key] for key in same})
     return median(one[figure] for one in turns)
 
 
@@ -167,24 +173,23 @@ def draw(results: Results) -> None:
 
     from keeptune.reporting.charts import COLOURS, standalone_svg, styled
 
+    stored = partial(results.having, processor=PROCESSOR, rows="chat", lora=0, precision="fp32", turn=0)
+    ways = [("trl packing", {}), *POINTS.values()]
+    runs = [run for trainer, settings in ways for run in stored(trainer=trainer, settings=settings)]
+    if len(runs) < len(ways):
+        return
+    speeds = [middle(results, run, "tokens_per_second") for run in runs]
+    losses = [run["change_low_high"]["general"][0] for run in runs]
+    times, lost = [speeds[0] / one for one in speeds[1:]], [one / losses[0] for one in losses[1:]]
     with styled("overhead"):
         figure = Figure(figsize=(7, 3.8), layout="constrained")
         axes = figure.subplots()
-        for rows, colour in zip(DOMAINS, COLOURS, strict=False):
-            stored = partial(results.having, rows=rows, lora=0, precision="fp32", turn=0)
-            ways = [("trl packing", {}), *POINTS.values()]
-            runs = [run for trainer, settings in ways for run in stored(trainer=trainer, settings=settings)]
-            if len(runs) < len(ways):
-                return
-            speeds = [middle(results, run, "tokens_per_second") for run in runs]
-            losses = [run["change_low_high"]["general"][0] for run in runs]
-            times, lost = [speeds[0] / one for one in speeds[1:]], [one / losses[0] for one in losses[1:]]
-            axes.plot(times, lost, "o-", color=colour, label=DOMAINS[rows])
-            for name, place in zip(POINTS, zip(times, lost, strict=True), strict=True):
-                axes.annotate(name, place, (4, 6), textcoords="offset points", color=colour, fontsize=8)
+        axes.plot(times, lost, "o-", color=COLOURS[0])
+        axes.margins(0.1)
+        for name, place in zip(POINTS, zip(times, lost, strict=True), strict=True):
+            axes.annotate(name, place, (4, 6), textcoords="offset points", fontsize=8)
         axes.set(xlabel="Time, over TRL's with packing", ylabel="Forgetting, of TRL's", yscale="log")
         axes.set_yticks([0.03, 0.1, 0.3, 1], ["3%", "10%", "30%", "100%"])
-        axes.legend(frameon=False)
         CHART.write_text(standalone_svg(figure, "overhead"), encoding="utf-8")
 
 
@@ -198,10 +203,10 @@ def main() -> None:
         speed, memory, share = (
             middle(results, first, key) for key in ("tokens_per_second", "peak_gb", "share_of_peak")
         )
-        change = first.get("change_low_high")
+        change, tuning = first.get("change_low_high"), "LoRA" if first["lora"] else "full"
         table.append(
             [
-                f"{first['rows']}, {'LoRA' if first['lora'] else 'full'}, {first['precision']}",
+                f"{first['processor']}, {first['rows']}, {tuning}, {first['precision']}",
                 f"{first['trainer']} {json.dumps(first['settings']) if first['settings'] else ''}".strip(),
                 *(f"{speed:.0f}", f"{memory:.1f} GB", f"{share:.0%}"),
                 f"{-change['learn'][0]:.3f}, {change['general'][0]:.3f}" if change else "",
