@@ -1,0 +1,91 @@
+"""Reading a question once for all of its choices.
+
+A fork is one row: the stem that the choices share, then the rest of each as a branch. Every branch's
+positions go on from the stem's, and a mask lets it see only the stem and itself.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.encode import Tokens
+from keeptune.models.fused import RULED_OUT
+from keeptune.models.objectives import CausalLM, TokenObjective
+
+Choices = Sequence[Tokens]
+_TOLERANCE = 1e-3  # of a log-probability
+
+
+def stem_length(choices: Choices) -> int:
+    """It stops short of the token that predicts the first target, as a position has only one target."""
+    shared = (
+        len({choice.ids[at] for choice in choices}) == 1 and not any(c.trained[at + 1] for c in choices)
+        for at in range(min(map(len, choices)) - 1)
+    )
+    return sum(takewhile(bool, shared))
+
+
+def fork_length(choices: Choices) -> int:
+    stem = stem_length(choices)
+    return stem + sum(len(choice) - 1 - stem for choice in choices)
+
+
+def collate_forks(questions: Sequence[Choices], row_ids: Sequence[int]) -> Batch:
+    """A row's targets are those of its choices, in their order."""
+    rows = []
+    for choices in questions:
+        stem = stem_length(choices)
+        columns = [
+            (choice.ids[at], 1, at, 0 if at < stem else branch, choice.ids[at + 1], choice.trained[at + 1])
+            for branch, choice in enumerate(choices, 1)
+            for at in range(0 if branch == 1 else stem, len(choice) - 1)
+        ]
+        rows.append(torch.tensor(columns))
+    *inputs, targets, weights = pad_sequence(rows, batch_first=True).unbind(-1)  # each [rows, positions]
+    names = "input_ids", "attention_mask", "position_ids", "branches"
+    return Batch(dict(zip(names, inputs, strict=True)), targets, weights.float(), torch.tensor(row_ids))
+
+
+@dataclass(frozen=True)
+class Forked(TokenObjective):
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        """[targets, vocabulary]. Padding comes last, so nothing real sees it."""
+        branches, wanted = batch.inputs["branches"], batch.weights != 0  # [rows, positions]
+        seen = ((branches[:, None] == 0) | (branches[:, None] == branches[..., None])).tril()
+        mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[:, None]  # [rows, 1, queries, keys]
+        inputs = {name: batch.inputs[name] for name in ("input_ids", "position_ids")}
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][wanted][None]):
+            return model(**inputs, attention_mask=mask, use_cache=False).logits.squeeze(0).float()
+
+
+def worth_forking(objective: TokenObjective, choices: Choices) -> bool:
+    """In bf16, rounding would hide from `proven` what it looks for."""
+    able = isinstance(objective, CausalLM) and objective.selects and objective.packs
+    if not (able and objective.placement.precision == "fp32" and len(choices) > 1):
+        return False
+    stem = stem_length(choices)
+    return stem > 0 and 0 < fork_length(choices) - stem <= objective.micro_batch_tokens
+
+
+def proven(model: Any, objective: TokenObjective, questions: Sequence[Choices]) -> Forked | None:
+    """If forks give the plain result on this model. The mask replaces the model's own, and a sliding
+    window in that would show only on long rows, so the longest fork and the longest choice are tried."""
+    forked, device = Forked(objective.placement, objective.micro_batch_tokens), objective.placement.device
+    widest = max(questions, key=fork_length)
+    deepest = max(questions, key=lambda choices: max(map(len, choices)))
+    for choices in [widest] if deepest is widest else [widest, deepest]:
+        expected = torch.cat([objective.logits(model, collate([choice]).to(device)) for choice in choices])
+        try:
+            got = forked.logits(model, collate_forks([choices], [0]).to(device))
+        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+            return None
+        got, expected = (logits.log_softmax(-1).clamp(min=RULED_OUT) for logits in (got, expected))
+        if got.shape != expected.shape or not torch.allclose(got, expected, rtol=0, atol=_TOLERANCE):
+            return None
+    return forked
