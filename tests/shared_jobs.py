@@ -44,7 +44,8 @@ def tune(inputs, out, fsdp, method="anchor", model="base", settings=SETTINGS, pr
 
 
 def measured(inputs, out, fsdp):
-    options = {"eval_keep": inputs["old"], "eval_learn": inputs["new"], "probe_tokens": 200, "budget": "1%"}
+    keep = [inputs["old"], inputs["quiz"]]
+    options = {"eval_keep": keep, "eval_learn": inputs["new"], "probe_tokens": 200, "budget": "1%"}
     tune(inputs, out, fsdp, settings={"anchor": {"min_tokens": 512}}, **options)
 
 

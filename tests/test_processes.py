@@ -59,7 +59,9 @@ def inputs(tmp_path_factory, base, new_file, old_file, scorer, forgetful):
         json.dumps(config | {key: 0 for key in config if key.endswith("dropout_prob")})
     )
     named = {"base": base, "new": new_file, "old": old_file, "scorer": scorer, "forgetful": forgetful}
-    named |= {"gpt2": gpt2, "encoder": encoder, "pictures": pictures}
+    asked = [{"query": text, "choices": ["yes", "no", "never"], "gold": 0} for text in tiny.sentences(15, 7)]
+    quiz = tiny.write_rows(folder / "quiz.jsonl", asked)
+    named |= {"gpt2": gpt2, "encoder": encoder, "pictures": pictures, "quiz": quiz}
     named |= {name: folder / name for name in ("facts", "periods", "tasks", "ranking", "brief ranking")}
     return {name: str(path) for name, path in named.items()}
 
