@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 
 from keeptune.inputs.encode import Tokens
 from keeptune.measure.probes import Item, Probe
 from keeptune.measure.scoring import score
 from keeptune.models.adapters import trainable
-from keeptune.models.forks import collate_forks, worth_forking
+from keeptune.models.forks import collate_forks, proven, worth_forking
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 
@@ -80,3 +81,31 @@ def test_choices_that_together_outgrow_a_micro_batch_are_read_apart():
     objective, choices = PLAIN.fitted(tiny.model()), [asked([5, 6, 7], [token] * 10) for token in (8, 9)]
     assert worth_forking(replace(objective, micro_batch_tokens=20), choices)
     assert not worth_forking(replace(objective, micro_batch_tokens=19), choices)
+
+
+@torch.no_grad()
+def test_a_model_whose_positions_depend_on_the_longest_row_gets_no_forks():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 8.0}
+    model = tiny.model(rope_parameters=rope | {"original_max_position_embeddings": 20}, initializer_range=0.2)
+    short, long = (question(random.Random(0), length, 0).choices for length in (4, 30))
+    objective = PLAIN.fitted(model)
+    assert proven(model, objective, [short]) and proven(model, objective, [long])
+    assert not proven(model, objective, [short, long])
+
+
+def test_the_first_of_two_equal_choices_is_chosen():
+    model, items = tiny.model(initializer_range=0.2), []
+    for length in range(2, 40):
+        copies = [asked(list(range(5, 5 + length)), [length + 9, 7, 8])] * 3
+        items.append(Item(1, copies[:1], True, copies))
+    scores = score(model, PLAIN.fitted(model), [Probe("quiz", "keep", items)])["quiz"]
+    assert {one.chosen for one in scores} == {0}
+
+
+def test_an_activated_lora_wakes_in_every_row():
+    config = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[200], init_lora_weights=False)
+    model = get_peft_model(tiny.model(initializer_range=0.2), config).eval()
+    rows = [asked([first, 200, 9], [10, 11]) for first in (5, 6, 7)]
+    scores = score(model, PLAIN.fitted(model), [Probe("rows", "keep", [Item(1, [row]) for row in rows])])
+    for row, got in zip(rows, scores["rows"], strict=True):
+        torch.testing.assert_close(torch.tensor(got.losses), alone(model, row)[0], atol=1e-4, rtol=0)

@@ -96,6 +96,7 @@ def _by_choice(fork: Score, choices: Sequence[Tokens]) -> list[Score]:
 def _combine(item: Item, scores: list[Score]) -> Score:
     if item.choices:
         chosen = min(range(len(scores)), key=lambda index: sum(scores[index].losses))
+        chosen = item.choices.index(item.choices[chosen])  # or rounding would choose between two copies
         return scores[item.gold].model_copy(update={"chosen": chosen})
     return Score(
         losses=[loss for part in scores for loss in part.losses],

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from keeptune import processes
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Tokens
 from keeptune.models.fused import RULED_OUT
@@ -74,18 +75,18 @@ def worth_forking(objective: TokenObjective, choices: Choices) -> bool:
 
 
 def proven(model: Any, objective: TokenObjective, questions: Sequence[Choices]) -> Forked | None:
-    """If forks give the plain result on this model. The mask replaces the model's own, and a sliding
-    window in that would show only on long rows, so the longest fork and the longest choice are tried."""
+    """If forks give the plain result on this model, tried on the extremes in one batch: a sliding window
+    in the model's own mask shows only on long rows, and LongRoPE only on a short row beside a long one."""
     forked, device = Forked(objective.placement, objective.micro_batch_tokens), objective.placement.device
-    widest = max(questions, key=fork_length)
-    deepest = max(questions, key=lambda choices: max(map(len, choices)))
-    for choices in [widest] if deepest is widest else [widest, deepest]:
-        expected = torch.cat([objective.logits(model, collate([choice]).to(device)) for choice in choices])
-        try:
-            got = forked.logits(model, collate_forks([choices], [0]).to(device))
-        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
-            return None
-        got, expected = (logits.log_softmax(-1).clamp(min=RULED_OUT) for logits in (got, expected))
-        if got.shape != expected.shape or not torch.allclose(got, expected, rtol=0, atol=_TOLERANCE):
-            return None
-    return forked
+    by_depth = sorted(questions, key=lambda choices: max(map(len, choices)))
+    tried = [by_depth[0], by_depth[-1]]
+    if (widest := max(questions, key=fork_length)) not in tried:
+        tried.append(widest)
+    alone = [objective.logits(model, collate([row]).to(device)) for choices in tried for row in choices]
+    try:
+        together = forked.logits(model, collate_forks(tried, range(len(tried))).to(device))
+        got, expected = (one.log_softmax(-1).clamp(min=RULED_OUT) for one in (together, torch.cat(alone)))
+        agrees = got.shape == expected.shape and torch.allclose(got, expected, rtol=0, atol=_TOLERANCE)
+    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+        agrees = False
+    return forked if all(processes.gathered(agrees)) else None

@@ -131,8 +131,7 @@ class CausalLM(TokenObjective):
         objective = self
         with evaluating(model):
             expected = self.logits(model, batch).log_softmax(-1).clamp(min=RULED_OUT)
-            # On a GPU, many small calls of attention would cost more than they save.
-            for path in "selects", "packs", *(["separates"] if self.placement.device.type == "cpu" else []):
+            for path in "selects", *self._packing_paths(model):
                 candidate = replace(objective, **{path: True})  # type: ignore[arg-type]
                 try:
                     got = candidate.logits(model, batch)
@@ -146,6 +145,14 @@ class CausalLM(TokenObjective):
                 if agrees:
                     objective = candidate
             return replace(objective, fuses=objective.selects and objective._ends_with_head(model, batch))
+
+    def _packing_paths(self, model: Any) -> list[str]:
+        # An activated LoRA wakes once in a row, at tokens that the trial's rows lack.
+        adapters = getattr(model, "peft_config", {}).values()
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            return []
+        # On a GPU, many small calls of attention would cost more than they save.
+        return ["packs", "separates"] if self.placement.device.type == "cpu" else ["packs"]
 
     def _ends_with_head(self, model: Any, batch: Batch) -> bool:
         """Some families scale or cap the logits, which shows only on large ones."""
