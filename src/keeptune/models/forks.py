@@ -16,11 +16,16 @@ from torch.nn.utils.rnn import pad_sequence
 from keeptune import processes
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Tokens
-from keeptune.models.fused import RULED_OUT
-from keeptune.models.objectives import CausalLM, TokenObjective
+from keeptune.models.objectives import (
+    FP32_TOLERANCE,
+    REFUSALS,
+    CausalLM,
+    TokenObjective,
+    log_probabilities,
+    selected_logits,
+)
 
 Choices = Sequence[Tokens]
-_TOLERANCE = 1e-3  # of a log-probability
 
 
 def stem_length(choices: Choices) -> int:
@@ -61,8 +66,7 @@ class Forked(TokenObjective):
         seen = ((branches[:, None] == 0) | (branches[:, None] == branches[..., None])).tril()
         mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[:, None]  # [rows, 1, queries, keys]
         inputs = {name: batch.inputs[name] for name in ("input_ids", "position_ids")}
-        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][wanted][None]):
-            return model(**inputs, attention_mask=mask, use_cache=False).logits.squeeze(0).float()
+        return selected_logits(model, inputs | {"attention_mask": mask}, wanted)
 
 
 def worth_forking(objective: TokenObjective, choices: Choices) -> bool:
@@ -85,8 +89,8 @@ def proven(model: Any, objective: TokenObjective, questions: Sequence[Choices]) 
     alone = [objective.logits(model, collate([row]).to(device)) for choices in tried for row in choices]
     try:
         together = forked.logits(model, collate_forks(tried, range(len(tried))).to(device))
-        got, expected = (one.log_softmax(-1).clamp(min=RULED_OUT) for one in (together, torch.cat(alone)))
-        agrees = got.shape == expected.shape and torch.allclose(got, expected, rtol=0, atol=_TOLERANCE)
-    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+        got, expected = log_probabilities(together), log_probabilities(torch.cat(alone))
+        agrees = got.shape == expected.shape and torch.allclose(got, expected, rtol=0, atol=FP32_TOLERANCE)
+    except REFUSALS:
         agrees = False
     return forked if all(processes.gathered(agrees)) else None

@@ -16,6 +16,11 @@ from keeptune.models.modes import evaluating
 from keeptune.models.placement import Placement
 from keeptune.models.products import quicken_for
 
+# For the trial of a fast path: what a model raises when it cannot take one, and how far a
+# log-probability may be off in fp32.
+REFUSALS = TypeError, ValueError, IndexError, AttributeError, RuntimeError
+FP32_TOLERANCE = 1e-3
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -127,20 +132,21 @@ class CausalLM(TokenObjective):
         other = collate([document(rows[0][::-1]), document(rows[1])]).to(self.placement.device)
         second_row = slice(len(rows[0]) - 1, None)
         # In bf16, rounding alone moves some of a real model's log-probabilities by over a quarter.
-        summary, tolerance = (torch.max, 1e-3) if self.placement.precision == "fp32" else (torch.mean, 0.15)
+        exact = self.placement.precision == "fp32"
+        summary, tolerance = (torch.max, FP32_TOLERANCE) if exact else (torch.mean, 0.15)
         objective = self
         with evaluating(model):
-            expected = self.logits(model, batch).log_softmax(-1).clamp(min=RULED_OUT)
+            expected = log_probabilities(self.logits(model, batch))
             for path in "selects", *self._packing_paths(model):
                 candidate = replace(objective, **{path: True})  # type: ignore[arg-type]
                 try:
                     got = candidate.logits(model, batch)
                     beside_other = candidate.logits(model, other)
                     agrees = got.shape == expected.shape and (
-                        summary((got.log_softmax(-1).clamp(min=RULED_OUT) - expected).abs()) <= tolerance
+                        summary((log_probabilities(got) - expected).abs()) <= tolerance
                         and torch.allclose(got[second_row], beside_other[second_row], atol=1e-5)
                     )
-                except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+                except REFUSALS:
                     continue
                 if agrees:
                     objective = candidate
@@ -184,9 +190,19 @@ class CausalLM(TokenObjective):
                 logits = model(**inputs, use_cache=False).logits
             # A prompt-tuning adapter puts positions of its own in front.
             return logits[:, -wanted.shape[1] :][wanted].float()
-        head = model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, args: args[0][wanted][None]), self.placement.autocast():
-            return model(**inputs, use_cache=False).logits.squeeze(0).float()
+        with self.placement.autocast():
+            return selected_logits(model, inputs, wanted)
+
+
+def selected_logits(model: Any, inputs: dict[str, Tensor], wanted: Tensor) -> Tensor:
+    """[targets, vocabulary] in fp32. The output head sees only the `wanted` [rows, positions]."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][wanted][None]):
+        return model(**inputs, use_cache=False).logits.squeeze(0).float()
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    """Finite even for a token that is ruled out, so that two can be subtracted."""
+    return logits.log_softmax(-1).clamp(min=RULED_OUT)
 
 
 def summed_loss(objective: Objective, model: Any, batch: Batch, teacher: Tensor | None = None) -> Tensor:
@@ -215,9 +231,7 @@ def summed_loss(objective: Objective, model: Any, batch: Batch, teacher: Tensor 
 def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
     """[positions]. A token that the teacher rules out adds nothing."""
     teacher = teacher_log_probabilities.clamp(min=RULED_OUT)
-    return functional.kl_div(
-        logits.log_softmax(-1).clamp(min=RULED_OUT), teacher, log_target=True, reduction="none"
-    ).sum(-1)
+    return functional.kl_div(log_probabilities(logits), teacher, log_target=True, reduction="none").sum(-1)
 
 
 def _trimmed(batch: Batch, length: int) -> Batch:
