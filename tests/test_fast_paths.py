@@ -35,9 +35,9 @@ def rows():
     return batch.with_weights(batch.weights * torch.linspace(0.5, 2, 20))
 
 
-def loss_and_gradients(objective, model, teacher=None):
+def loss_and_gradients(objective, model, teacher=None, batch=None):
     model.zero_grad()
-    loss = summed_loss(objective, model, rows(), teacher)
+    loss = summed_loss(objective, model, batch or rows(), teacher)
     (3 * loss).backward()
     return loss.detach(), [weight.grad for weight in model.parameters() if weight.requires_grad]
 
@@ -156,6 +156,57 @@ def test_greedy_continuations_are_those_of_transformers():
         for ids in prompts
     ]
     assert generate(model, SLOW.placement, prompts, 6) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "mamba", "mistral"])
+def test_a_shared_start_and_rows_that_leave_change_no_continuation(family):
+    model = tiny.model(
+        family,
+        initializer_range=0.5,
+        **({"sliding_window": 7, "num_key_value_heads": 1} if family == "mistral" else {}),
+    )
+    prompts = [
+        [*range(20, 32), *range(40 + row, 40 + row + extra)] for row, extra in enumerate([1, 15, 4, 0])
+    ]
+    limits, shapes = [2, 9, 5, 12], []
+    expected = [
+        model.generate(torch.tensor([ids]), max_new_tokens=limit, eos_token_id=-1)[0, len(ids) :].tolist()
+        for ids, limit in zip(prompts, limits, strict=True)
+    ]
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+    got = generate(model, SLOW.placement, prompts, 12, done=lambda row, new: len(new) == limits[row])
+    assert got == expected
+    if family == "llama":
+        assert shapes == [(1, 11), (4, 16), (4, 1), *[(3, 1)] * 3, *[(2, 1)] * 4, *[(1, 1)] * 3]
+
+
+def alike_rows():
+    start = list(range(50, 70))
+    ends = [[5, 6, 7], [5, 6, 8, 9], [10], [5, 6, 7]]
+    rows = [Tokens(start + end, [index > 15 for index in range(20 + len(end))]) for end in ends]
+    return collate([*rows, document([9, 8, 7])])
+
+
+@pytest.mark.parametrize("attention_kind", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_rows_that_begin_alike_are_read_once_with_the_same_loss_and_gradients(family, attention_kind):
+    model, shapes = tiny.model(family, initializer_range=0.2), []
+    model.set_attn_implementation(attention_kind)
+    fast, expected = SLOW.fitted(model), loss_and_gradients(SLOW, model, batch=alike_rows())
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+    got = loss_and_gradients(fast, model, batch=alike_rows())
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-4)
+    assert shapes == [(1, 20 + 6 + 3)]
+    assert [len(part) for part in replace(SLOW, micro_batch_tokens=30).fitted(model).split(alike_rows())] == [
+        5
+    ]
+
+
+def test_a_tree_is_no_larger_than_a_sliding_window():
+    model = tiny.model("mistral", sliding_window=22, num_key_value_heads=1, initializer_range=0.2)
+    fast = SLOW.fitted(model)
+    assert fast.tree_nodes == 22
+    torch.testing.assert_close(fast.logits(model, alike_rows()), SLOW.logits(model, alike_rows()))
 
 
 def test_a_frozen_head_takes_all_prompts_in_one_product():

@@ -28,6 +28,9 @@ class Batch:
         """Without the padding."""
         return self.inputs["input_ids"][row, : int(self.inputs["attention_mask"][row].sum())].tolist()
 
+    def rows(self) -> list[list[int]]:
+        return [self.tokens_of(row) for row in range(len(self))]
+
     def with_weights(self, weights: Tensor) -> "Batch":
         return replace(self, weights=weights)
 

@@ -72,7 +72,8 @@ class SideBlocks(nn.Module):
         own = torch.eye(length, dtype=torch.bool, device=states.device)
         seen = torch.ones_like(own).tril().expand(rows, -1, -1)
         if mask is not None:
-            seen = seen & mask.bool()[:, None]
+            # A tree's mask is added to the scores, and has a row for each query.
+            seen = seen & (mask[:, 0] == 0 if mask.ndim == 4 else mask.bool()[:, None])
         elif positions is not None and positions.shape[1] == length:
             packed = (positions == 0).cumsum(1)
             seen = seen & (packed[:, :, None] == packed[:, None])

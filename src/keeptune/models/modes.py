@@ -58,6 +58,11 @@ def inner_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def has_activated_lora(model: Any) -> bool:
+    adapters = getattr(model, "peft_config", {}).values()
+    return any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
+
+
 def twin(model: M) -> M:
     """A separate model on the same weight memory. Give it its own copy of a weight before changing that."""
     # A quantised weight has scales that a plain parameter would lose. It is never trained, and is shared.

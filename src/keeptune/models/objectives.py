@@ -1,6 +1,7 @@
 """Objectives turn a batch into a loss per target. They are all that the loop knows of a model."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -10,9 +11,9 @@ from torch.nn import functional
 
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
-from keeptune.models import attention
+from keeptune.models import attention, tree
 from keeptune.models.fused import RULED_OUT, can_fuse, forward_replaced, fused_loss, head_matrix
-from keeptune.models.modes import evaluating
+from keeptune.models.modes import evaluating, has_activated_lora
 from keeptune.models.placement import Placement
 from keeptune.models.products import quicken_for
 
@@ -57,6 +58,9 @@ class TokenObjective(ABC):
         return self
 
     def split(self, batch: Batch) -> list[Batch]:
+        return [_trimmed(batch.select(group)).to(self.placement.device) for group in self._groups(batch)]
+
+    def _groups(self, batch: Batch) -> list[list[int]]:
         lengths = batch.inputs["attention_mask"].sum(1).tolist()
         groups: list[list[int]] = []
         for row in sorted(range(len(batch)), key=lambda row: -lengths[row]):
@@ -69,9 +73,7 @@ class TokenObjective(ABC):
         if self.packs:
             # The first pass alone has no gradients lying beside its activations, so it is the largest.
             groups.sort(key=lambda group: -sum(lengths[row] for row in group))
-        return [
-            _trimmed(batch.select(group), lengths[group[0]]).to(self.placement.device) for group in groups
-        ]
+        return groups
 
     def predict(self, model: nn.Module, batch: Batch) -> Prediction:
         logits = self.logits(model, batch)
@@ -121,6 +123,7 @@ class CausalLM(TokenObjective):
     selects: bool = False  # the output head sees only the positions that carry loss
     separates: bool = False  # attention takes packed rows one at a time
     fuses: bool = False  # where only the loss's sum is wanted, the logits are never held whole
+    tree_nodes: int = 0  # up to this size, rows that begin alike are read as a tree
 
     def fitted(self, model: Any) -> "CausalLM":
         """Try the fast paths on this very model: its family's name does not tell which are safe."""
@@ -150,12 +153,18 @@ class CausalLM(TokenObjective):
                     continue
                 if agrees:
                     objective = candidate
+            if objective.selects and objective.packs:
+                candidate = replace(objective, tree_nodes=min(self.micro_batch_tokens, tree.reach(model)))
+                alike = collate([document(rows[0] + row) for row in (*rows, rows[0][::-1])])
+                alike = alike.to(self.placement.device)
+                with suppress(*REFUSALS):
+                    got, expected = (log_probabilities(way.logits(model, alike)) for way in (candidate, self))
+                    objective = candidate if summary((got - expected).abs()) <= tolerance else objective
             return replace(objective, fuses=objective.selects and objective._ends_with_head(model, batch))
 
     def _packing_paths(self, model: Any) -> list[str]:
         # An activated LoRA wakes once in a row, at tokens that the trial's rows lack.
-        adapters = getattr(model, "peft_config", {}).values()
-        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        if has_activated_lora(model):
             return []
         # On a GPU, many small calls of attention would cost more than they save.
         return ["packs", "separates"] if self.placement.device.type == "cpu" else ["packs"]
@@ -170,12 +179,30 @@ class CausalLM(TokenObjective):
             logits = self.logits(model, batch)
         return logits.shape[1:] == large.shape and bool((logits == large).all())
 
+    def _groups(self, batch: Batch) -> list[list[int]]:
+        packed = super()._groups(batch)
+        if self.packs and self.tree_nodes and tree.pays(rows := batch.rows()):
+            return min(tree.groups(rows, self.tree_nodes), packed, key=len)
+        return packed
+
+    def _as_tree(self, batch: Batch) -> bool:
+        if not (self.packs and self.tree_nodes and len(batch) > 1):
+            return False
+        rows = batch.rows()
+        needed = sum(map(len, rows)) > self.micro_batch_tokens
+        return tree.size(rows) <= self.tree_nodes and (needed or tree.pays(rows))
+
     def everywhere(self, batch: Batch) -> Batch:
         return batch.with_weights(batch.inputs["attention_mask"].float())
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
         """[targets, vocabulary] in fp32."""
         inputs, wanted = batch.inputs, batch.weights != 0  # [rows, positions]
+        if self._as_tree(batch):
+            real = inputs["attention_mask"].bool()
+            inputs, nodes = tree.tree_inputs(batch.rows(), real.device)
+            with self.placement.autocast():
+                return selected_logits(model, inputs, (0, nodes[wanted[real]]))
         if self.packs:
             # Transformers keeps packed rows apart only with no attention mask and no cache.
             real = inputs["attention_mask"].bool()
@@ -194,8 +221,8 @@ class CausalLM(TokenObjective):
             return selected_logits(model, inputs, wanted)
 
 
-def selected_logits(model: Any, inputs: dict[str, Tensor], wanted: Tensor) -> Tensor:
-    """[targets, vocabulary] in fp32. The output head sees only the `wanted` [rows, positions]."""
+def selected_logits(model: Any, inputs: dict[str, Tensor], wanted: Tensor | tuple[int, Tensor]) -> Tensor:
+    """[targets, vocabulary] in fp32. The output head sees only the `wanted` among [rows, positions]."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][wanted][None]):
         return model(**inputs, use_cache=False).logits.squeeze(0).float()
 
@@ -234,6 +261,7 @@ def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
     return functional.kl_div(log_probabilities(logits), teacher, log_target=True, reduction="none").sum(-1)
 
 
-def _trimmed(batch: Batch, length: int) -> Batch:
+def _trimmed(batch: Batch) -> Batch:
+    length = int(batch.inputs["attention_mask"].sum(1).max())
     inputs = {name: tensor[:, :length] for name, tensor in batch.inputs.items()}
     return Batch(inputs, batch.targets[:, :length], batch.weights[:, :length], batch.row_ids)

@@ -1,0 +1,81 @@
+"""Telling which prompts are like the user's own. A change in the answers to those is intended."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from os.path import commonprefix
+
+from keeptune.inputs.chat import MARKER
+from keeptune.inputs.encode import Encoder, Tokens
+
+_ALIKE = 0.4  # the cosine of two prompts' words and pairs of words, each weighted by its rarity
+_STEM = 5  # letters
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A row, split where its last answer begins."""
+
+    prompt_ids: list[int]
+    prompt: str  # the user's last turn, or with no template all that comes before the answer
+    answer: str  # without its end token
+
+
+def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
+    """None for a document, which has loss from its start, and for a classifier's row."""
+    if encoder.labels or not any(tokens.trained):
+        return None
+    end = len(tokens) - tokens.trained[::-1].index(True)
+    start = end - tokens.trained[:end][::-1].index(False)
+    if start == 1:
+        return None
+    answer = tokens.ids[start : end - (tokens.ids[end - 1] in encoder.control)]
+    asked = encoder.decode(tokens.ids[:start])
+    # Some tokenizers drop a leading space unless they see what it follows.
+    said = encoder.decode(tokens.ids[:start] + answer)[len(asked) :]
+    if encoder.template:
+        before, _, after = encoder.question(MARKER).partition(MARKER)
+        asked = asked[: len(asked) - len(commonprefix([asked[::-1], after[::-1]]))]
+        # A user's turn opens with the frame's last control token, whatever turns come before it.
+        frame = encoder.bare(before)
+        last = max((index for index, token in enumerate(frame) if token in encoder.control), default=0)
+        opener = encoder.decode(frame[last:]).strip()
+        asked = asked.rpartition(opener)[2] if opener else asked
+    return Exchange(tokens.ids[:start], asked.strip(), said)
+
+
+def alike(candidates: Sequence[str], own: Sequence[str]) -> list[bool]:
+    return [likeness >= _ALIKE for likeness in likenesses(candidates, own)]
+
+
+def likenesses(candidates: Sequence[str], own: Sequence[str]) -> list[float]:
+    """Each candidate's to the nearest of `own`, from 0 to 1."""
+    terms = [_terms(text) for text in candidates]
+    # Rarity is among the candidates: the words that all of a job's prompts use are what marks that job.
+    counts = Counter(term for found in terms for term in found)
+
+    def vector(found: set[str]) -> dict[str, float]:
+        weights = {term: math.log((len(terms) + 2) / (counts[term] + 1)) for term in sorted(found)}
+        length = math.hypot(*weights.values())
+        return {term: weight / length for term, weight in weights.items()}
+
+    having = defaultdict(list)
+    for index, text in enumerate(dict.fromkeys(own)):
+        for term, weight in vector(_terms(text)).items():
+            having[term].append((index, weight))
+    nearest = []
+    for found in terms:
+        cosines: dict[int, float] = defaultdict(float)
+        for term, weight in vector(found).items():
+            for index, other in having[term]:
+                cosines[index] += weight * other
+        nearest.append(max(cosines.values(), default=0.0))
+    return nearest
+
+
+def _terms(text: str) -> set[str]:
+    words = [word[:_STEM] for word in re.findall(r"\w+", text.lower())]
+    return {*words, *map(" ".join, pairwise(words))}
