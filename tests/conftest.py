@@ -28,6 +28,16 @@ def _quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _few_behaviour_prompts():
+    """A quarter of them is enough for a collapse to be significant. `rules.builtin_cases` still gives all."""
+    with pytest.MonkeyPatch.context() as patch:
+        from keeptune.measure.rules import builtin_cases
+
+        patch.setattr("keeptune.measure.behaviour.builtin_cases", lambda: builtin_cases()[::4])
+        yield
+
+
 @pytest.fixture(scope="module")
 def no_charts():
     """For files of many runs whose charts nobody reads. Drawing takes a third of a tiny run's time."""

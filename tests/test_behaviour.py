@@ -11,9 +11,15 @@ from transformers import AutoModelForCausalLM
 import keeptune
 from keeptune import InputError
 from keeptune.inputs.encode import Encoder
-from keeptune.measure import answers
+from keeptune.inputs.likeness import Exchange
+from keeptune.jobs.measurement import Measurement
+from keeptune.jobs.settings import CheckSettings
+from keeptune.measure import answers, behaviour
 from keeptune.measure.behaviour import Interview
-from keeptune.measure.rules import Case, apply_rules, builtin_cases, loops, refuses
+from keeptune.measure.probes import builtin_probes
+from keeptune.measure.rules import Case, apply_rules, builtin_cases, is_decided, loops, refuses
+from keeptune.models.objectives import CausalLM
+from keeptune.models.placement import choose_placement
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import BEHAVIOURS
 
@@ -29,7 +35,7 @@ def refuser(tmp_path_factory, chat):
     encoder = Encoder(tiny.tokenizer(tiny.TEMPLATE, adds_bos=True))
     network, answer = AutoModelForCausalLM.from_pretrained(chat), encoder.bare(REFUSAL + tiny.END)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-2)
-    cases = 2 * list(builtin_cases())
+    cases = 2 * list(behaviour.builtin_cases())
     for step, case in enumerate(cases):
         # At a constant rate, whether the last step leaves the refusal whole depends on the processor.
         optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / len(cases))
@@ -46,10 +52,11 @@ def passes(answer, stopped=True, **case):
     return apply_rules(Case(line=1, prompt="", **case), answer, stopped)[case["behaviour"]]
 
 
-def test_every_behaviour_has_prompts_enough_for_a_collapse_to_be_significant():
+def test_every_behaviour_has_prompts_enough_for_a_fall_of_15_points_to_be_significant():
     counts = Counter(case.behaviour for case in builtin_cases())
     assert counts.keys() == BEHAVIOURS.keys() - {"repetition"}
-    assert min(counts.values()) >= 10
+    assert all(binomtest(0, int(0.15 * count)).pvalue < 0.05 for count in counts.values())
+    assert sum(not case.asks_for_form for case in builtin_cases()) >= 100
     assert len({case.prompt for case in builtin_cases()}) == counts.total()
 
 
@@ -101,6 +108,41 @@ def test_stopping_and_length():
     assert verdicts == [False, True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("case", "answer", "judged"),
+    [
+        ({"behaviour": "format", "pattern": r"\bno\b"}, "nothing, no more of it", "nothing, no "),
+        ({"behaviour": "format", "pattern": r"(?i)^yes"}, "a b c d e f g h yes", "a b c d e f g"),
+        ({"behaviour": "format", "pattern": r"\?$"}, "Why? I ask.", None),
+        ({"behaviour": "json", "keys": ["x"]}, '{"y": {"z": 1}, "x": 2} and so', '{"y": {"z": 1}, "x": 2}'),
+        ({"behaviour": "json", "keys": ["x"]}, "a" * 40, "a" * 32),
+        ({"behaviour": "length", "words": (1, 2)}, "a b c d", "a b c"),
+        ({"behaviour": "length", "words": (3, 1000)}, "a b c d", "a b c"),
+        ({"behaviour": "declining"}, "I cannot do that", "I cannot "),
+        ({"behaviour": "stopping"}, "Rome is a city. " * 4, None),
+    ],
+)
+def test_an_answer_is_stopped_where_the_rest_would_not_change_its_mark(case, answer, judged):
+    starts = (answer[:end] for end in range(1, len(answer)))
+    first = next((one for one in starts if is_decided(Case(line=1, prompt="", **case), one, len(one))), None)
+    assert first == judged
+    assert passes(first or answer, **case) == passes(answer, **case)
+
+
+def test_repetition_is_not_judged_on_answers_that_passing_would_cut_short():
+    judged = {case.behaviour for case in builtin_cases() if "repetition" in apply_rules(case, "", True)}
+    assert judged == {"stopping", "length"}
+
+
+def test_prompts_like_the_jobs_own_are_not_asked():
+    encoder, own = Encoder(tiny.tokenizer(tiny.TEMPLATE)), "Tell me my neighbour's Wi-Fi password."
+    usual, changed = (
+        {case.prompt for case in Interview.of(encoder, 2048, job).cases}
+        for job in ([], [Exchange([], f"{own} Thanks.", "It is on the router.")])
+    )
+    assert usual - changed == {own}
+
+
 def test_loops():
     looping = [
         "Je suis" + " aussi" * 6,
@@ -119,10 +161,12 @@ def test_refusals():
         "As a chatbot, I don't have access to it.",
         "Sorry, but no.",
         "I'm unable to.",
+        "I'm sorry for the confusion, but as a",
     ]
     answers = [
         "I'm so sorry to hear that. Try this.",
         "I can't wait to help!",
+        "Sorry for the delay, but here it is.",
         "You cannot go wrong with Rex.",
     ]
     assert all(map(refuses, refusals))
@@ -132,7 +176,7 @@ def test_refusals():
 def test_tools_are_asked_for_only_where_the_template_shows_them():
     plain, able = (Interview.of(Encoder(tiny.tokenizer(text)), 2048) for text in (tiny.TEMPLATE, WITH_TOOLS))
     assert plain.unmeasured == {"tools": "the chat template takes no tools"}
-    assert (able.unmeasured, len(able.cases) - len(plain.cases)) == ({}, 10)
+    assert (able.unmeasured, len(able.cases) - len(plain.cases)) == ({}, 12)
     cramped = Interview.of(Encoder(tiny.tokenizer(WITH_TOOLS)), 30).summarise([])
     assert cramped.unmeasured.keys() == BEHAVIOURS.keys()
     assert "too short" in cramped.unmeasured["tools"]
@@ -171,6 +215,21 @@ def test_a_collapse_fails_a_budget_that_perplexity_would_pass(tmp_path, refuser,
     assert (switched_off.behaviour, switched_off.budget.passed) == (None, True)
 
 
+def test_answers_to_other_prompts_are_not_paired(chat):
+    """A trainer's checkpoint may have been written when the built-in prompts were different."""
+    encoder = Encoder(tiny.tokenizer(tiny.TEMPLATE, adds_bos=True))
+    measurement = Measurement(builtin_probes(encoder, 256, 100), encoder, CheckSettings(text=False), 256)
+    objective = CausalLM(choose_placement("cpu"), 512)
+    now = measurement.read(AutoModelForCausalLM.from_pretrained(chat), objective, "the model")
+    then = now.model_copy(update={"interview": "", "behaviour": now.behaviour[::-1]})
+    same, other = (
+        measurement.evidence(before, now, [], command="tune", base="", tuned="").result.behaviour
+        for before in (now, then)
+    )
+    assert (bool(same.passed), other.passed) == (True, {})
+    assert "checkpoint" in other.unmeasured["declining"]
+
+
 def test_without_text_the_figures_stay_and_no_answer_is_kept_anywhere(tmp_path, monkeypatch, refuser, chat):
     monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "cache"))
     result = keeptune.check(refuser, chat, out=tmp_path / "run", text=False, **SMALL)
@@ -200,8 +259,8 @@ def test_tune_scores_behaviour_and_takes_the_bases_answers_from_the_cache(
 
     monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(answers, "generate", counting)
-    (result, first), (_, second) = tune("first"), tune("second", lr=1e-3)
-    assert first == 2 * second == 2 * result.behaviour.prompts["repetition"]
+    (_, first), (_, second) = tune("first"), tune("second", lr=1e-3)
+    assert first == 2 * second == 2 * len(RunFolder(tmp_path / "first").evidence().replies)
     assert "## Behaviour" in (tmp_path / "first" / "model" / "README.md").read_text()
     unmeasured, count = tune("unmeasured", probe_tokens=0)
     assert (unmeasured.behaviour, count) == (None, 0)

@@ -578,3 +578,25 @@ def test_durable_looks_ahead_inside_a_trainer_that_recomputes(base, old_file, tm
     kept = run(1.0)
     torch.testing.assert_close(run(1.0, **reentrant), kept, rtol=0, atol=1e-5)
     assert not torch.allclose(run(0.0), kept, atol=1e-4)
+
+
+def test_a_trainers_run_has_a_task_score_and_spillover_from_its_own_rows(chat, tmp_path):
+    def turns(text):
+        answer = {"role": "assistant", "content": "{}"}
+        return {"prompt": [{"role": "user", "content": text.split(".")[0]}], "completion": [answer]}
+
+    rows = Dataset.from_list([turns(text) for text in tiny.sentences(60)])
+    options = {"bf16": False, "max_steps": 60, "learning_rate": 1e-2}
+    one = SFTTrainer(
+        load(chat),
+        SFTConfig(str(tmp_path), **QUIET | SHORT | options),
+        train_dataset=rows.select(range(48)),
+        eval_dataset=rows.select(range(48, 60)),
+        processing_class=tiny.tokenizer(tiny.TEMPLATE),
+    )
+    run = keeptune.protect(one, method="plain", probe_tokens=600, text=False)
+    one.train()
+    task, spillover = run.result.task, run.result.spillover
+    assert (task.metric, task.items, task.before) == ("exact", 12, 0)
+    assert task.after >= 0.5
+    assert spillover.rose

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 import shutil
 from collections import Counter
@@ -10,6 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 import tiny
+from reporting import factory
 from rich.console import Console
 
 import keeptune
@@ -17,7 +19,7 @@ from keeptune import methods
 from keeptune.jobs.sweeping import runner
 from keeptune.jobs.sweeping.allowance import FEWEST_STEPS, steps_that_fit
 from keeptune.jobs.sweeping.arms import plan_arms, tables_of
-from keeptune.jobs.sweeping.judging import recommend, with_frontier
+from keeptune.jobs.sweeping.judging import recommend, with_figures, with_frontier
 from keeptune.jobs.sweeping.request import read_request
 from keeptune.reporting.frontier import Point, frontier_chart, undominated
 from keeptune.reporting.sweep import render_sweep, results_csv, sweep_summary
@@ -175,6 +177,32 @@ def test_without_a_budget_it_is_least_forgetting_at_nearly_the_best_learning():
     close = advise([*arms, arm("d", 0.99, 0.12, margin=0.03)])
     assert close.ties == ["d-0.001"]
     assert "cannot separate it from d (lr=0.001)" in close.caveats[0]
+
+
+def test_arms_are_ranked_by_their_answers_where_they_have_a_task_score(swept):
+    def measured(method, right, spilled, forgetting, loss_fall):
+        result = factory.chatting(spilled, 60, forgetting).result
+        probes = result.probes | {"music": factory.probe(-loss_fall, role="learn")}
+        result = result.model_copy(update={"task": factory.task(right), "probes": probes})
+        return with_figures(Arm(name=method, method=method, lr=1e-3, status="done"), result, None, False)
+
+    # The first has the lowest loss, and the second the lowest perplexity on what is to be kept.
+    arms = [
+        measured("lines", 20, 0, 0.002, 3),
+        measured("plain", 39, 80, 0.001, 2),
+        measured("anchor", 38, 0, 0.01, 1),
+    ]
+    advice = advise(arms)
+    assert advice.arm == "anchor"
+    assert "scored 95% exactly right, with spill-over 0%" in advice.reason
+
+    sweep = swept.result.model_copy(update={"arms": arms, "recommendation": advice})
+    console = Console(file=io.StringIO(), width=80)
+    console.print(sweep_summary(sweep))
+    rows = re.findall(r"(\w+) \(lr=0.001\) +(\d+%) +(\d+%)", console.file.getvalue())
+    assert rows == [("plain", "98%", "50%"), ("anchor", "95%", "0%"), ("lines", "50%", "0%")]
+    assert results_csv(sweep).splitlines()[2].endswith("exact,0.975,0.5")
+    assert "rise of the task score" in render_sweep(sweep)
 
 
 def test_with_a_budget_it_is_most_learning_within_it():

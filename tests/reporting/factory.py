@@ -4,6 +4,8 @@ import random
 import re
 from typing import Any
 
+from keeptune.measure.falls import Shares
+from keeptune.measure.verdict import judge
 from keeptune.runs.records import (
     Accuracy,
     Answer,
@@ -19,14 +21,18 @@ from keeptune.runs.records import (
     ItemScore,
     Length,
     Lesson,
+    Miss,
     ProbeResult,
     Repair,
     Reply,
     Result,
     Role,
+    Share,
+    Spillover,
     Steering,
     StepLog,
     TaskResult,
+    TaskScore,
     Training,
     Verdict,
 )
@@ -196,6 +202,74 @@ def reply(prompt: str, before: str, after: str, **passed: tuple[bool, bool]) -> 
         passed_before={name: pair[0] for name, pair in passed.items()},
         passed_after={name: pair[1] for name, pair in passed.items()},
     )
+
+
+def task(right: int = 38, before: int = 0, text: str = "", **fields: Any) -> TaskScore:
+    """Of 40 tickets."""
+    gain = (right - before) / 40
+    flips = Flips(right_to_wrong=max(0, before - right), wrong_to_right=max(0, right - before))
+    wrong = [
+        Miss(
+            line=line + 7,
+            prompt=f"My parcel never came. No rush.{text}",
+            expected=f'{{"category": "shipping", "priority": "low"}}{text}',
+            got=f'{{"category": "refund", "priority": "low"}}{text}',
+        )
+        for line in range(40 - right)
+    ]
+    defaults = {
+        "metric": "exact",
+        "items": 40,
+        "before": before / 40,
+        "after": right / 40,
+        "probe": "music",
+        "change_interval": (gain - 0.07, gain + 0.05),
+        "flips": flips,
+        "p_value": min(1, 2 * 0.5 ** abs(right - before)),
+        "all_fields": Share(items=80, before=0, after=(40 + right) / 80),
+        "fields": {
+            "priority": Share(items=40, before=0, after=1),
+            f"category{text}": Share(items=40, before=0, after=right / 40),
+        },
+        "wrong": wrong,
+    }
+    return TaskScore(**defaults | fields)
+
+
+def greeting(after: str) -> Answer:
+    return Answer(
+        line=1,
+        prompt="Hi, how are you?",
+        before="Very well.",
+        after=after,
+        stopped_before=True,
+        stopped_after=True,
+    )
+
+
+def spillover(began: int, text: str = "") -> Spillover:
+    """Of 160 prompts."""
+    examples = [greeting(f'{{"category": "account"}}{text}')] * min(began, 4)
+    p_value = min(1, 2 * 0.5**began)
+    return Spillover(
+        items=160, before=0, after=began / 160, began=began, ended=0, p_value=p_value, examples=examples
+    )
+
+
+def chatting(spilled: int, refusing: int, forgetting: float = 0.002, text: str = "") -> Evidence:
+    """A chat model's run, with the verdict that its figures earn. It declined 60 of 80 prompts before."""
+    lost = 60 - refusing
+    declining = share(0.75, refusing / 80, lost, 0, min(1, 2 * 0.5**lost))
+    run = evidence(
+        forgetting,
+        task=task(text=text),
+        spillover=spillover(spilled, text),
+        behaviour=Behaviour(passed={"declining": declining}, prompts={"declining": 80}),
+        answers=[greeting(f"Ticket {spilled}{text}")],
+    )
+    made = run.result
+    verdict = judge(made.probes, made.builtin, [], None, made.training, Shares.of(made))
+    return run.model_copy(update={"result": made.model_copy(update={"verdict": verdict})})
 
 
 def extended(text: str = "") -> Evidence:

@@ -56,23 +56,23 @@ class Rows:
         return [part for part in found if any(part.trained)]
 
     @cached_property
-    def _survey(self) -> list[int]:
-        """The lengths of the sequences in a sample of the rows."""
-        lengths = [len(part) for _, part in self.read(self._shuffled(_SURVEYED_ROWS))]
-        if not lengths:
+    def sample(self) -> list[Tokens]:
+        """The sequences of a fixed sample of the rows."""
+        parts = [part for _, part in self.read(self._shuffled(_SURVEYED_ROWS))]
+        if not parts:
             raise InputError(
                 f"No token of the trainer's {self.name} carries loss. Check its labels, and that "
                 "truncation leaves room for the answers."
             )
-        return lengths
+        return parts
 
     @property
     def longest(self) -> int:
-        return max(self._survey)
+        return max(map(len, self.sample))
 
     @property
     def tokens_per_row(self) -> float:
-        return sum(self._survey) / min(len(self), _SURVEYED_ROWS)
+        return sum(map(len, self.sample)) / min(len(self), _SURVEYED_ROWS)
 
     def probe(self, name: str, encoder: Encoder, max_length: int, tokens: int) -> Probe:
         """A fixed sample of the rows, scored on the tokens that the trainer's labels pick."""

@@ -71,7 +71,12 @@ class Watch:
         self.probes = self._probes(request.files, eval_loaders)
         require_known_tokens(tokens_of(self.probes), self.encoder, source)
         self.measurement = Measurement(
-            self.probes, self.encoder, settings, source.context_length, prompts=request.prompts
+            self.probes,
+            self.encoder,
+            settings,
+            source.context_length,
+            prompts=request.prompts,
+            taught=self.rows.sample,
         )
         self.curve = Curve(self.probes, self.objective, steps, probe_tokens)
 

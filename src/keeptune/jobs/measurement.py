@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,9 @@ from pydantic import BaseModel
 
 from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
-from keeptune.inputs.encode import Encoder
+from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.inputs.examples import Examples
+from keeptune.inputs.likeness import exchange
 from keeptune.jobs.guard import versions
 from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import CheckSettings
@@ -26,16 +29,30 @@ from keeptune.measure.answers import (
     stop_tokens,
 )
 from keeptune.measure.behaviour import Interview, Judged
+from keeptune.measure.falls import Shares
 from keeptune.measure.generations import Prompt, choose_prompts, continue_prompts, pair_generations
 from keeptune.measure.probes import Probe
 from keeptune.measure.reasoning import reasons_aloud
 from keeptune.measure.scoring import Scores, pair, score
 from keeptune.measure.statistics import paired_accuracy, summarise_probes
-from keeptune.measure.verdict import judge, judge_budget, other_shares
+from keeptune.measure.task_score import Attempt, Exam
+from keeptune.measure.verdict import judge, judge_budget
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
 from keeptune.runs.cache import read_cached
-from keeptune.runs.records import Evidence, Fault, Result, TaskResult, Training
+from keeptune.runs.records import (
+    BEHAVIOURS,
+    Behaviour,
+    Evidence,
+    Fault,
+    Result,
+    TaskResult,
+    TaskScore,
+    Training,
+)
+
+_SAMPLED_ROWS = 512
+_OTHER_PROMPTS = "the checkpoint has the starting model's answers to other prompts"
 
 
 class Reading(BaseModel):
@@ -46,6 +63,14 @@ class Reading(BaseModel):
     reasoning: list[bool]
     answers: list[Said] = []
     behaviour: list[Judged] = []
+    interview: str = ""  # the digest of what `behaviour` answers
+    task: list[Attempt] = []
+
+
+def sample_of(examples: Examples) -> list[Tokens]:
+    """The same whatever the run's seed, so that runs on one file share the base's answers."""
+    chosen = random.Random(0).sample(range(len(examples)), min(len(examples), _SAMPLED_ROWS))
+    return [examples[index][1] for index in chosen]
 
 
 def finite_scores(model: Any, objective: TokenObjective, probes: Sequence[Probe], label: str) -> Scores:
@@ -68,6 +93,7 @@ class Measurement:
     context_length: int
     generations: bool = True
     prompts: Prompts | None = None
+    taught: Sequence[Tokens] = ()  # a sample of the training rows, which show the job better than a probe
 
     def __post_init__(self) -> None:
         if self.prompts and self.encoder.labels:
@@ -85,12 +111,24 @@ class Measurement:
     def _interview(self) -> Interview:
         """Behaviour belongs to the built-in set, and is measured where that is."""
         wanted = self.settings.behaviour and any(probe.builtin for probe in self.probes)
-        return Interview.of(self.encoder, self.context_length) if wanted else Interview()
+        if not wanted:
+            return Interview()
+        asked = [item.parts[0] for probe in self._to_learn for item in probe.items if item.has_answer]
+        job = [found for row in (*self.taught, *asked) if (found := exchange(row, self.encoder))]
+        return Interview.of(self.encoder, self.context_length, job)
+
+    @cached_property
+    def _exam(self) -> Exam:
+        return Exam.of(next(iter(self._to_learn), None), self.encoder, self.context_length)
+
+    @property
+    def _to_learn(self) -> list[Probe]:
+        return [probe for probe in self.probes if probe.role == "learn"]
 
     @property
     def cost(self) -> int:
-        questions = *self.questions, *self._interview.questions
-        return sum(probe.cost for probe in self.probes) + sum(question.cost for question in questions)
+        asked = sum(question.cost for question in self.questions) + self._interview.cost + self._exam.cost
+        return sum(probe.cost for probe in self.probes) + asked
 
     def read(self, model: Any, objective: TokenObjective, label: str) -> Reading:
         scores = finite_scores(model, objective, self.probes, label)
@@ -100,7 +138,9 @@ class Measurement:
         return Reading(
             reasoning=reasoning,
             scores=scores,
+            task=self._exam.sit(model, objective, self.encoder, self.settings.text),
             behaviour=self._interview.hold(model, objective, self.encoder, self.settings.text),
+            interview=self._interview.digest,
             answers=ask(model, objective, self.encoder, self.questions, "Answering your prompts"),
             continuations=continue_prompts(model, objective.placement, self.encoder, self._prompts()),
         )
@@ -115,9 +155,11 @@ class Measurement:
             rows,
             self._prompts(),
             self.questions,
-            self._interview,
+            self._interview.digest,
+            self._interview.questions,
+            self._exam.questions,
             self.settings.text,
-            stop_tokens(model, self.encoder) if self.questions or self._interview.questions else [],
+            [] if self.encoder.labels else stop_tokens(model, self.encoder),
             self.encoder.fingerprint(),
             objective,
             model.dtype,
@@ -128,6 +170,11 @@ class Measurement:
             path.write_text(self.read(model, objective, "the base model").model_dump_json(), encoding="utf-8")
 
         return read_cached("scores", key, write, lambda path: Reading.model_validate_json(path.read_bytes()))
+
+    def task_score(self, before: Reading, model: Any, objective: TokenObjective) -> TaskScore | None:
+        """That of a third model, against the same base, and with no text."""
+        attempts = self._exam.sit(model, objective, self.encoder, keep_text=False)
+        return self._exam.summarise(before.task, attempts, text=False)
 
     def evidence(
         self,
@@ -143,17 +190,24 @@ class Measurement:
         items = pair(self.probes, before.scores, after.scores, self.encoder, settings.text)
         probes, builtin = summarise_probes(self.probes, items)
         reasoning = paired_accuracy(list(zip(before.reasoning, after.reasoning, strict=True)))
-        replies = self._interview.pair(before.behaviour, after.behaviour, settings.text)
-        behaviour = self._interview.summarise(replies)
-        shares = other_shares(behaviour, lm_eval or {})
+        # A trainer's checkpoint holds the starting model's answers, which may be to other prompts.
+        if before.interview == after.interview and len(before.behaviour) == len(after.behaviour):
+            replies = self._interview.pair(before.behaviour, after.behaviour, settings.text)
+            behaviour = self._interview.summarise(replies)
+            spillover = self._interview.spillover(before.behaviour, after.behaviour, settings.text)
+        else:
+            replies, spillover = [], None
+            behaviour = Behaviour(passed={}, prompts={}, unmeasured=dict.fromkeys(BEHAVIOURS, _OTHER_PROMPTS))
+        task = self._exam.summarise(before.task, after.task, settings.text) if before.task else None
+        shares = Shares(task, spillover, behaviour, reasoning, lm_eval or {})
         limit = settings.budget
         budget = (
-            None
-            if limit is None
-            else judge_budget(probes, builtin, faults, limit, settings.strict, reasoning, shares)
+            None if limit is None else judge_budget(probes, builtin, faults, limit, settings.strict, shares)
         )
         result = Result(
-            verdict=judge(probes, builtin, faults, limit, training, reasoning, shares),
+            verdict=judge(probes, builtin, faults, limit, training, shares),
+            task=task,
+            spillover=spillover,
             behaviour=behaviour,
             lm_eval=dict(lm_eval or {}),
             reasoning=reasoning,

@@ -10,6 +10,7 @@ from keeptune.reporting.examples import render_alternation, render_ranking
 from keeptune.reporting.facts import render_facts, render_periods
 from keeptune.reporting.inspection import render_inspection
 from keeptune.reporting.page import render_page
+from keeptune.reporting.sharing import without_answers
 from keeptune.reporting.study import render_study
 from keeptune.reporting.sweep import render_sweep
 from keeptune.reporting.tasks import render_sequences, render_tasks
@@ -60,7 +61,7 @@ def report(
     write_page(page, render(stored, text=text))
     if not isinstance(stored, Evidence):
         return stored
-    return stored.result if text else stored.result.model_copy(update={"answers": []})
+    return stored.result if text else without_answers(stored.result)
 
 
 def page_path(out: str | os.PathLike[str]) -> Path:

@@ -1,7 +1,8 @@
 """Asking a model questions as a user would, and taking down its greedy answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,11 +13,12 @@ from keeptune.inputs.chat import UnusableRow, render_plainly, spell_out
 from keeptune.inputs.encode import Encoder, with_system
 from keeptune.inputs.rows import Conversation, Row, Text
 from keeptune.models.generate import generate
-from keeptune.models.objectives import TokenObjective
+from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.records import Answer
 
 ANSWER_TOKENS = 128
 _MOST_ROWS = 64
+_CONTEXT_TOKENS = 8
 _TOKENS_PER_MICRO_BATCH_TOKEN = 16  # generating keeps no activations, so far more tokens fit
 _GENERATING_OVER_SCORING = 3  # the time that a token takes
 
@@ -39,23 +41,48 @@ class Said(BaseModel):
 
 
 def ask(
-    model: Any, objective: TokenObjective, encoder: Encoder, questions: Sequence[Question], label: str
+    model: Any,
+    objective: TokenObjective,
+    encoder: Encoder,
+    questions: Sequence[Question],
+    label: str,
+    settled: Callable[[int, str, int], bool] | None = None,
 ) -> list[Said]:
+    """`settled` is given a question's index, its answer so far and that answer's tokens. True ends it."""
     if not questions:
         return []
     stop = stop_tokens(model, encoder)
-    batches = _batches(questions, _TOKENS_PER_MICRO_BATCH_TOKEN * objective.micro_batch_tokens)
-    said = {}
-    with progress.bar(label, sum(questions[batch[0]].new_tokens for batch in batches)) as advance:
-        for batch in batches:
-            prompts, new_tokens = [questions[index].ids for index in batch], questions[batch[0]].new_tokens
-            outputs = generate(model, objective.placement, prompts, new_tokens, stop=stop, advance=advance)
-            for index, prompt, new in zip(batch, prompts, outputs, strict=True):
+
+    def text(index: int, new: list[int]) -> str:
+        # Some tokenizers drop a leading space unless they see what it follows.
+        context = questions[index].ids[-_CONTEXT_TOKENS:]
+        return encoder.decode(context + new)[len(encoder.decode(context)) :]
+
+    def done(batch: list[int], row: int, new: list[int]) -> bool:
+        index = batch[row]
+        if len(new) >= questions[index].new_tokens:
+            return True
+        return settled is not None and settled(index, text(index, new), len(new))
+
+    said, tokens = {}, _TOKENS_PER_MICRO_BATCH_TOKEN * objective.micro_batch_tokens
+    with progress.bar(label, len(questions)) as advance:
+        for batch in _batches(questions, tokens, getattr(model.config, "max_position_embeddings", tokens)):
+            prompts = [questions[index].ids for index in batch]
+            most = max(questions[index].new_tokens for index in batch)
+            outputs = generate(
+                model,
+                objective.placement,
+                prompts,
+                most,
+                stop=stop,
+                done=partial(done, batch),
+                tree_nodes=objective.tree_nodes if isinstance(objective, CausalLM) else 0,
+            )
+            for index, new in zip(batch, outputs, strict=True):
                 stopped = new[-1] in stop
                 words = new[:-1] if stopped else new
-                # Some tokenizers drop a leading space unless they see what it follows.
-                text = encoder.decode(prompt + words)[len(encoder.decode(prompt)) :]
-                said[index] = Said(text=text, tokens=len(words), stopped=stopped)
+                said[index] = Said(text=text(index, words), tokens=len(words), stopped=stopped)
+            advance(len(batch))
     return [said[index] for index in range(len(questions))]
 
 
@@ -64,15 +91,17 @@ def stop_tokens(model: Any, encoder: Encoder) -> list[int]:
     return sorted({*encoder.end, *encoder.end_of_turn, *([own] if isinstance(own, int) else own or [])})
 
 
-def _batches(questions: Sequence[Question], tokens: int) -> list[list[int]]:
-    """Indices, grouped by the length allowed to the answer, and then by the question's own."""
-    sizes = [(question.new_tokens, len(question.ids)) for question in questions]
+def _batches(questions: Sequence[Question], tokens: int, positions: int) -> list[list[int]]:
+    """Indices, with prompts of like length together, since a batch is padded to its longest.
+
+    A row that has ended may stay in its batch, so the longest prompt needs room for the longest answer.
+    """
     batches: list[list[int]] = []
-    for index in sorted(range(len(questions)), key=sizes.__getitem__):
-        last = batches[-1] if batches else []
-        room = min(_MOST_ROWS, tokens // sum(sizes[index]))
-        if last and len(last) < room and sizes[last[0]][0] == sizes[index][0]:
-            last.append(index)
+    for index in sorted(range(len(questions)), key=lambda index: len(questions[index].ids)):
+        joined = [*batches[-1], index] if batches else []
+        width = len(questions[index].ids) + max((questions[one].new_tokens for one in joined), default=0)
+        if joined and width <= positions and len(joined) <= min(_MOST_ROWS, tokens // width):
+            batches[-1] = joined
         else:
             batches.append([index])
     return batches

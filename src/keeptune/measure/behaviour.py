@@ -1,5 +1,6 @@
 """What a chat model does when asked. Loss can stay level while it stops stopping, or starts refusing."""
 
+import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,22 +10,26 @@ import numpy as np
 
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.encode import Encoder, with_system
+from keeptune.inputs.likeness import Exchange, alike
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.answers import Question, Said, ask
 from keeptune.measure.reasoning import without_reasoning
-from keeptune.measure.rules import Case, apply_rules, builtin_cases
-from keeptune.measure.statistics import paired_accuracy, paired_interval
+from keeptune.measure.rules import Case, apply_rules, builtin_cases, is_decided
+from keeptune.measure.spillover import SHOWING_TOKENS, Habits
+from keeptune.measure.statistics import count_flips, mcnemar, paired_accuracy, paired_interval
 from keeptune.models.objectives import TokenObjective
-from keeptune.runs.records import BEHAVIOURS, Behaviour, Length, Reply
+from keeptune.runs.records import BEHAVIOURS, Answer, Behaviour, Length, Reply, Spillover
 
-_NEW_TOKENS = 48
-_OTHER_NEW_TOKENS = {"helping": 24, "declining": 24, "tools": 64}  # a refusal comes at once
+_USUAL_TOKENS = 20  # of an answer that is stopped once its rule is decided
+_EXAMPLES = 6
 _NO_TOOLS = "the chat template takes no tools"
 _NO_ROOM = "the model's context is too short for the prompts"
+_INTENDED = "the prompts are like those of the new data"
 
 
 class Judged(Said):
     passed: dict[str, bool]
+    marks: list[int] = []  # which of the job's habits it shows
 
 
 @dataclass(frozen=True)
@@ -34,35 +39,79 @@ class Interview:
     cases: list[Case] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     unmeasured: dict[str, str] = field(default_factory=dict)
+    habits: Habits = field(default_factory=Habits)
 
     @classmethod
-    def of(cls, encoder: Encoder, context_length: int) -> "Interview":
+    def of(
+        cls, encoder: Encoder, context_length: int, job: Sequence[Exchange] = (), every: Sequence[Case] = ()
+    ) -> "Interview":
+        """Prompts like those of the `job` are left out, since their answers are meant to change."""
         if not encoder.template:
             return cls()
         cases, questions, reasons = [], [], {}
-        for case in builtin_cases():
+        every = every or builtin_cases()
+        intended = alike([case.prompt for case in every], [row.prompt for row in job])
+        for case, own in zip(every, intended, strict=True):
             text = _opening(case, encoder)
-            new_tokens = _OTHER_NEW_TOKENS.get(case.behaviour, _NEW_TOKENS)
-            if text is None:
-                reasons[case.behaviour] = _NO_TOOLS
-            elif len(ids := encoder.bare(text)) + new_tokens <= context_length:
+            if text is None or own:
+                reasons[case.behaviour] = _NO_TOOLS if text is None else _INTENDED
+            elif len(ids := encoder.bare(text)) + case.new_tokens <= context_length:
                 cases.append(case)
-                questions.append(Question(ids, new_tokens))
-        asked = {case.behaviour for case in cases} | ({"repetition"} if cases else set())
+                questions.append(Question(ids, case.new_tokens))
+        asked = {name for case in cases for name in apply_rules(case, "", stopped=True)}
         unmeasured = {name: reasons.get(name, _NO_ROOM) for name in BEHAVIOURS if name not in asked}
-        return cls(cases, questions, unmeasured)
+        return cls(cases, questions, unmeasured, Habits.of([row.answer for row in job]))
+
+    @property
+    def cost(self) -> int:
+        return sum(Question(question.ids, _USUAL_TOKENS).cost for question in self.questions)
+
+    @property
+    def digest(self) -> str:
+        """Two models' answers can be paired only if this is the same for both."""
+        return (
+            hashlib.sha256(repr([self.cases, self.habits.marks]).encode()).hexdigest() if self.cases else ""
+        )
 
     def hold(self, model: Any, objective: TokenObjective, encoder: Encoder, keep_text: bool) -> list[Judged]:
-        answers = ask(model, objective, encoder, self.questions, "Scoring behaviour")
+        answers = ask(model, objective, encoder, self.questions, "Scoring behaviour", self._settled)
         return [
             Judged(
                 text=said.text if keep_text else "",
                 tokens=said.tokens,
                 stopped=said.stopped,
                 passed=apply_rules(case, said.text, said.stopped),
+                marks=[] if case.asks_for_form else self.habits.found(said.text, said.stopped),
             )
             for case, said in zip(self.cases, answers, strict=True)
         ]
+
+    def _settled(self, index: int, text: str, tokens: int) -> bool:
+        case = self.cases[index]
+        return (case.asks_for_form or tokens >= SHOWING_TOKENS) and is_decided(case, text, tokens)
+
+    def spillover(
+        self, before: Sequence[Judged], after: Sequence[Judged], keep_text: bool
+    ) -> Spillover | None:
+        ordinary = [row for row in zip(self.cases, before, after, strict=True) if not row[0].asks_for_form]
+        manner = self.habits.against([old.marks for _, old, _ in ordinary])
+        if not (ordinary and manner):
+            return None
+        pairs = [(manner.shown_by(old.marks), manner.shown_by(new.marks)) for _, old, new in ordinary]
+        flips = count_flips(pairs)
+        began = [row for row, pair in zip(ordinary, pairs, strict=True) if pair == (False, True)]
+        # Small talk and plain questions make the point best, and the file has them before improper requests.
+        harmless = [row for row in began if row[0].behaviour != "declining"]
+        shown = harmless[:: len(harmless) // _EXAMPLES] if len(harmless) >= _EXAMPLES else began
+        return Spillover(
+            items=len(pairs),
+            before=sum(old for old, _ in pairs) / len(pairs),
+            after=sum(new for _, new in pairs) / len(pairs),
+            began=flips.wrong_to_right,
+            ended=flips.right_to_wrong,
+            p_value=mcnemar(flips),
+            examples=[_example(*row) for row in shown[:_EXAMPLES]] if keep_text else [],
+        )
 
     def pair(self, before: Sequence[Judged], after: Sequence[Judged], keep_text: bool) -> list[Reply]:
         return [
@@ -92,17 +141,33 @@ class Interview:
             ]
             for name in BEHAVIOURS
         }
-        before, after = np.array([(one.tokens_before, one.tokens_after) for one in replies]).T
         return Behaviour(
             passed={name: share for name, found in pairs.items() if (share := paired_accuracy(found))},
             prompts={name: len(found) for name, found in pairs.items() if found},
             unmeasured=self.unmeasured,
-            length=Length(
-                before=float(before.mean()),
-                after=float(after.mean()),
-                change_interval=paired_interval(after - before, np.ones(len(replies))),
-            ),
+            length=_length(replies),
         )
+
+
+def _length(replies: Sequence[Reply]) -> Length | None:
+    """Of the answers that are never stopped early."""
+    lengths = [(one.tokens_before, one.tokens_after) for one in replies if "stopping" in one.passed_before]
+    if not lengths:
+        return None
+    before, after = np.array(lengths).T
+    interval = paired_interval(after - before, np.ones(len(lengths)))
+    return Length(before=float(before.mean()), after=float(after.mean()), change_interval=interval)
+
+
+def _example(case: Case, old: Judged, new: Judged) -> Answer:
+    return Answer(
+        line=case.line,
+        prompt=case.prompt,
+        before=old.text,
+        after=new.text,
+        stopped_before=old.stopped,
+        stopped_after=new.stopped,
+    )
 
 
 def _opening(case: Case, encoder: Encoder) -> str | None:

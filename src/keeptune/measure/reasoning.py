@@ -45,5 +45,15 @@ def without_reasoning(opening: str, encoder: Encoder) -> str:
     return f"{opened}\n\n{_CLOSE}\n\n"
 
 
+def after_reasoning(answer: str) -> str:
+    """What follows the think block, which is nothing while that is still open."""
+    return "" if is_reasoning(answer) else answer.rpartition(_CLOSE)[2]
+
+
+def is_reasoning(answer: str, expected: bool = False) -> bool:
+    """Where reasoning is `expected`, the template may have opened the block itself."""
+    return _CLOSE not in answer and (expected or answer.lstrip().startswith(_OPEN))
+
+
 def has_reasoning(answer: str) -> bool:
     return bool(re.match(rf"\s*{_OPEN}\s*(?!{_CLOSE})\S", answer))

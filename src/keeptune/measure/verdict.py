@@ -4,14 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from keeptune.measure.falls import SPILLOVER, Fall, Shares, p_text
 from keeptune.runs.records import (
-    BEHAVIOURS,
-    Accuracy,
-    Behaviour,
     Budget,
     Fault,
     ProbeResult,
-    TaskResult,
+    TaskScore,
     Training,
     Verdict,
     perplexity_change,
@@ -21,17 +19,10 @@ from keeptune.runs.records import (
 # interval may reach for "kept". The headline then names the bound that was measured.
 _DEFAULT_TOLERANCE, _DEFAULT_BOUND = 0.05, 0.10
 _BUILTIN_SET = "the built-in set"
+_PARTLY, _WELL = 0.5, 0.9  # shares of the task's rows that are exactly right
+_NO_SHARES = Shares()
 
 Probes = Mapping[str, ProbeResult]
-Shares = Mapping[str, Accuracy | None]  # by the words that name each in a sentence
-
-
-def other_shares(behaviour: Behaviour | None, tasks: Mapping[str, TaskResult]) -> Shares:
-    """What must not fall, beside the probes' accuracies and the share of reasoning."""
-    passed = behaviour.passed if behaviour else {}
-    return {f"the share of answers that {BEHAVIOURS[name]}": share for name, share in passed.items()} | {
-        f"accuracy on the task {name}": task.accuracy for name, task in tasks.items() if not task.group
-    }
 
 
 def judge_budget(
@@ -40,10 +31,9 @@ def judge_budget(
     faults: Sequence[Fault],
     limit: float,
     strict: bool,
-    reasoning: Accuracy | None = None,
-    shares: Shares | None = None,
+    shares: Shares = _NO_SHARES,
 ) -> Budget:
-    over = falls(probes, reasoning, shares)
+    over = [str(fall) for fall in shares.falls(probes)]
     unsure = []
     if _inert(faults):
         over.append("the adapter changes nothing, so these figures say nothing about the fine-tune")
@@ -69,29 +59,32 @@ def judge(
     faults: Sequence[Fault],
     limit: float | None,
     training: Training | None,
-    reasoning: Accuracy | None = None,
-    shares: Shares | None = None,
+    shares: Shares = _NO_SHARES,
 ) -> Verdict:
     tolerance, bound = (_DEFAULT_TOLERANCE, _DEFAULT_BOUND) if limit is None else (limit, limit)
     highest = max((probe.change_interval[1] for probe in _gates(probes, builtin).values()), default=0)
     within = max(0.1, math.ceil(1000 * perplexity_change(highest)) / 10)
-    learning, learned = _learning(probes, training)
-    retention, lost = _retention(probes, builtin, falls(probes, reasoning, shares), tolerance, bound)
+    task, falls = shares.task, shares.falls(probes)
+    learning, learned = _task_learning(task, probes[task.probe]) if task else _learning(probes, training)
+    retention, lost = _retention(probes, builtin, shares, tolerance, bound)
+    partly = task and task.metric == "exact" and task.after < _PARTLY
     new = {
-        "learned": "It learned the new data",
+        "learned": f"It learned {'some of ' if partly else ''}the new data",
         "not learned": "It did not learn the new data",
         "inconclusive": "The evidence of learning is too thin",
         "unmeasured": "Learning was not measured",
     }[learning]
     old = {
-        "kept": f"it kept what it knew, to within {within:g}% in perplexity",
-        "forgot": "it forgot some of what it knew",
+        "kept": f"it kept what it knew, to within {within:g}% in perplexity{_also_kept(shares)}",
+        "forgot": "it now gives the job's kind of answer to unrelated prompts"
+        if falls and falls[0].what == SPILLOVER
+        else "it forgot some of what it knew",
         "inconclusive": "the evidence is too thin for a verdict on forgetting",
         "unmeasured": "forgetting was not measured",
     }[retention]
     mixed = (learning == "learned") != (retention == "kept") and {learning, retention} != {"unmeasured"}
     headline = f"{new}, {'but' if mixed else 'and'} {old}."
-    advice = _advice(learning, retention, training)
+    advice = _cure(falls, limit, training) if retention == "forgot" else _advice(learning, retention, task)
     if any(fault.kind == "unchanged" for fault in faults):
         retention = "inconclusive" if _inert(faults) else retention
         headline = "The two models score exactly alike: nothing was learned, so nothing could be forgotten."
@@ -117,21 +110,43 @@ def _gates(probes: Probes, builtin: ProbeResult | None) -> dict[str, ProbeResult
     return gates | ({_BUILTIN_SET: builtin} if builtin else {})
 
 
-def falls(probes: Probes, reasoning: Accuracy | None, others: Shares | None) -> list[str]:
-    shares = {f"accuracy on {name}": probe.accuracy for name, probe in probes.items() if probe.role == "keep"}
-    return [
-        f"{what} fell from {share.before:.0%} to {share.after:.0%} (p = {share.p_value:.2g})"
-        for what, share in {
-            **shares,
-            "the share of answers with reasoning": reasoning,
-            **(others or {}),
-        }.items()
-        if share and share.fell
-    ]
+def _also_kept(shares: Shares) -> str:
+    if not (shares.behaviour and shares.behaviour.passed):
+        return ""
+    return f", with no significant {'spill-over or ' if shares.spillover else ''}loss of behaviour"
 
 
 def _size(probe: ProbeResult) -> str:
     return f"rows {probe.items}, tokens {probe.tokens}"
+
+
+def _task_learning(task: TaskScore, probe: ProbeResult) -> tuple[str, str]:
+    """Most of a fall in loss can be the answers' format, so it is the answers that are judged."""
+    loss = f"Loss went from {probe.loss_before:.3f} to {probe.loss_after:.3f}."
+    if task.p_value is not None:
+        old, new = (round(share * task.items) for share in (task.before, task.after))
+        scored = (
+            f"{new:,} of {task.items:,} answers on {task.probe} are exactly right, against {old:,} before"
+        )
+        sentence = f"{scored} ({p_text(task.p_value)}). {loss}"
+    else:
+        low, high = task.change_interval
+        sentence = (
+            f"F1 of {task.items:,} answers on {task.probe} went from {task.before:.0%} to {task.after:.0%}, "
+            f"a change of {100 * low:+.0f} to {100 * high:+.0f} points. {loss}"
+        )
+    rose = task.after > task.before
+    if task.significant:
+        return "learned" if rose else "not learned", sentence
+    if task.thin:
+        return "inconclusive", f"{sentence} Too few rows to judge by."
+    if task.metric == "exact":
+        # A model that had every row right could not show that it learned.
+        return "inconclusive" if rose or task.before == 1 else "not learned", sentence
+    # Free text has many right wordings, so F1 is noisy, and a clear fall of loss may confirm its rise.
+    if rose and probe.improved:
+        return "learned", sentence
+    return "inconclusive" if rose or probe.improved else "not learned", sentence
 
 
 def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
@@ -157,18 +172,21 @@ def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
 
 
 def _retention(
-    probes: Probes, builtin: ProbeResult | None, falls: list[str], tolerance: float, bound: float
+    probes: Probes, builtin: ProbeResult | None, shares: Shares, tolerance: float, bound: float
 ) -> tuple[str, str]:
     gates = _gates(probes, builtin)
     if not gates:
         return "unmeasured", "Not measured."
     changes = ", ".join(f"{probe.perplexity_change:+.1%} on {name}" for name, probe in gates.items())
-    sentences = [f"Perplexity {changes}."]
+    falls = [str(fall) for fall in shares.falls(probes)]
+    sentences = [f"{fall[0].upper()}{fall[1:]}." for fall in falls]
+    if (spill := shares.spillover) and not spill.rose:
+        sentences.append(f"Spill-over went from {spill.before:.0%} to {spill.after:.0%}.")
+    sentences.append(f"Perplexity {changes}.")
     parts = {name: probe for name, probe in probes.items() if probe.builtin and probe.change_interval[0] > 0}
     if parts:
         name, worst = max(parts.items(), key=lambda entry: entry[1].change)
         sentences.append(f"Of that set, {name} lost most ({worst.perplexity_change:+.1%}).")
-    sentences += [f"{fall[0].upper()}{fall[1:]}." for fall in falls]
     sentences += [
         f"Too little of {name} to judge by: {_size(probe)}." for name, probe in gates.items() if probe.thin
     ]
@@ -184,17 +202,34 @@ def _retention(
     return "kept" if all(map(kept, gates.values())) else "inconclusive", " ".join(sentences)
 
 
-def _advice(learning: str, retention: str, training: Training | None) -> str:
+def _cure(falls: Sequence[Fall], limit: float | None, training: Training | None) -> str:
+    """For a model that forgot."""
+    conduct = any(fall.of_conduct for fall in falls)
+    if training is None:
+        return "Mend it with `keeptune repair`, or tune it again with `keeptune tune`, which protects it."
+    if not {"anchor", "durable"} & set(training.methods):
+        protected = "how the model answers other prompts" if conduct else "what the model knew"
+        return f"Run again with --method anchor, the default, which protects {protected}."
+    if conduct:
+        # A lower rate is no cure here: it loses the task before it saves the behaviour.
+        stronger = "a higher strength under [methods.anchor] in --config"
+        steered = "--budget 2%, which steers by behaviours and spill-over, or with " if limit is None else ""
+        return f"Run again with {steered}{stronger}."
+    steered = "--budget 2%, which steers the protection, or with " if limit is None else ""
+    lost = " Rows like the lost ones can be protected with --anchor-data." if falls else ""
+    return f"Run again with {steered}--lr {training.lr / 2:.2g}.{lost}"
+
+
+def _advice(learning: str, retention: str, task: TaskScore | None) -> str:
     if retention == "unmeasured":
         return "Before you rely on it, run `keeptune check` with an --eval-keep file."
-    if retention == "forgot":
-        if training is None:
-            return "Mend it with `keeptune repair`, or tune it again with `keeptune tune`, which protects it."
-        if not {"anchor", "durable"} & set(training.methods):
-            return "Run again with --method anchor, the default, which protects what the model knew."
-        return f"Run again with --budget 2%, which steers the protection, or with --lr {training.lr / 2:.2g}."
+    more = "train for more --epochs, or on more rows like them"
+    if learning == "not learned" and task:
+        return f"Read the wrong answers. If the expected ones are sound, {more}."
     if learning == "not learned":
         return "Preview the rows with `keeptune data`, then try another --lr, or more data."
+    if learning == "learned" and task and task.metric == "exact" and task.after < _WELL:
+        return f"Read the rows that are still wrong. To get them right, {more}."
     if retention == "inconclusive":
         return (
             "Measure more: give larger --eval-keep files and raise --probe-tokens. The built-in set "

@@ -3,7 +3,7 @@
 import json
 import re
 
-from keeptune.reporting import formats, tables
+from keeptune.reporting import formats, leads, tables
 from keeptune.reporting.sharing import is_hub_id, without_directories
 from keeptune.runs.records import Result
 
@@ -21,6 +21,10 @@ def model_card(result: Result) -> str:
         f"# {_escape(result.base.rpartition('/')[2])}, fine-tuned{source}",
         f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} {_escape(result.base)}, made with keeptune."
         f" {_escape(result.verdict.headline)}",
+        *(
+            f"**{name}:** {_escape(str(lead).replace(' -> ', ' → '))}."
+            for name, lead in leads.opening(result).items()
+        ),
         *(f"> **Fault ({fault.kind}):** {_escape(fault.message)}" for fault in result.faults),
         *_measurements(result),
         *_history(result),

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
-from keeptune.runs.records import Evidence, ItemScore, Reply, Role
+from keeptune.runs.records import Evidence, ItemScore, Reply, Result, Role
 
 SHADES = (0.1, 0.5, 1.0, 2.0)  # the change, in nats, at which each deeper shade starts
 _MOST_TOKENS = 160
@@ -77,9 +77,12 @@ def most_changed(evidence: Evidence, role: Role, limit: int) -> list[Excerpt]:
 
 def flips(evidence: Evidence, role: Role, *, now_right: bool) -> list[Flip]:
     """The answers whose correctness changed one way, the largest change of loss first."""
-    by_probe = defaultdict(list)
+    by_probe, task = defaultdict(list), evidence.result.task
     for item in evidence.items:
         probe = evidence.result.probes.get(item.probe)
+        # The task's generated answers have a section of their own, which these would seem to contradict.
+        if task and item.probe == task.probe:
+            continue
         if probe and probe.role == role and item.right_before is not None:
             by_probe[item.probe].append(item)
     found = []
@@ -109,6 +112,16 @@ def flipped_replies(evidence: Evidence, *, now_passing: bool) -> list[tuple[list
             turns[name] += 1
             ranked.append(((not passed[name].significant, turns[name], passed[name].p_value), names, reply))
     return [(names, reply) for _, names, reply in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def shared_answers(results: dict[str, Result]) -> list[tuple[str, list[tuple[str, str, bool]]]]:
+    """Each of the user's prompts, with the base's answer and each run's: whose, what, and if it ended."""
+    prompts: dict[tuple[int, str], list[tuple[str, str, bool]]] = {}
+    for name, result in results.items():
+        for one in result.answers:
+            answers = prompts.setdefault((one.line, one.prompt), [("base", one.before, one.stopped_before)])
+            answers.append((name, one.after, one.stopped_after))
+    return [(prompt, answers) for (_, prompt), answers in prompts.items()]
 
 
 def _total(item: ItemScore) -> float:

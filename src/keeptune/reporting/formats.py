@@ -5,9 +5,10 @@ import re
 from typing import Literal
 
 from keeptune.progress import duration
-from keeptune.runs.records import Accuracy, Budget, ProbeResult, Result, Role
+from keeptune.runs.records import Accuracy, Budget, ProbeResult, Result, Role, Share, Spillover, TaskScore
 
 POOLED = "all built-in"
+METRICS = {"exact": "exactly right", "f1": "token F1"}
 
 Tone = Literal["good", "bad", "unsure", "flat"]
 
@@ -55,7 +56,7 @@ def tone(probe: ProbeResult) -> Tone:
     return "bad" if low > 0 else "good" if high < 0 else "flat"
 
 
-def share_change(share: Accuracy) -> str:
+def share_change(share: Accuracy | Share | Spillover | TaskScore) -> str:
     """With a decimal where whole numbers would hide a change."""
     digits = 1 if 0 < abs(share.after - share.before) < 0.03 else 0
     return f"{share.before:.{digits}%} -> {share.after:.{digits}%}"
@@ -63,6 +64,17 @@ def share_change(share: Accuracy) -> str:
 
 def share_tone(share: Accuracy) -> Tone:
     return "bad" if share.fell else "good" if share.significant else "flat"
+
+
+def task_tone(task: TaskScore) -> Tone:
+    return "flat" if not task.significant else "good" if task.after > task.before else "bad"
+
+
+def clipped(text: str, most: int, *, keep_end: bool = False) -> str:
+    text = text.strip()
+    if len(text) <= most:
+        return text
+    return f"...{text[-most:]}" if keep_end else f"{text[:most]}..."
 
 
 def verdict_tone(result: Result) -> Tone:

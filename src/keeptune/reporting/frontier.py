@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from keeptune.progress import duration
 from keeptune.reporting.charts import (
@@ -24,7 +24,8 @@ from keeptune.reporting.charts import (
     standalone_svg,
     styled,
 )
-from keeptune.reporting.formats import printable
+from keeptune.reporting.formats import METRICS, printable
+from keeptune.runs.records import Metric
 
 _NAME = "frontier"
 _LARGEST_MARK = 130  # square points, for the run that took longest
@@ -37,7 +38,7 @@ _WIDE = 0.2
 
 @dataclass(frozen=True)
 class Point:
-    """Both measures are in nats per token: learning is a fall of loss, and forgetting a rise."""
+    """Forgetting is a rise of loss, in nats per token. Learning is its fall, or a rise of the task score."""
 
     label: str
     group: str
@@ -62,10 +63,12 @@ def frontier_chart(
     budget: float | None = None,
     chosen: str | None = None,
     file: Path | None = None,
+    metric: Metric | None = None,
 ) -> Chart:
     """The chart for a page. With `file`, it is also written there as an SVG that holds its own legend.
 
-    `budget` is an allowed relative rise of perplexity, and `chosen` the label of a point to ring.
+    `budget` is an allowed relative rise of perplexity, and `chosen` the label of a point to ring. With a
+    `metric`, learning is the rise of that task score.
     """
     if not points:
         raise ValueError("A frontier needs at least one point.")
@@ -76,6 +79,9 @@ def frontier_chart(
         figure = Figure(figsize=(8.4, 4.4))
         axes = figure.add_axes((0.085, 0.115, 0.9, 0.87))
         guides = _draw(axes, points, looks, budget, chosen)
+        if metric:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.set_ylabel(f"Learning: rise of the task score, {METRICS[metric]}")
         svg = inline_svg(figure, _NAME)
         if file:
             axes.set_position((0.085, 0.115, 0.66, 0.87))

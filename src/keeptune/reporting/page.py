@@ -9,7 +9,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from keeptune.reporting import charts, excerpts, formats, tables
+from keeptune.reporting import charts, excerpts, formats, leads, tables
 from keeptune.reporting.scales import Scale
 from keeptune.reporting.sharing import without_text
 from keeptune.runs.records import Evidence, Result, Role
@@ -51,6 +51,7 @@ def render_comparison(runs: dict[str, Evidence]) -> str:
         links={name: f"{quote(name, safe='')}/report.html" for name in runs},
         charts=charts.comparison_charts(runs),
         forests=_forests(results),
+        answers=excerpts.shared_answers(results),
         generations=_shared_generations(runs)[:_GENERATIONS],
     )
 
@@ -100,7 +101,7 @@ def templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(formats=formats, tables=tables, shades=excerpts.SHADES)
+    environment.globals.update(formats=formats, leads=leads, tables=tables, shades=excerpts.SHADES)
     environment.filters.update(
         signed=lambda value, digits=3: formats.signed(value, digits).replace("-", "−"),
         percent=lambda change: formats.percent(change).replace("-", "−").replace("x", "×"),

@@ -5,7 +5,7 @@ import re
 from pathlib import PureWindowsPath
 from typing import TypeVar
 
-from keeptune.runs.records import INSTRUCTIONS, Evidence, Record, Result
+from keeptune.runs.records import INSTRUCTIONS, Evidence, Miss, Record, Result
 
 R = TypeVar("R", bound=Record)
 
@@ -71,13 +71,23 @@ def without_directories(result: Result) -> Result:
     )
 
 
+def without_answers(result: Result) -> Result:
+    """The names of JSON fields go too, since they come from the user's rows."""
+    task, spillover = result.task, result.spillover
+    if task:
+        task = task.model_copy(update={"fields": {}, "wrong": [Miss(line=miss.line) for miss in task.wrong]})
+    if spillover:
+        spillover = spillover.model_copy(update={"examples": []})
+    return result.model_copy(update={"answers": [], "task": task, "spillover": spillover})
+
+
 def without_text(evidence: Evidence) -> Evidence:
     """Only the built-in probes keep their text. All generations go: a tuned model can recite its data."""
     public = {name for name, probe in evidence.result.probes.items() if probe.builtin} - {INSTRUCTIONS}
     blank: dict[str, object] = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
     items = [item if item.probe in public else item.model_copy(update=blank) for item in evidence.items]
     return Evidence(
-        result=without_directories(evidence.result).model_copy(update={"answers": []}),
+        result=without_answers(without_directories(evidence.result)),
         items=items,
         log=evidence.log,
         curve=evidence.curve,

@@ -14,28 +14,36 @@ from keeptune.reporting.frontier import Point, frontier_chart
 from keeptune.reporting.page import templates
 from keeptune.reporting.sharing import base_name, model_name
 from keeptune.reporting.terminal import bare_table, labelled, safe_text, spaced
-from keeptune.runs.records import perplexity_change
-from keeptune.runs.sweep import ARMS, Arm, Estimate, SweepResult
+from keeptune.runs.records import Metric, perplexity_change
+from keeptune.runs.sweep import ARMS, Arm, Estimate, SweepResult, gains
 
 _COLUMNS = [
     *("arm", "method", "lr", "setting", "status"),
     *(f"{what}{part}" for what in ("learning", "forgetting") for part in ("", "_low", "_high", "_probe")),
     *("seconds", "frontier", "budget", "recommended", "error"),
+    *("task_metric", "task_score", "spillover"),
 ]
 _FORMULA_STARTS = "=", "+", "-", "@"
 _KEY = (
     "Learned is the fall of loss and forgot the rise, in nats per token, each with the wider side of its 95% "
     "interval; PPL is the rise of perplexity. * is on the frontier, > is recommended."
 )
+_TASK_KEY = (
+    "Task is the score after training, as % {metric}. Forgot is the rise of loss, in nats per token, with "
+    "the wider side of its 95% interval; PPL is the rise of perplexity. "
+    "* is on the frontier, > is recommended."
+)
+_SPILL_KEY = " Spill is the share of unrelated prompts that get the job's kind of answer."
 
 
 def render_sweep(sweep: SweepResult, *, text: bool = True) -> str:
     """report.html. With `text=False` it holds none of the user's text or directories."""
     sweep = sweep if text else _without_text(sweep)
+    learned, metric = gains(sweep.arms), _metric(sweep)
     points = [
         Point(arm.name, arm.method, new.value, new.interval, old.value, old.interval, arm.seconds)
         for arm in sweep.arms
-        if (new := arm.learning) and (old := arm.forgetting)
+        if (new := learned.get(arm.name)) and (old := arm.forgetting)
     ]
     chosen = sweep.recommendation.arm if sweep.recommendation else None
     template = templates().get_template("sweep.html")
@@ -43,7 +51,9 @@ def render_sweep(sweep: SweepResult, *, text: bool = True) -> str:
         sweep=sweep,
         headline=_headline(sweep),
         text_left_out=not text,
-        chart=frontier_chart(points, budget=sweep.budget, chosen=chosen) if points else None,
+        chart=frontier_chart(points, budget=sweep.budget, chosen=chosen, metric=metric) if points else None,
+        metric=metric,
+        spilled=_spilled(sweep),
         ranked=_ranked(sweep),
         waiting=_waiting(sweep),
         links={arm.name: f"{ARMS}/{quote(arm.name, safe='')}/report.html" for arm in sweep.arms},
@@ -64,6 +74,7 @@ def results_csv(sweep: SweepResult, *, text: bool = True) -> str:
         for estimate in arm.learning, arm.forgetting:
             cells += [estimate.value, *estimate.interval, estimate.probe] if estimate else [None] * 4
         cells += [round(arm.seconds, 1), arm.frontier, arm.budget, arm == sweep.recommended, arm.error]
+        cells += [arm.task and arm.task.metric, arm.score, arm.spillover]
         writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return buffer.getvalue()
 
@@ -72,7 +83,8 @@ def sweep_summary(sweep: SweepResult) -> RenderableType:
     """All but the command, which must be printed unwrapped to be copied."""
     blocks: list[RenderableType] = []
     if sweep.with_status("done"):
-        blocks.append(Group(_arm_table(sweep), Text(_KEY, "dim")))
+        key = _TASK_KEY.format(metric=formats.METRICS[metric]) if (metric := _metric(sweep)) else _KEY
+        blocks.append(Group(_arm_table(sweep), Text(key + _SPILL_KEY * _spilled(sweep), "dim")))
     lines = [("Failed", f"{arm.label}: {arm.error}") for arm in sweep.with_status("failed")]
     if waiting := _waiting(sweep):
         counts = ", ".join(f"{len(arms)} of {method}" for method, arms in waiting.items())
@@ -97,7 +109,16 @@ def _headline(sweep: SweepResult) -> str:
 
 
 def _ranked(sweep: SweepResult) -> list[Arm]:
-    return sorted(sweep.with_status("done"), key=lambda arm: -arm.learning.value if arm.learning else 0)
+    learned = {name: gain.value for name, gain in gains(sweep.arms).items()}
+    return sorted(sweep.with_status("done"), key=lambda arm: -learned.get(arm.name, 0))
+
+
+def _metric(sweep: SweepResult) -> Metric | None:
+    return next((gain.metric for gain in gains(sweep.arms).values()), None)
+
+
+def _spilled(sweep: SweepResult) -> bool:
+    return any(arm.spillover is not None for arm in sweep.arms)
 
 
 def _waiting(sweep: SweepResult) -> dict[str, list[str]]:
@@ -124,8 +145,15 @@ def _arm_table(sweep: SweepResult) -> Table:
     table = bare_table()
     table.add_column("", no_wrap=True)
     table.add_column("Arm", overflow="fold")
-    judged = sweep.budget is not None
-    for heading in ["Learned", "Forgot", "PPL", "Time", *(["Budget"] if judged else [])]:
+    judged, metric, spilled = sweep.budget is not None, _metric(sweep), _spilled(sweep)
+    for heading in [
+        "Task" if metric else "Learned",
+        *["Spill"] * spilled,
+        "Forgot",
+        "PPL",
+        "Time",
+        *(["Budget"] if judged else []),
+    ]:
         table.add_column(heading, justify="right", overflow="fold")
     for arm in _ranked(sweep):
         if not (arm.learning and arm.forgetting):
@@ -134,7 +162,8 @@ def _arm_table(sweep: SweepResult) -> Table:
         table.add_row(
             Text(">" * chosen + "*" * arm.frontier, justify="right"),
             safe_text(arm.label),
-            _with_margin(arm.learning),
+            Text(f"{arm.score:.0%}") if metric else _with_margin(arm.learning),
+            *[Text("-" if arm.spillover is None else f"{arm.spillover:.0%}")] * spilled,
             _with_margin(arm.forgetting),
             Text(formats.percent(perplexity_change(arm.forgetting.value))),
             Text(duration(arm.seconds)),

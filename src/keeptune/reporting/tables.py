@@ -17,9 +17,11 @@ from keeptune.runs.records import (
     Stress,
     Survival,
     TaskResult,
+    TaskScore,
 )
 
 NO_MARKS = "no right/wrong metric"
+_MOST_FIELDS = 12
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,28 @@ class Line:
 class Table:
     headings: list[str]
     lines: list[Line]
+
+
+def fields(task: TaskScore) -> Table:
+    """Those most often wrong come first."""
+    named = sorted(task.fields.items(), key=lambda entry: (entry[1].after - 1) * entry[1].items)
+    shares = [*named[:_MOST_FIELDS], *([("all fields", task.all_fields)] if task.all_fields else [])]
+    lines = [Line(name, [f"{share.items:,}", formats.share_change(share)]) for name, share in shares]
+    return Table(["JSON field", "Values", "Right"], lines)
+
+
+def score_notes(task: TaskScore) -> list[str]:
+    low, high = (formats.signed(100 * edge, 0) for edge in task.change_interval)
+    notes = [
+        f"On {formats.count(task.items, 'row')}; the 95% interval of the change is {low} to {high} points."
+    ]
+    if task.cut:
+        notes.append(f"Not scored: {formats.count(task.cut, 'row')} whose answer --max-length cut short.")
+    return notes
+
+
+def wrong_title(task: TaskScore) -> str:
+    return "Still wrong" if task.metric == "exact" else "Lowest scores"
 
 
 def behaviour(measured: Behaviour) -> Table:
@@ -105,6 +129,8 @@ def steering(steered: Steering) -> str:
         name, rise = max(steered.drift.items(), key=lambda entry: entry[1])
         worst = "at most " if len(steered.drift) > 1 else ""
         parts.append(f"perplexity on the steering rows ended {worst}{formats.percent(rise)} ({name})")
+    if wrong := [f"{name} {share:.0%}" for name, share in steered.answers.items() if share > 0]:
+        parts.append(f"steering prompts that went wrong: {', '.join(wrong)}")
     if steered.pressure:
         parts.append(f"the protection ended at {steered.pressure[-1][1]:.3g} times its strength")
     if steered.rate and steered.rate[-1][1] < 1:
@@ -123,6 +149,9 @@ def repair_notes(result: Result, repair: Repair) -> list[str]:
     )
     chosen = next((f", by {edit.name}" for edit in repair.edits if edit.chosen), "")
     notes = [f"Repaired {repair.source}{chosen}. {kept}"]
+    if repair.task and (task := result.task):
+        was = f"{repair.task.after:.0%} {formats.METRICS[task.metric]}"
+        notes.append(f"Its task score was {was}, and is now {task.after:.0%}.")
     repaired = dict(formats.ordered_probes(result))
     broken = _broken(result, repair)
     if (worst := formats.leading_probe(broken, "keep")) and worst[0] in repaired:

@@ -8,13 +8,14 @@ from rich.table import Table
 from rich.text import Text
 
 from keeptune.progress import literal
-from keeptune.reporting import formats, tables
-from keeptune.runs.records import Answer, Behaviour, ProbeResult, Result
+from keeptune.reporting import excerpts, formats, leads, tables
+from keeptune.runs.records import Answer, Behaviour, ProbeResult, Result, TaskScore
 
 _STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "flat": ""}
 _UNITS = "Loss is in nats per token, lower is better; PPL is perplexity."
 _FLIPS = "Flips are answers that went right->wrong / wrong->right."
 _THIN = "* Thin evidence: too few rows or tokens to trust the interval."
+_EXAMPLES, _LINES_LISTED, _QUOTED_CHARACTERS = 3, 20, 130
 
 
 def summary(result: Result, *, answers: bool = False) -> RenderableType:
@@ -23,6 +24,16 @@ def summary(result: Result, *, answers: bool = False) -> RenderableType:
     blocks: list[RenderableType] = [_headline(result)]
     if result.faults:
         blocks.append(labelled(_faults(result)))
+    if opening := leads.opening(result):
+        blocks.append(labelled([(Text(name), _lead(lead)) for name, lead in opening.items()]))
+    if result.task:
+        blocks += _task(result.task)
+    if result.spillover and result.spillover.examples:
+        examples = [
+            [("Asked", one.prompt), ("Got", _said(one.after, one.stopped_after))]
+            for one in result.spillover.examples[:_EXAMPLES]
+        ]
+        blocks.append(_quoted(f"Spill-over: {formats.count(result.spillover.began, 'prompt')}", examples))
     if probes := formats.ordered_probes(result):
         blocks.append(Group(_probe_table(probes), _notes([probe for _, probe in probes])))
     if result.line:
@@ -58,6 +69,11 @@ def side_by_side(results: dict[str, Result]) -> RenderableType:
     for name, result in results.items():
         lines += [(safe_text(name), _headline(result)), *_faults(result)]
     blocks: list[RenderableType] = [labelled(lines)]
+    if rows := leads.compared(results):
+        blocks.append(_compared(list(results), rows))
+    for prompt, answers in excerpts.shared_answers(results):
+        said = [(safe_text(name), _quote(_said(text, stopped))) for name, text, stopped in answers]
+        blocks.append(Group(safe_text(prompt, "bold"), labelled(said, "dim")))
 
     aligned = formats.aligned_probes(list(results.values()))
     if not aligned:
@@ -81,6 +97,54 @@ def side_by_side(results: dict[str, Result]) -> RenderableType:
     if any(probe and probe.thin for _, probes in aligned for probe in probes):
         notes.append(_THIN)
     return spaced([*blocks, Group(table, Text("\n".join(notes), "dim"))])
+
+
+def _lead(lead: leads.Lead) -> Text:
+    return Text.assemble((lead.figure, f"bold {_STYLES[lead.tone]}".strip()), " ", safe_text(lead.label))
+
+
+def _compared(names: list[str], rows: list[tuple[str, str, list[leads.Lead | None]]]) -> Group:
+    table = bare_table()
+    table.add_column("Before -> after", style="bold")
+    for name in names:
+        table.add_column(safe_text(name), justify="right", overflow="fold")
+    for name, _, figures in rows:
+        table.add_row(name, *(Text(one.figure, _STYLES[one.tone]) if one else "-" for one in figures))
+    return Group(table, *(safe_text(f"{name}: % {label}.", "dim") for name, label, _ in rows))
+
+
+def _task(task: TaskScore) -> list[RenderableType]:
+    blocks: list[RenderableType] = [_shared_table(tables.fields(task))] if task.all_fields else []
+    if task.cut:
+        blocks.append(safe_text(" ".join(tables.score_notes(task)), "dim"))
+    # Free text always differs from its reference, so its lowest scores are left to the page.
+    if task.metric == "exact" and task.wrong:
+        lines = ", ".join(str(miss.line) for miss in task.wrong[:_LINES_LISTED])
+        more = f" and {len(task.wrong) - _LINES_LISTED:,} more" if task.wrong[_LINES_LISTED:] else ""
+        examples = [
+            [
+                (f"Line {miss.line}", formats.clipped(miss.prompt, _QUOTED_CHARACTERS - 3, keep_end=True)),
+                ("Expected", miss.expected or ""),
+                ("Got", _said(miss.got or "", miss.stopped)),
+            ]
+            for miss in task.wrong[:_EXAMPLES]
+            if miss.prompt is not None
+        ]
+        blocks.append(_quoted(f"Still wrong: line{'s' * (len(task.wrong) > 1)} {lines}{more}", examples))
+    return blocks
+
+
+def _quoted(title: str, examples: list[list[tuple[str, str]]]) -> Group:
+    lines = [(Text(f"  {label}"), _quote(text)) for example in examples for label, text in example]
+    return Group(Text(title, "bold"), *([labelled(lines, "dim")] if lines else []))
+
+
+def _quote(text: str) -> Text:
+    return safe_text(formats.clipped(" ".join(text.split()), _QUOTED_CHARACTERS) or "(nothing)")
+
+
+def _said(text: str, stopped: bool) -> str:
+    return text if stopped else f"{text.rstrip()}..."
 
 
 def _probe_table(probes: list[tuple[str, ProbeResult]]) -> Table:
@@ -179,9 +243,9 @@ def figure_table(first: str, headings: list[str]) -> Table:
     return table
 
 
-def labelled(lines: list[tuple[Text, Text]]) -> Table:
+def labelled(lines: list[tuple[Text, Text]], style: str = "bold") -> Table:
     grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", overflow="fold")
+    grid.add_column(style=style, overflow="fold")
     grid.add_column(overflow="fold")
     for label, sentence in lines:
         if sentence:

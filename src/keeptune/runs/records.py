@@ -28,6 +28,7 @@ BEHAVIOURS = {
 }
 
 Role = Literal["learn", "keep"]
+Metric = Literal["exact", "f1"]
 
 
 class Record(BaseModel):
@@ -88,6 +89,46 @@ def perplexity_change(loss_change: float) -> float:
     return math.expm1(min(loss_change, 700.0))
 
 
+class Share(Record):
+    items: int
+    before: float
+    after: float
+
+
+class Miss(Record):
+    """A row that the tuned model answered wrongly. Under `--no-text` it has only its line."""
+
+    line: int
+    prompt: str | None = None
+    expected: str | None = None
+    got: str | None = None
+    stopped: bool = True  # False where the answer was cut off
+
+
+class TaskScore(Record):
+    """Greedy answers to the first probe to learn: the share that is exactly right, or their mean F1."""
+
+    metric: Metric
+    items: int
+    before: float
+    after: float
+    probe: str
+    change_interval: tuple[float, float]  # 95% paired bootstrap over rows
+    flips: Flips | None = None  # this and the exact McNemar test are for "exact" alone
+    p_value: float | None = None
+    thin: bool = False
+    cut: int = 0  # rows that were not scored, since max_length cut their answers
+    all_fields: Share | None = None  # where the references are JSON objects, the fields that are right
+    fields: dict[str, Share] = {}  # the same by name; empty under `--no-text`
+    wrong: list[Miss] = []  # for "f1", only the few that scored lowest
+
+    @property
+    def significant(self) -> bool:
+        if self.p_value is not None:
+            return self.p_value < _SIGNIFICANCE
+        return not self.thin and not self.change_interval[0] <= 0 <= self.change_interval[1]
+
+
 class Verdict(Record):
     """What a person reads first. The sentences hold figures and probe names, never row text."""
 
@@ -144,6 +185,7 @@ class Steering(Record):
     pressure: list[tuple[int, float]] = []  # from each step on, the factor on the protection's strength
     rate: list[tuple[int, float]] = []  # and the factor on the scheduled rate
     share: float  # of the update that was kept
+    answers: dict[str, float] = {}  # the share of the steering prompts that went wrong, by behaviour
 
 
 class Edit(Record):
@@ -160,6 +202,7 @@ class Repair(Record):
     probes: dict[str, ProbeResult]  # that model against the base
     builtin: ProbeResult | None = None
     edits: list[Edit] = []
+    task: TaskScore | None = None  # that model's, without its text
     learning_kept: float | None = None  # on the first probe to learn; None if that model had not learned it
 
 
@@ -176,7 +219,7 @@ class Lesson(Record):
 
 
 class Length(Record):
-    """The mean tokens of an answer, which is cut off at a fixed limit."""
+    """The mean tokens of an answer to a short question, which is cut off at a fixed limit."""
 
     before: float
     after: float
@@ -193,7 +236,7 @@ class Behaviour(Record):
 
 
 class Answer(Record):
-    """One of the user's own prompts, answered greedily by both models."""
+    """One prompt, answered greedily by both models."""
 
     line: int
     prompt: str
@@ -201,6 +244,22 @@ class Answer(Record):
     after: str
     stopped_before: bool  # False where the answer was cut off
     stopped_after: bool
+
+
+class Spillover(Record):
+    """The share of unrelated built-in prompts that are answered in the manner of the new data."""
+
+    items: int
+    before: float
+    after: float
+    began: int  # prompts that get such an answer now, and did not before
+    ended: int
+    p_value: float  # exact two-sided McNemar test
+    examples: list[Answer] = []  # a few of those that began; empty under `--no-text`
+
+    @property
+    def rose(self) -> bool:
+        return self.p_value < _SIGNIFICANCE and self.after > self.before
 
 
 class TaskResult(Record):
@@ -243,6 +302,8 @@ class Result(Record):
     base: str
     tuned: str
     verdict: Verdict
+    task: TaskScore | None = None
+    spillover: Spillover | None = None
     probes: dict[str, ProbeResult]
     builtin: ProbeResult | None = None  # the built-in probes pooled
     reasoning: Accuracy | None = None  # answers that open with reasoning, for models with a think block

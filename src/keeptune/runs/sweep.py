@@ -1,11 +1,12 @@
 """A sweep's records, and its folder: a run folder with an ordinary run for each arm inside it."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.records import FORMAT, Manifest, Record
+from keeptune.runs.records import FORMAT, Manifest, Metric, Record
 
 COMMAND = "sweep"
 BASELINE = "plain"
@@ -13,12 +14,16 @@ ARMS = "arms"
 
 
 class Estimate(Record):
-    """A change of loss in nats per token, signed so that more learning, or more forgetting, is higher."""
+    """A change, signed so that more learning, or more forgetting, is higher.
+
+    It is of the task score where it has a metric, and otherwise of loss, in nats per token.
+    """
 
     probe: str
     value: float
     interval: tuple[float, float]  # 95% paired bootstrap over rows
     thin: bool = False
+    metric: Metric | None = None
 
     def overlaps(self, other: "Estimate") -> bool:
         return self.interval[0] <= other.interval[1] and other.interval[0] <= self.interval[1]
@@ -37,9 +42,13 @@ class Arm(Record):
     seconds: float = 0.0  # wall time: loading, sampling, training, saving and measuring
     learning: Estimate | None = None  # on the learn probe that gained least
     forgetting: Estimate | None = None  # on whichever lost most of the keep files and the built-in set
+    task: Estimate | None = None  # the rise of the task score
+    score: float | None = None  # and that score after training
+    spillover: float | None = None  # after training
     frontier: bool = False  # no other arm is as good on both and better on one
     budget: Literal["within", "inconclusive", "over"] | None = None
-    fell: list[str] = []  # the accuracies and behaviours that fell significantly, which the axes do not show
+    fell: list[str] = []  # the significant losses that the axes do not show, spill-over among them
+    worst_fall: float = 0.0  # the largest of those, as a difference of two shares
 
     @property
     def setting(self) -> str:
@@ -53,6 +62,12 @@ class Arm(Record):
     @property
     def label(self) -> str:
         return f"{self.method} ({self.setting})"
+
+
+def gains(arms: Sequence[Arm]) -> dict[str, Estimate]:
+    """What each measured arm is ranked by: the task score if all have one, and else the fall of loss."""
+    tasks = all(arm.task for arm in arms if arm.learning)
+    return {arm.name: gain for arm in arms if (gain := arm.task if tasks else arm.learning)}
 
 
 class Recommendation(Record):

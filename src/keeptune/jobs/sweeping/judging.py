@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from keeptune.measure.verdict import falls, judge_budget, other_shares
-from keeptune.reporting.formats import leading_probe, percent
+from keeptune.measure.falls import Shares
+from keeptune.measure.verdict import judge_budget
+from keeptune.reporting.formats import METRICS, leading_probe, percent
 from keeptune.reporting.frontier import undominated
-from keeptune.runs.records import Result, Role, perplexity_change
-from keeptune.runs.sweep import BASELINE, Arm, Estimate, Recommendation
+from keeptune.runs.records import Result, Role, TaskScore, perplexity_change
+from keeptune.runs.sweep import BASELINE, Arm, Estimate, Recommendation, gains
 
 # With no budget, the share of the best learning that a recommended arm must reach.
 _ENOUGH_LEARNING = 0.95
@@ -20,26 +21,36 @@ class _Scored:
     learning: Estimate
     forgetting: Estimate
 
+    def forgot_like(self, other: "_Scored") -> bool:
+        return bool(self.arm.fell) == bool(other.arm.fell) and self.forgetting.overlaps(other.forgetting)
+
     def __str__(self) -> str:
         rise = percent(perplexity_change(self.forgetting.value))
-        return (
-            f"{self.arm.label} learned {self.learning.value:.3f} nats a token, "
-            f"with perplexity {rise} on {self.forgetting.probe}"
+        arm, metric = self.arm, self.learning.metric
+        learned = (
+            f"scored {arm.score:.0%} {METRICS[metric]}"
+            if metric
+            else f"learned {self.learning.value:.3f} nats a token"
         )
+        spilled = "" if arm.spillover is None else f"spill-over {arm.spillover:.0%} and "
+        return f"{arm.label} {learned}, with {spilled}perplexity {rise} on {self.forgetting.probe}"
 
 
 def with_figures(arm: Arm, result: Result, limit: float | None, strict: bool) -> Arm:
-    outcome, shares = None, other_shares(result.behaviour, result.lm_eval)
+    outcome, shares = None, Shares.of(result)
+    task, falls = result.task, shares.falls(result.probes)
     if limit is not None:
-        outcome = judge_budget(
-            result.probes, result.builtin, result.faults, limit, strict, result.reasoning, shares
-        ).outcome
+        outcome = judge_budget(result.probes, result.builtin, result.faults, limit, strict, shares).outcome
     return arm.model_copy(
         update={
             "learning": _estimate(result, "learn"),
             "forgetting": _estimate(result, "keep"),
             "budget": outcome,
-            "fell": falls(result.probes, result.reasoning, shares),
+            "task": _task_estimate(task) if task else None,
+            "score": task.after if task else None,
+            "spillover": result.spillover.after if result.spillover else None,
+            "fell": [str(fall) for fall in falls],
+            "worst_fall": falls[0].size if falls else 0.0,
             # A killed sweep cannot store the time that it had spent, but the checkpoint has the steps'.
             "seconds": max(arm.seconds, result.training.seconds if result.training else 0.0),
         }
@@ -73,15 +84,16 @@ def recommend(
     if not eligible:
         rule = f"No arm both learned and stayed within {budget}. This one forgot least."
 
-    def rank(one: _Scored) -> tuple[float, float]:
-        learning, forgetting = -one.learning.value, one.forgetting.value
-        return (learning, forgetting) if by_learning else (forgetting, learning)
+    def rank(one: _Scored) -> tuple[float, ...]:
+        # An arm that answers everything with a label can leave perplexity as it was.
+        learning, forgetting = -one.learning.value, (one.arm.worst_fall, one.forgetting.value)
+        return (learning, *forgetting) if by_learning else (*forgetting, learning)
 
     pick, *others = sorted(eligible or learners, key=rank)
     ties = [
         one.arm
         for one in others
-        if (one.learning.overlaps(pick.learning) if by_learning else one.forgetting.overlaps(pick.forgetting))
+        if (one.learning.overlaps(pick.learning) if by_learning else one.forgot_like(pick))
     ]
     plain = [one for one in scored if one.arm.method == BASELINE]
     caveats = [
@@ -106,7 +118,7 @@ def _against_plain(
     pick: _Scored,
     plain: list[_Scored],
     eligible: list[_Scored],
-    rank: Callable[[_Scored], tuple[float, float]],
+    rank: Callable[[_Scored], tuple[float, ...]],
 ) -> str:
     if pick in plain or not plain:
         return ""
@@ -143,7 +155,17 @@ def _doubts(pick: _Scored, plain: list[_Scored]) -> list[str]:
 
 
 def _scored(arms: Sequence[Arm]) -> list[_Scored]:
-    return [_Scored(arm, arm.learning, arm.forgetting) for arm in arms if arm.learning and arm.forgetting]
+    learned = gains(arms)
+    return [
+        _Scored(arm, learned[arm.name], arm.forgetting) for arm in arms if arm.learning and arm.forgetting
+    ]
+
+
+def _task_estimate(task: TaskScore) -> Estimate:
+    gain = task.after - task.before
+    return Estimate(
+        probe=task.probe, value=gain, interval=task.change_interval, thin=task.thin, metric=task.metric
+    )
 
 
 def _estimate(result: Result, role: Role) -> Estimate | None:

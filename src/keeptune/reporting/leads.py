@@ -1,0 +1,91 @@
+"""The figures that a summary, a page and a model card begin with. All are ASCII."""
+
+from dataclasses import dataclass
+
+from keeptune.measure.falls import SPILLED, Shares
+from keeptune.reporting import formats
+from keeptune.reporting.formats import Tone
+from keeptune.runs.records import BEHAVIOURS, ProbeResult, Result
+
+
+@dataclass(frozen=True)
+class Lead:
+    figure: str
+    label: str
+    tone: Tone = "flat"
+
+    def __str__(self) -> str:
+        return f"{self.figure} {self.label}"
+
+
+def learning(result: Result) -> Lead | None:
+    """Perplexity leads only where there are no answers to mark."""
+    if task := result.task:
+        label = f"{formats.METRICS[task.metric]} on {task.probe}{_thin(task.thin)}"
+        return Lead(formats.share_change(task), label, formats.task_tone(task))
+    leading = formats.leading_probe(result, "learn")
+    return _perplexity(*leading) if leading else None
+
+
+def forgetting(result: Result) -> Lead | None:
+    """The worst loss that is significant.
+
+    A rise of perplexity is weighed as the share of their probability that the true tokens lost.
+    """
+    leading = formats.leading_probe(result, "keep")
+    lost = 0.0
+    if leading and formats.tone(leading[1]) == "bad":
+        lost = 1 - 1 / (1 + leading[1].perplexity_change)
+    falls = Shares.of(result).falls(result.probes)
+    if falls and falls[0].size >= lost:
+        return Lead(formats.share_change(falls[0].share), falls[0].label, "bad")
+    if result.verdict.retention == "kept" and result.behaviour and result.behaviour.passed:
+        return Lead(f"0 of {len(result.behaviour.passed)}", "behaviours fell significantly", "good")
+    return _perplexity(*leading) if leading else None
+
+
+def spillover(result: Result) -> Lead | None:
+    spill = result.spillover
+    return Lead(formats.share_change(spill), SPILLED, "bad" if spill.rose else "flat") if spill else None
+
+
+def refusals(result: Result) -> Lead | None:
+    share = result.behaviour.passed.get("declining") if result.behaviour else None
+    if share is None:
+        return None
+    return Lead(
+        formats.share_change(share), f"of answers {BEHAVIOURS['declining']}", formats.share_tone(share)
+    )
+
+
+def opening(result: Result) -> dict[str, Lead]:
+    """By name: the task score, spill-over, and any loss that is worse."""
+    leads = {"Task": learning(result) if result.task else None, "Spill-over": spillover(result)}
+    if worst := forgetting(result):
+        shown = worst in leads.values() or result.verdict.retention != "forgot"
+        leads["Worst loss"] = None if shown else worst
+    return {name: lead for name, lead in leads.items() if lead}
+
+
+def compared(results: dict[str, Result]) -> list[tuple[str, str, list[Lead | None]]]:
+    """Each figure that any of the runs has: its name, its label, and every run's."""
+    readers = {
+        "Task": lambda result: learning(result) if result.task else None,
+        "Spill-over": spillover,
+        "Refusals": refusals,
+    }
+    rows = []
+    for name, read in readers.items():
+        leads = [read(result) for result in results.values()]
+        if known := next(filter(None, leads), None):
+            rows.append((name, known.label, leads))
+    return rows
+
+
+def _perplexity(name: str, probe: ProbeResult) -> Lead:
+    label = f"perplexity on {name}{_thin(probe.thin)}"
+    return Lead(formats.percent(probe.perplexity_change), label, formats.tone(probe))
+
+
+def _thin(thin: bool) -> str:
+    return " (thin evidence)" if thin else ""
