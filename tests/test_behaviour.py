@@ -247,9 +247,9 @@ def test_tune_scores_behaviour_and_takes_the_bases_answers_from_the_cache(
 ):
     asked, generate = [], answers.generate
 
-    def counting(model, placement, prompts, *arguments, **options):
+    def counting(model, objective, prompts, *arguments, **options):
         asked.append(len(prompts))
-        return generate(model, placement, prompts, *arguments, **options)
+        return generate(model, objective, prompts, *arguments, **options)
 
     def tune(name, **options):
         asked.clear()

@@ -155,7 +155,7 @@ def test_greedy_continuations_are_those_of_transformers():
         model.generate(torch.tensor([ids]), max_new_tokens=6, eos_token_id=-1)[0, len(ids) :].tolist()
         for ids in prompts
     ]
-    assert generate(model, SLOW.placement, prompts, 6) == expected
+    assert generate(model, SLOW, prompts, 6) == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "mamba", "mistral"])
@@ -173,11 +173,20 @@ def test_a_shared_start_and_rows_that_leave_change_no_continuation(family):
         model.generate(torch.tensor([ids]), max_new_tokens=limit, eos_token_id=-1)[0, len(ids) :].tolist()
         for ids, limit in zip(prompts, limits, strict=True)
     ]
+    fast = replace(SLOW, micro_batch_tokens=20).fitted(model)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
-    got = generate(model, SLOW.placement, prompts, 12, done=lambda row, new: len(new) == limits[row])
+    got = generate(model, fast, prompts, 12, done=lambda row, new: len(new) == limits[row])
     assert got == expected
     if family == "llama":
-        assert shapes == [(1, 11), (4, 16), (4, 1), *[(3, 1)] * 3, *[(2, 1)] * 4, *[(1, 1)] * 3]
+        assert shapes == [
+            (1, 12),
+            (1, 26),
+            (1, 15),
+            *[(4, 1)] * 2,
+            *[(3, 1)] * 3,
+            *[(2, 1)] * 4,
+            *[(1, 1)] * 3,
+        ]
 
 
 def alike_rows():
@@ -212,7 +221,7 @@ def test_a_tree_is_no_larger_than_a_sliding_window():
 def test_a_frozen_head_takes_all_prompts_in_one_product():
     model = tiny.model().requires_grad_(False)
     with torch.profiler.profile(record_shapes=True) as profile:
-        generate(model, SLOW.placement, [[5, 6, 7], [9, 8, 7]], 1)
+        generate(model, SLOW, [[5, 6, 7], [9, 8, 7]], 1)
     by_head = {
         event.name
         for event in profile.events()

@@ -132,9 +132,7 @@ class Measurement:
 
     def read(self, model: Any, objective: TokenObjective, label: str) -> Reading:
         scores = finite_scores(model, objective, self.probes, label)
-        reasoning = (
-            reasons_aloud(model, objective.placement, self.encoder, self.context_length) if scores else []
-        )
+        reasoning = reasons_aloud(model, objective, self.encoder, self.context_length) if scores else []
         return Reading(
             reasoning=reasoning,
             scores=scores,
@@ -142,7 +140,7 @@ class Measurement:
             behaviour=self._interview.hold(model, objective, self.encoder, self.settings.text),
             interview=self._interview.digest,
             answers=ask(model, objective, self.encoder, self.questions, "Answering your prompts"),
-            continuations=continue_prompts(model, objective.placement, self.encoder, self._prompts()),
+            continuations=continue_prompts(model, objective, self.encoder, self._prompts()),
         )
 
     def read_base(self, source: ModelSource, model: Any, objective: TokenObjective) -> Reading:

@@ -13,7 +13,7 @@ from keeptune.inputs.chat import UnusableRow, render_plainly, spell_out
 from keeptune.inputs.encode import Encoder, with_system
 from keeptune.inputs.rows import Conversation, Row, Text
 from keeptune.models.generate import generate
-from keeptune.models.objectives import CausalLM, TokenObjective
+from keeptune.models.objectives import TokenObjective
 from keeptune.runs.records import Answer
 
 ANSWER_TOKENS = 128
@@ -69,15 +69,7 @@ def ask(
         for batch in _batches(questions, tokens, getattr(model.config, "max_position_embeddings", tokens)):
             prompts = [questions[index].ids for index in batch]
             most = max(questions[index].new_tokens for index in batch)
-            outputs = generate(
-                model,
-                objective.placement,
-                prompts,
-                most,
-                stop=stop,
-                done=partial(done, batch),
-                tree_nodes=objective.tree_nodes if isinstance(objective, CausalLM) else 0,
-            )
+            outputs = generate(model, objective, prompts, most, stop=stop, done=partial(done, batch))
             for index, new in zip(batch, outputs, strict=True):
                 stopped = new[-1] in stop
                 words = new[:-1] if stopped else new

@@ -8,7 +8,7 @@ from keeptune import progress
 from keeptune.inputs.encode import Encoder
 from keeptune.measure.probes import Probe
 from keeptune.models.generate import generate
-from keeptune.models.placement import Placement
+from keeptune.models.objectives import Objective
 from keeptune.runs.records import BUILTIN_PREFIX, Generation
 
 _NEW_TOKENS = 40
@@ -40,12 +40,12 @@ def choose_prompts(probes: Sequence[Probe], context_length: int) -> list[Prompt]
     return prompts[: _MOST_PROMPTS - 2] + prompts[_MOST_PROMPTS - 2 :][-2:]
 
 
-def continue_prompts(model: Any, placement: Placement, encoder: Encoder, prompts: list[Prompt]) -> list[str]:
+def continue_prompts(model: Any, objective: Objective, encoder: Encoder, prompts: list[Prompt]) -> list[str]:
     if not prompts:
         return []
     ids = [prompt.ids for prompt in prompts]
     with progress.bar("Generating examples", _NEW_TOKENS) as advance:
-        outputs = generate(model, placement, ids, _NEW_TOKENS, stop=encoder.control, advance=advance)
+        outputs = generate(model, objective, ids, _NEW_TOKENS, stop=encoder.control, advance=advance)
     return [
         encoder.decode(prompt + new)[len(encoder.decode(prompt)) :]
         for prompt, new in zip(ids, outputs, strict=True)

@@ -8,13 +8,13 @@ from keeptune.inputs.encode import Encoder
 from keeptune.inputs.rows import Conversation, Row
 from keeptune.measure.probes import builtin_rows
 from keeptune.models.generate import generate
-from keeptune.models.placement import Placement
+from keeptune.models.objectives import Objective
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _NEW_TOKENS = 16
 
 
-def reasons_aloud(model: Any, placement: Placement, encoder: Encoder, context_length: int) -> list[bool]:
+def reasons_aloud(model: Any, objective: Objective, encoder: Encoder, context_length: int) -> list[bool]:
     """For each built-in instruction, whether the answer opens with reasoning. Empty for other models."""
     if not encoder.template or _CLOSE not in str(encoder.tokenizer.chat_template):
         return []
@@ -27,7 +27,7 @@ def reasons_aloud(model: Any, placement: Placement, encoder: Encoder, context_le
     if not prompts:
         return []
     with progress.bar("Looking for reasoning", _NEW_TOKENS) as advance:
-        answers = generate(model, placement, prompts, _NEW_TOKENS, stop=encoder.end, advance=advance)
+        answers = generate(model, objective, prompts, _NEW_TOKENS, stop=encoder.end, advance=advance)
     # Some templates open the block themselves.
     opened = _OPEN if asked[0].rstrip().endswith(_OPEN) else ""
     return [has_reasoning(opened + encoder.decode(answer)) for answer in answers]

@@ -12,19 +12,17 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, DynamicLayer, GenerationConfig
 
 from keeptune import processes
-from keeptune.models.k_adapter import NAME
-from keeptune.models.modes import evaluating, has_activated_lora, inner_model
-from keeptune.models.placement import Placement
+from keeptune.models import k_adapter, tree
+from keeptune.models.modes import evaluating, inner_model
+from keeptune.models.objectives import CausalLM, Objective
 from keeptune.models.sharding import is_sharded
-from keeptune.models.tree import shared_length
 
-_SHORTEST_SHARED_START = 8  # tokens; a pass of its own costs more than fewer spare
 _WORTH_LEAVING = 0.2  # of a batch's rows: once so many have ended, the rest go on without them
 
 
 def generate(
     model: Any,
-    placement: Placement,
+    objective: Objective,
     prompts: list[list[int]],
     new_tokens: int,
     seed: int | None = None,
@@ -38,6 +36,7 @@ def generate(
     Samples come from the model's own distribution: the cut-offs and penalties that its generation
     config asks for would hide the very tails that a fine-tune forgets first.
     """
+    assert isinstance(objective, CausalLM)
     own, sharded = list(range(processes.index(), len(prompts), processes.count())), is_sharded(model)
     rows = own or ([0] if sharded else [])  # a sharded model runs only when all run it
     written: dict[int, list[int]] = {row: [] for row in rows}
@@ -64,10 +63,11 @@ def generate(
         _without_own_config(inner_model(model)),
         _in_one_product(model.get_output_embeddings()),
         evaluating(model),
-        placement.autocast(),
+        objective.placement.autocast(),
     ):
-        ids, mask = _padded([prompts[row] for row in rows], max(map(len, prompts)), placement.device)
-        cache = _shared_start(model, prompts, mask) if rows and not sharded else None
+        asked = [prompts[row] for row in rows]
+        ids, mask = _padded(asked, max(map(len, prompts)), objective.placement.device)
+        cache = _prefilled(model, asked, mask, objective.tree_nodes) if rows and not sharded else None
         while rows:
             ids = model.generate(
                 input_ids=ids,
@@ -94,26 +94,33 @@ def _padded(prompts: list[list[int]], width: int, device: torch.device) -> tuple
     return ids, mask
 
 
-def _shared_start(model: Any, prompts: list[list[int]], mask: Tensor) -> DynamicCache | None:
-    """A cache of the start that all prompts share, read once. None where the model's state is anything but
-    keys and values for every position, since only those can be moved and thinned out."""
-    adapters = getattr(model, "peft_config", {}).values()
-    if any(one.is_prompt_learning for one in adapters) or has_activated_lora(model) or hasattr(model, NAME):
+def _prefilled(model: Any, prompts: list[list[int]], mask: Tensor, tree_nodes: int) -> DynamicCache | None:
+    """The cache of all but the prompts' last tokens, read as trees: with no padding, and shared starts once.
+
+    None where the model's state is anything but keys and values for each position, since only those can be
+    dealt out to the rows.
+    """
+    rows = [prompt[:-1] for prompt in prompts]
+    if not (tree_nodes and all(rows)) or hasattr(model, k_adapter.NAME):
         return None
-    length = shared_length([prompt[:-1] for prompt in prompts])
-    length = length if length >= _SHORTEST_SHARED_START else 0
-    start = torch.tensor([prompts[0][: length or 1]], device=mask.device)
-    cache = getattr(model(input_ids=start, use_cache=True), "cache", None)
-    if type(cache) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in cache.layers):
-        return None
-    if not length:
-        return DynamicCache(config=model.config)
-    # Each row's padding pushes its start to the right, and what that pushes out of the cache is read again.
-    places = (mask[:, :length].cumsum(1) - 1).clamp(min=0)  # [rows, length]
-    for layer in cache.layers:
-        assert layer.keys is not None and layer.values is not None
-        layer.keys, layer.values = (one[0][:, places].transpose(0, 1) for one in (layer.keys, layer.values))
-    return cache
+    places = torch.zeros_like(mask[:, :-1])  # [rows, positions]: the node there, among those of all trees
+    caches: list[Any] = []
+    read = 0
+    for group in tree.groups(rows, tree_nodes):
+        inputs, nodes = tree.tree_inputs([rows[index] for index in group], mask.device)
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, :1]):
+            cache: Any = getattr(model(**inputs, use_cache=True), "cache", None)
+        if type(cache) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in cache.layers):
+            return None
+        caches.append(cache)
+        for index, path in zip(group, torch.split(nodes, [len(rows[at]) for at in group]), strict=True):
+            places[index, -len(path) :] = read + path
+        read += inputs["input_ids"].shape[1]
+    for layers in zip(*(one.layers for one in caches), strict=True):
+        for part in "keys", "values":
+            joined = torch.cat([getattr(layer, part)[0] for layer in layers], 1)  # [heads, nodes, width]
+            setattr(layers[0], part, joined[:, places].transpose(0, 1))
+    return caches[0]
 
 
 def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:

@@ -24,14 +24,14 @@ def reach(model: Any) -> int:
     return min((size for size in sizes if isinstance(size, int) and size > 0), default=sys.maxsize)
 
 
-def shared_length(rows: Sequence[list[int]]) -> int:
-    return len(commonprefix(rows))  # type: ignore[arg-type]
+def _shared_length(rows: Sequence[list[int]]) -> int:
+    return len(commonprefix(rows))
 
 
 def size(rows: Sequence[list[int]]) -> int:
     ordered = sorted(rows)
     return sum(
-        len(row) - shared_length([row, last]) for row, last in zip(ordered, [[], *ordered], strict=False)
+        len(row) - _shared_length([row, last]) for row, last in zip(ordered, [[], *ordered], strict=False)
     )
 
 
@@ -45,7 +45,7 @@ def groups(rows: Sequence[list[int]], most: int) -> list[list[int]]:
     nodes = 0
     for index in sorted(range(len(rows)), key=rows.__getitem__):
         row = rows[index]
-        nodes += len(row) - (shared_length([row, rows[found[-1][-1]]]) if found else 0)
+        nodes += len(row) - (_shared_length([row, rows[found[-1][-1]]]) if found else 0)
         if found and nodes <= most:
             found[-1].append(index)
         else:
@@ -63,11 +63,13 @@ def tree_inputs(rows: Sequence[list[int]], device: torch.device) -> tuple[dict[s
         for position, token in enumerate(row):
             path.append(nodes.setdefault((path[-1], token, position), len(nodes)))
         paths.append(torch.tensor(path[1:]))
-    seen = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)
-    for members in paths:
-        seen[members[:, None], members] = True
-    # A node is numbered after its ancestors, so the lower triangle leaves out its descendants.
-    mask = torch.where(seen.tril().to(device), 0.0, torch.finfo(torch.bfloat16).min)  # [queries, keys]
     _, ids, positions = torch.tensor([*nodes], device=device).T
-    inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask[None, None]}
+    inputs = {"input_ids": ids[None], "position_ids": positions[None]}
+    if len(rows) > 1:  # a row alone may be of any length, and takes the model's own mask
+        seen = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)  # [queries, keys]
+        for members in paths:
+            seen[members[:, None], members] = True
+        # A node is numbered after its ancestors, so the lower triangle leaves out its descendants.
+        mask = torch.where(seen.tril().to(device), 0.0, torch.finfo(torch.bfloat16).min)
+        inputs["attention_mask"] = mask[None, None]
     return inputs, torch.cat(paths).to(device)

@@ -54,9 +54,7 @@ class Writer:
         for name, labels, tokens in self._earlier:
             tries = round(self._method.settings.share * len(task.train) / len(self._earlier))
             room = min(tokens, self._source.context_length - len(encoder.bare(f"Task {name}:")) - 1)
-            written = written_rows(
-                self._model, self._objective.placement, encoder, name, labels, tries, room, seed
-            )
+            written = written_rows(self._model, self._objective, encoder, name, labels, tries, room, seed)
             progress.note(
                 f"{len(written)} of the {tries} rows that it wrote for {name} have a label, and are kept."
             )

@@ -19,7 +19,7 @@ from keeptune.inputs.batch import Batch
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.rows import Labelled
 from keeptune.models.generate import generate
-from keeptune.models.placement import Placement
+from keeptune.models.objectives import Objective
 from keeptune.train.method import Method, MethodSettings
 
 _ASK = "\nAnswer:"
@@ -56,7 +56,7 @@ def opening(task: str, encoder: Encoder) -> list[int]:
 
 def written_rows(
     model: Any,
-    placement: Placement,
+    objective: Objective,
     encoder: Encoder,
     task: str,
     labels: Sequence[str],
@@ -68,7 +68,7 @@ def written_rows(
     rows = []
     for first in range(0, count, _ROWS_AT_ONCE):
         prompts = [opening(task, encoder)] * min(_ROWS_AT_ONCE, count - first)
-        for ids in generate(model, placement, prompts, tokens, seed + first, encoder.end):
+        for ids in generate(model, objective, prompts, tokens, seed + first, encoder.end):
             text, _, label = encoder.decode([one for one in ids if one not in encoder.end]).partition(_ASK)
             if text.strip() and label.strip() in labels:
                 rows.append(Labelled(text.strip(), label.strip()))
