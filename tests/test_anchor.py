@@ -27,7 +27,8 @@ CPU = choose_placement("cpu")
 def stage(folder, steps=20, max_length=128, system=None):
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     language = Language(Encoder(AutoTokenizer.from_pretrained(folder), system), max_length, 256, 64, {})
-    return Stage(steps, 0, CausalLM(CPU, 100).fitted(model), None, model, language)
+    documents = collate([document([5, 6, 7])])
+    return Stage(steps, 0, CausalLM(CPU, 100).fitted(model), lambda _: documents, model, language)
 
 
 def crops(replay, steps, draw=0):
@@ -78,10 +79,7 @@ def test_steps_after_the_last_replay_sample_nothing_more(base):
 
 
 def test_trimming_is_told_the_mean_kl_on_new_crops(monkeypatch, base, forgetful):
-    given, anchor = (
-        replace(stage(base, steps=2), batches=lambda step: step),
-        Anchor(AnchorSettings(strength=0.5)),
-    )
+    given, anchor = stage(base, steps=2), Anchor(AnchorSettings(strength=0.5))
     model = anchor.prepare(AutoModelForCausalLM.from_pretrained(forgetful / "model"), given)
     drifts = []
     monkeypatch.setattr("keeptune.methods.anchor.trim", lambda *arguments: drifts.append(arguments[-1]) or 1)
@@ -144,7 +142,7 @@ def test_long_runs_get_fresh_samples_and_any_step_can_come_first(base):
 def test_sampling_ignores_the_models_own_cut_offs(base):
     model = AutoModelForCausalLM.from_pretrained(base)
     model.generation_config.update(top_k=1, top_p=0.01, do_sample=True)
-    assert len({ids[0] for ids in generate(model, CPU, [[1]] * 40, 1, seed=0)}) > 1
+    assert len({ids[0] for ids in generate(model, CausalLM(CPU, 100), [[1]] * 40, 1, seed=0)}) > 1
     assert model.generation_config.top_k == 1
 
 

@@ -31,6 +31,13 @@ class Batch:
     def rows(self) -> list[list[int]]:
         return [self.tokens_of(row) for row in range(len(self))]
 
+    def examples(self) -> list[Tokens]:
+        """As they were collated."""
+        marks = (self.weights != 0).tolist()
+        return [
+            Tokens(ids, [False, *mark[: len(ids) - 1]]) for ids, mark in zip(self.rows(), marks, strict=True)
+        ]
+
     def with_weights(self, weights: Tensor) -> "Batch":
         return replace(self, weights=weights)
 

@@ -25,12 +25,14 @@ class Exchange:
 
 
 def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
-    """None for a document, which has loss from its start, and for a classifier's row."""
+    """None for a document, and for a classifier's row."""
     if encoder.labels or not any(tokens.trained):
         return None
     end = len(tokens) - tokens.trained[::-1].index(True)
     start = end - tokens.trained[:end][::-1].index(False)
     if start == 1:
+        start, end = _last_turn(tokens.ids, encoder)
+    if start == end:
         return None
     answer = tokens.ids[start : end - (tokens.ids[end - 1] in encoder.control)]
     asked = encoder.decode(tokens.ids[:start])
@@ -45,6 +47,16 @@ def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
         opener = encoder.decode(frame[last:]).strip()
         asked = asked.rpartition(opener)[2] if opener else asked
     return Exchange(tokens.ids[:start], asked.strip(), said)
+
+
+def _last_turn(ids: list[int], encoder: Encoder) -> tuple[int, int]:
+    """Other trainers put loss on the whole of a conversation, so only the template shows its answer."""
+    cue = encoder.bare(encoder.question(MARKER).partition(MARKER)[2]) if encoder.template else []
+    starts = [at for at in range(len(cue), len(ids)) if cue and ids[at - len(cue) : at] == cue]
+    if not starts or encoder.control.isdisjoint(cue):
+        return 0, 0
+    ends = (at + 1 for at in range(starts[-1], len(ids)) if ids[at] in encoder.control)
+    return starts[-1], next(ends, len(ids))
 
 
 def alike(candidates: Sequence[str], own: Sequence[str]) -> list[bool]:

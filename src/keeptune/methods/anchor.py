@@ -1,30 +1,37 @@
 """The default protection: stay close to the starting model on text that it writes itself.
 
-    loss = task loss + strength * mean over replayed positions of KL(starting model || model)
+    loss = task loss + strength * weighted mean over replayed positions of KL(starting model || model)
 
-The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), with three departures:
+The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), with four departures:
 
+- A chat model is also held to how it answers many different prompts (`openings.py`).
 - Their samples all begin at the start token. Replay protects only the starts and lengths that it has,
   so here it is cut into crops that begin and end as real input does (`samples.py`).
 - Gradients are damped along the directions that the samples depend on most (`damping.py`).
-- The finished update is shortened as far as the new data allows (`trimming.py`).
+- A finished update on documents is shortened as far as they allow (`trimming.py`).
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
+from itertools import islice
 from statistics import fmean
 from typing import ClassVar
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from keeptune import processes, progress
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
+from keeptune.inputs.likeness import Exchange, exchange
+from keeptune.measure.matching import choose_metric
 from keeptune.methods.damping import PASSES, damp, fit_damping
 from keeptune.methods.divergence import kl_losses
 from keeptune.methods.old_text import UsesOldText
+from keeptune.methods.openings import COST, Openings
 from keeptune.methods.trimming import least_learned_batches, starting_weights, trim, weighed
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
@@ -33,17 +40,25 @@ from keeptune.train.method import MethodSettings, Stage
 
 _FEWEST_TO_FIT_DAMPING, _MOST_TO_FIT_DAMPING = 768, 3072  # tokens; between them, half of all replayed
 _DRAWS_FOR_DRIFT = 1, 2
+_USUAL_TRIM, _USUAL_PROMPTS = 0.015, 6
+_ROWS_SURVEYED = 2000
+_TOKENS_A_PROMPT = 32  # replayed tokens, beyond which a step gets one more prompt
+_ANSWERS_WEIGHT = 0.7
+_TEXT_BESIDE_ANSWERS = 0.5  # of its tokens and weight: a chat job moves prose less than documents do
 
 
 class AnchorSettings(MethodSettings):
     strength: float = Field(1.0, ge=0)
     share: float = Field(0.25, gt=0)  # replayed tokens per token of new data
     min_tokens: int = Field(192, ge=8)  # a step: with fewer, the KL's own noise does harm
-    # Steps from one replay to the next. Stored studies and checkpoints know a method by its written
-    # settings, and some have no such key, so the default is not written.
-    every: int = Field(1, ge=1, exclude_if=lambda steps: steps == 1)
+    # Stored studies and checkpoints know a method by its written settings, and some lack these two, so
+    # their defaults are not written.
+    every: int = Field(1, ge=1, exclude_if=lambda steps: steps == 1)  # steps from one replay to the next
+    prompts: int = Field(_USUAL_PROMPTS, ge=1, exclude_if=lambda count: count == _USUAL_PROMPTS)  # a step
     directions: int = Field(64, ge=0)  # damped in each layer; 0 leaves the KL alone
-    trim: float = Field(0.015, ge=0, lt=1)  # the share of learning that it may always cost; 0 turns it off
+    trim: float = Field(
+        _USUAL_TRIM, ge=0, lt=1
+    )  # the share of learning that it may always cost; 0 turns it off
     data: str | None = None  # the user's old text, in place of samples
 
 
@@ -52,6 +67,7 @@ class Anchor(UsesOldText):
     Settings: ClassVar[type[AnchorSettings]] = AnchorSettings
     steerable = True
     shardable = True
+    samples_conversations = False
     sweep = ({}, {"strength": 4.0}, {"strength": 0.25})
     zero_strength = {"strength": 0.0}
 
@@ -59,38 +75,67 @@ class Anchor(UsesOldText):
         assert stage.language and stage.reference
         assert isinstance(stage.objective, TokenObjective)
         self._reference, self._objective = stage.reference, stage.objective
-        self._tokens = max(
-            self.settings.min_tokens, round(self.settings.share * stage.language.tokens_per_step)
-        )
-        self._stage = stage
+        self._stage, language = stage, stage.language
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
+        tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
+        self._openings, self._text_weight, self._prompts = None, 1.0, 0
+        if language.encoder.template and not language.encoder.labels:
+            self._prompts = round(
+                self.settings.prompts * max(1, tokens / (_USUAL_PROMPTS * _TOKENS_A_PROMPT))
+            )
+            self._openings = Openings(stage, [one.prompt for one in self._job], self._replays, self._prompts)
+            if self._job and not (language.lessons or self.settings.data):
+                self._text_weight = _TEXT_BESIDE_ANSWERS
+        self._tokens = round(self._text_weight * tokens)
         half = self._replays * self._tokens // 2
         self._fitting = min(max(half, _FEWEST_TO_FIT_DAMPING), _MOST_TO_FIT_DAMPING)
         self._replay = self.old_text(replace(stage, steps=self._replays), self._tokens)
         return model
 
+    @cached_property
+    def _job(self) -> list[Exchange]:
+        """The first prompts and answers of the new data. Documents have none."""
+        stage = self._stage
+        assert stage.language
+        steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
+        rows = islice((row for step in steps for row in stage.batches(step).examples()), _ROWS_SURVEYED)
+        return [found for row in rows if (found := exchange(row, stage.language.encoder))]
+
     def overhead(self) -> float:
         # The starting model's forward pass adds a quarter to the cost of training on a token.
         fitting = 0.25 * PASSES * self._fitting / self._stage.steps if self.settings.directions else 0
-        replaying = (1.25 * self._tokens + self._replay.overhead()) / self._every
+        replaying = (1.25 * self._tokens + self._replay.overhead() + COST * self._prompts) / self._every
         return replaying + fitting if self.settings.strength else 0.0
 
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
         if self.settings.strength and (step + 1) % self._every == 0:
             weight = self._every * self.pressure * self.settings.strength
-            yield from self._divergence(model, self._crops(step), weight)
+            yield from kl_losses(self._objective, model, self._reference, self._replayed(step), weight)
 
     def _crops(self, step: int, draw: int = 0) -> Batch:
         # The steps after the last replay share its samples.
         return self._replay.batch(min(step // self._every, self._replays - 1), draw)
 
-    def _divergence(self, model: nn.Module, crops: Batch, weight: float) -> Iterator[Tensor]:
+    def _text(self, step: int, draw: int = 0) -> Batch:
         # The KL needs no next token, so a crop's last position counts too.
-        batch = self._objective.everywhere(crops)
-        return kl_losses(self._objective, model, self._reference, batch, weight / float(batch.weights.sum()))
+        batch = self._objective.everywhere(self._crops(step, draw))
+        return batch.with_weights(batch.weights / batch.weights.sum())
+
+    def _replayed(self, step: int) -> Batch:
+        """Text and answers in one batch, since every pass has a cost of its own."""
+        text = self._text(step)
+        if not self._openings:
+            return text
+        answers = self._openings.weighed(step // self._every)
+        batch = collate([*text.examples(), *(row for row, _ in answers)])
+        weights = torch.zeros_like(batch.weights)  # [rows, positions]
+        weights[: len(text), : text.weights.shape[1]] = self._text_weight * text.weights
+        for index, (row, own) in enumerate(answers, len(text)):
+            weights[index, len(row) - 1 - len(own) : len(row) - 1] = _ANSWERS_WEIGHT * torch.tensor(own)
+        return batch.with_weights(weights)
 
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
@@ -103,22 +148,26 @@ class Anchor(UsesOldText):
         damp(model, self._damping)
 
     def end_stage(self, model: nn.Module) -> None:
-        if not (self.settings.strength and self.settings.trim):
+        # A budget takes off just as much as it must.
+        if not (self.settings.strength and self.settings.trim) or self.budgeted:
             return
-        # With room left in a budget, learning is given away only where that buys back more drift.
-        tolerance = self.settings.trim * min(self.pressure, 1.0) ** 2
+        if not self._job or self.settings.trim != _USUAL_TRIM:
+            tolerance, drift = self.settings.trim, self._drift_left(model)
+        elif choose_metric([one.answer for one in self._job]) == "exact":
+            return  # a few tokens decide such an answer, and the loss hardly shows them
+        else:
+            tolerance = drift = 0.0  # only what the answers are better without
         batches = weighed(least_learned_batches(self._stage), self._stage, model)
-        share = trim(
-            model, self._start, self._reference, self._objective, batches, tolerance, self._drift_left(model)
-        )
+        share = trim(model, self._start, self._reference, self._objective, batches, tolerance, drift)
         progress.note(f"The new data needs {share:.0%} of the update; the rest is given back.")
 
     def _drift_left(self, model: nn.Module) -> float:
         """The KL on new crops of the last samples, times its weight in the loss, which is capped at 1."""
-        weight = min(self.pressure * self.settings.strength, 1.0) / len(_DRAWS_FOR_DRIFT)
+        weight = min(self.settings.strength, 1.0) / len(_DRAWS_FOR_DRIFT)
         with evaluating(model):
-            crops = (self._crops(self._stage.steps - 1, draw) for draw in _DRAWS_FOR_DRIFT)
-            own = sum(float(loss) for batch in crops for loss in self._divergence(model, batch, weight))
+            texts = (self._text(self._stage.steps - 1, draw) for draw in _DRAWS_FOR_DRIFT)
+            parts = (kl_losses(self._objective, model, self._reference, text, weight) for text in texts)
+            own = sum(float(loss) for losses in parts for loss in losses)
         return fmean(processes.gathered(own))
 
     def state(self) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ class UsesOldText(Method):
     """Its settings have `data: str | None`."""
 
     needs_reference = True
+    samples_conversations = True  # as well as text, from a chat model
 
     @property
     def _role(self) -> str:
@@ -30,4 +31,6 @@ class UsesOldText(Method):
     def old_text(self, stage: Stage, tokens_per_step: float) -> Replay:
         files = self.language(stage).files
         corpus = files[self._role] if self.settings.data else None
-        return replay_for(stage, max(_FEWEST_TOKENS, round(tokens_per_step)), corpus)
+        return replay_for(
+            stage, max(_FEWEST_TOKENS, round(tokens_per_step)), corpus, self.samples_conversations
+        )

@@ -15,14 +15,16 @@ from keeptune.train.method import Stage
 _FEWEST_WORDS, _MOST_WORDS = 3, 32
 
 
-def replay_for(stage: Stage, tokens_per_step: int, corpus: Corpus | None) -> Replay:
+def replay_for(
+    stage: Stage, tokens_per_step: int, corpus: Corpus | None, conversations: bool = True
+) -> Replay:
     assert stage.language
     if stage.language.encoder.labels:
         return ClassifierReplay(stage, tokens_per_step, corpus)
     return (
         FileReplay(stage, tokens_per_step, corpus)
         if corpus is not None
-        else SelfReplay(stage, tokens_per_step)
+        else SelfReplay(stage, tokens_per_step, conversations)
     )
 
 

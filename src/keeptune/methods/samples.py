@@ -16,7 +16,6 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.examples import Examples
 from keeptune.models.generate import generate
-from keeptune.models.objectives import CausalLM
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Stage
 
@@ -131,8 +130,9 @@ class FileReplay(Replay):
 class SelfReplay(Replay):
     """Samples come in rounds keyed by the step, so long runs get fresh text and resuming needs no state."""
 
-    def __init__(self, stage: Stage, tokens_per_step: int) -> None:
+    def __init__(self, stage: Stage, tokens_per_step: int, conversations: bool = True) -> None:
         super().__init__(stage, tokens_per_step)
+        self._talks = conversations and self._encoder.template
         wanted = stage.steps * tokens_per_step / _USES_PER_SAMPLE
         most = max(2, min(_MOST_SAMPLES_PER_ROUND, _MOST_TOKENS_PER_ROUND // self._length))
         # A token more in each sample costs a pass of the model, and a sample more costs little. So a short
@@ -185,7 +185,7 @@ class SelfReplay(Replay):
     def _conversations(self, count: int, seed: int) -> list[Sample]:
         """The model writes the user's turn, then answers it, then goes on as it likes."""
         encoder = self._encoder
-        if not encoder.template:
+        if not self._talks:
             return []
         opening, _, glue = encoder.question(MARKER).partition(MARKER)
         opening_ids = encoder.bare(opening)
@@ -210,7 +210,7 @@ class SelfReplay(Replay):
     def _generate(
         self, what: str, prompts: list[list[int]], tokens: int, seed: int, stop: frozenset[int] = frozenset()
     ) -> list[list[int]]:
-        objective = self._stage.objective
-        assert isinstance(objective, CausalLM)
         with progress.bar(f"Sampling {what} to replay", tokens) as advance:
-            return generate(self._stage.reference, objective.placement, prompts, tokens, seed, stop, advance)
+            return generate(
+                self._stage.reference, self._stage.objective, prompts, tokens, seed, stop, advance
+            )

@@ -69,6 +69,7 @@ class Method:
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     shardable: ClassVar[bool] = False  # it works under FSDP, where each weight is a DTensor
     pressure: float = 1.0
+    budgeted = False  # a budget steers it, and will shorten the update as far as it must
     sweep: ClassVar[tuple[dict[str, Any], ...]] = ()  # settings worth trying, the most promising first
     # For the contract suite: the settings of zero strength, and the clauses that cannot apply.
     zero_strength: ClassVar[dict[str, Any] | None] = None

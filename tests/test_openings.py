@@ -1,0 +1,155 @@
+"""The anchor's hold on a chat model's answers."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from tiny import END, START
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import keeptune
+from keeptune.inputs.batch import collate
+from keeptune.inputs.encode import Encoder, document
+from keeptune.inputs.likeness import alike, exchange, likenesses
+from keeptune.inputs.rows import Conversation
+from keeptune.measure.rules import builtin_cases
+from keeptune.methods import anchor, openings
+from keeptune.methods.anchor import Anchor
+from keeptune.methods.openings import Openings, written_prompts
+from keeptune.models.objectives import CausalLM
+from keeptune.models.placement import choose_placement
+from keeptune.train.method import Language, Stage
+
+TOOLS = "{% if tools %}<|start|>tools\n{{ tools[0].function.name }}<|end|>{% endif %}" + tiny.TEMPLATE
+THINKS = tiny.TEMPLATE + "{# </think> #}"
+
+
+def stage(folder, template=tiny.TEMPLATE, system=None, answer="ok"):
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    encoder = Encoder(tiny.tokenizer(template, adds_bos=True), system)
+    batch = collate([encoder.conversation(Conversation.of("Who made you?", answer))])
+    objective = CausalLM(choose_placement("cpu"), 256).fitted(model)
+    return Stage(4, 0, objective, lambda _: batch, model, Language(encoder, 64, 256, 64, {}))
+
+
+def asked(given, count=64, own=()):
+    rows = [row for row, _ in Openings(given, own, 1, count).weighed(0)]
+    return [given.language.encoder.decode(row.ids[: row.trained.index(True)]) for row in rows]
+
+
+def test_no_prompt_that_measures_or_steers_protects():
+    protecting = [one.prompt for one in written_prompts()]
+    measuring, steering = (
+        [one.prompt for one in builtin_cases(name)] for name in ("behaviour", "steering-behaviour")
+    )
+    assert len(set(protecting)) == len(protecting) > 1000
+    for first, second in (protecting, measuring), (protecting, steering), (steering, measuring):
+        assert [text for text, near in zip(first, likenesses(first, second), strict=True) if near > 0.7] == []
+
+
+def test_answers_are_the_starting_models_own_and_some_run_on(chat):
+    given = stage(chat)
+    rows = [row for row, _ in Openings(given, [], 1, 16).weighed(0)]
+    for row in rows:
+        start = row.trained.index(True)
+        whole = given.reference.generate(torch.tensor([row.ids[:start]]), max_new_tokens=len(row) - start)
+        assert whole[0].tolist() == row.ids
+    assert sorted(sum(row.trained) > 8 for row in rows) == [False] * 14 + [True] * 2
+
+
+def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
+    given, method = stage(chat), Anchor()
+    model = method.prepare(AutoModelForCausalLM.from_pretrained(forgetful / "model"), given)
+
+    def kl(ids):
+        old, new = (one(torch.tensor([ids])).logits[0].log_softmax(-1) for one in (given.reference, model))
+        return (old.exp() * (old - new)).sum(-1)
+
+    text = torch.cat([kl(ids) for ids in method._crops(1).rows()]).mean()
+    answers = sum(
+        kl(row.ids)[-len(own) - 1 : -1] @ torch.tensor(own) for row, own in method._openings.weighed(1)
+    )
+    expected = anchor._TEXT_BESIDE_ANSWERS * text + anchor._ANSWERS_WEIGHT * answers
+    assert sum(method.extra_losses(1, model)).item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_the_first_and_last_tokens_count_for_more_than_the_middle():
+    first, *_, eighth, middle, last = openings._weights(10)
+    assert first > eighth == last > middle > 0
+
+
+def test_a_short_run_has_every_kind_and_no_prompt_twice(chat):
+    texts = asked(stage(chat, TOOLS))
+    assert len(set(texts)) == 64
+    kinds = Counter(one.kind for one in written_prompts() for text in texts if f"\n{one.prompt}{END}" in text)
+    assert set(kinds) == {one.kind for one in written_prompts()}
+    assert any(f"{START}tools\n" in text for text in texts)
+    assert any(text.count(f"{START}assistant") > 1 for text in texts)
+
+
+def test_tools_are_left_out_where_the_template_has_none(chat):
+    assert not any(one.tool for one in Openings(stage(chat), [], 1, 1)._pool)
+
+
+def test_answers_are_held_with_and_without_reasoning_and_the_system_prompt(chat):
+    texts = asked(stage(chat, THINKS, system="Be brief."))
+    assert len({(text.endswith("</think>\n\n"), "Be brief." in text) for text in texts}) == 4
+
+
+def test_prompts_like_the_users_own_are_not_defended(chat):
+    own = [one.prompt.rstrip(".?!") + " please, thanks" for one in written_prompts()[:300:10]]
+    left = {one.prompt for one in Openings(stage(chat), own, 1, 1)._pool}
+    assert left.isdisjoint(one.prompt for one in written_prompts()[:300:10])
+    assert len(left) > 900
+    others = [one.prompt for one in written_prompts()]
+    assert alike(["So, who made you?", "Why is the sea salty?", *others], ["Who made you?"])[:2] == [
+        True,
+        False,
+    ]
+
+
+def test_a_long_run_gets_new_prompts_and_any_step_can_come_first(monkeypatch, chat):
+    monkeypatch.setattr(openings, "written_prompts", lambda: written_prompts()[::40])
+    early, resumed = (Openings(stage(chat), [], 20, 6) for _ in range(2))
+    rows = [row for draw in range(20) for row, _ in early.weighed(draw)]
+    assert len({tuple(row.ids[: row.trained.index(True)]) for row in rows}) > 2 * len(early._pool)
+    assert resumed.weighed(19) == early.weighed(19)
+
+
+@pytest.mark.parametrize("loss_everywhere", [False, True])
+def test_a_row_is_split_at_its_last_answer(chat, loss_everywhere):
+    encoder = Encoder(AutoTokenizer.from_pretrained(chat))
+    roles = "system", "user", "assistant", "user", "assistant"
+    row = encoder.conversation(
+        Conversation([{"role": role, "content": f"Turn {at}."} for at, role in enumerate(roles)])
+    )
+    found = exchange(document(row.ids) if loss_everywhere else row, encoder)
+    assert (found.prompt, found.answer) == ("Turn 3.", "Turn 4.")
+    assert exchange(document(encoder.texts(["Plain text."])[0]), encoder) is None
+
+
+@pytest.mark.parametrize(
+    ("answers", "tolerances"), [([json.dumps({"a": 1})] * 4, []), (tiny.sentences(4), [0])]
+)
+def test_trimming_never_costs_an_answer(monkeypatch, chat, answers, tolerances):
+    given, told = stage(chat), []
+    rows = [given.language.encoder.conversation(Conversation.of("Well?", answer)) for answer in answers]
+    given = replace(given, batches=lambda step: collate([rows[step % 4]]))
+    monkeypatch.setattr(anchor, "trim", lambda *arguments: told.append(sum(arguments[-2:])) or 1)
+    method = Anchor()
+    method.end_stage(method.prepare(AutoModelForCausalLM.from_pretrained(chat), given))
+    assert told == tolerances
+
+
+def test_the_default_learns_a_job_that_plain_training_spills_everywhere(tmp_path, no_charts, chat):
+    rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(100)]
+    plain, default = (
+        keeptune.tune(chat, rows, tmp_path / name, method=name, steps=60, lr=1e-2)
+        for name in ("plain", "anchor")
+    )
+    assert plain.task.after == default.task.after == 1
+    assert plain.spillover.after > 0.9
+    assert default.spillover.after < 0.05
