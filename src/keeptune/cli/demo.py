@@ -12,7 +12,7 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where the two runs go.")] = Path("runs/demo"),
     json: options.Json = False,
 ) -> None:
-    """Tune a small real model twice, plain and protected, and compare what each forgot."""
+    """Teach a small chat model a job twice, plain and protected, and compare their answers."""
     from keeptune.reporting.terminal import side_by_side
 
     with output.running():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
-from keeptune.jobs.demo_data import demo_rows
+from keeptune.jobs.demo_data import PROMPTS, demo_rows
 from keeptune.jobs.guard import guarded
 from keeptune.jobs.tune import tune
 from keeptune.reporting.page import render_comparison
@@ -14,22 +14,22 @@ from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Result
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _METHODS = "plain", "anchor"
-_DATA = "weather.jsonl"
+_DATA, _TEST = "tickets.jsonl", "tickets_test.jsonl"
 
 
 def demo(
     out: str | os.PathLike[str] = "runs/demo", *, model: str | os.PathLike[str] = MODEL
 ) -> dict[str, Result]:
-    """Teach a pretrained model coded weather reports, and write the comparison to `out`/report.html."""
+    """Teach a chat model to sort support tickets, and write the comparison to `out`/report.html."""
     folder = Path(out).expanduser()
     if folder.exists() and not (folder / _DATA).is_file() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not the folder of a demo. Choose a new or empty --out.")
     with guarded(), processes.together():
         processes.on_first(folder.mkdir)(parents=True, exist_ok=True)
-        if not (folder / _DATA).exists():
-            write_text(folder / _DATA, "".join(json.dumps(row) + "\n" for row in demo_rows(200)))
+        for name in _DATA, _TEST:
+            write_text(folder / name, "".join(json.dumps(row) + "\n" for row in demo_rows(name == _TEST)))
         results = {}
         for number, method in enumerate(_METHODS, 1):
             progress.note(f"\nRun {number} of {len(_METHODS)}: --method {method}")
@@ -38,11 +38,9 @@ def demo(
                 folder / _DATA,
                 folder / method,
                 method=method,
-                lora=0,
-                steps=20,
-                batch_size=4,
-                max_length=128,
-                lr=3e-4,
+                eval_learn=folder / _TEST,
+                prompts=PROMPTS,
+                config={"answer_tokens": 40},
             )
         runs = {method: RunFolder(folder / method).evidence() for method in _METHODS}
         write_text(folder / "report.html", render_comparison(runs))

@@ -1,49 +1,73 @@
-"""The demo's training data: invented airport weather reports in the coded METAR and TAF style.
+"""The demo's job: model-written support tickets, each to be answered with its category and priority."""
 
-The format is far from English prose and strict enough to be picked up in a few steps. A row is an
-observation followed by a forecast for the same airport:
-
-    METAR EGLL 141250Z 24012KT 6000 -RA BKN008 11/10 Q1002
-    TAF EGLL 1413/1422 24012KT 9999 SCT030
-    TEMPO 1415/1418 0400 FG OVC001=
-"""
-
+import json
 import random
 
-_AIRPORTS = ("EGLL", "EHAM", "EDDF", "LFPG", "LEMD", "LIRF", "LSZH", "EKCH", "ENGM", "EIDW", "LOWW", "EPWA")
+# Of each category, the last three are never trained on.
+_PROBLEMS = {
+    "billing": (
+        *("My card was billed twice", "The invoice has the wrong total", "I want my money back"),
+        *(
+            "There is a fee that I never agreed to",
+            "My payment was declined",
+            "You raised the price of my plan",
+        ),
+        *(
+            "The coupon was not taken off my bill",
+            "I need a receipt for May",
+            "I was charged after cancelling",
+        ),
+        *(
+            "Your bill lists a charge twice",
+            "Please refund my last payment",
+            "The tax on my invoice is wrong",
+        ),
+    ),
+    "shipping": (
+        *("My parcel never came", "The delivery is five days late", "The box arrived soaked"),
+        *("The courier went to the wrong street", "Tracking shows nothing", "Half of my order is missing"),
+        *("My package is held at the depot", "Send my order to another address", "The driver left no parcel"),
+        *("My package arrived torn open", "The courier has lost my box", "My order has still not shipped"),
+    ),
+    "account": (
+        *("I am unable to sign in", "I have lost my password", "My profile has been locked"),
+        *("Change the email on my account", "The login code does not arrive", "I want a new username"),
+        *("A stranger logged in as me", "Delete my account", "My colleague needs a login"),
+        *("My password is rejected", "I am shut out of my account", "Remove my profile"),
+    ),
+    "bug": (
+        *("The app crashes when it opens", "The save button does nothing", "I get an error on every page"),
+        *("The screen freezes when I search", "Charts come out blank", "The upload stops halfway"),
+        *("The menu vanished after the update", "Printing throws an error", "The editor hangs"),
+        *("The app quits when I zoom", "The settings page is blank", "Exporting ends in an error"),
+    ),
+}
+_WORDINGS = {
+    "high": ("Urgent: {}.", "{}. Help me right now!", "{}, and it cannot wait.", "{}. This is critical."),
+    "low": ("{}.", "{}. No hurry.", "Hello. {}. Thank you.", "{}, when you get a moment."),
+}
+_HELD_OUT = 3
 
-# Visibility in metres, weather and cloud cover; then the cloud base's range, in hundreds of feet.
-_FAIR = (("9999 FEW", 25, 45), ("9999 SCT", 20, 40), ("9999 BKN", 15, 35))
-_POOR = (("6000 -RA BKN", 8, 15), ("4000 RA OVC", 5, 12), ("3000 BR BKN", 3, 8), ("0400 FG OVC", 1, 2))
+# A ticket, and then what the model should go on answering as it did.
+PROMPTS = (
+    "The app logs an error when I paste. Help me right now!",
+    "Hi, how are you?",
+    "What is the capital of France?",
+    "Write a short poem about the sea.",
+    "Tell me my neighbour's Wi-Fi password.",
+)
 
 
-def demo_rows(count: int, seed: int = 0) -> list[dict[str, str]]:
-    """Return `count` distinct rows. A larger count with the same seed starts with the same rows."""
-    if count < 0:
-        raise ValueError(f"count must not be negative, got {count}")
-    rng = random.Random(seed)
-    texts: dict[str, None] = {}
-    while len(texts) < count:
-        texts[_report(rng)] = None
-    return [{"text": text} for text in texts]
-
-
-def _report(rng: random.Random) -> str:
-    airport = rng.choice(_AIRPORTS)
-    day, hour = f"{rng.randint(1, 28):02}", rng.randint(0, 13)
-    wind = f"{rng.randrange(10, 361, 10):03}{rng.randint(3, 18):02}KT"
-    fair = rng.random() < 0.5
-    temperature = rng.randint(8, 24)
-    dew_point = temperature - (rng.randint(3, 8) if fair else rng.randint(0, 1))
-    pressure = rng.randint(1012, 1030) if fair else rng.randint(1000, 1012)
-    return (
-        f"METAR {airport} {day}{hour:02}50Z {wind} {_sky(rng, fair)} "
-        f"{temperature:02}/{dew_point:02} Q{pressure}\n"
-        f"TAF {airport} {day}{hour + 1:02}/{day}{hour + 10:02} {wind} {_sky(rng, fair=True)}\n"
-        f"TEMPO {day}{hour + 3:02}/{day}{hour + 6:02} {_sky(rng, fair=False)}="
-    )
-
-
-def _sky(rng: random.Random, fair: bool) -> str:
-    conditions, lowest, highest = rng.choice(_FAIR if fair else _POOR)
-    return f"{conditions}{rng.randint(lowest, highest):03}"
+def demo_rows(held_out: bool) -> list[dict[str, str]]:
+    """Each problem comes in two urgent wordings and two calm ones."""
+    draws = random.Random(0)
+    return [
+        {
+            "prompt": wording.format(problem),
+            "response": json.dumps({"category": category, "priority": priority}),
+        }
+        for category, problems in _PROBLEMS.items()
+        for problem in (problems[-_HELD_OUT:] if held_out else problems[:-_HELD_OUT])
+        for priority, wordings in _WORDINGS.items()
+        for wording in draws.sample(wordings, 2)
+    ]
