@@ -3,16 +3,16 @@ import math
 
 import pytest
 import tiny
+from stopping import interrupted
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
 from keeptune import InputError
 from keeptune.inputs.encode import Encoder, document
 from keeptune.measure.probes import Item, Probe, builtin_probes
-from keeptune.measure.steering import general_rows, set_aside
-from keeptune.methods.budget import Course, next_course
+from keeptune.measure.steering import Drift, general_rows, set_aside
+from keeptune.methods.budget import Course, largest_share, next_course
 from keeptune.runs.folder import RunFolder
-from keeptune.train import loop
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
@@ -40,6 +40,47 @@ def test_the_course_follows_the_forecast_within_bounds(grown, pressure, rate):
 def test_a_slowed_run_speeds_up_to_use_the_room_that_is_left():
     course = next_course(Course(2, 8, 0.25), 5, 0.01, 0.04, 0.5, 6)
     assert 0.01 + 0.01 / 0.5 * course.rate**2 * 6 == pytest.approx(0.04)
+
+
+@pytest.mark.parametrize(("whole", "power"), [(0.03, 2), (0.08, 2), (0.08, 3), (0.04, 1)])
+def test_a_shortened_update_spends_nearly_all_of_the_limit(whole, power):
+    def read(share):
+        return Drift({}, {"rows": whole * share**power})
+
+    share, drift = largest_share(read, read(1), 0.02, 0.3)
+    assert 0.019 <= whole * share**power == drift.bound <= 0.02
+
+
+@pytest.mark.parametrize(("whole", "expected"), [(0.01, 1), (5.0, 0.3)])
+def test_an_update_is_shortened_no_further_than_it_must_or_may(whole, expected):
+    def read(share):
+        return Drift({}, {"rows": whole * share**2})
+
+    assert largest_share(read, read(1), 0.02, 0.3)[0] == expected
+
+
+LABELLED = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(100)]
+
+
+def test_spill_over_raises_the_protection_though_perplexity_has_room(tmp_path, chat):
+    options = {"budget": "9000%", "steps": 30, "lr": 1e-2, "probe_tokens": 400}
+    steered, unsteered = (
+        keeptune.tune(chat, LABELLED, tmp_path / str(on), config=WEAK | {"behaviour": on}, **options).steering
+        for on in (True, False)
+    )
+    assert "spill-over" in steered.answers
+    assert unsteered.pressure[-1][1] < 1 < steered.pressure[-1][1]
+
+
+def test_repair_mends_answers_though_perplexity_has_room(tmp_path, chat):
+    options = {"steps": 60, "lr": 1e-2, "probe_tokens": 400}
+    plain = keeptune.tune(chat, LABELLED, tmp_path / "plain", method="plain", **options)
+    mended = keeptune.repair(
+        chat, tmp_path / "plain", LABELLED, tmp_path / "mended", budget="9000%", **options
+    )
+    assert plain.spillover.after > 0.9
+    assert mended.spillover.after < 0.1
+    assert mended.task.after == mended.repair.task.after == 1
 
 
 @pytest.mark.parametrize(
@@ -112,19 +153,6 @@ def test_a_method_with_no_strength_is_only_judged(tmp_path, capsys, base, new_fi
     assert "only judges" in capsys.readouterr().err
     assert result.steering is None
     assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
-
-
-def interrupted(monkeypatch, job):
-    save = loop.save_checkpoint
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "save_checkpoint", save_and_stop)
-        job()
-    return job()
 
 
 def test_a_steered_run_resumes_exactly(tmp_path, monkeypatch, base, new_file, keep_file):

@@ -58,14 +58,14 @@ def conclude(
     saved = ModelSource(folder.model, settings.trust_remote_code, base=source)
     reloaded = saved.load(plan.placement, plan.loaded_dtype)
     difference = float((_log_probabilities(reloaded, objective, sample) - expected).abs().max())
-    faults = [*faults, *_export_faults(plan, saved.stored_dtype, difference)]
+    faults = [*faults, *_export_faults(plan, saved.stored_dtype, difference, trained.lr)]
     after = measurement.read(reloaded, objective, "the tuned model")
     untemplated = plan.examples.corpus.conversations and not plan.language.encoder.template
     evidence = measurement.evidence(
         trained.before,
         after,
         faults,
-        _training(plan, trained.log),
+        _training(plan, trained.log, trained.lr),
         command=folder.manifest().command,
         base=source.address,
         tuned=str(folder.model.absolute()),
@@ -121,12 +121,12 @@ def _log_probabilities(model: Any, objective: TokenObjective, sample: Batch) -> 
         return -objective.predict(model, sample).losses.cpu()
 
 
-def _export_faults(plan: Plan, dtype: str, difference: float) -> list[Fault]:
+def _export_faults(plan: Plan, dtype: str, difference: float, lr: float) -> list[Fault]:
     if difference <= _RELOAD_TOLERANCE[plan.precision]:
         return []
     gap = f"The saved model's log-probabilities differ from the trained one's by up to {difference:.3g}."
     if not difference < float("inf"):
-        raise RunError(f"The trained model's loss is not finite. Run again with an --lr below {plan.lr:g}.")
+        raise RunError(f"The trained model's loss is not finite. Run again with an --lr below {lr:g}.")
     if dtype == "float32" and plan.precision == "fp32":
         raise RunError(
             f"{gap} The checkpoint is kept. The export is at fault; --lora 16 --adapter avoids it."
@@ -135,7 +135,7 @@ def _export_faults(plan: Plan, dtype: str, difference: float) -> list[Fault]:
     return [Fault(kind="precision", message=f"{gap} Rounding to {dtype} erased part of the update. {cure}")]
 
 
-def _training(plan: Plan, log: list[StepLog]) -> Training:
+def _training(plan: Plan, log: list[StepLog], lr: float) -> Training:
     return Training(
         data=plan.examples.corpus.name,
         methods=plan.settings.method,
@@ -143,7 +143,7 @@ def _training(plan: Plan, log: list[StepLog]) -> Training:
         steps=len(log),
         batch_size=plan.batch_size,
         max_length=plan.max_length,
-        lr=plan.lr,
+        lr=lr,
         seed=plan.settings.seed,
         rows=plan.examples.rows,
         tokens=sum(step.tokens for step in log),

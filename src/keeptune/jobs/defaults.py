@@ -19,8 +19,6 @@ from keeptune.train.method import Method
 _FEWEST_PROBE_TOKENS = 4096
 _MOST_PROBE_TOKENS = 65536
 LORA_RANK = 16
-# Parameters times tokens that a processor trains on by default: about half an hour on two cores.
-_CPU_WORK = 1.5e13
 
 
 def max_length(
@@ -55,22 +53,17 @@ def batch_size(examples: Examples, placement: Placement) -> int:
     return int(max(min(4, len(examples)), min(wanted, len(examples) // 32, 64)))
 
 
-def steps(
-    settings: TuneSettings, examples: Examples, size: int, source: ModelSource, placement: Placement
-) -> int:
+def steps(settings: TuneSettings, examples: Examples, size: int) -> int:
     per_epoch = math.ceil(len(examples) / size)
     if settings.steps or settings.epochs:
         return settings.steps or math.ceil(round((settings.epochs or 0) * per_epoch, 6))
     # One epoch; up to three where that is few steps.
-    wanted = per_epoch * min(3, math.ceil(100 / per_epoch))
-    if placement.device.type != "cpu":
-        return wanted
-    return min(wanted, max(40, int(_CPU_WORK / source.parameters / (examples.tokens / per_epoch))))
+    return per_epoch * min(3, math.ceil(100 / per_epoch))
 
 
 def distilling_steps(tuning_steps: int) -> int:
     """A repair starts with most of the learning in place."""
-    return min(tuning_steps, max(30, tuning_steps // 4))
+    return min(tuning_steps, max(60, tuning_steps // 4), 200)
 
 
 def probe_tokens(training_tokens: float, max_length: int) -> int:

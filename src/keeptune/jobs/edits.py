@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,13 @@ from keeptune import progress
 from keeptune.errors import InputError, listed
 from keeptune.inputs.batch import Batch
 from keeptune.measure.steering import Drift, Gauge
+from keeptune.methods.budget import largest_share
 from keeptune.methods.lines import depth_factors
 from keeptune.methods.trimming import total_loss
 from keeptune.models.modes import twin
 from keeptune.models.objectives import Objective
 from keeptune.runs.records import Edit, perplexity_change
 
-_TRIES = 3  # of each family
 _LEAST_SIZE = 0.05
 
 Factors = dict[str, float]  # by parameter: the share of its update that is kept
@@ -75,33 +76,32 @@ class EditSearch:
         learning = (self._before - total_loss(model, self._objective, self._batches)) / self._gain
         return Candidate(name, factors or {}, learning, self._gauge.read(model))
 
-    def within(self, candidate: Candidate) -> bool:
-        return candidate.drift.bound <= self._limit
+    def _excess(self, candidate: Candidate, answers: bool = True) -> float:
+        return max(candidate.drift.bound / max(self._limit, 1e-9), answers * candidate.drift.astray)
 
-    def best(self, candidates: Sequence[Candidate]) -> Candidate:
-        """The most learning within the budget, or failing that the least drift."""
-        if fitting := list(filter(self.within, candidates)):
-            return max(fitting, key=lambda candidate: candidate.learning)
-        return min(candidates, key=lambda candidate: candidate.drift.bound)
+    def within(self, candidate: Candidate) -> bool:
+        return self._excess(candidate) <= 1
+
+    def best(self, candidates: Sequence[Candidate], answers: bool = True) -> Candidate:
+        """The most learning within the budget, or failing that the nearest to it."""
+        return max(candidates, key=lambda one: (-max(1.0, self._excess(one, answers)), one.learning))
 
     def run(self) -> list[Candidate]:
         tried = [self.judged("unchanged", self._tuned)]
-        if self.within(tried[0]):
+        if self._excess(tried[0], answers=False) <= 1:
             return tried
         families = list(self._families())
-        with progress.bar("Trying weight edits", _TRIES * len(families)) as advance:
+        with progress.bar("Trying weight edits", len(families)) as advance:
             for label, factors_at in families:
-                size, last = 1.0, tried[0]
-                for _ in range(_TRIES):
-                    # Drift grows about with the square of the distance.
-                    ratio = self._limit / max(last.drift.bound, self._limit / 4, 1e-9)
-                    wanted = min(max(0.97 * size * ratio**0.55, _LEAST_SIZE), 0.99)
-                    if abs(wanted - size) > 0.05 * size or not self.within(last):
-                        size, factors = wanted, factors_at(wanted)
-                        last = self.judged(label.format(size), self.edited(factors), factors)
-                        tried.append(last)
-                    advance(1)
+                size, _ = largest_share(
+                    partial(self._drift_at, factors_at), tried[0].drift, self._limit, _LEAST_SIZE
+                )
+                tried.append(self.judged(label.format(size), self.edited(factors_at(size)), factors_at(size)))
+                advance(1)
         return tried
+
+    def _drift_at(self, factors_at: Callable[[float], Factors], size: float) -> Drift:
+        return self._gauge.read(self.edited(factors_at(size)), answers=False)
 
     def _families(self) -> Iterator[tuple[str, Callable[[float], Factors]]]:
         """Each runs from the base at size 0 to the tuned model at size 1."""

@@ -25,6 +25,7 @@ from keeptune.jobs.vetting import (
 )
 from keeptune.measure.probes import Probe, tokens_of
 from keeptune.methods.logbook import Logbook, require_trackers
+from keeptune.methods.plateau import FEWEST_ROWS
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
 from keeptune.train.method import Language, Method
 from keeptune.train.stack import require_shardable
@@ -51,6 +52,8 @@ class Plan:
     gradient_checkpointing: bool
     lora: int
     lr: float
+    lr_settled: bool  # or else it is yet to be tried on the model
+    stops_early: bool
     logbook: Logbook = field(default_factory=Logbook)
 
     @property
@@ -71,6 +74,7 @@ class Plan:
             name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens", "gradient_checkpointing")
         }
         chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.lineage.lessons)}
+        chosen |= {"stops_early": self.stops_early}
         return self.settings.model_dump(mode="json") | chosen | {"device": self.placement.device.type}
 
 
@@ -97,7 +101,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     tokens_per_step = round(min(batch_size, len(everything)) * everything.tokens / len(everything))
     probe_tokens = fixed.probe_tokens
     if probe_tokens is None:
-        rough_steps = defaults.steps(fixed, everything, batch_size, source, placement)
+        rough_steps = defaults.steps(fixed, everything, batch_size)
         probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step, max_length)
     # A run that began without lessons or steering goes on without them.
     lineage = (
@@ -124,7 +128,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
             f"The groups are so large that {1 - examples.rows / everything.rows:.0%} of the rows are held "
             "out. Group by a finer column, or give --eval-learn to train on them all."
         )
-    steps = defaults.steps(fixed, examples, batch_size, source, placement)
+    steps = defaults.steps(fixed, examples, batch_size)
     if inputs.broken:
         steps = steps if fixed.steps or fixed.epochs else defaults.distilling_steps(steps)
         if held.rows:
@@ -132,11 +136,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
                 "The model to repair may have been trained on the held-out rows, so part of its learning "
                 "there may be memorising. --eval-learn takes rows that it never saw."
             )
-    elif steps * batch_size < len(examples) and not (settings.steps or settings.epochs):
-        share = steps * batch_size / len(examples)
-        warnings.add(
-            f"With no GPU, the default of {steps} steps reads {share:.0%} of the data. --epochs 1 reads all."
-        )
+    open_ended = not (settings.steps or settings.epochs or inputs.broken) and len(examples) >= FEWEST_ROWS
 
     files = {role: Corpus(reader, encoder.for_replay()) for role, reader in inputs.method_files.items()}
     for other in files.values():
@@ -178,6 +178,11 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
         gradient_checkpointing=checkpointing,
         lora=lora,
         lr=fixed.lr or defaults.learning_rate(source, lora),
+        # A classifier's batch has too few targets for one step to tell anything.
+        lr_settled=bool(fixed.lr or source.labels),
+        stops_early=stored.get(
+            "stops_early", open_ended and not stored and steps * batch_size >= 2 * len(examples)
+        ),
     )
 
 

@@ -20,15 +20,24 @@ from keeptune.jobs.plan import Plan
 from keeptune.jobs.running import chosen_methods, open_method_files, run_in, tune_settings
 from keeptune.jobs.settings import Config, TuneSettings
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
-from keeptune.jobs.tuning import Trained, announce, budget_keeper, load_base, run_stage, stage_of, trainable
+from keeptune.jobs.tuning import (
+    Trained,
+    announce,
+    budget_keeper,
+    gauge_of,
+    load_base,
+    run_stage,
+    stage_of,
+    trainable,
+    with_checked_rate,
+)
 from keeptune.measure.scoring import Scores, pair
 from keeptune.measure.statistics import summarise_probes
-from keeptune.measure.steering import Gauge
 from keeptune.methods.distil import Distil
 from keeptune.methods.trimming import batches_ahead
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.records import Edit, Evidence, Repair, Result, Steering, perplexity_change
+from keeptune.runs.records import Edit, Evidence, Repair, Result, Steering, TaskScore, perplexity_change
 from keeptune.train.method import Method
 from keeptune.train.stack import prepare_stack
 
@@ -91,10 +100,10 @@ def repair(
         )
 
         def work(plan: Plan, measurement: Measurement) -> Evidence:
-            trained, edits, scores = _mend(plan, old, broken, methods, measurement, folder)
+            trained, edits, scores, task = _mend(plan, old, broken, methods, measurement, folder)
             found = [*faults, *adapter_faults(old, broken)]
             evidence = conclude(plan, old, trained, measurement, folder, broken.tokenizer, found)
-            record = _record(plan, broken, trained.before.scores, scores, edits, evidence.result)
+            record = _record(plan, broken, trained.before.scores, scores, task, edits, evidence.result)
             return evidence.model_copy(
                 update={"result": evidence.result.model_copy(update={"repair": record})}
             )
@@ -109,7 +118,7 @@ def _mend(
     methods: list[Method],
     measurement: Measurement,
     folder: RunFolder,
-) -> tuple[Trained, list[Edit], Scores]:
+) -> tuple[Trained, list[Edit], Scores, TaskScore | None]:
     """The repaired model, the edits that were tried, and the broken model's scores."""
     if not plan.steering:
         raise InputError(
@@ -119,13 +128,15 @@ def _mend(
     broken.labels = source.labels
     tuned = broken.load(plan.placement, plan.loaded_dtype, merge=True)
     base, objective = load_base(plan, source)
-    stage, gauge = stage_of(plan, objective, base, methods), Gauge(plan.steering, objective, base)
+    stage, gauge = stage_of(plan, objective, base, methods), gauge_of(plan, objective, base, measurement)
     search = EditSearch(base, tuned, objective, batches_ahead(stage), gauge, plan.settings.budget)
     before = measurement.read_base(source, base, objective)
     scores = finite_scores(tuned, objective, plan.probes, "the model to repair")
+    task = measurement.task_score(before, tuned, objective)
 
     tried = search.run()
-    edit = search.best(tried)
+    # Shortening an update seldom brings a habit back, so that is left to the anchor.
+    edit = search.best(tried, answers=False)
     progress.note(f"The best weight edit is: {edit.name}. It keeps {edit.learning:.0%} of the learning.")
     trained = None
     if not search.within(edit) or edit.learning < _ENOUGH:
@@ -133,6 +144,7 @@ def _mend(
         stack = [Distil(tuned), *map(copy.copy, methods)]
         stack.append(budget_keeper(plan, gauge, stack, edit.drift.bound))
         model = prepare_stack(model, stage, stack, plan.placement)
+        plan = with_checked_rate(plan, model, stage, folder)
         announce(plan, stack, base, stage, measurement)
         trained = run_stage(plan, model, stage, stack, before, folder)
         tried.append(search.judged(f"{edit.name}, then {plan.steps} steps of distilling", model))
@@ -144,13 +156,25 @@ def _mend(
         drift = {name: perplexity_change(change) for name, change in best.drift.changes.items()}
         curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
         trained = Trained(
-            search.edited(best.factors), objective, before, [], curve, Steering(drift=drift, share=1)
+            search.edited(best.factors),
+            objective,
+            before,
+            [],
+            curve,
+            Steering(drift=drift, share=1, answers=best.drift.answers),
+            plan.lr,
         )
-    return trained, [candidate.record(candidate is best) for candidate in tried], scores
+    return trained, [candidate.record(candidate is best) for candidate in tried], scores, task
 
 
 def _record(
-    plan: Plan, broken: ModelSource, before: Scores, after: Scores, edits: list[Edit], result: Result
+    plan: Plan,
+    broken: ModelSource,
+    before: Scores,
+    after: Scores,
+    task: TaskScore | None,
+    edits: list[Edit],
+    result: Result,
 ) -> Repair:
     items = pair(plan.probes, before, after, plan.language.encoder, text=False)
     probes, builtin = summarise_probes(plan.probes, items)
@@ -160,6 +184,7 @@ def _record(
         source=broken.address,
         probes=probes,
         builtin=builtin,
+        task=task,
         edits=edits,
         learning_kept=-result.probes[learned].change / gain if learned and gain > 0 else None,
     )

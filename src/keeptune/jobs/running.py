@@ -9,7 +9,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.reader import Reader
 from keeptune.jobs.concluding import finish
 from keeptune.jobs.guard import versions
-from keeptune.jobs.measurement import Measurement
+from keeptune.jobs.measurement import Measurement, sample_of
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.plan import RESOLVED, Plan, make_plan
 from keeptune.jobs.settings import Config, TuneSettings, build, with_anchor_data
@@ -77,7 +77,8 @@ def run_in(
             method.settings = method.Settings.model_validate(stored["methods"][method.name])
     plan = make_plan(inputs, settings, methods, stored)
     encoder, context = plan.language.encoder, inputs.model.context_length
-    measurement = Measurement(plan.probes, encoder, settings, context, prompts=inputs.prompts)
+    taught = sample_of(plan.examples)
+    measurement = Measurement(plan.probes, encoder, settings, context, prompts=inputs.prompts, taught=taught)
     own = {method.name: method.settings.model_dump(mode="json") for method in methods}
     manifest = Manifest(
         command=command,
@@ -88,7 +89,8 @@ def run_in(
     )
     with folder.claimed(manifest):
         if not folder.finished:
-            chosen = {name: getattr(plan, name) for name in RESOLVED} | {"method": "+".join(settings.method)}
+            chosen = {name: getattr(plan, name) for name in RESOLVED if name != "lr" or plan.lr_settled}
+            chosen["method"] = "+".join(settings.method)
             with plan.logbook.opened(settings.log, folder.path, chosen):
                 evidence = work(plan, measurement)
                 _log_probes(plan.logbook, evidence)

@@ -2,18 +2,21 @@
 
 import copy
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
+from keeptune.inputs.likeness import exchange
 from keeptune.jobs.curve import Curve
 from keeptune.jobs.encoding import objective_for
 from keeptune.jobs.measurement import Measurement, Reading
 from keeptune.jobs.plan import Plan
-from keeptune.measure.steering import Gauge
+from keeptune.jobs.rate import checked_rate
+from keeptune.measure.steering import Conduct, Gauge
 from keeptune.methods.budget import BudgetKeeper
 from keeptune.methods.new_labels import NewLabels
+from keeptune.methods.plateau import Plateau
 from keeptune.models import adapters
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
@@ -26,6 +29,7 @@ from keeptune.train.stack import prepare_stack
 
 # A training step's time over that of its forward pass.
 _FULL_STEP, _LORA_STEP = 4.0, 2.9
+_PATIENT_SECONDS = 900
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Trained:
     log: list[StepLog]
     curve: Curve
     steering: Steering | None
+    lr: float
 
 
 def load_base(plan: Plan, source: ModelSource) -> tuple[Any, TokenObjective]:
@@ -54,10 +59,13 @@ def tune_base(
     methods = [copy.copy(method) for method in methods]
     stage = stage_of(plan, objective, base, methods)
     if plan.steering:
-        methods.append(budget_keeper(plan, Gauge(plan.steering, objective, base), methods))
+        methods.append(budget_keeper(plan, gauge_of(plan, objective, base, measurement), methods))
     if source.labels and len(source.labels) > source.config.num_labels:
         methods.append(NewLabels(source.config.num_labels, len(source.labels), plan.lr))
+    if plan.stops_early:
+        methods.insert(0, Plateau(len(plan.examples)))
     model = prepare_stack(model, stage, methods, plan.placement)
+    plan = with_checked_rate(plan, model, stage, folder)
     announce(plan, methods, base, stage, measurement)
     before = measurement.read_base(source, base, objective)
     del base
@@ -73,6 +81,14 @@ def trainable(plan: Plan, start: Any, name: str) -> Any:
     return model
 
 
+def with_checked_rate(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> Plan:
+    if plan.lr_settled:
+        return plan
+    lr = checked_rate(model, stage, plan.lr)
+    folder.settle(lr=lr)
+    return replace(plan, lr=lr, lr_settled=True)
+
+
 def stage_of(plan: Plan, objective: TokenObjective, base: Any, methods: list[Method]) -> Stage:
     reference = base if plan.steering or any(method.needs_reference for method in methods) else None
     return Stage(
@@ -85,6 +101,14 @@ def stage_of(plan: Plan, objective: TokenObjective, base: Any, methods: list[Met
         tuple(methods),
         steps_per_epoch=plan.batches.steps_per_epoch,
     )
+
+
+def gauge_of(plan: Plan, objective: TokenObjective, base: Any, measurement: Measurement) -> Gauge:
+    encoder, conduct = plan.language.encoder, None
+    if encoder.template and plan.settings.behaviour:
+        job = [found for row in measurement.taught if (found := exchange(row, encoder))]
+        conduct = Conduct(encoder, plan.language.context_length, job, objective, base)
+    return Gauge(plan.steering, objective, base, conduct)
 
 
 def budget_keeper(plan: Plan, gauge: Gauge, methods: list[Method], drift: float = 0.0) -> BudgetKeeper:
@@ -116,7 +140,7 @@ def run_stage(
         settings.checkpoint_every,
     )
     steering = next((method.outcome for method in methods if isinstance(method, BudgetKeeper)), None)
-    return Trained(model, objective, before, log, curve, steering)
+    return Trained(model, objective, before, log, curve, steering, plan.lr)
 
 
 def announce(plan: Plan, methods: list[Method], base: Any, stage: Stage, measurement: Measurement) -> None:
@@ -131,17 +155,24 @@ def announce(plan: Plan, methods: list[Method], base: Any, stage: Stage, measure
     measured = 2 * measurement.cost + Curve(plan.probes, objective, plan.steps, plan.probe_tokens).cost
     per_step = plan.language.tokens_per_step + sum(method.overhead() for method in methods)
     training = plan.steps * per_step * seconds_per_token * (_LORA_STEP if plan.lora else _FULL_STEP)
-    stack = " + ".join(method.name for method in methods)
+    stack = " + ".join(method.name for method in methods if not isinstance(method, Plateau))
     trained = f"LoRA of rank {plan.lora}" if plan.lora else "full fine-tuning"
     if (count := processes.count()) > 1:
         trained += f" by {count} processes ({'FSDP' if plan.placement.fsdp else 'DDP'})"
     measuring = f" and {progress.duration(measured * seconds_per_token)} of measuring"
     progress.note(
         f"Method: {stack}; {trained} on {plan.placement.device.type} in {plan.precision}.\n"
-        f"{plan.steps:,} steps of {plan.batch_size} rows of up to {plan.max_length} tokens, "
-        f"at rate {plan.lr:g}.\n"
+        f"{'Up to ' * plan.stops_early}{plan.steps:,} steps of {plan.batch_size} rows "
+        f"of up to {plan.max_length} tokens, at rate {plan.lr:g}.\n"
         f"Estimated time: {progress.duration(training)} of training{measuring if measured else ''}."
     )
+    if training > 2 * _PATIENT_SECONDS and not (plan.settings.steps or plan.settings.epochs):
+        steps = max(1, round(plan.steps * _PATIENT_SECONDS / training))
+        share = min(1.0, steps / plan.batches.steps_per_epoch)
+        progress.note(
+            f"For a shorter run, --steps {steps} takes about {progress.duration(_PATIENT_SECONDS)} "
+            f"and reads {share:.0%} of the rows."
+        )
 
 
 def _trainable_tokens(plan: Plan, base: Any) -> list[int]:

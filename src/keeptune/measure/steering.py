@@ -1,13 +1,17 @@
 """Rows to steer a run by. None of them is in a probe, so the probes can verify the result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from keeptune.inputs.encode import Encoder
+from keeptune.inputs.likeness import Exchange
+from keeptune.measure.behaviour import Interview
+from keeptune.measure.falls import SPILLOVER
 from keeptune.measure.probes import BUILTIN_LENGTH, FEWEST_ITEMS, Item, Probe, builtin_rows, file_probe
+from keeptune.measure.rules import builtin_cases
 from keeptune.measure.scoring import Scores, score
 from keeptune.measure.statistics import paired_interval
 from keeptune.models.objectives import TokenObjective
@@ -15,6 +19,8 @@ from keeptune.models.objectives import TokenObjective
 GENERAL = "general text"
 # A keep file is sampled to this many times the probe's size, and the surplus steers.
 OVERSAMPLING = 1.5
+# The shares of the steering prompts that may go wrong. With so few, one or two do by chance.
+_MOST_LOST, _MOST_SPILLED = 0.1, 0.02
 
 
 def general_rows(encoder: Encoder, context_length: int, tokens: int) -> Probe:
@@ -51,6 +57,13 @@ class Drift:
 
     changes: dict[str, float]
     bounds: dict[str, float]
+    answers: dict[str, float] = field(default_factory=dict)  # the share that went wrong, by behaviour
+
+    @property
+    def astray(self) -> float:
+        """Above 1, more of the answers went wrong than may."""
+        allowed = {SPILLOVER: _MOST_SPILLED}
+        return max((share / allowed.get(name, _MOST_LOST) for name, share in self.answers.items()), default=0)
 
     @property
     def worst(self) -> float:
@@ -61,21 +74,55 @@ class Drift:
         return max(self.bounds.values())
 
 
+class Conduct:
+    """Reads how a chat model's answers to the steering prompts differ from those of `base`."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        context_length: int,
+        job: Sequence[Exchange],
+        objective: TokenObjective,
+        base: Any,
+    ) -> None:
+        self._interview = Interview.of(encoder, context_length, job, builtin_cases("steering-behaviour"))
+        self._encoder, self._objective, self.cost = encoder, objective, self._interview.cost
+        self._before = self._interview.hold(base, objective, encoder, keep_text=False)
+
+    def read(self, model: Any) -> dict[str, float]:
+        interview = self._interview
+        after = interview.hold(model, self._objective, self._encoder, keep_text=False)
+        behaviour = interview.summarise(interview.pair(self._before, after, keep_text=False))
+        # One answer lost is within chance, however few prompts the behaviour has.
+        wrong = (
+            {
+                name: max(0.0, share.before - share.after - 1 / behaviour.prompts[name])
+                for name, share in behaviour.passed.items()
+            }
+            if behaviour
+            else {}
+        )
+        spill = interview.spillover(self._before, after, keep_text=False)
+        return wrong | ({SPILLOVER: max(0.0, spill.after - spill.before)} if spill else {})
+
+
 class Gauge:
     """Reads how far a model has drifted from `base`, which is scored once and not kept."""
 
-    def __init__(self, rows: Sequence[Probe], objective: TokenObjective, base: Any) -> None:
-        self._rows, self._objective = rows, objective
+    def __init__(
+        self, rows: Sequence[Probe], objective: TokenObjective, base: Any, conduct: Conduct | None = None
+    ) -> None:
+        self._rows, self._objective, self.conduct = rows, objective, conduct
         self._before = _totals(score(base, objective, rows))
-        self.cost = sum(probe.cost for probe in rows)
+        self.cost = sum(probe.cost for probe in rows) + (conduct.cost if conduct else 0)
 
-    def read(self, model: Any) -> Drift:
+    def read(self, model: Any, answers: bool = True) -> Drift:
         changes, bounds = {}, {}
         for name, (losses, tokens) in _totals(score(model, self._objective, self._rows)).items():
             rises = np.nan_to_num(losses - self._before[name][0], nan=1e9)
             changes[name] = float(rises.sum() / tokens.sum())
             bounds[name] = (changes[name] + paired_interval(rises, tokens)[1]) / 2
-        return Drift(changes, bounds)
+        return Drift(changes, bounds, self.conduct.read(model) if self.conduct and answers else {})
 
 
 def _totals(scores: Scores) -> dict[str, tuple[np.ndarray, np.ndarray]]:

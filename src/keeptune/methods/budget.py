@@ -3,10 +3,12 @@
 Under Adam, drift grows about with the sum of the squared rates, and a stronger penalty alone does not stop
 that: its own gradient is noisy too. So each reading of the steering rows forecasts the drift at the end,
 and moves both the strength of the protection and the rate. What is still too much is taken off the update.
+
+A chat model's answers steer the strength alone: a lower rate loses the task, and its habits all the same.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keeptune import progress
-from keeptune.measure.steering import Gauge
+from keeptune.measure.steering import Drift, Gauge
 from keeptune.methods.trimming import LEAST_SHARE, Retreat, starting_weights
 from keeptune.runs.records import Steering, StepLog, perplexity_change
 from keeptune.train.method import Method, Stage
@@ -25,7 +27,8 @@ _LEAST_PRESSURE, _MOST_PRESSURE = 1 / 8, 8.0
 _LEAST_RATE = 0.2
 # Training may end this many times over the limit, since the last fifth of an update teaches little.
 _OVERSHOOT = 1.5
-_TRIES_TO_SHORTEN = 4
+_TRIES_TO_SHORTEN = 5
+_CLOSE_ENOUGH = 0.95  # of the limit
 
 
 class Course(NamedTuple):
@@ -50,6 +53,29 @@ def next_course(last: Course, step: int, grown: float, room: float, spent: float
     )
 
 
+def largest_share(
+    read: Callable[[float], Drift], whole: Drift, limit: float, least: float
+) -> tuple[float, Drift]:
+    """The most of an update whose drift is within `limit`, or else the least that was tried."""
+    tried, share = {1.0: whole}, 1.0
+    for _ in range(_TRIES_TO_SHORTEN):
+        fitting = max((one for one in tried if tried[one].bound <= limit), default=None)
+        if (
+            fitting == 1
+            or (fitting and tried[fitting].bound >= _CLOSE_ENOUGH * limit)
+            or (not fitting and share <= least)
+        ):
+            break
+        over = min(one for one in tried if one > (fitting or 0))
+        # Drift grows about with the square of the distance, so its root is nearly a straight line.
+        low, high = (math.sqrt(max(tried[one].bound, 0)) if one else 0.0 for one in (fitting, over))
+        along = (math.sqrt((1 + _CLOSE_ENOUGH) / 2 * limit) - low) / (high - low)
+        share = max(least, (fitting or 0) + along * (over - (fitting or 0)))
+        tried[share] = read(share)
+    share = max((one for one in tried if tried[one].bound <= limit), default=min(tried))
+    return share, tried[share]
+
+
 class BudgetKeeper(Method):
     name = "budget"
     needs_reference = shardable = True
@@ -72,6 +98,8 @@ class BudgetKeeper(Method):
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.reference and stage.language
         self._start = starting_weights(model, stage.reference)
+        for method in self._steered:
+            method.budgeted = True
         affordable = _READING_SHARE * stage.steps * stage.language.tokens_per_step / self._gauge.cost
         count = min(max(int(affordable), _FEWEST_READINGS), _MOST_READINGS)
         # Denser early on, while the rate is high and a change of course still counts.
@@ -95,9 +123,14 @@ class BudgetKeeper(Method):
                 for rate in self._rates[course.step : end]
             )
             left = sum(rate**2 for rate in self._rates[log.step :])
-            grown = self._gauge.read(model).bound - self._first_drift
-            room = _OVERSHOOT * self._limit - self._first_drift
-            self._courses.append(next_course(self._courses[-1], log.step, grown, room, spent, left))
+            drift, last = self._gauge.read(model), self._courses[-1]
+            grown, room = drift.bound - self._first_drift, _OVERSHOOT * self._limit - self._first_drift
+            course = next_course(last, log.step, grown, room, spent, left)
+            if self._gauge.conduct:
+                # Room in perplexity is no reason to let go of a model's habits.
+                least = min(2 * last.pressure, _MOST_PRESSURE) if drift.astray > 1 else 1.0
+                course = course._replace(pressure=max(course.pressure, least))
+            self._courses.append(course)
             self._press()
         return False
 
@@ -106,14 +139,15 @@ class BudgetKeeper(Method):
             method.pressure = self._courses[-1].pressure
 
     def end_stage(self, model: nn.Module) -> None:
-        update, drift = Retreat(model, self._start), self._gauge.read(model)
-        for _ in range(_TRIES_TO_SHORTEN):
-            if drift.bound <= self._limit or update.share <= LEAST_SHARE:
-                break
-            # Drift grows with the square of the distance, and its error with the distance itself.
-            wanted = update.share * 0.99 * (self._limit / drift.bound) ** 0.55
-            update.move_to(max(wanted, LEAST_SHARE))
-            drift = self._gauge.read(model)
+        update = Retreat(model, self._start)
+
+        def read(share: float) -> Drift:
+            update.move_to(share)
+            return self._gauge.read(model, answers=False)
+
+        share, drift = largest_share(read, read(1.0), self._limit, LEAST_SHARE)
+        update.move_to(share)
+        drift = self._gauge.read(model) if self._gauge.conduct else drift
         if update.share < 1:
             progress.note(f"To meet the budget, the update is shortened to {update.share:.0%}.")
         self.outcome = Steering(
@@ -121,6 +155,7 @@ class BudgetKeeper(Method):
             pressure=[(course.step, course.pressure) for course in self._courses[1:]],
             rate=[(course.step, course.rate) for course in self._courses[1:]],
             share=update.share,
+            answers=drift.answers,
         )
 
     def state(self) -> dict[str, Tensor]:

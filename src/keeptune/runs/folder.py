@@ -174,6 +174,13 @@ class RunFolder:
             write_text(self._manifest, manifest.model_dump_json(indent=2))
 
     @processes.on_first
+    def settle(self, **chosen: Any) -> None:
+        """Store choices that needed the weights, so that a resumed run goes on with them."""
+        manifest = self.manifest()
+        manifest = manifest.model_copy(update={"settings": manifest.settings | chosen})
+        write_text(self._manifest, manifest.model_dump_json(indent=2))
+
+    @processes.on_first
     def finish(self, evidence: Evidence, page: str) -> None:
         for field, (name, _) in _TABLES.items():
             _write_table(self.path / name, getattr(evidence, field))
