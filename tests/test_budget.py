@@ -42,7 +42,7 @@ def test_a_slowed_run_speeds_up_to_use_the_room_that_is_left():
     assert 0.01 + 0.01 / 0.5 * course.rate**2 * 6 == pytest.approx(0.04)
 
 
-@pytest.mark.parametrize(("whole", "power"), [(0.03, 2), (0.08, 2), (0.08, 3), (0.04, 1)])
+@pytest.mark.parametrize(("whole", "power"), [(0.03, 2), (0.08, 2), (0.08, 3), (0.04, 1), (0.06, 1)])
 def test_a_shortened_update_spends_nearly_all_of_the_limit(whole, power):
     def read(share):
         return Drift({}, {"rows": whole * share**power})

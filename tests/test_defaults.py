@@ -51,7 +51,7 @@ def test_a_run_that_has_stopped_learning_ends_early_with_every_row_read(tmp_path
     assert result.training.steps == 48  # an epoch and a half, of three
     assert len(seen) == 128
     rates = [step.lr for step in RunFolder(tmp_path / "a").evidence().log]
-    assert rates[32:] == pytest.approx([rates[32] * (16 - step) / 16 for step in range(16)])
+    assert rates[32:] == pytest.approx([1e-5 * 64 / 91 * (16 - step) / 16 for step in range(16)])
     interrupted(
         monkeypatch, lambda: keeptune.tune(base, rows, tmp_path / "b", lr=1e-5, checkpoint_every=36, **PLAIN)
     )
@@ -63,6 +63,21 @@ def test_a_run_that_still_learns_goes_on_and_its_watched_rows_rejoin(tmp_path, s
     rows = [{"text": text} for text in tiny.invoices(128)]
     assert keeptune.tune(base, rows, tmp_path, lr=1e-3, **PLAIN).training.steps == 96
     assert Counter(seen.values()) == {3: 115, 1: 13}
+
+
+def test_few_rows_with_many_copies_are_never_set_aside(tmp_path, seen, base):
+    keeptune.tune(base, [{"text": text} for text in tiny.invoices(10) * 10], tmp_path, lr=1e-5, **PLAIN)
+    assert Counter(seen.values()) == {3: 100}
+
+
+@pytest.mark.parametrize(("steps", "factor"), [(3, 2), (50, 1.6), (90, 1)])
+def test_a_short_run_on_conversations_has_a_higher_rate(tmp_path, monkeypatch, chat, new_file, steps, factor):
+    monkeypatch.setattr("keeptune.jobs.defaults.learning_rate", lambda *_: 1e-5)
+    rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(20)]
+    assert keeptune.tune(chat, rows, tmp_path / "a", steps=steps, **PLAIN).training.lr == pytest.approx(
+        factor * 1e-5
+    )
+    assert keeptune.tune(chat, new_file, tmp_path / "b", steps=3, **PLAIN).training.lr == 1e-5
 
 
 def test_a_long_run_reads_every_row_and_says_how_to_shorten_it(tmp_path, monkeypatch, capsys, seen, base):

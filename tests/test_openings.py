@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
 from keeptune.inputs.batch import collate
-from keeptune.inputs.encode import Encoder, document
+from keeptune.inputs.encode import Encoder, Tokens, document
 from keeptune.inputs.likeness import alike, exchange, likenesses
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.rules import builtin_cases
@@ -57,7 +57,7 @@ def test_answers_are_the_starting_models_own_and_some_run_on(chat):
         start = row.trained.index(True)
         whole = given.reference.generate(torch.tensor([row.ids[:start]]), max_new_tokens=len(row) - start)
         assert whole[0].tolist() == row.ids
-    assert sorted(sum(row.trained) > 8 for row in rows) == [False] * 14 + [True] * 2
+    assert 2 <= sum(sum(row.trained) > 8 for row in rows) <= 4
 
 
 def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
@@ -131,8 +131,41 @@ def test_a_row_is_split_at_its_last_answer(chat, loss_everywhere):
     assert exchange(document(encoder.texts(["Plain text."])[0]), encoder) is None
 
 
+def test_a_later_window_of_a_document_is_no_answer(chat):
+    encoder = Encoder(AutoTokenizer.from_pretrained(chat))
+    ids = encoder.texts(["the rest of a long text"])[0]
+    assert exchange(Tokens(ids, [False, False] + [True] * (len(ids) - 2)), encoder) is None
+
+
+def test_an_empty_think_block_is_no_part_of_the_prompt(chat):
+    encoder = Encoder(AutoTokenizer.from_pretrained(chat))
+    asked, said = encoder.bare(encoder.question("Well?") + "<think>\n\n</think>\n\n"), encoder.bare("Yes.")
+    assert (
+        exchange(Tokens(asked + said, [False] * len(asked) + [True] * len(said)), encoder).prompt == "Well?"
+    )
+
+
+def test_a_step_past_the_last_is_held_to_the_last_answers(chat):
+    method = Anchor()
+    method.prepare(AutoModelForCausalLM.from_pretrained(chat), stage(chat))
+    assert method._replayed(4).rows() == method._replayed(3).rows()
+
+
+def test_a_context_too_short_for_any_prompt_leaves_the_text_whole_and_says_so(capsys, chat):
+    given, method = stage(chat), Anchor()
+    given = replace(given, language=replace(given.language, context_length=16))
+    method.prepare(AutoModelForCausalLM.from_pretrained(chat), given)
+    assert (method._tokens, method._text_weight) == (192, 1)
+    assert "text alone" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
-    ("answers", "tolerances"), [([json.dumps({"a": 1})] * 4, []), (tiny.sentences(4), [0])]
+    ("answers", "tolerances"),
+    [
+        ([json.dumps({"a": 1})] * 4, []),
+        (tiny.sentences(4), [0]),
+        ([f"<think>{text}</think>Yes" for text in tiny.sentences(4)], []),
+    ],
 )
 def test_trimming_never_costs_an_answer(monkeypatch, chat, answers, tolerances):
     given, told = stage(chat), []

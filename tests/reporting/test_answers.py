@@ -12,6 +12,7 @@ from keeptune.reporting import leads
 from keeptune.reporting.card import model_card
 from keeptune.reporting.page import render_comparison, render_page
 from keeptune.reporting.terminal import side_by_side, summary
+from keeptune.runs.records import Share
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 SPILLING, SOUND = factory.chatting(spilled=120, refusing=20), factory.chatting(spilled=1, refusing=59)
@@ -36,6 +37,7 @@ def verdict(shares, methods=("anchor",), limit=None):
         (factory.task(38), "learned", "Use the model"),
         (factory.task(12), "learned", "still wrong"),
         (factory.task(0), "not learned", "more --epochs"),
+        (factory.task(0, all_fields=Share(items=80, before=0, after=0.5)), "learned", "still wrong"),
         (factory.task(2), "inconclusive", "more rows"),
         (factory.task(10, before=30), "not learned", "more --epochs"),
         (factory.task(40, before=40), "inconclusive", "more rows"),
@@ -48,7 +50,7 @@ def test_learning_is_judged_by_the_answers_though_the_loss_fell(task, learning, 
     judged = verdict(Shares(task))
     assert judged.learning == learning
     assert advice in judged.advice
-    assert ("learned some of" in judged.headline) == (task.after == 0.3)
+    assert ("learned some of" in judged.headline) == ("still wrong" in advice)
 
 
 def test_the_advice_on_spillover_fits_how_the_model_was_trained():

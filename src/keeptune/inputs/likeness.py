@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from os.path import commonprefix
 
 from keeptune.inputs.chat import MARKER
 from keeptune.inputs.encode import Encoder, Tokens
@@ -30,7 +29,7 @@ def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
         return None
     end = len(tokens) - tokens.trained[::-1].index(True)
     start = end - tokens.trained[:end][::-1].index(False)
-    if start == 1:
+    if start <= 1 + len(encoder.prefix):  # the loss is on all of it
         start, end = _last_turn(tokens.ids, encoder)
     if start == end:
         return None
@@ -40,7 +39,9 @@ def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
     said = encoder.decode(tokens.ids[:start] + answer)[len(asked) :]
     if encoder.template:
         before, _, after = encoder.question(MARKER).partition(MARKER)
-        asked = asked[: len(asked) - len(commonprefix([asked[::-1], after[::-1]]))]
+        # An empty think block may follow the cue for the answer, or be missing from it.
+        cue = after.partition("<think>")[0].strip()
+        asked = asked.rpartition(cue)[0] if cue and cue in asked else asked
         # A user's turn opens with the frame's last control token, whatever turns come before it.
         frame = encoder.bare(before)
         last = max((index for index, token in enumerate(frame) if token in encoder.control), default=0)

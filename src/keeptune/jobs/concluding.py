@@ -13,6 +13,7 @@ from keeptune.inputs.batch import Batch
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.plan import Plan
 from keeptune.jobs.tuning import Trained
+from keeptune.measure.falls import Shares
 from keeptune.models import k_adapter
 from keeptune.models.adapters import changing_weights
 from keeptune.models.export import save_model, stop_at
@@ -98,13 +99,11 @@ def _candid(result: Result) -> Result:
     """A run that was steered and still failed says so before anything else."""
     if not (result.steering and result.budget and result.budget.outcome == "over"):
         return result
-    verdict = result.verdict.model_copy(
-        update={
-            "headline": f"The budget could not be met. {result.verdict.headline}",
-            "advice": "Raise --budget, lower --lr, or give rows like the lost ones as --anchor-data.",
-        }
-    )
-    return result.model_copy(update={"verdict": verdict})
+    said = {"headline": f"The budget could not be met. {result.verdict.headline}"}
+    # Lost conduct fails any budget, and has its own cure.
+    if not any(fall.of_conduct for fall in Shares.of(result).falls(result.probes)):
+        said["advice"] = "Raise --budget, lower --lr, or give rows like the lost ones as --anchor-data."
+    return result.model_copy(update={"verdict": result.verdict.model_copy(update=said)})
 
 
 def _stop_at_end_of_turn(plan: Plan, model: Any) -> None:

@@ -19,6 +19,7 @@ from keeptune.train.method import Method
 _FEWEST_PROBE_TOKENS = 4096
 _MOST_PROBE_TOKENS = 65536
 LORA_RANK = 16
+_SHORT_RUN = 80  # steps
 
 
 def max_length(
@@ -82,6 +83,11 @@ def learning_rate(source: ModelSource, lora: int) -> float:
     # A classifier's step has a target a row, not a token, and so far more noise.
     full = min(1e-3, (0.025 if source.labels else 0.08) / width)
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
+
+
+def hurried(rate: float, steps: int) -> float:
+    """A short run on conversations cannot go far enough at the usual rate to learn more than their form."""
+    return float(f"{min(1e-3, rate * min(2, max(1, _SHORT_RUN / steps))):.1e}")
 
 
 def footprint(

@@ -24,9 +24,10 @@ def checked_rate(model: nn.Module, stage: Stage, rate: float) -> float:
     """The weights are left exactly as they were."""
     # The step's own rows alone would favour memorising, and other rows alone a rate too low to teach facts.
     batches = stage.batches(0), stage.batches(1)
-    with without_dropout(model):
+    with without_dropout(model.train()):  # activations are recomputed only in that mode
         for part, factor in shares(stage.objective, model, batches[0]):
             (factor * summed_loss(stage.objective, model, part)).backward()
+    model.eval()
     moves = []
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad

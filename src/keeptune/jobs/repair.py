@@ -140,11 +140,13 @@ def _mend(
     progress.note(f"The best weight edit is: {edit.name}. It keeps {edit.learning:.0%} of the learning.")
     trained = None
     if not search.within(edit) or edit.learning < _ENOUGH:
+        if not plan.lr_settled:
+            # On the base: an edit has learned these rows already, so there a smaller step always wins.
+            plan = with_checked_rate(plan, trainable(plan, base, source.name), stage, folder)
         model = trainable(plan, search.edited(edit.factors), source.name)
         stack = [Distil(tuned), *map(copy.copy, methods)]
         stack.append(budget_keeper(plan, gauge, stack, edit.drift.bound))
         model = prepare_stack(model, stage, stack, plan.placement)
-        plan = with_checked_rate(plan, model, stage, folder)
         announce(plan, stack, base, stage, measurement)
         trained = run_stage(plan, model, stage, stack, before, folder)
         tried.append(search.judged(f"{edit.name}, then {plan.steps} steps of distilling", model))

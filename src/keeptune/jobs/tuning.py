@@ -8,6 +8,7 @@ from typing import Any
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.likeness import exchange
+from keeptune.jobs import defaults
 from keeptune.jobs.curve import Curve
 from keeptune.jobs.encoding import objective_for
 from keeptune.jobs.measurement import Measurement, Reading
@@ -63,7 +64,7 @@ def tune_base(
     if source.labels and len(source.labels) > source.config.num_labels:
         methods.append(NewLabels(source.config.num_labels, len(source.labels), plan.lr))
     if plan.stops_early:
-        methods.insert(0, Plateau(len(plan.examples)))
+        methods.insert(0, Plateau())
     model = prepare_stack(model, stage, methods, plan.placement)
     plan = with_checked_rate(plan, model, stage, folder)
     announce(plan, methods, base, stage, measurement)
@@ -85,6 +86,8 @@ def with_checked_rate(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -
     if plan.lr_settled:
         return plan
     lr = checked_rate(model, stage, plan.lr)
+    if 2 * plan.examples.corpus.conversations > len(plan.examples.corpus):
+        lr = defaults.hurried(lr, plan.steps)
     folder.settle(lr=lr)
     return replace(plan, lr=lr, lr_settled=True)
 

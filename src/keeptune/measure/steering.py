@@ -19,7 +19,7 @@ from keeptune.models.objectives import TokenObjective
 GENERAL = "general text"
 # A keep file is sampled to this many times the probe's size, and the surplus steers.
 OVERSAMPLING = 1.5
-# The shares of the steering prompts that may go wrong. With so few, one or two do by chance.
+# Of the steering prompts: the share of a behaviour's passes that may be lost, and the share that may spill.
 _MOST_LOST, _MOST_SPILLED = 0.1, 0.02
 
 
@@ -96,8 +96,9 @@ class Conduct:
         # One answer lost is within chance, however few prompts the behaviour has.
         wrong = (
             {
-                name: max(0.0, share.before - share.after - 1 / behaviour.prompts[name])
+                name: max(0.0, share.before - share.after - 1 / behaviour.prompts[name]) / share.before
                 for name, share in behaviour.passed.items()
+                if share.before
             }
             if behaviour
             else {}

@@ -136,6 +136,11 @@ def _task_learning(task: TaskScore, probe: ProbeResult) -> tuple[str, str]:
             f"a change of {100 * low:+.0f} to {100 * high:+.0f} points. {loss}"
         )
     rose = task.after > task.before
+    if (fields := task.all_fields) and not (task.before or task.after):
+        # One field of free text leaves no answer exactly right.
+        sentence += f" Fields that are right went from {fields.before:.0%} to {fields.after:.0%}."
+        if fields.after > fields.before:
+            return "learned" if probe.improved and not task.thin else "inconclusive", sentence
     if task.significant:
         return "learned" if rose else "not learned", sentence
     if task.thin:

@@ -14,7 +14,6 @@ The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 from statistics import fmean
 from typing import ClassVar
@@ -28,6 +27,7 @@ from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
 from keeptune.inputs.likeness import Exchange, exchange
 from keeptune.measure.matching import choose_metric
+from keeptune.measure.reasoning import after_reasoning
 from keeptune.methods.damping import PASSES, damp, fit_damping
 from keeptune.methods.divergence import kl_losses
 from keeptune.methods.old_text import UsesOldText
@@ -42,6 +42,7 @@ _FEWEST_TO_FIT_DAMPING, _MOST_TO_FIT_DAMPING = 768, 3072  # tokens; between them
 _DRAWS_FOR_DRIFT = 1, 2
 _USUAL_TRIM, _USUAL_PROMPTS = 0.015, 6
 _ROWS_SURVEYED = 2000
+_FEW_ANSWERS = 0.1  # of the rows; with fewer, the data counts as documents
 _TOKENS_A_PROMPT = 32  # replayed tokens, beyond which a step gets one more prompt
 _ANSWERS_WEIGHT = 0.7
 _TEXT_BESIDE_ANSWERS = 0.5  # of its tokens and weight: a chat job moves prose less than documents do
@@ -56,10 +57,17 @@ class AnchorSettings(MethodSettings):
     every: int = Field(1, ge=1, exclude_if=lambda steps: steps == 1)  # steps from one replay to the next
     prompts: int = Field(_USUAL_PROMPTS, ge=1, exclude_if=lambda count: count == _USUAL_PROMPTS)  # a step
     directions: int = Field(64, ge=0)  # damped in each layer; 0 leaves the KL alone
-    trim: float = Field(
-        _USUAL_TRIM, ge=0, lt=1
-    )  # the share of learning that it may always cost; 0 turns it off
+    trim: float = Field(_USUAL_TRIM, ge=0, lt=1)  # the share of learning that it may cost; 0 turns it off
     data: str | None = None  # the user's old text, in place of samples
+
+
+def _exchanges(stage: Stage) -> tuple[list[Exchange], float]:
+    """The first prompts and answers of the new data, and their share of its rows. Documents have none."""
+    assert stage.language
+    steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
+    rows = list(islice((row for step in steps for row in stage.batches(step).examples()), _ROWS_SURVEYED))
+    found = [one for row in rows if (one := exchange(row, stage.language.encoder))]
+    return found, len(found) / max(1, len(rows))
 
 
 class Anchor(UsesOldText):
@@ -81,28 +89,21 @@ class Anchor(UsesOldText):
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
         tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
+        self._job, self._answered = _exchanges(stage)
         self._openings, self._text_weight, self._prompts = None, 1.0, 0
         if language.encoder.template and not language.encoder.labels:
-            self._prompts = round(
-                self.settings.prompts * max(1, tokens / (_USUAL_PROMPTS * _TOKENS_A_PROMPT))
-            )
-            self._openings = Openings(stage, [one.prompt for one in self._job], self._replays, self._prompts)
-            if self._job and not (language.lessons or self.settings.data):
-                self._text_weight = _TEXT_BESIDE_ANSWERS
+            prompts = round(self.settings.prompts * max(1, tokens / (_USUAL_PROMPTS * _TOKENS_A_PROMPT)))
+            if openings := Openings(stage, [one.prompt for one in self._job], self._replays, prompts):
+                self._openings, self._prompts = openings, prompts
+            else:
+                progress.warn("The anchor holds this model to text alone: none of its prompts fits.")
+        if self._openings and self._answered > 0.5 and not (language.lessons or self.settings.data):
+            self._text_weight = _TEXT_BESIDE_ANSWERS
         self._tokens = round(self._text_weight * tokens)
         half = self._replays * self._tokens // 2
         self._fitting = min(max(half, _FEWEST_TO_FIT_DAMPING), _MOST_TO_FIT_DAMPING)
         self._replay = self.old_text(replace(stage, steps=self._replays), self._tokens)
         return model
-
-    @cached_property
-    def _job(self) -> list[Exchange]:
-        """The first prompts and answers of the new data. Documents have none."""
-        stage = self._stage
-        assert stage.language
-        steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
-        rows = islice((row for step in steps for row in stage.batches(step).examples()), _ROWS_SURVEYED)
-        return [found for row in rows if (found := exchange(row, stage.language.encoder))]
 
     def overhead(self) -> float:
         # The starting model's forward pass adds a quarter to the cost of training on a token.
@@ -115,9 +116,12 @@ class Anchor(UsesOldText):
             weight = self._every * self.pressure * self.settings.strength
             yield from kl_losses(self._objective, model, self._reference, self._replayed(step), weight)
 
-    def _crops(self, step: int, draw: int = 0) -> Batch:
+    def _turn(self, step: int) -> int:
         # The steps after the last replay share its samples.
-        return self._replay.batch(min(step // self._every, self._replays - 1), draw)
+        return min(step // self._every, self._replays - 1)
+
+    def _crops(self, step: int, draw: int = 0) -> Batch:
+        return self._replay.batch(self._turn(step), draw)
 
     def _text(self, step: int, draw: int = 0) -> Batch:
         # The KL needs no next token, so a crop's last position counts too.
@@ -129,7 +133,7 @@ class Anchor(UsesOldText):
         text = self._text(step)
         if not self._openings:
             return text
-        answers = self._openings.weighed(step // self._every)
+        answers = self._openings.weighed(self._turn(step))
         batch = collate([*text.examples(), *(row for row, _ in answers)])
         weights = torch.zeros_like(batch.weights)  # [rows, positions]
         weights[: len(text), : text.weights.shape[1]] = self._text_weight * text.weights
@@ -151,9 +155,9 @@ class Anchor(UsesOldText):
         # A budget takes off just as much as it must.
         if not (self.settings.strength and self.settings.trim) or self.budgeted:
             return
-        if not self._job or self.settings.trim != _USUAL_TRIM:
+        if self._answered < _FEW_ANSWERS or self.settings.trim != _USUAL_TRIM:
             tolerance, drift = self.settings.trim, self._drift_left(model)
-        elif choose_metric([one.answer for one in self._job]) == "exact":
+        elif choose_metric([after_reasoning(one.answer) for one in self._job]) == "exact":
             return  # a few tokens decide such an answer, and the loss hardly shows them
         else:
             tolerance = drift = 0.0  # only what the answers are better without

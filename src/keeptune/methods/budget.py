@@ -28,7 +28,7 @@ _LEAST_RATE = 0.2
 # Training may end this many times over the limit, since the last fifth of an update teaches little.
 _OVERSHOOT = 1.5
 _TRIES_TO_SHORTEN = 5
-_CLOSE_ENOUGH = 0.95  # of the limit
+_CLOSE_ENOUGH, _WELL_INSIDE = 0.95, 0.7  # of the limit
 
 
 class Course(NamedTuple):
@@ -69,7 +69,9 @@ def largest_share(
         over = min(one for one in tried if one > (fitting or 0))
         # Drift grows about with the square of the distance, so its root is nearly a straight line.
         low, high = (math.sqrt(max(tried[one].bound, 0)) if one else 0.0 for one in (fitting, over))
-        along = (math.sqrt((1 + _CLOSE_ENOUGH) / 2 * limit) - low) / (high - low)
+        # Where it is straighter than that, every try would land just over the limit.
+        aim = (1 + _CLOSE_ENOUGH) / 2 if fitting or len(tried) == 1 else _WELL_INSIDE
+        along = (math.sqrt(aim * limit) - low) / (high - low)
         share = max(least, (fitting or 0) + along * (over - (fitting or 0)))
         tried[share] = read(share)
     share = max((one for one in tried if tried[one].bound <= limit), default=min(tried))

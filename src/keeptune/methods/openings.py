@@ -29,7 +29,8 @@ from keeptune.train.method import Stage
 COST = 50  # of a prompt, in trained tokens: writing its answer, and both models' passes
 _OPENING = 8  # tokens
 _WHOLE_ANSWER = 48  # tokens, at most
-_ONE_WHOLE_IN = 8  # answers, which goes on to show how they end
+_ONE_WHOLE_IN = 12  # answers, which goes on to show how they end
+_STRUCTURED = "structured"  # the kind that always goes on: JSON and code can break at any token
 _FIRST, _MIDDLE = 2.0, 0.25  # weights, where the rest of the opening and the last token have 1
 _PROMPTS_A_ROUND = 64
 _WORDS_GIVEN, _TOKENS_TO_FINISH = 3, 32  # of a prompt that the model finishes itself
@@ -87,10 +88,11 @@ class Openings:
         self._own = own
         self._round = lru_cache(maxsize=2)(self._answer_round)
 
+    def __bool__(self) -> bool:
+        return bool(self._pool)
+
     def weighed(self, draw: int) -> list[tuple[Tokens, list[float]]]:
         """Prompts with the starting model's answers, and the weight of each of an answer's tokens."""
-        if not self._pool:
-            return []
         first = draw * self._per_draw
         places = (divmod(index, _PROMPTS_A_ROUND) for index in range(first, first + self._per_draw))
         rows = [row for number, place in places if (row := self._round(number)[place])]
@@ -133,7 +135,8 @@ class Openings:
         draws = random.Random(keyed_seed(self._stage.seed, "variants", number))
         asked = [self._ids(one, draws.randrange(4)) or self._ids(one) for one in prompts]
         room = self._language.context_length - max(map(len, asked))
-        limits = [_OPENING if index % _ONE_WHOLE_IN else min(_WHOLE_ANSWER, room) for index in indices]
+        whole = (not at % _ONE_WHOLE_IN or one.kind == _STRUCTURED for at, one in enumerate(prompts))
+        limits = [min(_WHOLE_ANSWER, room) if runs_on else _OPENING for runs_on in whole]
         answers = self._write("Answering prompts to hold the model to", asked, limits)
         rows = (
             Tokens(ids + new, [False] * len(ids) + [True] * len(new))

@@ -6,7 +6,6 @@ zero within half an epoch. Either way every row is trained on.
 """
 
 import math
-from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -38,26 +37,24 @@ class Plateau(Method):
     name = "plateau"
     shardable = True
 
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self._count = min(round(_SHARE * rows), _MOST_ROWS)
-
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.steps_per_epoch
         self._stage, self._epoch = stage, stage.steps_per_epoch
         # From this step on the rows take part, and at that one the run ends.
         self._rejoin, self._end = stage.steps - self._epoch, stage.steps
         last_epoch = map(stage.batches, range(self._rejoin, self._end))
-        rows = (
-            pair
+        distinct = {
+            tuple(tokens.ids): (tokens, row_id)
             for batch in last_epoch
-            for pair in zip(batch.examples(), batch.row_ids.tolist(), strict=True)
-        )
-        self._watched = list(islice(rows, self._count))
+            for tokens, row_id in zip(batch.examples(), batch.row_ids.tolist(), strict=True)
+        }
+        # Of a few rows with many copies each, every one is a lesson that the others do not teach.
+        count = min(round(_SHARE * len(distinct)), _MOST_ROWS) * (len(distinct) >= FEWEST_ROWS)
+        self._watched = list(distinct.values())[:count]
         self._ids = {tuple(tokens.ids) for tokens, _ in self._watched}  # a row's copies are set aside too
         every = max(1, self._epoch // _READINGS_AN_EPOCH)
-        self._due = range(self._epoch - _PATIENCE * every, self._rejoin + 1, every)
-        self._losses = [self._read(model)]
+        self._due = range(self._epoch - _PATIENCE * every, self._rejoin + 1, every) if count else ()
+        self._losses = [self._read(model)] if count else []
         return model
 
     def overhead(self) -> float:
@@ -70,7 +67,7 @@ class Plateau(Method):
     def choose_batch(self, step: int, batch: Batch) -> Batch:
         rows = list(zip(batch.examples(), batch.row_ids.tolist(), strict=True))
         if step < self._rejoin:
-            # Data of a few rows, each with many copies, must not be left with nothing to train on.
+            # A batch must not be left with nothing to train on.
             rows = [row for row in rows if tuple(row[0].ids) not in self._ids] or rows
         elif self._end < self._stage.steps:
             # They come early, while the rate is still high.
@@ -79,8 +76,13 @@ class Plateau(Method):
         return collate([tokens for tokens, _ in rows], [row_id for _, row_id in rows])
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] *= (self._end - step) / (self._stage.steps - step)
+        if step > self._rejoin:
+            # The schedule would take the rate to zero at its own last step.
+            wanted, scheduled = (
+                (end - step) / (end - self._rejoin) for end in (self._end, self._stage.steps)
+            )
+            for group in optimizer.param_groups:
+                group["lr"] *= wanted / scheduled
 
     def observe(self, model: nn.Module, log: StepLog) -> bool:
         if log.step in self._due and self._end == self._stage.steps:

@@ -65,8 +65,8 @@ class Arm(Record):
 
 
 def gains(arms: Sequence[Arm]) -> dict[str, Estimate]:
-    """What each measured arm is ranked by: the task score if all have one, and else the fall of loss."""
-    tasks = all(arm.task for arm in arms if arm.learning)
+    """What each measured arm is ranked by: the task score if all have one, not all 0, or else the loss."""
+    tasks = all(arm.task for arm in arms if arm.learning) and any(arm.score for arm in arms)
     return {arm.name: gain for arm in arms if (gain := arm.task if tasks else arm.learning)}
 
 
