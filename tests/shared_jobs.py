@@ -49,6 +49,12 @@ def measured(inputs, out, fsdp):
     tune(inputs, out, fsdp, settings={"anchor": {"min_tokens": 512}}, **options)
 
 
+def chat(inputs, out, fsdp):
+    """Answers to hold the model to and to steer it by, a rate that is tried, and an update given back."""
+    with mock.patch("keeptune.methods.anchor._SURE", 1e9):
+        tune(inputs, out, fsdp, model="chat", lr=None, budget="50%")
+
+
 def study(inputs, out, fsdp):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     second = {"method": "relora", "lora": 2, "epochs": 2, "stop": {"probe": "domain"}}
@@ -107,7 +113,7 @@ def meta_train(inputs, out, _):
 
 def repair(inputs, out, _):
     options = {
-        "budget": "5%",
+        "budget": "2%",
         "probe_tokens": 100,
         "eval_keep": inputs["old"],
         "lora": 0,
@@ -133,6 +139,7 @@ SHARDED = {
     "lora": partial(tune, method="anchor+l2-sp", lora=4, adapter=True, settings={}),
     "gpt-2": partial(tune, model="gpt2", settings={}),
     "measured": measured,
+    "chat": chat,
     "study": study,
     "sweep": sweep,
 }
@@ -149,6 +156,7 @@ REPLICATED = {
     "der++": _without_dropout(partial(tasks, method="der++")),  # each process replays every remembered row
     "sam": partial(tune, method="sam+replay", lora=4),
     "measured": measured,
+    "chat": chat,
     **COMMANDS,
 }
 

@@ -32,7 +32,7 @@ def launch(*words):
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory, base, new_file, old_file, scorer, forgetful):
+def inputs(tmp_path_factory, base, chat, new_file, old_file, scorer, forgetful):
     folder = tmp_path_factory.mktemp("inputs")
     (folder / "facts").mkdir()
     tiny.write_rows(folder / "facts" / "to_learn.jsonl", tiny.facts(5))
@@ -61,7 +61,7 @@ def inputs(tmp_path_factory, base, new_file, old_file, scorer, forgetful):
     named = {"base": base, "new": new_file, "old": old_file, "scorer": scorer, "forgetful": forgetful}
     asked = [{"query": text, "choices": ["yes", "no", "never"], "gold": 0} for text in tiny.sentences(15, 7)]
     quiz = tiny.write_rows(folder / "quiz.jsonl", asked)
-    named |= {"gpt2": gpt2, "encoder": encoder, "pictures": pictures, "quiz": quiz}
+    named |= {"chat": chat, "gpt2": gpt2, "encoder": encoder, "pictures": pictures, "quiz": quiz}
     named |= {name: folder / name for name in ("facts", "periods", "tasks", "ranking", "brief ranking")}
     return {name: str(path) for name, path in named.items()}
 

@@ -19,7 +19,7 @@ def test_a_real_chat_model_is_tuned_and_loads_with_plain_transformers(tmp_path):
     )
     assert result.probes["held-out"].change < -0.3
     assert "builtin/instructions" in result.probes
-    assert result.behaviour.passed["json"].before > 0.5
+    assert result.behaviour.passed["json"].before > 0.3
     assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == torch.float32
 

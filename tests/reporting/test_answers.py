@@ -12,7 +12,6 @@ from keeptune.reporting import leads
 from keeptune.reporting.card import model_card
 from keeptune.reporting.page import render_comparison, render_page
 from keeptune.reporting.terminal import side_by_side, summary
-from keeptune.runs.records import Share
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 SPILLING, SOUND = factory.chatting(spilled=120, refusing=20), factory.chatting(spilled=1, refusing=59)
@@ -36,8 +35,8 @@ def verdict(shares, methods=("anchor",), limit=None):
     [
         (factory.task(38), "learned", "Use the model"),
         (factory.task(12), "learned", "still wrong"),
-        (factory.task(0), "not learned", "more --epochs"),
-        (factory.task(0, all_fields=Share(items=80, before=0, after=0.5)), "learned", "still wrong"),
+        (factory.task(0, all_fields=None), "not learned", "more --epochs"),
+        (factory.task(0), "learned", "still wrong"),
         (factory.task(2), "inconclusive", "more rows"),
         (factory.task(10, before=30), "not learned", "more --epochs"),
         (factory.task(40, before=40), "inconclusive", "more rows"),
