@@ -1,14 +1,13 @@
-"""Whether a budget of 2% holds on text that the run never saw, for `tune` and for `repair`.
+"""How much learning a budget of 2% leaves, and whether it holds on text that the run never saw.
 
     python benchmarks/budget.py DATA_FOLDER [--only TEXT]
 
-Neither command gets a keep file or a test row. `repair` starts from the standard benchmark's plain run.
-`check` then measures the result by the protocol in common.py. Shares are of results/standard.json.
+Each case trains plainly, tunes with the budget, and repairs the plain run, all at one rate and
+by the protocol in common.py. Neither command gets a keep file or a test row.
 """
 
 import math
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,58 +27,68 @@ from common import (
 
 import keeptune
 
+CASES = [
+    # GPT-2 knows such text well, and at the usual rate 40 plain steps learn nothing to keep a share of.
+    {"model": "openai-community/gpt2", "domain": "biomed", "lr": 3e-5},
+    *({"model": SMOL, "domain": domain, "lr": TRAINING["lr"]} for domain in DOMAINS),
+]
+DISTILLING = 60  # steps: the default for a file of only as many rows as the plain run reads
+HEADINGS = [
+    "Model",
+    "Data",
+    "Command",
+    "Share of plain's learning",
+    "Perplexity on general",
+    "Built-in set",
+    "Its own verdict",
+]
 
-def run(data: Path, command: str, domain: str) -> dict:
-    folder, rows = scratch("budget", command, domain), training_rows(data, domain)
-    if command == "repair":
-        keeptune.tune(SMOL, rows, folder / "plain", method="plain", probe_tokens=0, **TRAINING)
-    started = time.monotonic()
-    if command == "repair":
-        options = {key: value for key, value in TRAINING.items() if key not in ("steps", "lr")}
-        own = keeptune.repair(SMOL, folder / "plain", rows, folder / "run", budget="2%", **options)
-    else:
-        own = keeptune.tune(SMOL, rows, folder / "run", budget="2%", **TRAINING)
-    seconds = round(time.monotonic() - started)
-    checked = keeptune.check(SMOL, folder / "run", max_length=LENGTH, **probes(data, SMOL, domain))
-    shutil.rmtree(folder)
-    return {
-        "change_low_high": changes(checked),
-        "own_verdict": own.budget.outcome,
-        "steering": own.steering.model_dump(),
-        "edits": [edit.model_dump() for edit in own.repair.edits] if own.repair else [],
-        "seconds": seconds,
+
+def run(data: Path, model: str, domain: str, lr: float) -> dict:
+    folder, rows = scratch("budget", model, domain, lr), training_rows(data, domain)
+    options = TRAINING | {"lr": lr, "text": False}
+    made = {
+        "plain": keeptune.tune(model, rows, folder / "plain", method="plain", probe_tokens=0, **options),
+        "tune": keeptune.tune(model, rows, folder / "tune", budget="2%", **options),
+        "repair": keeptune.repair(
+            model, folder / "plain", rows, folder / "repair", budget="2%", **options | {"steps": DISTILLING}
+        ),
     }
+    figures = {}
+    for command, own in made.items():
+        checked = keeptune.check(model, folder / command, max_length=LENGTH, **probes(data, model, domain))
+        figures[command] = {
+            "steps": own.training.steps,
+            "change_low_high": changes(checked),
+            "own_verdict": own.budget and own.budget.outcome,
+            "steering": own.steering and own.steering.model_dump(),
+            "edits": [edit.model_dump() for edit in own.repair.edits] if own.repair else [],
+        }
+    shutil.rmtree(folder)
+    return figures
 
 
 def rows(results: Results) -> Iterator[list[str]]:
     for found in results:
-        (plain,) = Results("standard").having(model=SMOL, domain=found["domain"], seed=0, method="plain")
-        own, usual = found["change_low_high"], plain["change_low_high"]
-        rise, low, high = (math.expm1(change) for change in own["general"])
-        yield [
-            f"`{found['command']}`",
-            found["domain"],
-            f"{own['learn'][0] / usual['learn'][0]:.1%}",
-            f"{rise:+.1%} [{low:+.1%}, {high:+.1%}]",
-            f"{math.expm1(usual['general'][0]):+.0%}",
-            found["own_verdict"],
-        ]
+        for command in "plain", "tune", "repair":
+            own = found[command]["change_low_high"]
+            rise, low, high = (math.expm1(change) for change in own["general"])
+            yield [
+                Path(found["model"]).name,
+                found["domain"],
+                f"`{command}`",
+                f"{own['learn'][0] / found['plain']['change_low_high']['learn'][0]:.1%}",
+                f"{rise:+.1%} [{low:+.1%}, {high:+.1%}]",
+                f"{math.expm1(own['builtin'][0]):+.1%}",
+                found[command]["own_verdict"] or "",
+            ]
 
 
 def main() -> None:
     arguments = parser(__doc__).parse_args()
-    cases = [{"command": command, "domain": domain} for command in ("repair", "tune") for domain in DOMAINS]
     results = Results("budget")
-    results.complete(cases, arguments, run)
-    headings = [
-        "Command",
-        "Data",
-        "Share of plain's learning",
-        "Perplexity on general",
-        "Plain's",
-        "Its own verdict",
-    ]
-    print(markdown(headings, rows(results)))
+    results.complete(CASES, arguments, run)
+    print(markdown(HEADINGS, rows(results)))
 
 
 if __name__ == "__main__":

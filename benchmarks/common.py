@@ -57,14 +57,15 @@ def parser(description: str) -> argparse.ArgumentParser:
 
 @cache
 def read(data: Path, domain: str, split: str) -> list[dict]:
-    name = f"chat/dolly-alpaca.{split}" if domain == "chat" else f"{domain}/{split}"
+    domain = "chat/dolly-alpaca" if domain == "chat" else domain
+    name = f"{domain}.{split}" if domain.startswith("chat/") else f"{domain}/{split}"
     with gzip.open(data / f"{name}.jsonl.gz", "rt", encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
 
 
 def fixed_rows(rows: list[dict], count: int, model: str) -> list[dict]:
     """Texts are cut to their first tokens. Conversations with no room for an answer are passed over."""
-    rows = random.Random(0).sample(rows, 3 * count)
+    rows = random.Random(0).sample(rows, min(len(rows), 3 * count))
     if "text" not in rows[0]:
         unusable = {row.line for row in keeptune.data(rows, model=model, max_length=LENGTH).skipped}
         return [row for line, row in enumerate(rows, 1) if line not in unusable][:count]
