@@ -7,12 +7,10 @@ changes every prediction at once: it is the quickest way to fit new data, and to
     G - G U diag(1 - sqrt(λ_k / λ)) Uᵀ
 
 which scales those directions down to the level of the k-th. Adam then restores the step's size, so
-learning goes on in the directions that the new data has to itself. It scales each entry apart, though,
-which turns part of the step back into those directions. The same product takes that off the step itself.
+learning goes on in the directions that the new data has to itself.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -93,35 +91,13 @@ def fit_damping(
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
     for name, directions in damping.items():
         layer: Any = model.get_submodule(name)
-        if layer.weight.grad is not None:
-            with _own_outputs(layer, layer.weight.grad) as gradient:
-                directions = damping[name] = directions.to(gradient.device)
-                gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
-
-
-@contextmanager
-def damped_step(model: nn.Module, damping: dict[str, Tensor]) -> Iterator[None]:
-    """Damp whatever moves the weights meanwhile. Only their products with D are kept, and no copy."""
-    layers: dict[str, Any] = {name: model.get_submodule(name) for name in damping}
-    before = {}
-    for name, layer in layers.items():
-        with _own_outputs(layer, layer.weight) as weight:
-            before[name] = weight.float() @ damping[name].to(weight.device)  # [outputs, k]
-    yield
-    for name, layer in layers.items():
-        with _own_outputs(layer, layer.weight) as weight:
-            directions = damping[name].to(weight.device)
-            moved = weight.float() @ directions - before[name]
-            weight.addmm_(moved.to(weight), directions.T.to(weight), alpha=-1)
-
-
-@contextmanager
-def _own_outputs(layer: nn.Module, stored: Tensor) -> Iterator[Tensor]:
-    """[outputs, inputs], to change in place."""
-    with torch.no_grad():
-        # A sharded tensor is cut along its first dimension, and each output needs all of its inputs.
+        if (stored := layer.weight.grad) is None:
+            continue
+        # A sharded gradient is cut along its first dimension, and each output needs all of its inputs.
         values = whole(stored) if isinstance(layer, Conv1D) else own_rows(stored)
-        yield _by_input(layer, values)
+        gradient = _by_input(layer, values)  # [outputs, inputs]
+        directions = damping[name] = directions.to(gradient.device)
+        gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
         if isinstance(layer, Conv1D):
             stored.copy_(sliced_like(values, stored))
 

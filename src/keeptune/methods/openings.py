@@ -30,10 +30,8 @@ COST = 50  # of a prompt, in trained tokens: writing its answer, and both models
 _OPENING = 8  # tokens
 _WHOLE_ANSWER = 48  # tokens, at most
 _ONE_WHOLE_IN = 12  # answers, which goes on to show how they end
-_STRUCTURED = (
-    "structured"  # the kind that always goes on, at full weight: JSON and code can break at any token
-)
-_FIRST, _MIDDLE = 4.0, 0.25  # weights, where the rest of the opening and the last token have 1
+_STRUCTURED = "structured"  # the kind that always goes on: JSON and code can break at any token
+_FIRST, _MIDDLE = 2.0, 0.25  # weights, where the rest of the opening and the last token have 1
 _PROMPTS_A_ROUND = 64
 _WORDS_GIVEN, _TOKENS_TO_FINISH = 3, 32  # of a prompt that the model finishes itself
 
@@ -73,8 +71,8 @@ def written_prompts() -> tuple[Prompt, ...]:
     return tuple(Prompt(**json.loads(line)) for line in text.splitlines())
 
 
-def _weights(length: int, structured: bool = False) -> list[float]:
-    weights = [_FIRST, *[1.0] * (_OPENING - 1), *[1.0 if structured else _MIDDLE] * length][:length]
+def _weights(length: int) -> list[float]:
+    weights = [_FIRST, *[1.0] * (_OPENING - 1), *[_MIDDLE] * length][:length]
     weights[-1] = max(weights[-1], 1.0)
     return [weight / _OPENING for weight in weights]
 
@@ -93,15 +91,12 @@ class Openings:
     def __bool__(self) -> bool:
         return bool(self._pool)
 
-    def first(self) -> list[Tokens]:
-        return [row for row, _ in filter(None, self._round(0))]
-
     def weighed(self, draw: int) -> list[tuple[Tokens, list[float]]]:
         """Prompts with the starting model's answers, and the weight of each of an answer's tokens."""
         first = draw * self._per_draw
         places = (divmod(index, _PROMPTS_A_ROUND) for index in range(first, first + self._per_draw))
         rows = [row for number, place in places if (row := self._round(number)[place])]
-        return [(row, [weight / len(rows) for weight in weights]) for row, weights in rows]
+        return [(row, [weight / len(rows) for weight in _weights(sum(row.trained))]) for row in rows]
 
     @cached_property
     def _pool(self) -> list[Prompt]:
@@ -129,7 +124,7 @@ class Openings:
                 return ids
         return []
 
-    def _answer_round(self, number: int) -> list[tuple[Tokens, list[float]] | None]:
+    def _answer_round(self, number: int) -> list[Tokens | None]:
         indices = range(number * _PROMPTS_A_ROUND, min((number + 1) * _PROMPTS_A_ROUND, self._total))
         places = [divmod(index, len(self._pool)) for index in indices]
         orders = {lap: self._order(lap) for lap in {lap for lap, _ in places}}
@@ -143,16 +138,12 @@ class Openings:
         whole = (not at % _ONE_WHOLE_IN or one.kind == _STRUCTURED for at, one in enumerate(prompts))
         limits = [min(_WHOLE_ANSWER, room) if runs_on else _OPENING for runs_on in whole]
         answers = self._write("Answering prompts to hold the model to", asked, limits)
+        rows = (
+            Tokens(ids + new, [False] * len(ids) + [True] * len(new))
+            for ids, new in zip(asked, answers, strict=True)
+        )
         outdated = self._language.outdated
-        return [
-            None
-            if outdated and outdated.search(self._encoder.decode(ids + new))
-            else (
-                Tokens(ids + new, [False] * len(ids) + [True] * len(new)),
-                _weights(len(new), one.kind == _STRUCTURED),
-            )
-            for one, ids, new in zip(prompts, asked, answers, strict=True)
-        ]
+        return [None if outdated and outdated.search(self._encoder.decode(row.ids)) else row for row in rows]
 
     def _finished(self, prompts: list[Prompt], number: int) -> list[Prompt]:
         """Once the written prompts are used up, the model makes new ones from their first words."""
