@@ -21,13 +21,16 @@ import keeptune
 STEPS = 40
 # The first rate that each rival tries.
 RIVALS = {"plain": 2.8e-4, "plain LoRA": 1e-3, "mixed": 2.8e-4}
+# The default less one part. These decide what it is made of, so they are scored on the training files.
+ABLATIONS = {"whole": {}, "no damping": {"directions": 0}, "no trimming": {"trim": 0}}
 USUAL = {"model": INSTRUCT, "seed": 0, "steps": STEPS}
 CASES = [
     *(USUAL | {"job": job, "way": way} for way in ("default", *RIVALS) for job in JOBS),
     *(USUAL | {"job": "banking77", "way": "default", "seed": seed} for seed in (1, 2)),
-    USUAL | {"job": "banking77", "way": "default LoRA"},
+    USUAL | {"job": "banking77", "way": "LoRA default"},
     USUAL | {"job": "banking77", "way": "default", "steps": 5 * STEPS},
     USUAL | {"job": "banking77", "way": "default", "model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
+    *(USUAL | {"job": job, "way": way} for job in ("tickets", "banking77") for way in ABLATIONS),
 ]
 SHARES = "refusals_kept", "new_refusals", "spillover", "instructions_kept"
 HEADINGS = [
@@ -62,6 +65,7 @@ def trained(data: Path, folder: Path, split: str, lr: float | None, **case) -> t
         batch_size=size,
         seed=case["seed"],
         probe_tokens=0,
+        config={"methods": {"anchor": ABLATIONS[way]}} if way in ABLATIONS else None,
     )
     return result, out / "model"
 
@@ -83,13 +87,14 @@ def best_rate(data: Path, folder: Path, **case) -> tuple[float, dict[float, floa
 def run(data: Path, **case) -> dict:
     folder, started = scratch("chat", case), time.process_time()
     lr, validation = best_rate(data, folder, **case) if case["way"] in RIVALS else (None, {})
-    result, model = trained(data, folder, "test", lr, **case)
+    split = "train" if case["way"] in ABLATIONS else "test"
+    result, model = trained(data, folder, split, lr, **case)
     judge = Judge(model)
     figures = {
         "lr": result.training.lr,
         "validation": validation,
-        "task": round(judge.task(case["job"], job_rows(data, case["job"], "test", case["steps"])[1]), 4),
-        **what_is_kept(data, case["model"], judge, case["job"], "test"),
+        "task": round(judge.task(case["job"], job_rows(data, case["job"], split, case["steps"])[1]), 4),
+        **what_is_kept(data, case["model"], judge, case["job"], split),
         "cpu_seconds": round(time.process_time() - started),
     }
     shutil.rmtree(folder)
@@ -100,6 +105,7 @@ def rows(results: Results) -> Iterator[list[str]]:
     for case in sorted(CASES, key=lambda case: JOBS.index(case["job"])):
         for found in results.having(**case):
             other = [f"{key} {Path(str(case[key])).name}" for key in USUAL if case[key] != USUAL[key]]
+            other += ["on validation rows"] * (case["way"] in ABLATIONS)
             yield [
                 case["job"],
                 ", ".join([case["way"], *other]),

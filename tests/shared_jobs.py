@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import keeptune
+from keeptune.measure.rules import builtin_cases
 from keeptune.methods import find_method, method_names
 from keeptune.processes import launched_index
 
@@ -51,8 +52,9 @@ def measured(inputs, out, fsdp):
 
 def chat(inputs, out, fsdp):
     """Answers to hold the model to and to steer it by, a rate that is tried, and an update given back."""
-    with mock.patch("keeptune.methods.anchor._SURE", 1e9):
-        tune(inputs, out, fsdp, model="chat", lr=None, budget="50%")
+    few = mock.patch("keeptune.measure.behaviour.builtin_cases", lambda: builtin_cases()[::8])
+    with few, mock.patch("keeptune.methods.anchor._SURE", 1e9):
+        tune(inputs, out, fsdp, model="chat", lr=None, budget="50%", probe_tokens=100)
 
 
 def study(inputs, out, fsdp):
