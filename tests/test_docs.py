@@ -79,6 +79,8 @@ def desk(tmp_path_factory, base, forgetful, new_file, old_file):
     tiny.write_rows(desk / "tunes.jsonl", tiny.invoices(30_000))
     tickets = pd.DataFrame({"Ticket": [f"q{row}" for row in range(100)], "Reply": tiny.invoices(100)})
     tickets.assign(prompt=tickets.Ticket, completion=tickets.Reply).to_csv(desk / "tickets.csv", index=False)
+    unseen = {"prompt": [f"r{row}" for row in range(12)], "completion": tiny.invoices(12, seed=4)}
+    pd.DataFrame(unseen).to_csv(desk / "tickets_test.csv", index=False)
     shutil.copy(new_file, desk / "tickets.jsonl")
     (desk / "tests").mkdir()
     for place in desk, desk / "tests":
