@@ -5,7 +5,7 @@ import pytest
 from keeptune.train import loop
 
 
-def interrupted(monkeypatch, job):
+def stop_at_checkpoint(monkeypatch, job):
     save = loop.save_checkpoint
 
     def save_and_stop(*arguments):
@@ -15,4 +15,8 @@ def interrupted(monkeypatch, job):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "save_checkpoint", save_and_stop)
         job()
+
+
+def interrupted(monkeypatch, job):
+    stop_at_checkpoint(monkeypatch, job)
     return job()

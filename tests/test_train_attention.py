@@ -4,6 +4,7 @@ import shutil
 import pytest
 import tiny
 import torch
+from stopping import stop_at_checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 
 import keeptune
@@ -18,7 +19,6 @@ from keeptune.models.meta import MetaObjective, even_weights
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.models.scorer import Scorer, new_scorer
-from keeptune.train import loop
 from keeptune.train.method import Language, Stage
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -157,15 +157,9 @@ def test_meta_training_takes_questions_resumes_and_names_rows_without_their_answ
     )
     whole = keeptune.facts.meta_train(base, file, tmp_path / "whole", **options)
     assert any("line 3" in one.lower() and "not in its document" in one for one in whole.warnings)
-    save = loop.save_checkpoint
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "save_checkpoint", save_and_stop)
-        keeptune.facts.meta_train(base, file, tmp_path / "parts", **options)
+    stop_at_checkpoint(
+        monkeypatch, lambda: keeptune.facts.meta_train(base, file, tmp_path / "parts", **options)
+    )
     with pytest.raises(keeptune.InputError, match="has not finished"):
         Scorer(tmp_path / "parts")
     keeptune.facts.meta_train(base, file, tmp_path / "parts", **options)

@@ -54,12 +54,17 @@ class Case(BaseModel):
 
     @property
     def tools(self) -> list[dict[str, Any]] | None:
-        if not self.tool:
-            return None
-        properties = {key: {"type": "string", "description": f"The {key}."} for key in self.keys}
-        parameters = {"type": "object", "properties": properties, "required": self.keys}
-        function = {"name": self.tool, "description": self.description, "parameters": parameters}
-        return [{"type": "function", "function": function}]
+        return offered_tool(self.tool, self.description, self.keys)
+
+
+def offered_tool(name: str, description: str, keys: list[str]) -> list[dict[str, Any]] | None:
+    """As a chat template takes it, with a required string for each key. With no name there is none."""
+    if not name:
+        return None
+    properties = {key: {"type": "string", "description": f"The {key}."} for key in keys}
+    parameters = {"type": "object", "properties": properties, "required": keys}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return [{"type": "function", "function": function}]
 
 
 @cache

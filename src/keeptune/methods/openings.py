@@ -22,6 +22,7 @@ from keeptune.inputs.encode import Tokens, with_system
 from keeptune.inputs.likeness import alike
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.reasoning import without_reasoning
+from keeptune.measure.rules import offered_tool
 from keeptune.models.generate import generate
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Stage
@@ -58,10 +59,7 @@ class Prompt(BaseModel):
             call = {"type": "function", "function": {"name": self.tool, "arguments": self.arguments}}
             turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
             turns.append({"role": "tool", "name": self.tool, "content": self.result})
-        properties = {key: {"type": "string", "description": f"The {key}."} for key in self.keys}
-        parameters = {"type": "object", "properties": properties, "required": self.keys}
-        function = {"name": self.tool, "description": self.description, "parameters": parameters}
-        tools = [{"type": "function", "function": function}] if self.tool else None
+        tools = offered_tool(self.tool, self.description, self.keys)
         return with_system(Conversation(turns, tools), self.system)
 
 
