@@ -1,16 +1,21 @@
 """Exactly which tokens carry loss."""
 
+import random
+
 import pytest
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import BOS, END, EOS, START, TEMPLATE
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models, normalizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from keeptune import InputError
+from keeptune.inputs import long_texts
 from keeptune.inputs.batch import collate
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.encode import Encoder, document
+from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
 from keeptune.inputs.windows import windows
 from keeptune.measure.scoring import pieces
@@ -58,7 +63,7 @@ def test_an_empty_think_block_is_shown_and_carries_no_loss():
     assert trained == f"one{END}two{END}"
     reasoned = turns("a", "two")
     reasoned.messages[1]["reasoning_content"] = "hm"
-    assert seen_and_trained(encoder, reasoned)[1] == f"hm</think>two{END}"
+    assert seen_and_trained(encoder, reasoned)[1] == f"<think>hm</think>two{END}"
 
 
 def test_a_terminator_that_belongs_to_the_next_turn_carries_loss():
@@ -182,3 +187,85 @@ def test_what_a_template_drops_is_not_dropped_silently(turn, reason):
     encoder = Encoder(tiny.tokenizer(template.replace("m.content", "m.content.split('</think>')[-1]")))
     with pytest.raises(UnusableRow, match=reason):
         encoder.conversation(Conversation([*turns("a", "b", "c").messages, turn]))
+
+
+PARTS = st.lists(
+    st.tuples(st.sampled_from(["cat", "東", "user", "<"]), st.booleans()), min_size=1, max_size=3
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(st.lists(PARTS, min_size=1, max_size=3), st.sampled_from([None, TEMPLATE]))
+def test_a_masked_turn_or_part_is_seen_and_carries_no_loss(answers, template):
+    messages, expected, end = [], "", END if template else EOS
+    for parts in [*answers, [("cat", True)]]:
+        content = [{"type": "text", "text": f" {word}.", "train": marked} for word, marked in parts]
+        messages += [{"role": "user", "content": "cat"}, {"role": "assistant", "content": content}]
+        trained = "".join(f" {word}." for word, marked in parts if marked)
+        expected += trained and trained + end
+    (row,) = Reader([{"messages": messages}])
+    encoder = Encoder(tiny.tokenizer(template))
+    text, trained = seen_and_trained(encoder, row.content)
+    assert trained.replace(" ", "") == expected.replace(" ", "")
+    assert text == seen_and_trained(encoder, turns(*(turn["content"] for turn in row.content.messages)))[0]
+
+
+@pytest.mark.parametrize("template", [None, TEMPLATE])
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [([("a dog ", False), ("sees", True)], " sees"), ([("a dog", True), (" sees", False)], "a dog")],
+)
+def test_a_space_between_parts_goes_with_the_word_after_it(template, parts, expected):
+    content = [{"type": "thinking", "thinking": "the owl", "train": False}]
+    content += [{"text": text, "train": marked} for text, marked in parts]
+    (row,) = Reader([{"messages": [*turns("a").messages, {"role": "assistant", "content": content}]}])
+    _, trained = seen_and_trained(Encoder(tiny.tokenizer(template)), row.content)
+    assert trained.removesuffix(END).removesuffix(EOS).endswith(expected if template else expected.strip())
+    assert "owl" not in trained and ("dog" in trained) == parts[0][1]
+
+
+def test_a_row_is_rendered_as_often_however_many_turns_it_has(monkeypatch):
+    encoder, rendered = Encoder(tiny.tokenizer(TEMPLATE)), []
+    apply = encoder.tokenizer.apply_chat_template
+    monkeypatch.setattr(
+        encoder.tokenizer,
+        "apply_chat_template",
+        lambda turns, **more: rendered.append(len(turns)) or apply(turns, **more),
+    )
+    assert seen_and_trained(encoder, turns(*["a", "b"] * 200))[1] == f"b{END}" * 200
+    assert rendered == [400, 400]
+
+
+def test_a_row_sets_the_variables_of_the_template_and_not_the_template():
+    encoder = Encoder(tiny.tokenizer("{{ mood }}" + TEMPLATE))
+    assert (
+        seen_and_trained(encoder, Conversation(turns("a", "b").messages, None, {"mood": "calm"}))[0][:4]
+        == "calm"
+    )
+    with pytest.raises(UnusableRow, match="'chat_template' is not a variable"):
+        encoder.conversation(Conversation(turns("a", "b").messages, None, {"chat_template": "x"}))
+
+
+def spaced_tokenizer():
+    """As Llama 2's: a space goes before every text, and no rule says where words part."""
+    rules = Tokenizer(models.BPE(unk_token="?"))
+    rules.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    trainer = trainers.BpeTrainer(vocab_size=90, special_tokens=[EOS, "?"], show_progress=False)
+    rules.train_from_iterator([*tiny.sentences(50), "a" * 200], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=rules, eos_token=EOS)
+
+
+@pytest.mark.parametrize("make", [lambda: tiny.tokenizer(adds_bos=True), spaced_tokenizer])
+def test_a_long_text_gets_the_same_tokens_in_parts_as_whole(make, monkeypatch):
+    monkeypatch.setattr(long_texts, "LONG", 400)
+    monkeypatch.setattr(long_texts, "_OVERLAP", 120)
+    monkeypatch.setattr("keeptune.inputs.encode.LONG", 400)
+    tokenizer, draws = make(), random.Random(0)
+    runs = [*tiny.sentences(20), "a" * 701, " " * 333, "東🙂" * 90, "\n\n", EOS]
+    for _ in range(10):
+        text = "".join(draws.choices(runs, k=60))
+        whole = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        parts = list(long_texts.tokens_in_parts(tokenizer, text))
+        assert len(parts) > 3
+        assert [span for _, spans in parts for span in spans] == whole["offset_mapping"]
+        assert Encoder(tokenizer).texts(["a", text]) == tokenizer(["a", text])["input_ids"]

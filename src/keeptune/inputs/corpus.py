@@ -16,11 +16,11 @@ from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.digests import content_digest, text_digest
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Conversation, Labelled, Row, Skipped, Text
+from keeptune.inputs.rows import Conversation, Labelled, Preference, Row, Skipped, Text
 from keeptune.runs.cache import cache_folder, read_cached
 
 # Part of the cache key. Raise it when rows are read, rendered or stored differently.
-_LAYOUT = 1
+_LAYOUT = 2
 _ROW = np.dtype(
     [
         ("start", "<i8"),
@@ -64,6 +64,7 @@ class Corpus:
         self.files: list[str] = about["files"]
         self.vocabulary: list[int] = about["vocabulary"]  # the token ids that occur
         self.conversations: int = about["conversations"]
+        self.pairs: int = about["pairs"]  # of which the tokens are the prompt's and the chosen answer's
         self.total_tokens: int = about["tokens"]
         self.rows = _mapped(folder / "rows", _ROW, about["rows"])
         self._ids = _mapped(folder / "ids", "<i4", self.total_tokens)
@@ -159,7 +160,7 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
     folder.mkdir()
     files: dict[str, int] = {}
     seen = np.zeros(max(encoder.tokenizer.get_vocab().values()) + 1, bool)
-    rows = tokens = conversations = 0
+    rows = tokens = conversations = pairs = 0
     with (
         (folder / "ids").open("wb") as ids_file,
         (folder / "trained").open("wb") as trained_file,
@@ -194,12 +195,14 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
             seen[ids[:-1] if encoder.labels else ids] = True
             rows, tokens = rows + 1, tokens + len(ids)
             conversations += isinstance(row.content, Conversation | Labelled) and not encoder.labels
+            pairs += isinstance(row.content, Preference)
     about = {
         "detected": reader.detected,
         "notes": reader.notes,
         "files": list(files),
         "vocabulary": np.flatnonzero(seen).tolist(),
         "conversations": conversations,
+        "pairs": pairs,
         "rows": rows,
         "tokens": tokens,
     }

@@ -3,11 +3,15 @@
 import copy
 import hashlib
 import json
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from keeptune.errors import InputError
-from keeptune.inputs.chat import Rendered, Template, UnusableRow, control_tokens, render_plainly
+from keeptune.inputs.chat import MARKER, Rendered, Template, UnusableRow, control_tokens, render_plainly
+from keeptune.inputs.landmarks import Span
+from keeptune.inputs.long_texts import LONG, tokens_in_parts
 from keeptune.inputs.rows import Choice, Cloze, Content, Conversation, Labelled, Text
 
 
@@ -51,6 +55,12 @@ class Encoder:
         # The token that closes an answer, which need not be the one that ends a text.
         answer = [token for token, trained in zip(sample.ids, sample.trained, strict=True) if trained]
         self.end_of_turn = [token for token in answer[-1:] if token in self.control]
+        # What a model writes before the words of a plain answer, such as the name of a channel.
+        self.lead_in: list[int] = []
+        if self.template:
+            rendered = self.template.render(Conversation.of("?", MARKER))
+            lead_in = rendered.text[rendered.answers[0][0] :].partition(MARKER)[0]
+            self.lead_in = self.bare(lead_in) if lead_in.strip() else []
 
     def fingerprint(self) -> str:
         """For cache keys: it changes with anything that could change a token."""
@@ -74,10 +84,20 @@ class Encoder:
 
     def texts(self, texts: list[str]) -> list[list[int]]:
         """As the tokenizer encodes them, but with no second start token for a text that has its own."""
-        if not texts:
-            return []
-        encoded = self.tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        short = [text for text in texts if len(text) <= LONG]
+        batch = iter(
+            self.tokenizer(short, return_attention_mask=False, verbose=False)["input_ids"] if short else ()
+        )
+        encoded = (next(batch) if len(text) <= LONG else self._long_text(text) for text in texts)
         return [ids[1:] if self.prefix and ids[:2] == self.prefix * 2 else ids for ids in encoded]
+
+    def _long_text(self, text: str) -> list[int]:
+        framed, word = self.tokenizer("a")["input_ids"], self.bare("a")
+        start = framed.index(word[0])
+        ids = self.bare(text)
+        ids[:0] = framed[:start]
+        ids += framed[start + len(word) :]
+        return ids
 
     def ended(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == self.end else ids + self.end
@@ -105,7 +125,11 @@ class Encoder:
         # that put a space before every text cannot encode the two apart.
         apart = self._mark_apart(rendered, self.prefix)
         together = self._mark(rendered, self.prefix)
-        return apart if self.decode(apart.ids) == self.decode(together.ids) else together
+        return (
+            apart
+            if apart.ids == together.ids or self.decode(apart.ids) == self.decode(together.ids)
+            else together
+        )
 
     def continuation(self, context: str, continuation: str) -> Tokens:
         """Running text. The space between the two belongs to the continuation's first token."""
@@ -120,20 +144,20 @@ class Encoder:
 
     def bare(self, text: str) -> list[int]:
         """With nothing added by the tokenizer, as what a template wrote must be encoded."""
-        return self._call(text)["input_ids"]
-
-    def _call(self, text: str, **options: bool) -> Any:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
+        if len(text) <= LONG or not self.tokenizer.is_fast:
+            return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return [token for ids, _ in tokens_in_parts(self.tokenizer, text) for token in ids]
 
     def _mark(self, rendered: Rendered, prefix: list[int]) -> Tokens:
         if not self.tokenizer.is_fast:
             return self._mark_apart(rendered, prefix)
-        encoded = self._call(rendered.text, return_offsets_mapping=True)
-        trained = [
-            any(left < end and right > start for start, end in rendered.answers)
-            for left, right in encoded["offset_mapping"]
-        ]
-        return _behind(prefix, encoded["input_ids"], trained)
+        answered, masked = _overlaps(rendered.answers), _overlaps(rendered.masked)
+        ids: list[int] = []
+        trained: list[bool] = []
+        for part, offsets in tokens_in_parts(self.tokenizer, rendered.text):
+            ids += part
+            trained += [answered(*span) and not (rendered.masked and masked(*span)) for span in offsets]
+        return _behind(prefix, ids, trained)
 
     def _mark_apart(self, rendered: Rendered, prefix: list[int]) -> Tokens:
         edges = [0, *(edge for span in rendered.answers for edge in span), len(rendered.text)]
@@ -146,6 +170,17 @@ class Encoder:
         return _behind(prefix, ids, trained)
 
 
+def _overlaps(spans: list[Span]) -> Callable[[int, int], bool]:
+    """Whether a token's characters meet any of these spans, which are in order."""
+    ends = [end for _, end in spans]
+
+    def overlaps(left: int, right: int) -> bool:
+        index = bisect_right(ends, left)
+        return index < len(spans) and spans[index][0] < right
+
+    return overlaps
+
+
 def tokenizer_digest(tokenizer: Any) -> str:
     """For run folders: unlike a fingerprint, it stays the same across versions of the libraries."""
     parts = [sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.eos_token]
@@ -156,7 +191,7 @@ def with_system(conversation: Conversation, system: str | None) -> Conversation:
     """A row's own system turn wins."""
     if system is None or conversation.messages[0]["role"] == "system":
         return conversation
-    return Conversation([{"role": "system", "content": system}, *conversation.messages], conversation.tools)
+    return replace(conversation, messages=[{"role": "system", "content": system}, *conversation.messages])
 
 
 def plain_text(content: Content, system: str | None, separator: str) -> str:
@@ -189,5 +224,8 @@ def document(ids: list[int]) -> Tokens:
 def _behind(prefix: list[int], ids: list[int], trained: list[bool]) -> Tokens:
     if ids[:1] == prefix:
         prefix = []
-    marks = [False] * len(prefix) + trained
-    return Tokens(prefix + ids, [False, *marks[1:]] if marks else [])
+    # In place, since a row may have millions of tokens.
+    ids[:0], trained[:0] = prefix, [False] * len(prefix)
+    if trained:
+        trained[0] = False
+    return Tokens(ids, trained)

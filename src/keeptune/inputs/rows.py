@@ -5,6 +5,8 @@ from typing import Any
 
 from keeptune.errors import InputError
 
+Message = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Text:
@@ -17,17 +19,31 @@ class Text:
 class Conversation:
     """Turns in the shape that chat templates take. Every prompt-and-answer form becomes one.
 
-    A message has `role` (system, user, assistant or tool) and `content`, always a string. An
-    assistant message may have `reasoning_content`, and `tool_calls`, each
-    `{"type": "function", "function": {"name": str, "arguments": dict}}`.
+    A message has `role` (system, user, assistant or tool) and `content`, always a string, and may have a
+    `name`. A tool's result may have `tool_call_id`. An assistant message may have `reasoning_content`, and
+    `tool_calls`, each `{"type": "function", "function": {"name": str, "arguments": dict}}`, perhaps with an
+    `id`. It carries loss unless `train` is False; `masked` gives, by field, spans of characters that do not.
     """
 
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+    messages: list[Message]
+    tools: list[Message] | None = None
+    options: dict[str, Any] | None = None  # variables for the chat template, such as enable_thinking
 
     @classmethod
     def of(cls, prompt: str, answer: str) -> "Conversation":
         return cls([{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preference(Conversation):
+    """Two answers to one prompt. As a conversation, it is the prompt, without loss, and the chosen answer."""
+
+    chosen_turns: int  # how many of the last messages are the chosen answer
+    rejected: list[Message]
+
+    def rejection(self) -> Conversation:
+        """The same prompt, with the rejected answer."""
+        return Conversation([*self.messages[: -self.chosen_turns], *self.rejected], self.tools, self.options)
 
 
 @dataclass(frozen=True)
