@@ -31,6 +31,8 @@ def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
     start = end - tokens.trained[:end][::-1].index(False)
     if start <= 1 + len(encoder.prefix):  # the loss is on all of it
         start, end = _last_turn(tokens.ids, encoder)
+    if tokens.ids[start : start + len(encoder.lead_in)] == encoder.lead_in:
+        start += len(encoder.lead_in)
     if start == end:
         return None
     answer = tokens.ids[start : end - (tokens.ids[end - 1] in encoder.control)]

@@ -9,8 +9,9 @@ from pydantic import BaseModel
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.chat import UnusableRow, render_plainly, spell_out
+from keeptune.inputs.chat import UnusableRow, render_plainly
 from keeptune.inputs.encode import Encoder, with_system
+from keeptune.inputs.fitting import spell_out
 from keeptune.inputs.rows import Conversation, Row, Text
 from keeptune.models.generate import generate
 from keeptune.models.objectives import TokenObjective
@@ -103,8 +104,7 @@ def opening(conversation: Conversation, encoder: Encoder) -> str:
     """The text from which the model writes the conversation's next turn."""
     conversation = with_system(conversation, encoder.system)
     if encoder.template:
-        messages, tools = spell_out(conversation, str(encoder.tokenizer.chat_template))
-        return encoder.template.apply(messages, tools, ask=True)
+        return encoder.template.text(conversation, ask=True)
     answered = Conversation(
         [*conversation.messages, {"role": "assistant", "content": "?"}], conversation.tools
     )
@@ -150,7 +150,7 @@ def _shown(row: Row) -> str:
     if isinstance(row.content, Text):
         return row.content.text
     assert isinstance(row.content, Conversation)
-    turns, _ = spell_out(Conversation(row.content.messages), template="")
+    turns = spell_out(Conversation(row.content.messages)).messages
     if len(turns) == 1:
         return turns[0]["content"]
     return "\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns)
