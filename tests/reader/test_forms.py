@@ -41,7 +41,7 @@ def test_every_prompt_and_answer_form_is_the_same_conversation(row):
 def test_openai_and_sharegpt_tool_calls_are_the_same(write):
     tool = {"name": "add", "parameters": {"type": "object", "minProperties": 1}}
     arguments = {"a": 1.5, "b": [2]}
-    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": json.dumps(arguments)}}
+    call = {"type": "function", "function": {"name": "add", "arguments": json.dumps(arguments)}}
     openai = {
         "messages": [turn("user", "Add."), turn("assistant", None, tool_calls=[call]), turn("tool", "3.5")],
         "tools": [{"type": "function", "function": tool}],
@@ -102,13 +102,15 @@ def test_other_forms(row, expected):
         ({"messages": [turn("user", "secret")]}, "no assistant turn"),
         ({"messages": [turn("secret", "a")]}, "turn 1 of 'messages' has no known role"),
         ({"messages": [TURNS[0], turn("assistant", "")]}, "turn 2 of 'messages' (assistant) is empty"),
-        ({"messages": [TURNS[0], turn("assistant", "secret", weight=0)]}, "weight 0"),
+        (
+            {"messages": [TURNS[0], turn("assistant", "secret", weight=0)]},
+            "none of its assistant turns has loss",
+        ),
         ({"messages": [turn("user", [{"type": "image_url"}]), TURNS[1]]}, "such as an image"),
         ({"messages": "secret"}, "not valid JSON"),
         ({"messages": [turn("system", "a"), *TURNS], "system": "secret"}, "system column"),
         ({"query": "secret", "choices": ["x", "y"], "gold": 3}, "the first is 0"),
         ({"query": "secret", "choices": [1, 2, 3], "correct_answer": 2}, "both one choice's text"),
-        ({"messages": [turn("user", "secret"), TURNS[1] | {"train": False}]}, "train: false"),
         ({"query": "secret", "choices": "['x' 'y' 'z']", "gold": 0}, "not valid JSON"),
         ({"query": "secret", "choices": ["1", "0"], "answer": "1"}, "both one choice's text"),
         ({"text": "secret", "Text": "other"}, "the same column"),
@@ -201,3 +203,32 @@ def test_spaces_around_cells_are_kept_with_a_note():
     reader = Reader([{"question": "Answer: ", "answer": " 007 "}])
     assert [row.content for row in reader] == [Conversation.of("Answer: ", " 007 ")]
     assert "around cells of 'answer' are kept" in reader.notes[0]
+
+
+TICKETS = [["Ticket", "Category", "Priority", "Id"], ["Où?", 'a "b"', " low", "1"], ["Late.", "é", "", "2"]]
+AS_JSON = {"prompt": "ticket", "answer": "category, Priority"}
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_several_columns_make_one_json_answer_with_the_keys_as_typed(write, strict):
+    path = write("a.csv", "Export\n" + as_csv([*TICKETS, ["Empty.", "", "", "3"]]))
+    found = outcomes(path, columns=AS_JSON, strict=strict)
+    assert found[3] == chat("Où?", '{"category": "a \\"b\\"", "Priority": "low"}')
+    assert found[4] == chat("Late.", '{"category": "é", "Priority": null}')
+    assert "is empty" in found[5]
+
+
+def test_a_json_answer_keeps_the_types_of_json_cells(write):
+    rows = [{"ticket": "a", "category": ["x"], "priority": 2}, {"ticket": "b", "category": True}]
+    found = contents(write("a.jsonl", as_jsonl(rows)), columns=AS_JSON)
+    assert [json.loads(row.messages[1]["content"]) for row in found] == [
+        {"category": ["x"], "Priority": 2},
+        {"category": True, "Priority": None},
+    ]
+
+
+def test_a_list_of_columns_needs_them_all_and_yields_to_a_name_with_a_comma():
+    with pytest.raises(InputError, match="names a column that is not there"):
+        read([{"Ticket": "a", "Category": "b"}], columns=AS_JSON)
+    assert contents([{"prompt": "a", "response": "b"}], columns=AS_JSON, strict=False) == [chat("a", "b")]
+    assert contents([{"ticket": "a", "Category, priority": "b"}], columns=AS_JSON) == [chat("a", "b")]

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import math
+import shlex
 import tokenize
 import warnings
 from collections.abc import Mapping
@@ -124,3 +125,8 @@ def as_json_data(value: Any, what: str, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [as_json_data(item, what, depth + 1) for item in value]
     return _well_formed(value, what) if isinstance(value, str) else as_text(value, what)
+
+
+def flag(role: str, name: str) -> str:
+    """As it must be typed in a shell."""
+    return f"--column {shlex.quote(f'{role}={name}')}"

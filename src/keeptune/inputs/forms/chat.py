@@ -1,121 +1,211 @@
-"""OpenAI, TRL and ShareGPT turns -> the one shape that chat templates take."""
+"""Turns, as any of the usual tools writes them -> the one shape that chat templates take."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, groupby
 from typing import Any
 
-from keeptune.inputs.forms.cells import RowFault, as_json_data, as_text, is_blank, structured
-from keeptune.inputs.rows import Conversation
-
-Message = dict[str, Any]
+from keeptune.inputs.forms import parts
+from keeptune.inputs.forms.cells import FileFault, RowFault, as_text, is_blank, structured
+from keeptune.inputs.forms.fields import Fields, bare_name, is_empty
+from keeptune.inputs.forms.parts import Part
+from keeptune.inputs.rows import Message
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
-    **dict.fromkeys(["function_call", "tool_call"], "call"),
+    **dict.fromkeys(
+        ["tool", "function", "observation", "functionresponse", "toolresponse", "ipython"], "tool"
+    ),
+    **dict.fromkeys(["functioncall", "toolcall"], "call"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_ROLE_KEYS = "role", "from", "author"
+# OpenAI's Responses list these among the turns, with no role.
+_ITEMS = "function_call", "function_call_output", "reasoning"
+_TURNS_AS_JSON = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|content|from|parts|author|messages)["']\s*:""")
 
 
-def read_turns(value: Any, what: str) -> list[Message]:
+@dataclass
+class _Turn:
+    role: str
+    what: str
+    parts: list[Part]
+    name: str = ""
+
+
+def listed(value: Any, what: str) -> list[Any]:
     turns = [] if is_blank(value) else structured(value, what)
     if not isinstance(turns, list | tuple):
         raise RowFault(f'{what} is not a list of turns; write [{{"role": ..., "content": ...}}, ...]')
     if not turns:
         raise RowFault(f"{what} is empty; fill it in or remove the row")
-    return [_message(turn, f"turn {number} of {what}") for number, turn in enumerate(turns, 1)]
+    return list(turns)
 
 
-def conversation(messages: list[Message], system: str, tools: Any) -> Conversation:
-    messages = [turn for turn in messages if turn["role"] != "system" or not is_blank(turn["content"])]
-    if not any(turn["role"] == "assistant" for turn in messages):
-        raise RowFault("there is no assistant turn to learn from; add one or remove the row")
-    if not is_blank(system):
-        if messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        elif messages[0]["content"] != system:
-            raise RowFault("the system column and the system turn differ; keep one of the two")
-    return Conversation(messages, _tools(tools))
+def parsed(value: Any) -> Any:
+    """A cell that may be text, or turns written as JSON."""
+    if isinstance(value, str) and _TURNS_AS_JSON.match(value):
+        with suppress(RowFault):
+            return structured(value, "")
+    return value
 
 
-def _message(turn: Any, what: str) -> Message:
-    if not isinstance(turn, Mapping):
+def holds_turns(value: Any) -> bool:
+    first = parsed(value)
+    first = first[0] if isinstance(first, list | tuple) and first else first
+    if not isinstance(first, Mapping):
+        return False
+    roles = [role for key, role in first.items() if bare_name(key) in _ROLE_KEYS and isinstance(role, str)]
+    # An answer may be JSON that has a role of another kind.
+    return any(bare_name(role) in _ROLES or not isinstance(value, str) for role in roles) or (
+        first.get("type") in _ITEMS and not isinstance(value, str)
+    )
+
+
+def read_turns(value: Any, what: str, ignored: frozenset[str] = frozenset()) -> list[Message]:
+    turns: list[_Turn] = []
+    for number, given in enumerate(listed(value, what), 1):
+        for turn in _turns(given, f"turn {number} of {what}", ignored):
+            if turns and _continues(turns[-1], turn):
+                turns[-1].parts += turn.parts
+            else:
+                turns.append(turn)
+    messages = (message for turn in turns for message in _messages(turn))
+    return [
+        message for message in messages if message["role"] != "system" or not is_blank(message["content"])
+    ]
+
+
+def _turns(given: Any, what: str, ignored: frozenset[str]) -> Iterator[_Turn]:
+    if not isinstance(given, Mapping):
         raise RowFault(f'{what} is not an object; write {{"role": ..., "content": ...}}')
-    fields = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
-    role = _ROLES.get(as_text(fields.get("role", fields.get("from")), what).strip().lower())
-    if role is None:
+    fields = Fields(given, what, ignored)
+    spelled = as_text(fields.take(*_ROLE_KEYS), what)
+    if not spelled and given.get("type") in _ITEMS:
+        yield _Turn("assistant", what, list(parts.read_parts(given, fields)))
+        return
+    if not spelled and "assistant" in fields:
+        # ms-swift's ShareGPT has a whole exchange in one object.
+        prompt = list(parts.read_parts(fields.take("human", "user"), fields))
+        yield _Turn("user", what, prompt)
+        answer = parts.read_parts(fields.take("assistant"), fields, fields.trained(None))
+        yield _Turn("assistant", what, list(answer))
+    elif role := _ROLES.get(bare_name(spelled)):
+        found = list(_contents(role, fields))
+        yield _Turn("assistant" if role == "call" else role, what, found, as_text(fields.take("name"), what))
+    else:
         raise RowFault(f"{what} has no known role; use system, user, assistant or tool")
-    content = fields.get("content", fields.get("value", fields.get("text")))
+    if given.get("type") in ("message", "text"):
+        fields.take("type")
+    fields.finish()
+
+
+def _contents(role: str, fields: Fields) -> Iterator[Part]:
+    trained, content = fields.trained(None), fields.take("content", "value", "text", "parts", "refusal")
     if role == "call":
-        if not (calls := _calls(content, what)):
-            raise RowFault(f"{what} (a tool call) is empty; fill it in or remove the row")
-        return {"role": "assistant", "content": "", "tool_calls": calls}
+        yield from parts.calls(content, fields, trained)
+    elif role == "tool" and not _holds_results(content):
+        yield Part("result", parts.result(content, fields))
+    else:
+        thought = fields.take("reasoningcontent", "reasoning", "thinking")
+        yield from parts.thoughts(thought, fields, trained) if not is_empty(thought) else ()
+        if not is_empty(detail := fields.take("traindetail", "trainingdetail")):
+            yield from _cut(content, detail, fields)
+        elif content is not None:
+            yield from parts.read_parts(content, fields, trained)
+        yield from parts.calls(fields.take("toolcalls", "functioncall"), fields, trained)
 
-    message: Message = {"role": role, "content": _content(content, what)}
-    if role == "assistant":
-        if as_text(fields.get("weight"), what) in ("0", "0.0"):
-            raise RowFault(f"{what} has weight 0, but every assistant turn is trained on; remove the turn")
-        if as_text(fields.get("train"), what).lower() == "false":
-            raise RowFault(
-                f"{what} has train: false, but every assistant turn is trained on; remove the turn"
+
+def _holds_results(content: Any) -> bool:
+    first = content[0] if isinstance(content, list | tuple) and content else None
+    names = [first.get("type"), *first] if isinstance(first, Mapping) else []
+    return any(parts.KINDS.get(bare_name(str(name))) == "result" for name in names)
+
+
+def _cut(content: Any, detail: Any, turn: Fields) -> Iterator[Part]:
+    """Axolotl marks ranges of characters, their ends included. What no range covers has no loss."""
+    fault = RowFault(
+        f"the train_detail of {turn.what} is not a list of ranges of its text, in order; correct it"
+    )
+    if not isinstance(content, str) or not isinstance(detail, list | tuple):
+        raise fault
+    done = 0
+    for fields in map(turn.within, detail):
+        ends = [as_text(fields.take(name), turn.what) for name in ("beginoffset", "endoffset")]
+        if not all(re.fullmatch("[0-9]{1,9}", end) for end in ends) or not done <= int(ends[0]) <= int(
+            ends[1]
+        ):
+            raise fault
+        yield Part("text", as_text(content[done : int(ends[0])], turn.what), False)
+        done = int(ends[1]) + 1
+        yield Part("text", as_text(content[int(ends[0]) : done], turn.what), fields.trained(True))
+        fields.finish()
+    yield Part("text", as_text(content[done:], turn.what), False)
+
+
+def _continues(earlier: _Turn, turn: _Turn) -> bool:
+    """Some tools give each call, and the reasoning, a message of its own. The model writes them in one go."""
+    if earlier.role != "assistant" or turn.role != "assistant":
+        return False
+    before, kinds = ([part.kind for part in one if part.value] for one in (earlier.parts[-1:], turn.parts))
+    if before == ["thought"]:
+        return "result" not in kinds
+    marked_alike = (
+        before and kinds and (earlier.parts[-1].trained is False) == (turn.parts[-1].trained is False)
+    )
+    return bool(marked_alike) and before != ["result"] and set(kinds) == {"call"}
+
+
+def _messages(turn: _Turn) -> Iterator[Message]:
+    """Anthropic, Gemini and Bedrock put a tool's result among the parts of the user's turn."""
+    runs = [list(run) for _, run in groupby(turn.parts, key=lambda part: part.kind == "result")]
+    for run in runs or [[]]:
+        if run and run[0].kind == "result":
+            yield from (part.value for part in run)
+        elif len(runs) < 2 or not all(is_blank(part.value) for part in run):
+            yield _message(turn, run)
+
+
+def _message(turn: _Turn, found: Sequence[Part]) -> Message:
+    texts, thoughts, calls = (
+        [part for part in found if part.kind == kind] for kind in ("text", "thought", "call")
+    )
+    message: Message = {"role": turn.role, "content": "".join(part.value for part in texts)}
+    if turn.name:
+        message["name"] = turn.name
+    if turn.role in ("user", "assistant") and is_blank(message["content"]) and not calls:
+        raise RowFault(f"{turn.what} ({turn.role}) is empty; fill it in or remove the row")
+    if turn.role != "assistant":
+        if calls or thoughts:
+            raise RowFault(f"{turn.what} has a call or reasoning, but is not the assistant's; move it")
+        if any(part.trained for part in found):
+            raise FileFault(
+                f"{turn.what} is marked to be trained on ('train', 'loss' or 'weight'), but only the "
+                f"assistant's turns can be. Remove the marks from {turn.role} turns"
             )
-        reasoning = fields.get("reasoning_content", fields.get("reasoning", fields.get("thinking")))
-        if not is_blank(reasoning):
-            message["reasoning_content"] = as_text(reasoning, what)
-        if calls := _calls(fields.get("tool_calls", fields.get("function_call")), what):
-            message["tool_calls"] = calls
-    if role in ("user", "assistant") and is_blank(message["content"]) and "tool_calls" not in message:
-        raise RowFault(f"{what} ({role}) is empty; fill it in or remove the row")
-    return message
+        return message
+    if not is_blank(thought := "".join(part.value for part in thoughts)):
+        message["reasoning_content"] = thought
+    if calls:
+        message["tool_calls"] = [part.value for part in calls]
+    if all(part.trained is False for part in found if not is_blank(part.value)):
+        return message | {"train": False}
+    if any(part.trained is False for part in calls):
+        raise RowFault(
+            f"{turn.what} has a call without loss beside parts with loss; mark the whole turn alike"
+        )
+    spans = {"content": _untrained(texts), "reasoning_content": _untrained(thoughts)}
+    masked = {field: found for field, found in spans.items() if found}
+    return message | {"masked": masked} if masked else message
 
 
-def _content(content: Any, what: str) -> str:
-    if not isinstance(content, list | tuple):
-        return as_text(content, what)
-    texts = []
-    for part in content:
-        if isinstance(part, Mapping):
-            if (part.get("type") or "text") not in _TEXT_PARTS or part.get("text") is None:
-                raise RowFault(f"{what} has a part that is not text, such as an image; remove that part")
-            part = part["text"]
-        texts.append(as_text(part, what))
-    return "".join(texts)
-
-
-def _objects(value: Any, what: str) -> list[Mapping[str, Any]]:
-    """Tools and tool calls come as one object or a list, each perhaps as a JSON string."""
-    parsed = None if is_blank(value) else structured(value, what)
-    if parsed is None:
-        return []
-    objects = [structured(item, what) for item in parsed] if isinstance(parsed, list | tuple) else [parsed]
-    if not all(isinstance(item, Mapping) for item in objects):
-        raise RowFault(f"{what} is not a JSON object or a list of them; correct it")
-    return objects
-
-
-def _function(item: Mapping[str, Any], what: str) -> Mapping[str, Any]:
-    function = item.get("function") or item
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RowFault(f"{what} has a function with no name; add one")
-    return function
-
-
-def _calls(value: Any, turn: str) -> list[Message]:
-    what = f"the tool call in {turn}"
-    calls = []
-    for item in _objects(value, what):
-        function = _function(item, what)
-        given = function.get("arguments", function.get("parameters"))
-        arguments = {} if is_blank(given) else structured(given, what)
-        if not isinstance(arguments, Mapping):
-            raise RowFault(f"the arguments of {what} are not a JSON object; correct them")
-        call = {"name": function["name"], "arguments": arguments}
-        calls.append({"type": "function", "function": as_json_data(call, what)})
-    return calls
-
-
-def _tools(value: Any) -> list[Message] | None:
-    what = "the list of tools"
-    functions = [as_json_data(_function(item, what), what) for item in _objects(value, what)]
-    return [{"type": "function", "function": function} for function in functions] or None
+def _untrained(found: Sequence[Part]) -> list[tuple[int, int]]:
+    ends = accumulate(len(part.value) for part in found)
+    return [
+        (end - len(part.value), end)
+        for part, end in zip(found, ends, strict=True)
+        if part.trained is False and part.value
+    ]

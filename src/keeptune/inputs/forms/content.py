@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from keeptune.inputs.files.json_values import Number, is_turn
-from keeptune.inputs.forms import chat
+from keeptune.inputs.files.json_values import Number
 from keeptune.inputs.forms.cells import FileFault, RowFault, as_text, is_blank, required_text, structured
-from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
+from keeptune.inputs.rows import Choice, Cloze, Labelled, Text
 
-_TURNS_AS_JSON = re.compile(r"""\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
 _INDEX = re.compile(r"([0-9]{1,4})(?:\.0+)?")
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 
@@ -21,6 +19,7 @@ class Cells:
 
     values: Mapping[Any, Any]
     columns: Mapping[str, Any]
+    ignored: frozenset[str] = frozenset()  # the bare names of keys to pass over, inside its turns
 
     def value(self, role: str) -> Any:
         return self.values[self.columns[role]] if role in self.columns else None
@@ -46,58 +45,6 @@ def cloze(cells: Cells) -> Cloze:
 
 def labelled(cells: Cells) -> Labelled:
     return Labelled(cells.required("text"), cells.required("label").strip(), cells.optional("pair") or None)
-
-
-def messages(cells: Cells) -> Conversation:
-    turns = chat.read_turns(cells.value("messages"), cells.name("messages"))
-    return chat.conversation(turns, cells.optional("system"), cells.value("tools"))
-
-
-def prompt_and_answer(cells: Cells) -> Conversation:
-    prompt = _turns(cells, "prompt") or [{"role": "user", "content": _prompt(cells)}]
-    answer = _turns(cells, "answer") or [{"role": "assistant", "content": cells.required("answer")}]
-    # In preference data, the chosen answer often repeats the prompt's turns.
-    turns = answer if answer[: len(prompt)] == prompt else prompt + answer
-    return chat.conversation(_history(cells) + turns, cells.optional("system"), cells.value("tools"))
-
-
-def _prompt(cells: Cells) -> str:
-    parts = [part for part in (cells.optional("prompt"), cells.optional("context")) if part]
-    return "\n\n".join(parts) or cells.required("prompt")
-
-
-def _turns(cells: Cells, role: str) -> list[chat.Message]:
-    """The turns in a prompt or answer that is itself a conversation, as TRL writes them."""
-    value = cells.value(role)
-    if isinstance(value, str):
-        if not _TURNS_AS_JSON.match(value):
-            return []
-        try:
-            value = structured(value, role)
-        except RowFault:
-            return []
-    if is_turn(value):
-        value = [value]
-    if isinstance(value, list | tuple) and value and is_turn(value[0]):
-        return chat.read_turns(value, cells.name(role))
-    return []
-
-
-def _history(cells: Cells) -> list[chat.Message]:
-    """Earlier exchanges, which Alpaca files for LLaMA-Factory hold as [prompt, answer] pairs."""
-    value, name = cells.value("history"), cells.name("history")
-    pairs = [] if is_blank(value) else structured(value, name)
-    if not isinstance(pairs, list | tuple):
-        raise RowFault(f"{name} is not a list of [prompt, answer] pairs; correct or rename it")
-    turns = []
-    for pair in pairs:
-        if is_turn(pair):
-            turns += chat.read_turns([pair], name)
-        elif isinstance(pair, list | tuple) and len(pair) == 2:
-            turns += Conversation.of(*(required_text(part, f"a turn of {name}") for part in pair)).messages
-        else:
-            raise RowFault(f"{name} is not a list of [prompt, answer] pairs; correct or rename it")
-    return turns
 
 
 def choice(cells: Cells) -> Choice:

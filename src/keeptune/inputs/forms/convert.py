@@ -10,10 +10,11 @@ from keeptune.inputs.files import limits
 from keeptune.inputs.files.records import Reading, Record, Records
 from keeptune.inputs.forms.cells import FileFault, RowFault
 from keeptune.inputs.forms.content import Cells
-from keeptune.inputs.forms.detect import fill, plain_name
+from keeptune.inputs.forms.detect import Layout, fill, plain_name
+from keeptune.inputs.forms.fields import may_matter, screen
 from keeptune.inputs.forms.request import ColumnRequest
 from keeptune.inputs.forms.survey import Survey, quoted
-from keeptune.inputs.rows import Row, Skipped
+from keeptune.inputs.rows import Content, Preference, Row, Skipped
 
 _SAMPLE_RECORDS = 20
 _SAMPLE_ITEMS = 1_000  # Broken lines included: a file with no record among these is something else.
@@ -30,14 +31,17 @@ class Converter:
         return f"{self._reading.describe()}, {self.form_name}"
 
     def rows(self, records: Records) -> Iterator[Row | Skipped]:
-        file = self._reading.file
+        file, request = self._reading.file, self._request
         head = _head(records)
         sample = [item for item in head if isinstance(item, Record)]
         if not sample:
             if head and isinstance(first := head[0], Skipped):
                 raise InputError(f"{file} has no row that can be read. Line {first.line}: {first.reason}.")
             return
-        survey = Survey(sample, file, self._request)
+        lists = request.lists_among({plain_name(key) for record in sample for key in record.values})
+        survey = Survey(
+            [Record(line, request.shaped(values, lists)) for line, values in sample], file, request
+        )
         self.form_name = survey.form_name()
         if unused := survey.unused_content():
             self._reading.note(
@@ -51,15 +55,23 @@ class Converter:
 
         # Rows nearly always have the same keys, so each distinct set is matched to roles once.
         bind = lru_cache(maxsize=256)(partial(self._bind, survey))
-        build = survey.layout.form.build
+        has_pairs = False
         for item in chain(head, records):
             if isinstance(item, Skipped):
                 yield item
                 continue
             try:
-                cells = Cells(item.values, bind(tuple(item.values)))
-                group = cells.optional("group").strip() if self._request.group else None
-                yield Row(build(cells), file, item.line, group or None)
+                values = request.shaped(item.values, lists)
+                columns, spare = bind(tuple(values))
+                cells = Cells(values, columns, request.ignored)
+                content = _content(survey.layout, cells, spare)
+                if isinstance(content, Preference) and not has_pairs:
+                    has_pairs, fate = True, "trained" if request.strict else "used"
+                    self._reading.note(
+                        f"it has preference pairs. The chosen answer is {fate}, and the rejected one is not."
+                    )
+                group = cells.optional("group").strip() if request.group else None
+                yield Row(content, file, item.line, group or None)
             except RowFault as fault:
                 yield Skipped(file, item.line, str(fault))
             except FileFault as fault:
@@ -67,8 +79,8 @@ class Converter:
             except limits.TooDeep:
                 raise limits.too_deep(file, item.line) from None
 
-    def _bind(self, survey: Survey, keys: tuple[Any, ...]) -> dict[str, Any]:
-        """The key that plays each role in a row with these keys."""
+    def _bind(self, survey: Survey, keys: tuple[Any, ...]) -> tuple[dict[str, Any], list[Any]]:
+        """The key that plays each role in a row with these keys, and the other keys that may matter."""
         layout, by_name = survey.layout, {plain_name(key): key for key in keys}
         present = set(by_name)
         if missing := [survey.spelling[name] for name in layout.required if name not in present]:
@@ -91,7 +103,19 @@ class Converter:
         columns = dict(own.columns)
         if self._request.group and self._request.group in present:
             columns["group"] = self._request.group
-        return {role: by_name[name] for role, name in columns.items()}
+        # `--column text=NAME` alone asks for that text, whatever else the file has.
+        screened = keys if self._request.obeys_marks and set(layout.mapped) != {"text"} else ()
+        used = dict(own.columns).values()
+        spare = [key for key in screened if may_matter(key) and plain_name(key) not in used]
+        return {role: by_name[name] for role, name in columns.items()}, spare
+
+
+def _content(layout: Layout, cells: Cells, spare: list[Any]) -> Content:
+    if spare:
+        roles = layout.form.required
+        answered = not roles.keys() & {"text", "subject", "question"}
+        screen({key: cells.values[key] for key in spare}, None if answered else cells.optional("text"))
+    return layout.form.build(cells)
 
 
 def _head(records: Records) -> list[Record | Skipped]:

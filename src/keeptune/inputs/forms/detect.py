@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from keeptune.inputs.forms import content, facts
+from keeptune.inputs.forms import content, dialogues, facts
 from keeptune.inputs.rows import Content
 
 Names = tuple[str, ...]
@@ -20,10 +20,32 @@ class Form:
     optional: Mapping[str, Names] = field(default_factory=dict)
 
 
-_PROMPT = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs")
-_ANSWER = ("completion", "response", "output", "answer", "solution", "assistant", "target", "targets")
+_PROMPT = (
+    *("prompt", "instruction", "question", "query", "problem", "user", "human"),
+    *("input", "inputs", "input_text", "text_input"),
+)
+_ANSWER = (
+    *("completion", "response", "output", "answer", "solution", "assistant"),
+    *("target", "targets", "output_text"),
+)
 _CONTEXT = ("input", "context")
-_CHAT = {"system": ("system", "system_prompt", "system_message"), "tools": ("tools", "functions")}
+_MESSAGES = ("messages", "conversations", "conversation")
+_CHAT = {
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    "tools": ("tools", "functions", "tool_config", "toolconfig"),
+    "options": ("chat_template_kwargs",),
+}
+_SAID = ("", "_response", "_answer", "_output", "_completion", "_messages")
+_CHOSEN = tuple(f"{word}{said}" for word in ("chosen", "preferred") for said in _SAID)
+_REJECTED = tuple(f"{word}{said}" for word in ("rejected", "non_preferred", "dispreferred") for said in _SAID)
+_PAIRED = {"chosen": _CHOSEN, "rejected": _REJECTED}
+_BESIDE_TURNS = {**_CHAT, **_PAIRED, "completions": ("completions",)}
+_BESIDE_A_PROMPT = {
+    "context": _CONTEXT,
+    "history": ("history",),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    **_CHAT,
+}
 _QUERY = ("query", "question", "prompt")
 _GOLD = ("gold", "answer", "label", "answerkey", "answer_key", "correct_answer", "correct")
 _LABEL = ("label", "labels")
@@ -64,9 +86,14 @@ _QUESTION = Form(
     {"document": (*_DOCUMENT, "context"), "subject": ("subject",), "relation": ("relation",), **_OF_ANY_FACT},
 )
 
+# Turns that stop before the answer, which has a column of its own. Only the cells can tell it from a chat.
+CONTINUED = Form(
+    dialogues.prompt_and_answer, {"prompt": (*_MESSAGES, "contents"), "answer": _ANSWER}, {**_CHAT, **_PAIRED}
+)
+
 # Most specific first: Alpaca files often carry a rendered `text` too, and chat files a `prompt`.
 FORMS = (
-    Form(content.messages, {"messages": ("messages", "conversations", "conversation")}, _CHAT),
+    Form(dialogues.messages, {"messages": _MESSAGES}, _BESIDE_TURNS),
     Form(
         content.choice,
         {"query": _QUERY, "choices": ("choices", "options"), "gold": _GOLD},
@@ -78,16 +105,18 @@ FORMS = (
         {**dict(_CHOICE_COLUMNS[2:]), "context": ("context",)},
     ),
     Form(
-        content.prompt_and_answer,
-        {"prompt": _PROMPT, "answer": _ANSWER},
-        {"context": _CONTEXT, "history": ("history",), **_CHAT},
+        dialogues.prompt_and_answer, {"prompt": _PROMPT, "answer": _ANSWER}, {**_BESIDE_A_PROMPT, **_PAIRED}
     ),
+    Form(dialogues.prompt_and_answer, {"prompt": _PROMPT, **_PAIRED}, _BESIDE_A_PROMPT),
+    Form(dialogues.pair, _PAIRED, _CHAT),
     Form(content.cloze, {"context": ("context",), "continuation": ("continuation",)}),
     Form(content.labelled, {"text": _TEXT, "label": _LABEL}, {"pair": _PAIR}),
     # Sets for relation extraction have a triple beside their text, and are text to train on and to measure.
     Form(content.text, {"text": ("text", "content")}),
     _TRIPLE,
     Form(content.text, {"text": ("text", "content", "document")}),
+    # Gemini's name for the turns is also a common one for other things.
+    Form(dialogues.messages, {"messages": ("contents",)}, _BESIDE_TURNS),
 )
 
 
@@ -147,7 +176,7 @@ def _candidates(mapped: Mapping[str, str]) -> Iterable[Form]:
     if set(mapped) == {"text"}:
         return [form for form in FORMS if form.build is content.text]
     if {"prompt", "answer"} <= set(mapped) and "choices" not in mapped:
-        return [form for form in FORMS if form.build is content.prompt_and_answer]
+        return [form for form in FORMS if form.build is dialogues.prompt_and_answer]
     return FORMS
 
 

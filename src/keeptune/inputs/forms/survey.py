@@ -2,17 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from keeptune.errors import InputError
+from keeptune.inputs.files import limits
 from keeptune.inputs.files.records import Record
-from keeptune.inputs.forms.cells import is_blank
-from keeptune.inputs.forms.detect import KNOWN_NAMES, RIVALS, Layout, plain_name
+from keeptune.inputs.forms import chat
+from keeptune.inputs.forms.cells import FileFault, RowFault, flag, is_blank
+from keeptune.inputs.forms.cures import cure
+from keeptune.inputs.forms.detect import CONTINUED, KNOWN_NAMES, RIVALS, Layout, fill, plain_name
+from keeptune.inputs.forms.fields import may_matter, refuse_unread, truth
 from keeptune.inputs.forms.request import ColumnRequest
 
 _PROSE_WORDS = 12
 _NAMES_SHOWN = 20
-_REASONING = "reasoning", "reasoning_content", "thinking", "rationale"
+_CONTENT = "rationale", "documents"
 
 
 class Survey:
@@ -35,8 +40,10 @@ class Survey:
         unused = []
         for name in self.spelling.keys() - self._used - {self._request.group, "file"}:
             cells = self._cells(name)
+            if may_matter(name) and all(truth(cell) is not None for cell in cells):
+                continue
             prose = [cell for cell in cells if isinstance(cell, str) and cell.count(" ") >= _PROSE_WORDS]
-            if cells and (name in KNOWN_NAMES or name in _REASONING or 2 * len(prose) > len(cells)):
+            if cells and (name in KNOWN_NAMES or name in _CONTENT or 2 * len(prose) > len(cells)):
                 unused.append(self.spelling[name])
         return sorted(unused)
 
@@ -53,26 +60,42 @@ class Survey:
 
     def _commonest_layout(self) -> Layout:
         found = f"The columns found are {quoted(self.spelling.values())}."
-        if flag := self._request.unmet(self.spelling):
-            raise InputError(f"{self._where}: {flag} names a column that is not there. {found}")
+        if unmet := self._request.unmet(self.spelling):
+            raise InputError(f"{self._where}: {unmet} names a column that is not there. {found}")
         layouts = [layout for row in self._rows if (layout := self._request.layout(set(row)))]
-        if not layouts:
-            raise InputError(f"{self._where}: cannot tell which columns to use. {found} {self._cure()}")
-        winner = Counter((layout.form, layout.required) for layout in layouts).most_common(1)[0][0]
-        winners = (layout for layout in layouts if (layout.form, layout.required) == winner)
-        return max(winners, key=lambda layout: len(layout.columns))
+        if layouts:
+            winner = Counter((layout.form, layout.required) for layout in layouts).most_common(1)[0][0]
+            winners = (layout for layout in layouts if (layout.form, layout.required) == winner)
+            layout = max(winners, key=lambda layout: len(layout.columns))
+            if (
+                layout.required != ("contents",)
+                or layout.mapped
+                or any(map(chat.holds_turns, self._cells("contents")))
+            ):
+                return self._continued(layout) or layout
+        columns = {spelled: self._cells(name) for name, spelled in self.spelling.items()}
+        try:
+            for column, cells in columns.items():
+                refuse_unread(column, next(iter(cells), None))
+        except FileFault as fault:
+            raise InputError(f"{self._where}: {fault}.") from None
+        raise InputError(f"{self._where}: cannot tell which columns to use. {found} {cure(columns)}")
 
-    def _cure(self) -> str:
-        """An example with the columns that hold the most text, which are the likeliest."""
-        lengths = Counter({name: sum(len(str(cell)) for cell in self._cells(name)) for name in self.spelling})
-        longest = [name for name, _ in lengths.most_common(2)]
-        pair = [spelled for name, spelled in self.spelling.items() if name in longest]
-        prompt, answer = pair if len(pair) == 2 else ("NAME", "NAME")
-        text = self.spelling[longest[0]] if longest else "NAME"
-        return (
-            f"Name them, as in {_flag('prompt', prompt)} {_flag('answer', answer)} for prompts and answers, "
-            f"or {_flag('text', text)} for plain text. A table needs a header row."
-        )
+    def _continued(self, layout: Layout) -> Layout | None:
+        """Chats that all stop before an answer are prompts, if another column has the answers."""
+        name = dict(layout.columns).get("messages")
+        if not name or {"chosen", "completions"} & dict(layout.columns).keys():
+            return None
+        other = fill(CONTINUED, set(self.spelling), layout.mapped)
+        if not other or len(other.required) < 2:
+            return None
+        # An agent's work may end with a tool's result, beside the answer that it was marked against.
+        endings = [["assistant"]] + [["tool"]] * (other.required[1] in ("answer", "solution", "target"))
+        for cell in self._cells(name):
+            with suppress(RowFault, FileFault, limits.TooDeep):
+                if [turn["role"] for turn in chat.read_turns(cell, name)[-1:]] in endings:
+                    return None
+        return other
 
     def _check_rivals(self) -> None:
         for role, name in self.layout.columns:
@@ -84,7 +107,7 @@ class Survey:
                     first, second = self.spelling[name], self.spelling[rival]
                     raise InputError(
                         f"{self._where}: the columns are ambiguous: both {first!r} and {second!r} could "
-                        f"be the {role}. Choose with {_flag(role, first)} or {_flag(role, second)}."
+                        f"be the {role}. Choose with {flag(role, first)} or {flag(role, second)}."
                     )
 
 
@@ -92,7 +115,3 @@ def quoted(names: Iterable[Any]) -> str:
     shown = [repr(str(name)[:60]) for name in names]
     more = f" and {len(shown) - _NAMES_SHOWN:,} more" if len(shown) > _NAMES_SHOWN else ""
     return ", ".join(shown[:_NAMES_SHOWN]) + more if shown else "none"
-
-
-def _flag(role: str, name: str) -> str:
-    return f"--column {role}={name[:60]}" if name.isidentifier() else f"--column {f'{role}={name[:60]}'!r}"
