@@ -24,6 +24,7 @@ from keeptune.jobs.settings import DataSettings
 PromptSource = Source | Sequence[str] | None
 
 _ANSWER_COLUMN, _STAND_IN = "completion", "?"
+_OTHER_ANSWERS = "chosen", "rejected", "completions"
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,14 @@ def _content(cells: Mapping[Any, Any], request: ColumnRequest) -> Content:
             "name one prompt, messages or text, or give --column prompt=NAME"
         )
     columns = dict(layout.columns)
+    if columns.keys() & {"prompt", "messages"}:
+        columns = {role: name for role, name in columns.items() if role not in _OTHER_ANSWERS}
     if name := columns.get("answer"):
         values[name] = _STAND_IN
     if name := columns.get("messages"):
-        turns = chat.read_turns(values[name], f"'{name}'")
+        turns = chat.listed(values[name], f"'{name}'")
         values[name] = [*turns, {"role": "assistant", "content": _STAND_IN}]
-    return layout.form.build(Cells(values, columns))
+    return layout.form.build(Cells(values, columns, request.ignored))
 
 
 def _question(content: Content) -> Text | Conversation:
@@ -126,4 +129,4 @@ def _question(content: Content) -> Text | Conversation:
                 turns.pop()
             if not any(turn["role"] == "user" for turn in turns):
                 raise RowFault("there is no user turn to answer; add one or remove the row")
-            return Conversation(turns, content.tools)
+            return Conversation(turns, content.tools, content.options)

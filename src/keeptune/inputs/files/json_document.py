@@ -11,7 +11,8 @@ from keeptune.inputs.rows import Skipped
 
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "train")
 _KEYS_BEFORE_ROWS = 50
-_ROW_KEYS = ("choices", "options", "content", "tools")  # Their items can look like rows of text.
+# Their items can look like rows.
+_ROW_KEYS = ("choices", "options", "content", "tools", "parts", "system", "conversation")
 
 
 def read(text: IO[str], reading: Reading) -> Records:

@@ -37,6 +37,8 @@ class Task:
 
 
 class _Unlabelled(ColumnRequest):
+    obeys_marks = False
+
     def layout(self, names: set[str]) -> Layout | None:
         layout = fill(_TO_CLASSIFY, names, self._mapped)
         return layout if layout and layout.required else None
