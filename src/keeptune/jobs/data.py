@@ -9,10 +9,11 @@ import numpy as np
 
 from keeptune import progress
 from keeptune.errors import InputError
+from keeptune.inputs.chat import render_plainly
 from keeptune.inputs.digests import content_digest
 from keeptune.inputs.encode import plain_text
 from keeptune.inputs.reader import Reader, Source
-from keeptune.inputs.rows import Row, Skipped, nothing_to_learn
+from keeptune.inputs.rows import Conversation, Preference, Row, Skipped, nothing_to_learn
 from keeptune.jobs.settings import Config, TuneSettings, build
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
 from keeptune.runs.preview import Example, Lengths, Preview, RowFault
@@ -67,7 +68,7 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
             digests.append(content_digest(row.content))
             lengths.append(len(text))
             if len(examples) < EXAMPLES:
-                examples.append(Example(line=row.line, text=text))
+                examples.append(_example(row, text))
     if not examples:
         raise nothing_to_learn(reader.name, next(iter(skipped), None))
     # Sorted where they lie: twelve bytes a row is all that this holds.
@@ -85,3 +86,14 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
         notes=reader.notes,
         examples=examples,
     )
+
+
+def _example(row: Row, text: str) -> Example:
+    if not isinstance(pair := row.content, Preference):
+        return Example(line=row.line, text=text)
+    return Example(line=row.line, text=text, trained=_answers(pair), rejected=_answers(pair.rejection()))
+
+
+def _answers(conversation: Conversation) -> str:
+    rendered = render_plainly(conversation, separator="", end_token="")
+    return "".join(rendered.text[start:end] for start, end in rendered.answers)

@@ -4,9 +4,13 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
+from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.digests import content_digest
+from keeptune.inputs.encode import Encoder, Tokens, plain_text
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.reader import Reader
+from keeptune.inputs.rows import Conversation, Preference, Row
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import encoder_for
 from keeptune.jobs.guard import guarded
@@ -48,20 +52,43 @@ def preview_tokens(
             max_length=examples.max_length,
             windows=len(examples),
             notes=corpus.notes,
-            examples=[_example(examples, index) for index in range(min(count, len(examples)))],
+            examples=_examples(examples, reader, count),
         )
 
 
-def _example(examples: Examples, index: int) -> Example:
-    row, tokens = examples[index]
-    marked = zip(pieces(tokens.ids, examples.corpus.encoder), tokens.trained, strict=True)
+def _examples(examples: Examples, reader: Reader, count: int) -> list[Example]:
+    corpus, shown = examples.corpus, []
+    # The cache holds only what is trained, so rejected answers are read again, in step with its rows.
+    rows = (row for row in reader if isinstance(row, Row)) if corpus.pairs else iter(())
+    previous = None
+    for index in range(min(count, len(examples))):
+        number, tokens = examples[index]
+        stored = corpus.rows[number]
+        text, spans, trained = _marked(tokens, corpus.encoder)
+        key = corpus.files[stored["file"]], stored["line"], stored["digest"]
+        alike = (row.content for row in rows if (row.file, row.line, content_digest(row.content)) == key)
+        content, previous = next(alike, None) if number != previous else None, number
+        rejected = _rejected(content, corpus.encoder) if isinstance(content, Preference) else None
+        shown.append(
+            Example(line=stored["line"], text=text, trained=trained, trained_spans=spans, rejected=rejected)
+        )
+    return shown
+
+
+def _rejected(pair: Preference, encoder: Encoder) -> str:
+    try:
+        return _marked(encoder.conversation(pair.rejection()), encoder)[2]
+    except UnusableRow:
+        return plain_text(Conversation(pair.rejected), None, "")
+
+
+def _marked(tokens: Tokens, encoder: Encoder) -> tuple[str, list[tuple[int, int]], str]:
+    """The text, and the spans and the text of the tokens that carry loss."""
+    marked = zip(pieces(tokens.ids, encoder), tokens.trained, strict=True)
     text, spans = "", []
     for trained, run in groupby(marked, key=lambda pair: pair[1]):
         start = len(text)
         text += "".join(piece for piece, _ in run)
         if trained:
             spans.append((start, len(text)))
-    trained_text = "".join(text[start:end] for start, end in spans)
-    return Example(
-        line=examples.corpus.rows[row]["line"], text=text, trained=trained_text, trained_spans=spans
-    )
+    return text, spans, "".join(text[start:end] for start, end in spans)

@@ -11,6 +11,7 @@ from keeptune.inputs.rows import Skipped, nothing_to_learn
 from keeptune.jobs.sources import ProbeFile
 from keeptune.measure.probes import Probe, file_probe
 from keeptune.models.source import ModelSource
+from keeptune.reporting.formats import count
 
 _LINES_SHOWN = 5
 
@@ -20,7 +21,9 @@ def read_probes(
 ) -> list[Probe]:
     probes = [file_probe(file.name, file.role, file.reader, encoder, max_length, tokens) for file in files]
     for file, probe in zip(files, probes, strict=True):
-        progress.note(f"Probe {file.name}: {file.reader.detected}; {len(probe.items):,} rows are measured.")
+        progress.note(
+            f"Probe {file.name}: {file.reader.detected}; measured on {count(len(probe.items), 'row')}."
+        )
         for note in file.reader.notes:
             warnings.add(note)
         warn_of_rows(probe.skipped, "cannot be measured", file.reader.name, warnings)
@@ -61,5 +64,4 @@ def warn_of_rows(rows: Iterable[Skipped], fate: str, name: str, warnings: progre
     more = sum(1 for _ in rest)
     lines = [f"\n  {row.file}, line {row.line}: {row.reason}" for row in shown]
     lines += [f"\n  and {more:,} more, which `keeptune data` lists"] * bool(more)
-    count = len(shown) + more
-    warnings.add(f"{count:,} row{'s' * (count > 1)} of {name} {fate}:{''.join(lines)}")
+    warnings.add(f"{count(len(shown) + more, 'row')} of {name} {fate}:{''.join(lines)}")

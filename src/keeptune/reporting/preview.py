@@ -14,10 +14,10 @@ _OPEN, _CLOSE = "[[", "]]"
 
 
 def preview_summary(preview: Preview) -> RenderableType:
-    lengths = preview.lengths
+    lengths, repeat = preview.lengths, "repeats" if preview.duplicates == 1 else "repeat"
     lines = [
         literal(f"{preview.file}: {preview.detected}", "bold"),
-        Text(f"{count(preview.rows, 'usable row')}; {preview.duplicates:,} repeat an earlier one."),
+        Text(f"{count(preview.rows, 'usable row')}; {preview.duplicates:,} {repeat} an earlier one."),
         Text(
             f"Length in {lengths.unit}: shortest {lengths.shortest:,}, median {lengths.median:,}, "
             f"longest {lengths.longest:,}, {lengths.total:,} in all."
@@ -42,6 +42,8 @@ def preview_summary(preview: Preview) -> RenderableType:
             lines.append(literal(f"  {where}line {row.line}: {row.reason}"))
     for example in preview.examples[:_EXAMPLES]:
         lines += [Text(f"\nLine {example.line}", "bold"), _marked(example)]
+        if example.rejected is not None:
+            lines.append(Text("Rejected, and not trained: ", "dim") + _shortened(example.rejected))
     if preview.max_length:
         lines.append(
             Text(f"\nTokens between {_OPEN} and {_CLOSE} carry loss. --json gives more examples.", "dim")

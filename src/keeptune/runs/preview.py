@@ -20,6 +20,7 @@ class Example(Record):
     text: str  # what the model sees
     trained: str | None = None  # the text of the tokens that carry loss
     trained_spans: list[tuple[int, int]] | None = None  # where they lie in `text`, in characters
+    rejected: str | None = None  # of a preference pair, the answer that is not trained
 
 
 class Lengths(Record):
