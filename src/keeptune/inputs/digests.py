@@ -1,8 +1,12 @@
 """Telling equal rows by a 64-bit hash."""
 
 import hashlib
+import re
 
 from keeptune.inputs.rows import Choice, Cloze, Content, Conversation, Labelled, Text
+
+# Whole words, a block at a time: all those of a long row at once would take ten times its size.
+_BLOCK = re.compile(r"\S.{0,65536}\S*", re.DOTALL)
 
 
 def content_digest(content: Content) -> int:
@@ -19,7 +23,7 @@ def content_digest(content: Content) -> int:
             parts = [content.query, content.choices[content.gold]]
         case Labelled():
             parts = [content.text, content.pair or "", content.label]
-    return text_digest(" ".join(" ".join(parts).split()))
+    return text_digest(" ".join(" ".join(block.split()) for block in _BLOCK.findall(" ".join(parts))))
 
 
 def text_digest(text: str) -> int:

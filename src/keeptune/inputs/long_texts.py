@@ -27,6 +27,7 @@ def tokens_in_parts(tokenizer: Any, text: str) -> Iterator[Part]:
             (start + left, start + right) for left, right in spans
         ] if start else spans
 
+    numbers: dict[int, int] = {}  # one object for each id, and not for each token
     start, end, first = 0, LONG, 0
     ids, spans = encode(start, end)
     while end < len(text):
@@ -37,7 +38,7 @@ def tokens_in_parts(tokenizer: Any, text: str) -> Iterator[Part]:
         here, there = bisect_left(spans, seam), bisect_left(next_spans, seam)
         ours, theirs = (slice(index, index + _AGREEING_TOKENS) for index in (here, there))
         if ids[ours] and (ids[ours], spans[ours]) == (next_ids[theirs], next_spans[theirs]):
-            yield ids[first:here], spans[first:here]
+            yield [numbers.setdefault(token, token) for token in ids[first:here]], spans[first:here]
             start, end, first, ids, spans = restart, restart + LONG, there, next_ids, next_spans
         else:
             end += end - start
