@@ -27,6 +27,7 @@ from keeptune.measure.probes import Probe, tokens_of
 from keeptune.methods.logbook import Logbook, require_trackers
 from keeptune.methods.plateau import FEWEST_ROWS
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
+from keeptune.reporting.formats import count
 from keeptune.train.method import Language, Method
 from keeptune.train.stack import require_shardable
 
@@ -214,7 +215,7 @@ def _with_rank_for(methods: list[Method], settings: TuneSettings) -> TuneSetting
 def _describe(examples: Examples, settings: TuneSettings, warnings: progress.Warnings) -> None:
     corpus = examples.corpus
     windows = f", cut into {len(examples):,} windows" if examples.windowed else ""
-    progress.note(f"{corpus.name}: {corpus.detected}; {examples.rows:,} rows{windows}.")
+    progress.note(f"{corpus.name}: {corpus.detected}; {count(examples.rows, 'row')}{windows}.")
     for note in corpus.notes:
         warnings.add(note)
     warn_of_rows(examples.skipped(), "cannot be used", corpus.name, warnings)

@@ -36,6 +36,7 @@ from keeptune.measure.statistics import summarise_probes
 from keeptune.methods.distil import Distil
 from keeptune.methods.trimming import batches_ahead
 from keeptune.models.source import ModelLike, ModelSource
+from keeptune.reporting.formats import count
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Edit, Evidence, Repair, Result, Steering, TaskScore, perplexity_change
 from keeptune.train.method import Method
@@ -149,7 +150,7 @@ def _mend(
         model = prepare_stack(model, stage, stack, plan.placement)
         announce(plan, stack, base, stage, measurement)
         trained = run_stage(plan, model, stage, stack, before, folder)
-        tried.append(search.judged(f"{edit.name}, then {plan.steps} steps of distilling", model))
+        tried.append(search.judged(f"{edit.name}, then {count(plan.steps, 'step')} of distilling", model))
         del model, stack
 
     best = search.best(tried)

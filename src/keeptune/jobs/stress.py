@@ -27,6 +27,7 @@ from keeptune.measure.statistics import summarise, survival
 from keeptune.models import adapters
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
+from keeptune.reporting.formats import count
 from keeptune.runs.records import Evidence, ItemScore, ProbeResult, Stress, Training
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Stage
@@ -119,8 +120,8 @@ class StressRun:
         model = adapters.trainable(model, self._lora, self._seed)
         trained = f"LoRA of rank {self._lora}" if self._lora else "all weights"
         progress.note(
-            f"Stressing a copy of the tuned model: {self._steps:,} steps of {self._batch_size} rows at rate "
-            f"{self._lr:g}, training {trained}."
+            f"Stressing a copy of the tuned model: {count(self._steps, 'step')} of "
+            f"{count(self._batch_size, 'row')} at rate {self._lr:g}, training {trained}."
         )
         stage = Stage(self._steps, self._seed, objective, Batches(examples, self._batch_size, self._seed))
         try:
@@ -171,7 +172,7 @@ def _split(
     """The rows to train on, and a probe of held-out ones if any can be spared. None is in `probes`."""
     everything = Examples(corpus, length)
     require_something_to_learn(everything)
-    progress.note(f"Stress data {corpus.name}: {corpus.detected}; {everything.rows:,} rows.")
+    progress.note(f"Stress data {corpus.name}: {corpus.detected}; {count(everything.rows, 'row')}.")
     for note in corpus.notes:
         warnings.add(note)
     warn_of_rows(everything.skipped(), "cannot be used", corpus.name, warnings)

@@ -22,6 +22,7 @@ from keeptune.models import adapters
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
+from keeptune.reporting import formats
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
 from keeptune.train.loop import Optimisation, train
@@ -165,7 +166,8 @@ def announce(plan: Plan, methods: list[Method], base: Any, stage: Stage, measure
     measuring = f" and {progress.duration(measured * seconds_per_token)} of measuring"
     progress.note(
         f"Method: {stack}; {trained} on {plan.placement.device.type} in {plan.precision}.\n"
-        f"{'Up to ' * plan.stops_early}{plan.steps:,} steps of {plan.batch_size} rows "
+        f"{'Up to ' * plan.stops_early}{formats.count(plan.steps, 'step')} "
+        f"of {formats.count(plan.batch_size, 'row')} "
         f"of up to {plan.max_length} tokens, at rate {plan.lr:g}.\n"
         f"Estimated time: {progress.duration(training)} of training{measuring if measured else ''}."
     )

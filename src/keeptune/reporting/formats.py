@@ -133,7 +133,7 @@ def settings(result: Result) -> list[tuple[str, str]]:
             ("Method", " + ".join(training.methods) or "plain"),
             ("Weights trained", f"LoRA, rank {training.lora}" if training.lora else "all"),
             ("Steps", f"{training.steps:,}, of {count(training.batch_size, 'row')} each"),
-            ("Longest row", count(training.max_length, "token")),
+            ("Length limit", count(training.max_length, "token")),
             ("Learning rate", f"{training.lr:g}"),
             ("Tokens trained on", f"{training.tokens:,}"),
             ("Seed", str(training.seed)),

@@ -135,7 +135,7 @@ def _settings(sweep: SweepResult) -> list[tuple[str, str]]:
         ("Data", sweep.data),
         ("Weights trained", f"LoRA, rank {shared.lora}" if shared.lora else "all"),
         ("Steps", f"{shared.steps:,}, of {formats.count(shared.batch_size, 'row')} each"),
-        ("Longest row", formats.count(shared.max_length, "token")),
+        ("Length limit", formats.count(shared.max_length, "token")),
         ("Centre rate", f"{shared.lr:g}"),
         ("Time", f"{duration(sweep.seconds)} of the {duration(sweep.allowance)} allowed"),
     ]

@@ -29,6 +29,7 @@ from keeptune.models.meta import MetaObjective, even_weights
 from keeptune.models.modes import evaluating
 from keeptune.models.scorer import new_scorer
 from keeptune.models.source import ModelLike
+from keeptune.reporting.formats import count
 from keeptune.runs.facts import FactsFolder, ScorerResult
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
@@ -182,7 +183,8 @@ def _train(
             return fmean(loss for part in held for loss in objective.predict(model, part).losses.tolist())
 
     progress.note(
-        f"{settings.steps:,} steps of {size} from {len(training):,} facts; {len(validation):,} validate."
+        f"{count(settings.steps, 'step')} of {size} from {len(training):,} facts; "
+        f"{len(validation):,} validate."
     )
     objective.calibrate(batches(0), settings.inner_fall)
     untouched, even = (
