@@ -150,6 +150,8 @@ def test_metadata_needs_no_flag():
         ({"segments": [{"label": False, "text": "a"}]}, "'segments'"),
         ({"prompt": "Q", "completions": ["a", "b"], "labels": [True, False]}, "'completions'"),
         (EXCHANGE | {"weight": 0.5}, "'weight' is neither"),
+        (EXCHANGE | {"kto_tag": "FALSCH"}, "'kto_tag' is neither"),
+        ({"Ticket": "Q", "Category": "billing", "Priority": "low"}, "one JSON answer"),
         (EXCHANGE | {"label": 3}, "'label' is neither"),
         (EXCHANGE | {"loss_mask": [0, 1]}, "'loss_mask'"),
         (EXCHANGE | {"corrected_answer": "B"}, "'corrected_answer'"),

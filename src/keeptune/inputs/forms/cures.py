@@ -17,10 +17,11 @@ _JUDGING = re.compile(
     "score|rating|rank|vote|safe"
 )
 _NUMBERED = re.compile(r"_?(?:\d+|_[a-z])$")
-_IDENTIFIER = re.compile(r"(?:.*_)?(?:id|uuid|url|date|time)|source|category|split")
+_IDENTIFIER = re.compile(r"(?:.*_)?(?:id|uuid|url|date|time)|source|split")
 _IN_GENERAL = (
     "Name them with --column ROLE=NAME, where ROLE is prompt and answer, chosen and rejected for two answers "
-    "to a prompt, messages for turns, or text. A table needs a header row."
+    "to a prompt, messages for turns, or text. Several names, with commas between, make one JSON answer. "
+    "A table needs a header row."
 )
 
 

@@ -5,6 +5,7 @@ always metadata, so there the name decides.
 """
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -30,6 +31,8 @@ _VERDICTS = {
     **dict.fromkeys(["undesirable", "rejected", "isrejected", "isbad", "thumbsdown"], False),
 }
 _MARKS = _SWITCHES | _VERDICTS
+# Columns of these names can only be marks. The others may hold anything.
+_ONLY_A_MARK = re.compile("ktotag|desirable|trainable|loss.|sampleweight|^is|thumbs")
 _LIKE_A_MARK = re.compile(
     "train|learn|loss|mask|weight|label|reject|prefer|chosen|skip|ignor|exclu|score|rating"
 )
@@ -63,7 +66,7 @@ _BOOKKEEPING = re.compile(
 @lru_cache(maxsize=1024)
 def bare_name(key: Any) -> str:
     """Tools spell one key as tool_use_id and toolUseId."""
-    return re.sub(r"[\W_]", "", str(key)).casefold()
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", str(key))).casefold()
 
 
 def is_empty(value: Any) -> bool:
@@ -194,7 +197,7 @@ def screen(spare: Mapping[Any, Any], text: str | None) -> None:
 def _obey(column: Any, value: Any) -> None:
     name = bare_name(column)
     if isinstance(value, str) and truth(value) is None and not _NUMBER.fullmatch(value.strip()):
-        if name == "label" or not value.lstrip().startswith("["):
+        if name == "label" or not (_ONLY_A_MARK.search(name) or value.lstrip().startswith("[")):
             return  # words, such as a topic under `label` or "2 kg" under `weight`
     elif name == "label" and isinstance(value, list | tuple) and all(truth(item) is None for item in value):
         return
