@@ -4,7 +4,7 @@ import pytest
 from reader.reading import as_jsonl, chat, contents, described, outcomes, read
 
 from keeptune.errors import InputError
-from keeptune.inputs.files import streams
+from keeptune.inputs.files import json_events
 from keeptune.inputs.rows import Text
 
 ROWS = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]
@@ -45,10 +45,18 @@ def test_one_indented_chat_is_one_row_and_not_a_wrapper(write):
     assert contents(write("a.json", json.dumps({"messages": EXPECTED[0].messages}, indent=1))) == EXPECTED[:1]
 
 
-def test_answers_keep_their_spelling(write):
-    answers = ["1.50", "1e3", "true", "-0", "9" * 5000]
-    text = "".join(f'{{"prompt": "q", "completion": {answer}}}\n' for answer in answers)
-    assert contents(write("a.jsonl", text)) == [chat("q", answer) for answer in answers]
+@pytest.mark.parametrize("layout", ["{}", "[{}]"])
+def test_answers_keep_their_spelling(write, layout):
+    answers = ["1.50", "1e3", "2E-05", "true", "-0", "-Infinity", "9" * 5000]
+    text = ",\n".join(f'{{"prompt": "q", "id": NaN, "completion": {answer}}}' for answer in answers)
+    assert contents(write("a.json", layout.format(text))) == [chat("q", answer) for answer in answers]
+
+
+def test_strings_in_an_array_are_those_of_the_standard_parser(write):
+    rows = [{"text": text} for text in ['\\"NaN", ] # no // comment', "\\", "\U0001f600\t", "cut \ud83d"]]
+    *whole, cut = read(write("a.json", json.dumps(rows, indent=1)))
+    assert [row.content for row in whole] == [Text(row["text"]) for row in rows[:3]]
+    assert "lone surrogate" in cut.reason
 
 
 @pytest.mark.parametrize("broken", ['{"prompt": "a', '{"prompt": [', "[INFO] done", "{'prompt': 1}"])
@@ -66,8 +74,8 @@ def test_rows_of_an_array_have_their_real_lines(write):
     assert found[6] == Text("d")
 
 
-def test_values_cut_by_the_window_are_whole(write, monkeypatch):
-    monkeypatch.setattr(streams, "CHUNK", 7)
+def test_values_cut_between_pieces_are_whole(write, monkeypatch):
+    monkeypatch.setattr(json_events, "_PIECE", 7)
     rows = [{"prompt": "é😀" * length, "completion": length + 0.25} for length in range(1, 40)]
     path = write("a.json", json.dumps({"count": 12345.678, "data": rows}))
     assert contents(path) == [chat(row["prompt"], str(row["completion"])) for row in rows]
@@ -77,7 +85,12 @@ def test_values_cut_by_the_window_are_whole(write, monkeypatch):
     ("text", "message"),
     [
         (f"[\n{FIRST},\n{SECOND}", "line 3: not valid JSON .the file ends too early"),
-        (f"[\n{FIRST}\n{SECOND}]", "line 3: not valid JSON .expecting ','"),
+        (f"[\n{FIRST}\n{SECOND}]", "line 3: not valid JSON .a comma, .* is missing"),
+        (f'[\n{FIRST},\n{{"prompt": "a', "line 3: not valid JSON .the file ends within a string"),
+        (f"[\n{FIRST},,\n{SECOND}]", "line 2: not valid JSON"),
+        (f'[\n{FIRST},\n{{"prompt": "a", "completion": 1 2}}]', "line 3: not valid JSON"),
+        (f'[\n{FIRST},\n{{"prompt": "a", "completion": True}}]', "line 3: not valid JSON"),
+        (f"[\n{FIRST}]]", "line 2: not valid JSON"),
         (json.dumps({"train": ROWS, "test": ROWS}), "two lists of rows, 'train' and 'test'"),
         (json.dumps({"faq": [{"q": "a", "r": "b"}]}), "columns found are 'q', 'r'"),
         (json.dumps(EXPECTED[0].messages, indent=1), "columns found are 'role', 'content'"),

@@ -42,6 +42,7 @@ def zipped(name, content):
         (gzip.compress(ROW.encode())[:-8] + bytes(8), "damaged gzip"),
         (as_xlsx(Data=[["text"], ["a"]])[:-50], "not a readable workbook"),
         (as_parquet([{"text": "a"}])[:-50], "not a readable Parquet"),
+        (ROW.encode("utf-32"), "UTF-32. Save it as UTF-8"),
         (ROW.encode("utf-16")[:-1], "not valid utf-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -127,6 +128,7 @@ def test_workbook_and_parquet_bombs(write, monkeypatch):
     [
         ("a.jsonl", "", '{"text": "%s"}\n', ""),
         ("a.json", '{"data": [', '{"text": "%s"},', "]}"),
+        ("a.json", "[", '{"text": "\\":%s", "id": 1}, ', "]"),
         ("a.csv", "text,id\n", "%s,1\n", ""),
         ("a.txt", "", "%s ", ""),
     ],

@@ -35,10 +35,9 @@ def test_tables_as_people_save_them(write, name, text):
 
 
 def test_what_was_detected_and_passed_over(write):
-    reader = described(write("a.csv", "My questions\n" + as_csv([HEADER, *BODY], delimiter=";"), "cp1252"))
-    assert reader.detected == "CSV (separator ';', cp1252), question/answer rows"
-    assert "read as cp1252, which is a guess" in reader.notes[0]
-    assert "passed over line 1, above the header on line 2" in reader.notes[1]
+    reader = described(write("a.csv", "My questions\n" + as_csv([HEADER, *BODY], delimiter=";"), "utf-16"))
+    assert reader.detected == "CSV (separator ';', utf-16), question/answer rows"
+    assert "passed over line 1, above the header on line 2" in reader.notes[0]
 
 
 def test_a_space_after_each_separator_is_not_text(write):

@@ -33,7 +33,10 @@ Tuned = Annotated[str, Argument(metavar="TUNED", help="The model or adapter afte
 Column = Annotated[list[str] | None, reading("ROLE=NAME", "Map a column, as in prompt=Ticket. Repeatable.")]
 System = Annotated[str | None, reading("TEXT", "System prompt for conversations that have none.")]
 GroupBy = Annotated[str | None, reading("COLUMN", "Keep rows that share it on one side of the split.")]
-Encoding = Annotated[str | None, reading("NAME", "Encoding of the files, if not Unicode.")]
+Encoding = Annotated[
+    list[str] | None,
+    reading("[FILE=]NAME", "Encoding of the files that are not Unicode, or of one. Repeatable."),
+]
 MaxLength = Annotated[int | None, reading("N", "Tokens a row. Longer documents are cut into windows.")]
 EvalLearn = Annotated[
     list[str] | None, measuring("[NAME=]FILE", "Held-out rows that show what was learned. Repeatable.")

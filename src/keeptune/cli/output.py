@@ -42,6 +42,8 @@ def call(job: str, flags: dict[str, Any]) -> Any:
     }
     if "column" in given:
         given["columns"] = column_map(given.pop("column"))
+    if given.get("encoding"):
+        given["encoding"] = ",".join(given["encoding"])
     if given.pop("no_text", False):
         given["text"] = False
     with running():

@@ -56,7 +56,12 @@ def predict(
     columns = options.column_map(column)
     try:
         for one in keeptune.tasks.predict(
-            folder, name, file, batch_size=batch_size, columns=columns, encoding=encoding
+            folder,
+            name,
+            file,
+            batch_size=batch_size,
+            columns=columns,
+            encoding=",".join(encoding or []) or None,
         ):
             print(
                 one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True), flush=True

@@ -11,7 +11,7 @@ from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import sources
-from keeptune.inputs.files.decoding import check_encoding
+from keeptune.inputs.files.decoding import Encodings
 from keeptune.inputs.files.records import Reading
 from keeptune.inputs.forms.convert import Converter
 from keeptune.inputs.forms.request import ColumnRequest
@@ -50,13 +50,11 @@ class Reader:
     def __init__(
         self, source: Source, options: ReadOptions = _NO_OPTIONS, request: ColumnRequest | None = None
     ) -> None:
-        if options.encoding:
-            check_encoding(options.encoding)
         self.options = options
         self._request = request or ColumnRequest(
             options.columns, options.group_by, options.strict, options.facts
         )
-        self._origin = sources.locate(source, options.encoding)
+        self._origin = sources.locate(source, Encodings(options.encoding))
         self.name = self._origin.name
         self.detected = ""
         self.notes: list[str] = []

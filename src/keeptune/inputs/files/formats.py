@@ -33,6 +33,7 @@ _REFUSED = {
     rb"BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|\x1f\x8b|(?s:.{257})ustar[\0 ][0 ]": (
         "an archive, or compressed by other means than one gzip. Unpack it first"
     ),
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "in UTF-32. Save it as UTF-8",
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Pass the folder from save_to_disk, or save it as Parquet",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch the data with git lfs pull",
 }
@@ -43,7 +44,7 @@ def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read(path: Path, reading: Reading, encoding: str | None, *, in_folder: bool) -> Records:
+def read(path: Path, reading: Reading, encodings: decoding.Encodings, *, in_folder: bool) -> Records:
     name = reading.file
     with streams.open_bytes(path, name) as stream:
         head = stream.read(_HEAD)
@@ -54,7 +55,7 @@ def read(path: Path, reading: Reading, encoding: str | None, *, in_folder: bool)
                 file, path.stat().st_size, reading
             )
     else:
-        yield from _read_text(path, reading, decoding.find_encoding(path, head, encoding, reading), in_folder)
+        yield from _read_text(path, reading, decoding.checked_encoding(path, encodings, reading), in_folder)
 
 
 def _refuse_other_formats(head: bytes, suffix: str, name: str) -> None:

@@ -1,11 +1,12 @@
 """JSON that spans lines: an array of rows, one wrapped in an object, or indented rows one after another."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from itertools import chain, islice, starmap
 from typing import IO, Any
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import json_lines, json_values, limits
-from keeptune.inputs.files.json_scanner import REPEATED, Scanner
+from keeptune.inputs.files.json_events import REPEATED, Events, NotJson
 from keeptune.inputs.files.records import Reading, Record, Records
 from keeptune.inputs.rows import Skipped
 
@@ -16,31 +17,24 @@ _ROW_KEYS = ("choices", "options", "content", "tools")  # Their items can look l
 
 def read(text: IO[str], reading: Reading) -> Records:
     reading.format = "JSON"
-    return _Document(Scanner(text, reading.file), reading).records()
+    return _Document(Events(text, reading), reading).records()
 
 
 class _Document:
-    def __init__(self, scanner: Scanner, reading: Reading) -> None:
-        self._scanner, self._reading = scanner, reading
+    def __init__(self, events: Events, reading: Reading) -> None:
+        self._events, self._reading = events, reading
         self._rows_key: str | None = None
 
     def records(self) -> Records:
-        scanner = self._scanner
-        in_rows = noted = False
-        while mark := scanner.peek():
-            line = scanner.line
-            if mark == "[":
-                yield from self._array_rows()
-            elif mark in "`/#":
-                # A Markdown fence or a comment, as around JSON copied from a chat.
-                scanner.skip_line()
-                if not noted:
-                    self._reading.note(f"passed over what is not JSON, first on line {line}.")
-                noted = True
-            elif mark != "{":
-                raise scanner.invalid("expecting { or [")
+        events, in_rows = self._events, False
+        while events.mark:
+            line = events.line
+            if events.mark == "[":
+                yield from starmap(self._record, self._items())
+            elif events.mark != "{":
+                raise NotJson(self._reading.file, line, "expecting { or [")
             elif in_rows:
-                yield self._record(line, scanner.value())
+                yield self._record(line, events.value())
             else:
                 self._rows_key = None
                 fields = yield from self._object(depth=1)
@@ -52,15 +46,13 @@ class _Document:
                         f"{self._reading.file}, line {line}: both this object and the items under "
                         f"{self._rows_key!r} look like rows. Save the rows you want as a JSON array."
                     )
-            scanner.take(",")
 
-    def _array_rows(self) -> Records:
-        scanner = self._scanner
-        scanner.take("[")
-        while not scanner.take("]"):
-            yield self._record(scanner.line, scanner.value())
-            if not scanner.take(",") and scanner.peek() != "]":
-                raise scanner.invalid("expecting ',' or ']'")
+    def _items(self) -> Iterator[tuple[int, Any]]:
+        """Those of the array that comes next, with their lines."""
+        self._events.advance()
+        while self._events.mark != "]":
+            yield self._events.line, self._events.value()
+        self._events.advance()
 
     def _record(self, line: int, value: Any) -> Record | Skipped:
         if value is REPEATED:
@@ -69,36 +61,42 @@ class _Document:
 
     def _object(self, depth: int) -> Generator[Record | Skipped, None, Any]:
         """Yield the rows that the object wraps, as they come, and return the rest of it."""
-        scanner, start = self._scanner, self._scanner.offset
-        first_line = scanner.line
+        events = self._events
+        start, first_line = events.offset, events.line
+
+        def held(value: Any) -> Any:
+            nonlocal repeated
+            repeated |= value is REPEATED
+            if events.offset - start > limits.ROW_CHARACTERS:
+                raise limits.row_too_long(self._reading.file, first_line)
+            return value
+
         if depth > limits.NESTING:
             raise limits.too_deep(self._reading.file, first_line)
         fields: dict[str, Any] = {}
         repeated = False
-        scanner.take("{")
-        while not scanner.take("}"):
-            if scanner.peek() != '"':
-                raise scanner.invalid("expecting a name in double quotes")
-            key = scanner.value()
-            if not scanner.take(":"):
-                raise scanner.invalid("expecting ':'")
-            before, had_rows = scanner.offset, self._rows_key is not None
-            mark, value = scanner.peek(), None
-            if mark == "[" and self._may_wrap(key, fields) and self._starts_rows(key):
-                yield from self._array_rows()
-            elif mark == "{" and self._may_wrap(key, fields):
+        events.advance()
+        while events.mark != "}":
+            key = events.value()
+            before, had_rows = events.offset, self._rows_key is not None
+            value: Any = None
+            if events.mark == "[" and self._may_wrap(key, fields):
+                items = self._items()
+                first = list(islice(items, 1))
+                if first and self._starts_rows(key, *first[0]):
+                    yield from starmap(self._record, chain(first, items))
+                else:
+                    value = [held(item) for _, item in chain(first, items)]
+            elif events.mark == "{" and self._may_wrap(key, fields):
                 value = yield from self._object(depth + 1)
             else:
-                value = scanner.value()
+                value = events.value()
             if self._rows_key is not None and not had_rows:
-                start += scanner.offset - before
+                start += events.offset - before
             else:
-                repeated |= key in fields or value is REPEATED
-                fields[key] = value
-            if scanner.offset - start > limits.ROW_CHARACTERS:
-                raise limits.row_too_long(self._reading.file, first_line)
-            if not scanner.take(",") and scanner.peek() != "}":
-                raise scanner.invalid("expecting ',' or '}'")
+                repeated |= key in fields
+                fields[key] = held(value)
+        events.advance()
         return REPEATED if repeated else fields
 
     def _may_wrap(self, key: str, earlier: dict[str, Any]) -> bool:
@@ -106,15 +104,14 @@ class _Document:
             return True
         return key not in _ROW_KEYS and len(earlier) < _KEYS_BEFORE_ROWS and not self._is_row(earlier)
 
-    def _starts_rows(self, key: str) -> bool:
-        """Whether the array that comes next, under this key, holds the rows."""
-        first = self._scanner.first_item()
+    def _starts_rows(self, key: str, line: int, first: Any) -> bool:
+        """Whether the array under this key, with this first item, holds the rows."""
         named_like_rows = key in WRAPPER_KEYS and isinstance(first, dict) and self._rows_key is None
         if not (named_like_rows or self._is_row(first)):
             return False
         if self._rows_key is not None:
             raise InputError(
-                f"{self._reading.file}, line {self._scanner.line}: there are two lists of rows, "
+                f"{self._reading.file}, line {line}: there are two lists of rows, "
                 f"{self._rows_key!r} and {key!r}. Save the one you want as a file of its own."
             )
         self._rows_key = key

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import folders, formats, hub, loaded, streams
+from keeptune.inputs.files.decoding import Encodings
 from keeptune.inputs.files.records import Reading, Records
 
 
@@ -27,7 +28,7 @@ class Origin(Protocol):
     def digest(self) -> str: ...
 
 
-def locate(source: Any, encoding: str | None) -> Origin:
+def locate(source: Any, encodings: Encodings) -> Origin:
     if not isinstance(source, str | os.PathLike):
         return _Loaded("rows in memory", "rows in memory", _checked_rows(source))
     name = os.fsdecode(source)
@@ -46,7 +47,7 @@ def locate(source: Any, encoding: str | None) -> Origin:
         raise InputError(
             f"{name} is a pipe or a device, and the data is read more than once. Save it to a file."
         )
-    return _Files(name, path, encoding)
+    return _Files(name, path, encodings)
 
 
 def _no_such_file(name: str) -> str:
@@ -72,8 +73,8 @@ def _checked_rows(rows: Any) -> Callable[[], Any]:
 class _Files:
     """A file, or the files of a folder."""
 
-    def __init__(self, name: str, path: Path, encoding: str | None) -> None:
-        self.name, self._encoding = name, encoding
+    def __init__(self, name: str, path: Path, encodings: Encodings) -> None:
+        self.name, self._encodings = name, encodings
         self.notes: list[str] = []
         self._in_folder = path.is_dir()
         self._paths = {name: path}
@@ -85,7 +86,7 @@ class _Files:
         return [Part(name, self._read) for name in self._paths]
 
     def _read(self, reading: Reading) -> Records:
-        return formats.read(self._paths[reading.file], reading, self._encoding, in_folder=self._in_folder)
+        return formats.read(self._paths[reading.file], reading, self._encodings, in_folder=self._in_folder)
 
     def digest(self) -> str:
         """Of the unpacked bytes, since gzip stamps the time and the name into its own."""
