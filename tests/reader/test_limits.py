@@ -34,7 +34,7 @@ def zipped(name, content):
         (gzip.compress(pickle.dumps({"text": "a"}, protocol=2)), "is a pickle"),
         (bytes(range(256)) * 4, "binary data"),
         (bytes(1000), "binary data"),
-        (b"%PDF-1.7", "is a PDF"),
+        (b"%PDF-1.7", "is a damaged PDF"),
         (b"\xd0\xcf\x11\xe0", "Save it as .xlsx"),
         (bz2.compress(ROW.encode()), "Unpack it first"),
         (zipped("a.jsonl", ROW), "not an Excel workbook"),

@@ -99,7 +99,7 @@ def test_what_can_be_read_only_once_is_refused(tmp_path):
 def test_reading_a_file_imports_nothing_heavy(write):
     script = (
         "import sys; from keeptune.inputs.reader import Reader; list(Reader(sys.argv[1]));"
-        "print({'torch', 'transformers', 'datasets', 'pyarrow', 'openpyxl'} & set(sys.modules))"
+        "print({'torch', 'transformers', 'datasets', 'pyarrow', 'openpyxl', 'bs4'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, write("a.jsonl", as_jsonl(ROWS))]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "set()\n"

@@ -7,12 +7,13 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from keeptune.errors import InputError
-from keeptune.inputs.files import sources
+from keeptune.inputs.files import formats, sources
 from keeptune.inputs.files.decoding import Encodings
-from keeptune.inputs.files.records import Reading
+from keeptune.inputs.files.records import Reading, Unreadable
 from keeptune.inputs.forms.convert import Converter
 from keeptune.inputs.forms.request import ColumnRequest
 from keeptune.inputs.rows import Row, Skipped
@@ -54,7 +55,7 @@ class Reader:
         self._request = request or ColumnRequest(
             options.columns, options.group_by, options.strict, options.facts
         )
-        self._origin = sources.locate(source, Encodings(options.encoding))
+        self._origin = sources.locate(source, Encodings(options.encoding), self._request)
         self.name = self._origin.name
         self.detected = ""
         self.notes: list[str] = []
@@ -72,20 +73,29 @@ class Reader:
     def __iter__(self) -> Iterator[Row | Skipped]:
         parts = self._origin.parts()
         notes = list(self._origin.notes)
-        kinds = Counter[str]()
+        kinds, unreadable = Counter[str](), []
         for part in parts:
             reading = Reading(part.name, self._request)
             converter = Converter(reading, self._request)
-            for row in converter.rows(part.read(reading)):
-                # Also for a caller that stops early.
-                self.detected = self.detected or converter.describe()
-                reason = self.sieve(row) if self.sieve and isinstance(row, Row) else None
-                yield Skipped(row.file, row.line, reason) if reason else row
+            try:
+                for row in converter.rows(part.read(reading)):
+                    # Also for a caller that stops early.
+                    self.detected = self.detected or converter.describe()
+                    reason = self.sieve(row) if self.sieve and isinstance(row, Row) else None
+                    yield Skipped(row.file, row.line, reason) if reason else row
+            except Unreadable as error:
+                if not self._origin.folder or formats.extension(Path(part.name)) in formats.DATA:
+                    raise
+                unreadable.append(str(error))
+                yield Skipped(part.name, 1, error.reason)
+                continue
             if converter.form_name:
                 kinds[converter.describe()] += 1
             else:
                 reading.note("it has no rows.")
             notes += reading.notes
+        if self._origin.folder:
+            self._origin.folder.require_most_read(unreadable)
         if not kinds:
             raise InputError(f"{self.name} has no rows: it is empty, or has only a header. Add some.")
         self.detected = next(iter(kinds)) if parts[0].name == self.name else _describe_folder(kinds)

@@ -1,4 +1,4 @@
-"""Plain text and Markdown -> documents.
+"""The text of a file -> documents.
 
 One long text is cut up so that it streams, and so that some of it can be held out.
 """
@@ -20,7 +20,6 @@ _LEADING_BLANK_LINES = re.compile(r"\s*\n")
 
 
 def read(text: IO[str], reading: Reading, *, in_folder: bool) -> Records:
-    reading.format = "plain text"
     line = last_filled = 1
     for piece in _pieces(text, WHOLE_FILE_IN_FOLDER if in_folder else LONGEST_PIECE):
         if document := piece.removesuffix("\x1a").rstrip():

@@ -1,40 +1,90 @@
-"""Which files of a folder are data."""
+"""Which files of a folder are read."""
 
 import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import formats, streams
 
-_DATA = formats.JSON | formats.TABLES
 _ABOUT_THE_DATA = ("readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos")
+_MADE_BY_TOOLS = ("node_modules", "__pycache__", "_static")
 _NAMES_SHOWN = 5
 
 
-def list_files(folder: Path, name: str) -> tuple[list[Path], list[str]]:
-    """The files to read, in a fixed order, and notes on the choice."""
-    found, passed_over = _walk(folder, name)
-    has_rows = any(formats.extension(path) in _DATA for path in found)
-    files: list[Path] = []
-    for path in found:
-        readable = formats.extension(path) in _DATA | formats.TEXT and path.is_file()
-        describes_rows = has_rows and _stem(path) in _ABOUT_THE_DATA
-        (files if readable and not describes_rows else passed_over).append(path)
-    if not files:
-        seen = f" It holds {_some(passed_over, folder)}." if passed_over else ""
-        raise InputError(
-            f"{name} has no JSONL, JSON, CSV, TSV, Parquet, xlsx, text or Markdown file.{seen} "
-            "Pass a file, or give the files one of those extensions."
-        )
+class Folder:
+    """`files` are those to read, in a fixed order, and `notes` tell of the others.
 
-    notes = [f"{name}: passed over {_some(passed_over, folder)}."] if passed_over else []
-    stems = {_stem(path).partition("-")[0] for path in files}
-    if "train" in stems and stems & {"test", "dev", "val", "valid", "validation"}:
-        notes.append(f"{name}: its training and test files are all read. To keep them apart, pass one file.")
-    return files, notes
+    `has_rows` says whether a data file has known columns. It is told whether documents lie beside the file.
+    """
+
+    def __init__(self, path: Path, name: str, has_rows: Callable[[Path, bool], bool]) -> None:
+        self._path, self._name = path, name
+        found, shunned = _walk(path, name)
+        about = {file for file in found if _stem(file) in _ABOUT_THE_DATA and not _is(file, formats.SOURCE)}
+        chosen, no_rows = _choose({file for file in found if _is_readable(file)} - about, has_rows)
+        if not any(_is(file, formats.DATA) for file in chosen):
+            chosen |= set(filter(_is_readable, about))
+
+        self.files = [file for file in found if file in chosen]
+        self._left_out = [file for file in found if file not in chosen and file not in about]
+        passed_over = sorted({*shunned, *found} - chosen - no_rows)
+        if not self.files:
+            seen = f" It holds {self._some(passed_over)}." if passed_over else ""
+            raise InputError(
+                f"{name} has no data file, document or source file.{seen} "
+                "Pass a file, or give the files extensions such as .jsonl, .csv or .txt."
+            )
+        self.require_most_read([])
+        self.notes = [f"{name}: passed over {self._some(passed_over)}."] if passed_over else []
+        if no_rows:
+            self.notes.append(
+                f"{name}: passed over {self._some(sorted(no_rows))}, in which no rows were found. "
+                "To see why, give such a file to `keeptune data` alone."
+            )
+        stems = {_stem(file).partition("-")[0] for file in self.files if not _is(file, formats.SOURCE)}
+        if "train" in stems and stems & {"test", "dev", "val", "valid", "validation"}:
+            self.notes.append(
+                f"{name}: its training and test files are all read. To keep them apart, pass one file."
+            )
+
+    def require_most_read(self, unreadable: Sequence[str]) -> None:
+        """`unreadable` has a message for each of `files` that turned out to give no text."""
+        lost, count = len(self._left_out) + len(unreadable), len(self._left_out) + len(self.files)
+        if 2 * lost > count:
+            lines = [f"Not read: {self._some(self._left_out)}."] if self._left_out else []
+            lines += unreadable[:_NAMES_SHOWN]
+            raise InputError(
+                f"Most of {self._name} would be passed over: {lost:,} of its {count:,} files. Save those as "
+                "text, PDF or docx, or put the files to read in a folder of their own.\n  "
+                + "\n  ".join(lines)
+            )
+
+    def _some(self, paths: list[Path]) -> str:
+        shown = ", ".join(str(path.relative_to(self._path)) for path in paths[:_NAMES_SHOWN])
+        return shown + (f" and {len(paths) - _NAMES_SHOWN:,} more" if len(paths) > _NAMES_SHOWN else "")
+
+
+def _choose(files: set[Path], has_rows: Callable[[Path, bool], bool]) -> tuple[set[Path], set[Path]]:
+    """The files to read, and the data files that are left out for having no rows."""
+    data = {file for file in files if _is(file, formats.DATA)}
+    # Programs keep their settings in JSON.
+    settings = {file for file in data if _is(file, {".json"})}
+    no_rows = {file for file in sorted(settings) if not has_rows(file, files != data)}
+    if no_rows == files:
+        return files, set()  # so that the refusal lists their columns
+    files, data = files - no_rows, data - no_rows
+    # Scripts beside a data set are what made it.
+    if 2 * _size(data) > _size(files):
+        files = {file for file in files if not _is(file, formats.SOURCE)}
+    if files != data:
+        no_rows |= {file for file in sorted(data - settings) if not has_rows(file, True)}
+    return files - no_rows, no_rows
 
 
 def _walk(folder: Path, name: str) -> tuple[list[Path], list[Path]]:
+    """Its files, and the subfolders that are not entered."""
+
     def fail(error: OSError) -> None:
         raise streams.unreadable(error.filename or name, error)
 
@@ -43,25 +93,40 @@ def _walk(folder: Path, name: str) -> tuple[list[Path], list[Path]]:
     for root, subfolders, names in os.walk(folder, onerror=fail):
         here = Path(root)
         visible = [entry for entry in subfolders if not _is_hidden(entry)]
-        # A link can lead in a circle, and a run's own output must not become its data.
-        shunned = [
-            entry for entry in visible if (here / entry).is_symlink() or (here / entry / "run.json").exists()
-        ]
+        shunned = [entry for entry in visible if _is_shunned(here / entry)]
         subfolders[:] = [entry for entry in visible if entry not in shunned]
         passed_over += [here / entry for entry in shunned]
         files += [here / entry for entry in names if not _is_hidden(entry)]
-    return sorted(files, key=lambda path: path.parts), sorted(passed_over)
+    # An empty source file only marks a package.
+    files = [file for file in files if not (_is(file, formats.SOURCE) and file.is_file()) or _size([file])]
+    return sorted(files, key=lambda path: path.parts), passed_over
+
+
+def _is_shunned(folder: Path) -> bool:
+    """A link can lead in a circle, and what a run, a package manager or a browser wrote is nobody's data."""
+    page = folder.name.removesuffix("_files")
+    of_a_page = page != folder.name and any((folder.parent / (page + end)).exists() for end in formats.HTML)
+    marked = (folder / "run.json").exists() or (folder / "pyvenv.cfg").exists()
+    return folder.is_symlink() or marked or of_a_page or folder.name in _MADE_BY_TOOLS
 
 
 def _is_hidden(entry: str) -> bool:
-    """Excel's lock files start with ~$."""
+    """The lock files of Word and Excel start with ~$."""
     return entry.startswith((".", "~$", "__MACOSX"))
+
+
+def _is_readable(file: Path) -> bool:
+    kinds = formats.DATA | formats.TEXT | formats.DOCUMENTS | formats.SOURCE
+    return _is(file, kinds) and file.is_file() and not file.name.endswith((".min.js", ".min.css"))
+
+
+def _is(file: Path, kinds: set[str]) -> bool:
+    return formats.extension(file) in kinds
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _stem(path: Path) -> str:
     return path.name.lower().partition(".")[0]
-
-
-def _some(paths: list[Path], folder: Path) -> str:
-    shown = ", ".join(str(path.relative_to(folder)) for path in paths[:_NAMES_SHOWN])
-    return shown + (f" and {len(paths) - _NAMES_SHOWN:,} more" if len(paths) > _NAMES_SHOWN else "")

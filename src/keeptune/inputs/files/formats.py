@@ -1,10 +1,13 @@
 """Which format a file has. Its content decides; the extension only settles what content leaves open."""
 
+import io
 import json
 import re
+import zipfile
 from pathlib import Path
+from typing import IO
 
-from keeptune.errors import InputError
+from keeptune.errors import InputError, first_line
 from keeptune.inputs.files import (
     decoding,
     delimited,
@@ -13,23 +16,40 @@ from keeptune.inputs.files import (
     json_lines,
     json_values,
     limits,
+    markup,
     parquet,
+    pdf,
     streams,
     workbook,
 )
-from keeptune.inputs.files.records import Reading, Records
+from keeptune.inputs.files.records import Reading, Records, Unreadable
 
 JSON_LINES = {".jsonl", ".ndjson"}
 JSON = {".json", *JSON_LINES}
 TABLES = {".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq"}
-TEXT = {".txt", ".text", ".md", ".markdown", ".rst"}
+DATA = JSON | TABLES
+TEXT = {".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".adoc"}
+HTML = {".html", ".htm", ".xhtml"}
+DOCUMENTS = {".pdf", ".docx", *HTML}
+# Files of settings, such as YAML, are left out: they often hold passwords.
+_LANGUAGES = (
+    "py pyi js mjs cjs jsx ts tsx vue svelte css scss c h cc cpp cxx hpp cu cs java kt scala groovy go rs "
+    "swift m mm dart zig rb php pl lua r jl hs ml fs ex exs erl clj lisp sh bash ps1 bat sql proto graphql "
+    "tf sol v vhd f90 pas vb cbl asm tex"
+)
+SOURCE = {f".{language}" for language in _LANGUAGES.split()}
 PICKLES = {".pkl", ".pickle", ".pt", ".pth", ".joblib"}
 
 _HEAD = 1 << 16
 _PICKLE = re.compile(rb"\x80[\x02\x03][\]}(c]|\x80[\x04\x05]\x95|\([ld]p[01]\n")
 _REFUSED = {
-    rb"\xd0\xcf\x11\xe0": "an old or encrypted Office file. Save it as .xlsx or CSV, with no password",
-    rb"%PDF-": "a PDF. Extract its text to a .txt file",
+    rb"\xd0\xcf\x11\xe0": "an old or locked Office file. Save it as .xlsx or .docx, with no password",
+    rb"\{\\rtf": "an RTF file. Save it as .docx or plain text",
+    rb"%!PS": "a PostScript file. Save it as a PDF",
+    rb"(?i:(?:[\w-]+:.*\n(?:[ \t].*\n)*)*Content-Type: *multipart/)": (
+        "a web archive or a mail in parts. Save it as HTML or plain text"
+    ),
+    rb"(?s:.{0,100}<\?mso-application)": "Office XML. Save it as .xlsx or .docx",
     rb"BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|\x1f\x8b|(?s:.{257})ustar[\0 ][0 ]": (
         "an archive, or compressed by other means than one gzip. Unpack it first"
     ),
@@ -37,6 +57,7 @@ _REFUSED = {
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Pass the folder from save_to_disk, or save it as Parquet",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch the data with git lfs pull",
 }
+_HTML_START = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?(?:<!--[^>]*>\s*)*<(?:!doctype\s+html|html)[\s>]", re.I)
 _JSON_START = re.compile(r'\s*(?:\[\s*)*\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 
 
@@ -45,15 +66,24 @@ def extension(path: Path) -> str:
 
 
 def read(path: Path, reading: Reading, encodings: decoding.Encodings, *, in_folder: bool) -> Records:
-    name = reading.file
+    name, suffix = reading.file, extension(path)
     with streams.open_bytes(path, name) as stream:
         head = stream.read(_HEAD)
-    _refuse_other_formats(head, extension(path), name)
-    if head.startswith((b"PAR1\x15", b"PK\x03\x04")) or (head.startswith(b"PAR1") and b"\0" in head):
+    _refuse_other_formats(head, suffix, name)
+    if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and b"\0" in head):
         with streams.open_seekable(path, name) as file:
-            yield from (parquet if head.startswith(b"PAR1") else workbook).read(
-                file, path.stat().st_size, reading
-            )
+            yield from parquet.read(file, path.stat().st_size, reading)
+    elif head.startswith(b"%PDF-") or (suffix == ".pdf" and b"%PDF-" in head[:1024]):
+        with streams.open_seekable(path, name) as file:
+            yield from _extracted(pdf.text(file, reading), "PDF", reading, in_folder)
+    elif head.startswith(b"PK\x03\x04"):
+        with streams.open_seekable(path, name) as file:
+            if _is_word(file, path.stat().st_size, name):
+                yield from _extracted(markup.word_text(file, reading), "docx", reading, in_folder)
+            else:
+                yield from workbook.read(file, reading)
+    elif suffix in (".pdf", ".docx"):
+        raise Unreadable(name, f"not the {suffix} file that its name says. Copy or export it again")
     else:
         yield from _read_text(path, reading, decoding.checked_encoding(path, encodings, reading), in_folder)
 
@@ -66,7 +96,33 @@ def _refuse_other_formats(head: bytes, suffix: str, name: str) -> None:
         )
     for magic, what in _REFUSED.items():
         if re.match(magic, head):
-            raise InputError(f"{name} is {what}.")
+            raise Unreadable(name, what)
+
+
+def _is_word(file: IO[bytes], packed_size: int, name: str) -> bool:
+    """Whether this archive is a Word document. If it is not a workbook either, it is refused."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+    except Exception as error:  # Damage surfaces as zip, Unicode, OS and other errors.
+        raise Unreadable(
+            name, f"not a readable workbook or Word document ({first_line(error)}). Save it again"
+        ) from None
+    folders = {member.filename.partition("/")[0] for member in members}
+    if not folders & {"xl", "word"}:
+        raise Unreadable(
+            name,
+            "a zip archive but not an Excel workbook or a Word document. Unpack it, or save its content "
+            "as .xlsx, CSV, .docx, PDF or plain text",
+        )
+    # zipfile never gives more than a member's stated size.
+    limits.check_expansion(name, packed_size, sum(member.file_size for member in members))
+    return "word" in folders
+
+
+def _extracted(text: str, kind: str, reading: Reading, in_folder: bool) -> Records:
+    reading.format = kind
+    return documents.read(io.StringIO(text, newline=None), reading, in_folder=in_folder)
 
 
 def _read_text(path: Path, reading: Reading, encoding: str, in_folder: bool) -> Records:
@@ -74,21 +130,41 @@ def _read_text(path: Path, reading: Reading, encoding: str, in_folder: bool) -> 
         head = text.read(_HEAD).lstrip("\ufeff")
     suffix = extension(path)
     with decoding.open_text(path, reading.file, encoding) as text:
-        if not _JSON_START.match(head):
-            dialect = delimited.sniff(head, reading.columns)
-            if _is_table(dialect, suffix):
-                yield from delimited.read(text, dialect, reading)
-                return
-            if suffix not in JSON:
-                if dialect.regular and dialect.separator != "|" and len(dialect.rows) > 2:
-                    reading.note(
-                        "it was read as plain text. If it is a table, name columns with --column ROLE=NAME."
-                    )
-                yield from documents.read(text, reading, in_folder=in_folder)
-                return
-        yield from (json_lines if _is_json_lines(head, suffix, reading) else json_document).read(
-            text, reading
+        if suffix in SOURCE:
+            reading.format = "source code"
+            yield from documents.read(text, reading, in_folder=in_folder)
+        elif suffix in HTML or _HTML_START.match(head):
+            yield from _read_page(text, suffix, reading, in_folder)
+        else:
+            yield from _read_by_content(text, head, suffix, reading, in_folder)
+
+
+def _read_page(text: IO[str], suffix: str, reading: Reading, in_folder: bool) -> Records:
+    if suffix in DATA:
+        raise Unreadable(
+            reading.file, "a web page, as a failed download is. Download the data again, or save it as CSV"
         )
+    html = text.read(limits.PAGE_CHARACTERS + 1)
+    if len(html) > limits.PAGE_CHARACTERS:
+        raise Unreadable(
+            reading.file, f"over the limit of {limits.PAGE_CHARACTERS:,} characters a web page. Split it"
+        )
+    return _extracted(markup.html_text(html, reading), "HTML", reading, in_folder)
+
+
+def _read_by_content(text: IO[str], head: str, suffix: str, reading: Reading, in_folder: bool) -> Records:
+    if not _JSON_START.match(head):
+        dialect = delimited.sniff(head, reading.columns)
+        if _is_table(dialect, suffix):
+            return delimited.read(text, dialect, reading)
+        if suffix not in JSON:
+            if dialect.regular and dialect.separator != "|" and len(dialect.rows) > 2:
+                reading.note(
+                    "it was read as plain text. If it is a table, name columns with --column ROLE=NAME."
+                )
+            reading.format = "plain text"
+            return documents.read(text, reading, in_folder=in_folder)
+    return (json_lines if _is_json_lines(head, suffix, reading) else json_document).read(text, reading)
 
 
 def _is_table(dialect: delimited.Dialect, suffix: str) -> bool:

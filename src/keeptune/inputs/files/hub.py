@@ -15,7 +15,7 @@ _HUB_ID = re.compile(
     rf"(?P<prefix>hf:)?(?P<repository>(?:{_NAME}/)?{_NAME})"
     r"(?:(?::(?P<config>[\w.-]+))?:(?P<split>[\w.+-]+(?:\[[\d:%-]*\])?))?"
 )
-_FILE_ENDINGS = formats.JSON | formats.TABLES | formats.TEXT | formats.PICKLES
+_FILE_ENDINGS = formats.DATA | formats.TEXT | formats.PICKLES
 
 
 @dataclass(frozen=True)

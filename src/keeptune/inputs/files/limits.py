@@ -3,6 +3,7 @@
 from keeptune.errors import InputError
 
 ROW_CHARACTERS = 16_000_000
+PAGE_CHARACTERS = 64_000_000  # Of HTML, which is parsed whole and may have its pictures inside.
 NESTING = 64
 COLUMNS = 2_000
 BLANK_LINES = 2_000_000  # In a row. Excel can save its whole grid of 1,048,576 rows as empty ones.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from keeptune.errors import InputError
 from keeptune.inputs.rows import Skipped
 
 
@@ -20,6 +21,14 @@ class Unusable:
     """A cell with no value to give. It spoils its row only if its column is used."""
 
     reason: str
+
+
+class Unreadable(InputError):
+    """A file that gives no text, such as a scan. Among the documents of a folder it costs only itself."""
+
+    def __init__(self, file: str, what: str) -> None:
+        super().__init__(f"{file} is {what}.")
+        self.reason = f"the file is {what}"
 
 
 class ColumnJudge(Protocol):

@@ -5,13 +5,18 @@ import json
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from keeptune.errors import InputError
-from keeptune.inputs.files import folders, formats, hub, loaded, streams
+from keeptune.inputs.files import formats, hub, loaded, streams
 from keeptune.inputs.files.decoding import Encodings
-from keeptune.inputs.files.records import Reading, Records
+from keeptune.inputs.files.folders import Folder
+from keeptune.inputs.files.json_events import NotJson
+from keeptune.inputs.files.records import ColumnJudge, Reading, Record, Records, Unreadable
+
+_ROWS_LOOKED_AT = 20
 
 
 class Part(NamedTuple):
@@ -22,13 +27,14 @@ class Part(NamedTuple):
 class Origin(Protocol):
     name: str
     notes: list[str]
+    folder: Folder | None
 
     def parts(self) -> list[Part]: ...
 
     def digest(self) -> str: ...
 
 
-def locate(source: Any, encodings: Encodings) -> Origin:
+def locate(source: Any, encodings: Encodings, columns: ColumnJudge) -> Origin:
     if not isinstance(source, str | os.PathLike):
         return _Loaded("rows in memory", "rows in memory", _checked_rows(source))
     name = os.fsdecode(source)
@@ -47,7 +53,7 @@ def locate(source: Any, encodings: Encodings) -> Origin:
         raise InputError(
             f"{name} is a pipe or a device, and the data is read more than once. Save it to a file."
         )
-    return _Files(name, path, encodings)
+    return _Files(name, path, encodings, columns)
 
 
 def _no_such_file(name: str) -> str:
@@ -73,20 +79,34 @@ def _checked_rows(rows: Any) -> Callable[[], Any]:
 class _Files:
     """A file, or the files of a folder."""
 
-    def __init__(self, name: str, path: Path, encodings: Encodings) -> None:
-        self.name, self._encodings = name, encodings
-        self.notes: list[str] = []
-        self._in_folder = path.is_dir()
-        self._paths = {name: path}
-        if self._in_folder:
-            files, self.notes = folders.list_files(path, name)
-            self._paths = {str(Path(name) / file.relative_to(path)): file for file in files}
+    def __init__(self, name: str, path: Path, encodings: Encodings, columns: ColumnJudge) -> None:
+        self.name, self._path, self._encodings, self._columns = name, path, encodings, columns
+        self.folder = Folder(path, name, self._has_rows) if path.is_dir() else None
+        self.notes = self.folder.notes if self.folder else []
+        self._paths = (
+            {self._name_of(file): file for file in self.folder.files} if self.folder else {name: path}
+        )
+
+    def _name_of(self, file: Path) -> str:
+        return str(Path(self.name) / file.relative_to(self._path))
+
+    def _has_rows(self, file: Path, beside_documents: bool) -> bool:
+        records = formats.read(
+            file, Reading(self._name_of(file), self._columns), self._encodings, in_folder=True
+        )
+        try:
+            rows = (row for row in islice(records, _ROWS_LOOKED_AT) if isinstance(row, Record))
+            return any(self._columns.roles_filled(row.values) for row in rows)
+        except (NotJson, Unreadable):
+            if beside_documents:
+                return False
+            raise
 
     def parts(self) -> list[Part]:
         return [Part(name, self._read) for name in self._paths]
 
     def _read(self, reading: Reading) -> Records:
-        return formats.read(self._paths[reading.file], reading, self._encodings, in_folder=self._in_folder)
+        return formats.read(self._paths[reading.file], reading, self._encodings, in_folder=bool(self.folder))
 
     def digest(self) -> str:
         """Of the unpacked bytes, since gzip stamps the time and the name into its own."""
@@ -96,7 +116,7 @@ class _Files:
             for chunk in streams.chunks(path, name):
                 content.update(chunk)
             digests.append(content.hexdigest())
-        return hashlib.sha256(" ".join(digests).encode()).hexdigest() if self._in_folder else digests[0]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest() if self.folder else digests[0]
 
 
 class _Loaded:
@@ -105,6 +125,7 @@ class _Loaded:
     def __init__(self, name: str, kind: str, fetch: Callable[[], Any]) -> None:
         self.name, self._kind, self._fetch = name, kind, fetch
         self.notes: list[str] = []
+        self.folder: Folder | None = None
         self._fetched: Any = None
 
     def _rows(self) -> Any:

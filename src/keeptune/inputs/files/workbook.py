@@ -2,7 +2,6 @@
 
 import re
 import warnings
-import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
@@ -16,12 +15,11 @@ _ROWS_AT_ONCE = 200
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 
 
-def read(file: IO[bytes], packed_size: int, reading: Reading) -> Records:
+def read(file: IO[bytes], reading: Reading) -> Records:
     import openpyxl
 
     reading.format = "xlsx"
     try:
-        _check_archive(file, packed_size, reading.file)
         # openpyxl warns of styles and extensions that it would lose on saving, which we never do.
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
@@ -36,18 +34,6 @@ def read(file: IO[bytes], packed_size: int, reading: Reading) -> Records:
         raise InputError(
             f"{reading.file} is not a readable workbook ({first_line(error)}). Save it again as .xlsx or CSV."
         ) from None
-
-
-def _check_archive(file: IO[bytes], packed_size: int, name: str) -> None:
-    with zipfile.ZipFile(file) as archive:
-        members = archive.infolist()
-    if not any(member.filename.startswith("xl/") for member in members):
-        raise InputError(
-            f"{name} is a zip archive but not an Excel workbook. Unpack it, or save its content as "
-            ".xlsx, CSV or plain text."
-        )
-    # zipfile never gives more than a member's stated size.
-    limits.check_expansion(name, packed_size, sum(member.file_size for member in members))
 
 
 def _choose_sheet(sheets: list[Any], reading: Reading) -> Any:
