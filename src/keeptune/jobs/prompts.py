@@ -46,13 +46,12 @@ class _Unanswered(ColumnRequest):
 
 
 def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prompts:
-    if settings.encoding:
-        decoding.check_encoding(settings.encoding)
+    encodings = decoding.Encodings(settings.encoding)
     if isinstance(source, list | tuple):
         source = [{"text": row} if isinstance(row, str) else row for row in source]
     listed = isinstance(source, list)
-    origin = sources.locate(source, settings.encoding)
     request = _Unanswered(settings.columns, None, strict=False)
+    origin = sources.locate(source, encodings, request)
     rows, notes = [], []
     for part in origin.parts():
         reading = Reading("prompts" if listed else part.name, request)
@@ -61,7 +60,7 @@ def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prom
         records = [] if is_text else list(part.read(reading))
         if is_text or reading.format == "plain text":
             reading.notes.clear()
-            records = list(_lines(reading, settings.encoding))
+            records = list(_lines(reading, encodings))
         rows += [_row(record, reading.file, request) for record in records]
         notes += reading.notes
     if not rows:
@@ -70,9 +69,9 @@ def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prom
     return Prompts(rows, [*origin.notes, *notes])
 
 
-def _lines(reading: Reading, given: str | None) -> Iterator[Record]:
+def _lines(reading: Reading, encodings: decoding.Encodings) -> Iterator[Record]:
     path = Path(reading.file).expanduser()
-    encoding = decoding.find_encoding(path, next(streams.chunks(path, reading.file), b""), given, reading)
+    encoding = decoding.checked_encoding(path, encodings, reading)
     with decoding.open_text(path, reading.file, encoding) as text:
         for number, line in enumerate(streams.lines(text, reading.file), 1):
             if line.strip():
