@@ -17,10 +17,10 @@ PAGE = """<!-- saved from a browser --><!DOCTYPE html>
    a year &amp; <a href="/form">a_form</a>.<p hidden>Draft<p style="display: none">Old
 <ol><li>Ask<li>Wait</ol><table><tr><td>Site<td>Area<tr><td>Rijeka<td>10<sup>2</sup></table>
 <pre>if x:
-    y()</pre><script>more()</script></body></html>"""
+    y()</pre><details><summary>Who?</summary>All</details><script>more()</script></body></html>"""
 PAGE_TEXT = (
     "# Leave\n\nYou get 28 days a year & a_form.\n\n1. Ask\n2. Wait\n\n"
-    "| Site | Area |\n| --- | --- |\n| Rijeka | 10<sup>2</sup> |\n\n```\nif x:\n    y()\n```"
+    "| Site | Area |\n| --- | --- |\n| Rijeka | 10<sup>2</sup> |\n\n```\nif x:\n    y()\n```\n\nWho?\n\nAll"
 )
 CODE = "question, answer\n\ndef f(a, b):\n    return a, b"
 PACKAGE = json.dumps({"name": "site", "description": "Our site", "scripts": {"test": "jest"}}, indent=2)

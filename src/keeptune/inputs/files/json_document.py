@@ -62,7 +62,7 @@ class _Document:
     def _object(self, depth: int) -> Generator[Record | Skipped, None, Any]:
         """Yield the rows that the object wraps, as they come, and return the rest of it."""
         events = self._events
-        start, first_line = events.offset, events.line
+        start, first_line, repeated = events.offset, events.line, False
 
         def held(value: Any) -> Any:
             nonlocal repeated
@@ -74,7 +74,6 @@ class _Document:
         if depth > limits.NESTING:
             raise limits.too_deep(self._reading.file, first_line)
         fields: dict[str, Any] = {}
-        repeated = False
         events.advance()
         while events.mark != "}":
             key = events.value()

@@ -1,4 +1,4 @@
-"""The text of a web page or a Word document. Headings, lists, tables and code keep their shape, as Markdown."""
+"""The text of a web page or a Word document. Headings, lists, tables and code become Markdown."""
 
 import warnings
 from typing import IO
@@ -10,6 +10,8 @@ _NOT_CONTENT = (
     "head > *, script, style, template, noscript, svg, nav, [hidden], "
     '[style*="display:none" i], [style*="display: none" i]'
 )
+# The converter would run the words of these together.
+_OTHER_BLOCKS = "header, footer, main, aside, address, center, details, summary, figure, form, legend, option"
 _ONLY_THEIR_TEXT = ["a", "img", "video", "b", "strong", "i", "em"]
 
 
@@ -46,6 +48,8 @@ def _markdown(html: str, file: str) -> str:
         page = BeautifulSoup(html, "lxml")
     for element in page.select(_NOT_CONTENT):
         element.extract()
+    for element in page.select(_OTHER_BLOCKS):
+        element.name = "div"
     converter = MarkdownConverter(
         strip=_ONLY_THEIR_TEXT,
         heading_style="atx",
