@@ -2,20 +2,25 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from keeptune import progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.examples import Examples
-from keeptune.inputs.split import HeldOut, hold_out
+from keeptune.inputs.split import HeldOut, Rule, hold_out, taught_documents
 from keeptune.jobs.lineage import Lineage, stages_of
 from keeptune.jobs.opened import Inputs
-from keeptune.jobs.sources import HELD_OUT
+from keeptune.jobs.sources import HELD_OUT, TRAINED_ON
 from keeptune.jobs.vetting import (
     read_probes,
 )
 from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe
 from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
+
+_DOCUMENT_TOKENS = 64  # A text this long is taken to say something that no other row does.
+_PLACES_NAMED = 40
 
 
 def earlier_stages(inputs: Inputs, encoder: Encoder, warnings: progress.Warnings) -> Lineage:
@@ -29,7 +34,7 @@ def earlier_stages(inputs: Inputs, encoder: Encoder, warnings: progress.Warnings
 
 
 def choose_probes(
-    inputs: Inputs, examples: Examples, lineage: Lineage, tokens: int, warnings: progress.Warnings
+    inputs: Inputs, examples: Examples, lineage: Lineage, tokens: int, rule: Rule, warnings: progress.Warnings
 ) -> tuple[list[Probe], HeldOut]:
     if not tokens:
         if inputs.probes:
@@ -41,16 +46,47 @@ def choose_probes(
     _warn_of_overlap(probes, corpus, warnings)
     held = HeldOut()
     if not any(probe.role == "learn" for probe in probes):
-        held = hold_out(corpus, max_length, tokens)
+        held = hold_out(corpus, max_length, tokens, rule)
         if held.rows:
             probes.insert(0, held_out_probe(HELD_OUT, corpus, held.rows, max_length, tokens))
-            progress.note(f"{len(held.rows):,} rows are held out, to measure learning.")
+            _tell_of(held, corpus, warnings)
+        elif rule == "documents" and (taught := taught_documents(corpus)):
+            held = HeldOut()
+            # With no digests it bars no row from replay, in this stage or a later one.
+            sample = held_out_probe(TRAINED_ON, corpus, taught, max_length, tokens)
+            probes.insert(0, replace(sample, digests=frozenset()))
+            warnings.add(
+                f"Every document is taught, and none is held out. So the probe {TRAINED_ON} shows how well "
+                "the model took in the text that it read. To measure it on other text, give --eval-learn."
+            )
         else:
             held = HeldOut()
             warnings.add(
                 f"{corpus.name} has too few different rows to hold any out, so learning is not measured."
             )
     return probes + builtin_probes(corpus.encoder, inputs.model.context_length, tokens), held
+
+
+def _tell_of(held: HeldOut, corpus: Corpus, warnings: progress.Warnings) -> None:
+    groups = np.fromiter(held.groups, np.uint64)
+    rows = np.concatenate([part[np.isin(part["group"], groups)] for _, part in corpus.chunks()])
+    count = "1 row is" if len(rows) == 1 else f"{len(rows):,} rows are"
+    message = f"{count} held out, to measure learning: {held.share:.1%} of the tokens."
+    texts = rows[rows["document"]]
+    if not len(texts) or texts["length"].max() < _DOCUMENT_TOKENS:
+        progress.note(f"{message} To train on every row, give --eval-learn FILE.")
+        return
+    lines: dict[str, set[int]] = {}
+    for row in texts:
+        lines.setdefault(corpus.files[row["file"]], set()).add(int(row["line"]))
+    places = [
+        f"{file}, starting on line {listed([*map(str, sorted(starts))], _PLACES_NAMED)}"
+        for file, starts in lines.items()
+    ]
+    warnings.add(
+        f"{message} What they say is not taught. To teach it all, give other text as --eval-learn FILE, or "
+        "turn measuring off with --probe-tokens 0. Held out:\n  " + "\n  ".join(places)
+    )
 
 
 def _warn_of_overlap(probes: list[Probe], corpus: Corpus, warnings: progress.Warnings) -> None:
