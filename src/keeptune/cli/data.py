@@ -6,7 +6,7 @@ from keeptune.cli import options, output
 
 
 def data(
-    file: Annotated[str, Argument(metavar="FILE", help="A file, a folder or a hub data set.")],
+    file: Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or hub data sets.")],
     model: Annotated[
         str | None, Option(metavar="MODEL", help="Show its tokens, and which carry loss.")
     ] = None,
@@ -14,6 +14,7 @@ def data(
     eval_keep: options.EvalKeep = None,
     max_length: options.MaxLength = None,
     system: options.System = None,
+    weight: options.Weight = None,
     column: options.Column = None,
     group_by: options.GroupBy = None,
     encoding: options.Encoding = None,

@@ -26,7 +26,7 @@ def held_out(flag: str, text: str) -> Any:
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, or the folder of a model, an adapter or a run.")
 ]
-Data = Annotated[str, Argument(metavar="DATA", help="The file, folder or hub data set to learn.")]
+Data = Annotated[list[str], Argument(metavar="DATA...", help="The files, folders or hub data sets to learn.")]
 Base = Annotated[str, Argument(metavar="BASE", help="The model before: a hub id or a folder.")]
 Tuned = Annotated[str, Argument(metavar="TUNED", help="The model or adapter after, made by any tool.")]
 
@@ -37,6 +37,7 @@ Encoding = Annotated[
     list[str] | None,
     reading("[FILE=]NAME", "Encoding of the files that are not Unicode, or of one. Repeatable."),
 ]
+Weight = Annotated[list[str] | None, reading("FILE=N", "Read one data file N times as often. Repeatable.")]
 MaxLength = Annotated[int | None, reading("N", "Tokens a row. Longer documents are cut into windows.")]
 EvalLearn = Annotated[
     list[str] | None, measuring("[NAME=]FILE", "Held-out rows that show what was learned. Repeatable.")
@@ -69,6 +70,24 @@ def pairs(entries: list[str] | None, flag: str, form: str) -> dict[str, str]:
             raise InputError(f"{flag} {name} is given twice. Give it once.")
         found[name] = value
     return found
+
+
+def weighted(files: list[str], entries: list[str]) -> list[tuple[str, float]]:
+    weights: dict[Path, float] = {}
+    for entry in entries:
+        file, _, number = entry.rpartition("=")
+        path = Path(file).expanduser() if file.startswith("~/") else Path(file)
+        if not file or path not in map(Path, files):
+            raise InputError(
+                f"--weight {entry} names none of the data files. Write it like --weight {files[-1]}=3."
+            )
+        if path in weights:
+            raise InputError(f"--weight {file} is given twice. Give it once.")
+        try:
+            weights[path] = float(number)
+        except ValueError:
+            raise InputError(f"--weight {entry} lacks a number. Write it like --weight {file}=1.5.") from None
+    return [(file, weights.get(Path(file), 1)) for file in files]
 
 
 def column_map(entries: list[str] | None) -> dict[str, str] | None:

@@ -12,7 +12,7 @@ import typer
 
 import keeptune
 from keeptune import processes
-from keeptune.cli.options import column_map
+from keeptune.cli.options import column_map, weighted
 from keeptune.errors import RunError
 
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ def call(job: str, flags: dict[str, Any]) -> Any:
     }
     if "column" in given:
         given["columns"] = column_map(given.pop("column"))
+    if "weight" in flags:
+        name = "data" if "data" in given else "file"
+        given[name] = weighted(given[name], given.pop("weight", None) or [])
     if given.get("encoding"):
         given["encoding"] = ",".join(given["encoding"])
     if given.pop("no_text", False):

@@ -9,7 +9,7 @@ from keeptune.cli import options, output, training
 def repair(
     base: options.Base,
     tuned: options.Tuned,
-    data: Annotated[str, Argument(metavar="DATA", help="What it was tuned on, or rows like it.")],
+    data: Annotated[list[str], Argument(metavar="DATA...", help="What it was tuned on, or rows like it.")],
     out: Annotated[Path, Option(metavar="DIR", help="The run folder: repaired model, scores and report.")],
     budget: Annotated[
         str | None,
@@ -29,6 +29,7 @@ def repair(
     strict: options.Strict = False,
     max_length: options.MaxLength = None,
     system: options.System = None,
+    weight: options.Weight = None,
     column: options.Column = None,
     group_by: options.GroupBy = None,
     encoding: options.Encoding = None,

@@ -55,6 +55,7 @@ def sweep(
     strict: options.Strict = False,
     max_length: options.MaxLength = None,
     system: options.System = None,
+    weight: options.Weight = None,
     column: options.Column = None,
     group_by: options.GroupBy = None,
     encoding: options.Encoding = None,

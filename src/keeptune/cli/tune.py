@@ -42,6 +42,7 @@ def tune(
     strict: options.Strict = False,
     max_length: options.MaxLength = None,
     system: options.System = None,
+    weight: options.Weight = None,
     column: options.Column = None,
     group_by: options.GroupBy = None,
     encoding: options.Encoding = None,

@@ -6,6 +6,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from keeptune.inputs.files import formats, sources
 from keeptune.inputs.files.decoding import Encodings
 from keeptune.inputs.files.records import Reading, Unreadable
 from keeptune.inputs.forms.convert import Converter
+from keeptune.inputs.forms.detect import plain_name
 from keeptune.inputs.forms.request import ColumnRequest
 from keeptune.inputs.rows import Row, Skipped
 
@@ -49,26 +51,42 @@ class Reader:
     """
 
     def __init__(
-        self, source: Source, options: ReadOptions = _NO_OPTIONS, request: ColumnRequest | None = None
+        self,
+        source: Source,
+        options: ReadOptions = _NO_OPTIONS,
+        request: ColumnRequest | None = None,
+        label: str | None = None,
     ) -> None:
         self.options = options
         self._request = request or ColumnRequest(
             options.columns, options.group_by, options.strict, options.facts
         )
-        self._origin = sources.locate(source, Encodings(options.encoding), self._request)
+        self._origin = sources.locate(source, Encodings(options.encoding), self._request, label)
         self.name = self._origin.name
         self.detected = ""
         self.notes: list[str] = []
+        self.repeats: dict[str, float] = {}  # by file, how often an epoch holds its rows
         self.sieve: Callable[[Row], str | None] | None = None  # a row is skipped for the reason that it gives
 
     def digest(self) -> str:
         """A hash of the content alone: not of its path, its time or the options."""
         return self._origin.digest()
 
+    def files(self) -> list[str]:
+        return [part.name for part in self._origin.parts()]
+
+    def columns(self) -> set[str]:
+        """The plain names in the first rows of its first file that can be read."""
+        for part in self._origin.parts():
+            with suppress(Unreadable):
+                rows = sources.first_names(part.read(Reading(part.name, self._request)))
+                return {plain_name(name) for names in rows for name in names}
+        return set()
+
     def listing(self) -> list[str]:
         """What messages depend on beside the content: the files' names, and those that were passed over."""
         sieve = [self.sieve.__qualname__] if self.sieve else []
-        return [*(part.name for part in self._origin.parts()), *self._origin.notes, *sieve]
+        return [*self.files(), *self._origin.notes, *sieve]
 
     def __iter__(self) -> Iterator[Row | Skipped]:
         parts = self._origin.parts()

@@ -8,6 +8,7 @@ from keeptune.inputs.reader import Reader
 from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.sources import ProbeFile
 from keeptune.models.source import ModelSource
+from keeptune.seeds import short_hash
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Inputs:
             f"{file.role} probe {file.name}": file.reader for file in self.probes
         }
         digests = {role: reader.digest() for role, reader in (readers | self.method_files).items()}
+        if any(times != 1 for times in self.data.repeats.values()):
+            digests["weighting of the data"] = short_hash(list(self.data.repeats.values()))
         if self.prompts:
             digests["prompts file"] = self.prompts.digest()
         if self.broken:

@@ -9,6 +9,7 @@ from typing import Any
 
 from keeptune import progress
 from keeptune.errors import InputError
+from keeptune.inputs.combined import Sources, open_sources
 from keeptune.inputs.reader import Reader, ReadOptions, Source
 from keeptune.jobs.prompts import Prompts, PromptSource, read_prompts
 from keeptune.jobs.settings import CheckSettings, DataSettings
@@ -17,7 +18,7 @@ from keeptune.runs.records import BUILTIN_PREFIX, Role
 # A file, "NAME=FILE", loaded rows, a list of those, or a mapping from names to them.
 ProbeSources = Source | Sequence[Source] | Mapping[str, Source] | None
 
-HELD_OUT = "held-out"
+HELD_OUT, TRAINED_ON = "held-out", "trained-on"
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class ProbeFile:
     reader: Reader
 
 
-def open_data(source: Source, settings: DataSettings, group_by: str | None = None) -> Reader:
-    return Reader(source, ReadOptions(settings.columns, group_by, settings.encoding))
+def open_data(source: Sources, settings: DataSettings, group_by: str | None = None) -> Reader:
+    return open_sources(source, ReadOptions(settings.columns, group_by, settings.encoding))
 
 
 def open_other(source: Source, settings: DataSettings) -> Reader:
@@ -53,12 +54,13 @@ def open_probe_files(learn: ProbeSources, keep: ProbeSources, settings: DataSett
     roles: tuple[tuple[Role, ProbeSources], ...] = ("learn", learn), ("keep", keep)
     entries = [(role, name, source) for role, given in roles for name, source in probe_entries(given)]
     stems = [name or _stem(source, role) for role, name, source in entries]
-    taken = Counter([*stems, HELD_OUT] if learn is None else stems)
+    reserved = [HELD_OUT, TRAINED_ON] if learn is None else []
+    taken = Counter([*stems, *reserved])
     probes: dict[str, ProbeFile] = {}
     for (role, name, source), stem in zip(entries, stems, strict=True):
         if not name and taken[stem] > 1 and isinstance(source, str | os.PathLike):
             stem = f"{Path(source).absolute().parent.name}/{stem}"
-        if stem in probes or stem.startswith(BUILTIN_PREFIX) or (stem == HELD_OUT and learn is None):
+        if stem in probes or stem.startswith(BUILTIN_PREFIX) or stem in reserved:
             raise InputError(f"The probe name {stem} is taken. Name each file, as in --eval-keep NAME=FILE.")
         probes[stem] = ProbeFile(stem, role, open_other(source, settings))
     return list(probes.values())

@@ -6,7 +6,7 @@ from typing import Any
 
 from keeptune import processes
 from keeptune.errors import InputError
-from keeptune.inputs.reader import Source
+from keeptune.inputs.combined import Sources
 from keeptune.jobs.concluding import conclude
 from keeptune.jobs.guard import guarded
 from keeptune.jobs.measurement import Measurement
@@ -24,7 +24,7 @@ from keeptune.runs.records import Evidence, Result
 
 def tune(
     model: ModelLike,
-    data: Source,
+    data: Sources,
     out: str | os.PathLike[str],
     *,
     method: str | Sequence[str] | None = None,
@@ -60,6 +60,7 @@ def tune(
     """Fine-tune `model` on `data`, and write the model, the scores and a report to the folder `out`.
 
     The arguments are the command's flags, and None leaves the choice to `config` or to keeptune.
+    `data` may be a list of sources, or give them weights: {"new.jsonl": 3, "old.jsonl": 1}.
     A loaded model is left unchanged. Called again with the same arguments, it goes on from the last
     checkpoint, or returns the finished result. Raises InputError or RunError.
     """

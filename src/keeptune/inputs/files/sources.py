@@ -34,9 +34,10 @@ class Origin(Protocol):
     def digest(self) -> str: ...
 
 
-def locate(source: Any, encodings: Encodings, columns: ColumnJudge) -> Origin:
+def locate(source: Any, encodings: Encodings, columns: ColumnJudge, label: str | None = None) -> Origin:
+    """`label` is a name for rows in memory, which have none."""
     if not isinstance(source, str | os.PathLike):
-        return _Loaded("rows in memory", "rows in memory", _checked_rows(source))
+        return _Loaded(label or "rows in memory", "rows in memory", _checked_rows(source))
     name = os.fsdecode(source)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for Excel's "~$" names)
     try:
@@ -54,6 +55,11 @@ def locate(source: Any, encodings: Encodings, columns: ColumnJudge) -> Origin:
             f"{name} is a pipe or a device, and the data is read more than once. Save it to a file."
         )
     return _Files(name, path, encodings, columns)
+
+
+def first_names(records: Records) -> Iterator[Iterable[Any]]:
+    """The columns of each of the first rows."""
+    return (row.values.keys() for row in islice(records, _ROWS_LOOKED_AT) if isinstance(row, Record))
 
 
 def _no_such_file(name: str) -> str:
@@ -95,8 +101,7 @@ class _Files:
             file, Reading(self._name_of(file), self._columns), self._encodings, in_folder=True
         )
         try:
-            rows = (row for row in islice(records, _ROWS_LOOKED_AT) if isinstance(row, Record))
-            return any(self._columns.roles_filled(row.values) for row in rows)
+            return any(self._columns.roles_filled(names) for names in first_names(records))
         except (NotJson, Unreadable):
             if beside_documents:
                 return False
