@@ -16,7 +16,7 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.digests import content_digest
 from keeptune.inputs.examples import Batches, Examples
 from keeptune.inputs.facts import Fact
-from keeptune.inputs.reader import Reader
+from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Text
 from keeptune.inputs.updates import Updates
 from keeptune.jobs import defaults
@@ -105,13 +105,13 @@ def plan_arms(
         "anchor": {"trim": 0.0},
         "train-attention": {"scorer": settings.scorer},
     }
-    arms = []
+    arms, options = [], ReadOptions(settings.columns, None, settings.encoding, strict=False)
     for stack in dict.fromkeys(settings.method):
         methods = [
             configured(kind, usual.get(name, {}) | settings.methods.get(name, {}), config)
             for name, kind in check_stack(stack.split("+"), {Oracle.name: Oracle}).items()
         ]
-        readers = {role: Reader(path) for method in methods for role, path in method.files().items()}
+        readers = {role: Reader(path, options) for method in methods for role, path in method.files().items()}
         files = {role: Corpus(reader, learner.encoder) for role, reader in readers.items()}
         for corpus in files.values():
             warn_of_rows(corpus.skipped(), "cannot be used", corpus.name, warnings)
