@@ -20,7 +20,16 @@ from keeptune.runs.lessons import LESSONS_FILE, Lessons, StoredItem, StoredLesso
 from keeptune.runs.records import Lesson, Manifest, Result
 
 _TOKENS_KEPT = 1 << 16  # of each stage's training rows
-_READING = "columns", "encoding", "group_by", "system", "prompt_separator", "max_length", "probe_tokens"
+_READING = (
+    "columns",
+    "encoding",
+    "group_by",
+    "system",
+    "prompt_separator",
+    "max_length",
+    "probe_tokens",
+    "split",
+)
 
 
 @dataclass(frozen=True)
@@ -110,7 +119,7 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
     return StoredLesson(
         data=str(Path(data).absolute()) if Path(data).exists() else data,
         digest=manifest.inputs["data"],
-        reading={key: manifest.settings[key] for key in _READING},
+        reading={key: manifest.settings[key] for key in _READING if key in manifest.settings},
         held_out=name == HELD_OUT and f"learn probe {HELD_OUT}" not in manifest.inputs,
         private=not manifest.settings["text"],
         figures=figures,
@@ -156,7 +165,7 @@ def _read_again(lesson: StoredLesson, encoder: Encoder) -> StoredLesson:
     length, tokens = settings["max_length"], settings["probe_tokens"]
     if not lesson.held_out:
         return _with_tokens(lesson, Examples(corpus, length), None)
-    held = hold_out(corpus, length, tokens)
+    held = hold_out(corpus, length, tokens, settings.get("split", "rows"))
     probe = held_out_probe(HELD_OUT, corpus, held.rows, length, tokens)
     return _with_tokens(lesson, Examples(corpus, length, excluded=held.groups), probe)
 

@@ -10,7 +10,9 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.examples import Batches, Examples
+from keeptune.inputs.split import Rule
 from keeptune.inputs.updates import Updates
+from keeptune.inputs.weighted import Weighted
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import encoder_for, share_labels
 from keeptune.jobs.lineage import Lineage
@@ -54,6 +56,7 @@ class Plan:
     lr: float
     lr_settled: bool  # or else it is yet to be tried on the model
     stops_early: bool
+    split: Rule
     logbook: Logbook = field(default_factory=Logbook)
 
     @property
@@ -74,7 +77,7 @@ class Plan:
             name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens", "gradient_checkpointing")
         }
         chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.lineage.lessons)}
-        chosen |= {"stops_early": self.stops_early}
+        chosen |= {"stops_early": self.stops_early, "split": self.split}
         return self.settings.model_dump(mode="json") | chosen | {"device": self.placement.device.type}
 
 
@@ -96,6 +99,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     require_something_to_learn(everything)
     _describe(everything, settings, warnings)
     require_known_tokens(corpus.vocabulary, encoder, source)
+    everything = Weighted(corpus, max_length, inputs.data.repeats)
 
     batch_size = fixed.batch_size or defaults.batch_size(everything, placement)
     tokens_per_step = round(min(batch_size, len(everything)) * everything.tokens / len(everything))
@@ -110,7 +114,8 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
     updates = Updates.in_data(inputs.data)
     for file in inputs.probes if updates.answers else ():
         file.reader.sieve = updates.outdates if file.role == "keep" else None
-    probes, held = choose_probes(inputs, everything, lineage, probe_tokens, warnings)
+    split: Rule = stored.get("split", "rows") if stored else "documents"
+    probes, held = choose_probes(inputs, everything, lineage, probe_tokens, split, warnings)
     if probe_tokens:
         require_something_to_keep(probes, settings.budget, warnings)
     steering: list[Probe] = []
@@ -121,7 +126,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
             progress.note("No method of this run has a strength to steer, so the budget only judges it.")
     if settings.group_by and not held.groups:
         warnings.add("--group-by has no effect, since no rows are held out.")
-    examples = Examples(corpus, max_length, excluded=held.groups)
+    examples = Weighted(corpus, max_length, inputs.data.repeats, excluded=held.groups)
     require_something_to_learn(examples)
     if settings.group_by and examples.rows < 0.8 * everything.rows:
         warnings.add(
@@ -159,6 +164,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
         probes=probes,
         steering=steering,
         lineage=lineage,
+        split=split,
         language=Language(
             encoder,
             max_length,
