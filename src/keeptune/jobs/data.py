@@ -9,9 +9,10 @@ import numpy as np
 
 from keeptune import progress
 from keeptune.errors import InputError
+from keeptune.inputs.combined import Sources
 from keeptune.inputs.digests import content_digest
 from keeptune.inputs.encode import plain_text
-from keeptune.inputs.reader import Reader, Source
+from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Row, Skipped, nothing_to_learn
 from keeptune.jobs.settings import Config, TuneSettings, build
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
@@ -21,7 +22,7 @@ EXAMPLES = 20
 
 
 def data(
-    file: Source,
+    file: Sources,
     *,
     model: Any = None,
     max_length: int | None = None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
-from keeptune.inputs.reader import Source
+from keeptune.inputs.combined import Sources
 from keeptune.jobs.concluding import conclude
 from keeptune.jobs.curve import Curve
 from keeptune.jobs.edits import EditSearch
@@ -47,7 +47,7 @@ _ENOUGH = 0.98  # of the learning: an edit that keeps this much needs no distill
 def repair(
     base: ModelLike,
     tuned: ModelLike,
-    data: Source,
+    data: Sources,
     out: str | os.PathLike[str],
     *,
     budget: str | float | None = None,

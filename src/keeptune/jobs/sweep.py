@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keeptune import processes
-from keeptune.inputs.reader import Source
+from keeptune.inputs.combined import Sources
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.running import open_method_files
@@ -22,7 +22,7 @@ from keeptune.train.method import Method
 
 def sweep(
     model: ModelLike,
-    data: Source,
+    data: Sources,
     out: str | os.PathLike[str],
     *,
     method: str | Sequence[str] | None = None,

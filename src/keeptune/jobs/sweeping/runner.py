@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from keeptune import processes, progress
 from keeptune.errors import KeeptuneError, RunError, first_line
-from keeptune.inputs.reader import Source
+from keeptune.inputs.combined import Sources, weighted_entries
 from keeptune.jobs.sources import ProbeSources, probe_entries
 from keeptune.jobs.sweeping.arms import tables_of
 from keeptune.jobs.sweeping.request import OF_THE_SWEEP, SweepSettings, Tables
@@ -29,7 +29,7 @@ _FLAGS = "lr", "steps", "batch_size", "max_length", "lora", "probe_tokens"
 @dataclass(frozen=True)
 class Runner:
     model: ModelLike
-    data: Source
+    data: Sources
     eval_learn: ProbeSources
     eval_keep: ProbeSources
     tokenizer: Any
@@ -86,7 +86,9 @@ class Runner:
     def command(self, arm: Arm, shared: Shared) -> str:
         """The config file that it names is written beside the arm."""
         settings = self._settings(arm, shared)
-        words = ["keeptune", "tune", _word(self.model, "MODEL"), _word(self.data, "DATA")]
+        words = ["keeptune", "tune", _word(self.model, "MODEL")]
+        data = [(_word(source, "DATA"), weight) for source, weight in weighted_entries(self.data)]
+        words += [file for file, _ in data] + [f"--weight={file}={one}" for file, one in data if one != 1]
         words += ["--out", _word(self.folder.path / "tuned" / arm.name, "DIR")]
         for name in settings.pop("method"):
             words += ["--method", name]
@@ -107,7 +109,8 @@ class Runner:
     def from_memory(self) -> bool:
         """Whether an input is a Python object, for which a command can only leave a place."""
         probes = [source for _, source in probe_entries(self.eval_learn) + probe_entries(self.eval_keep)]
-        paths = all(isinstance(one, str | os.PathLike) for one in (self.model, self.data, *probes))
+        data = [source for source, _ in weighted_entries(self.data)]
+        paths = all(isinstance(one, str | os.PathLike) for one in (self.model, *data, *probes))
         return not paths or self.tokenizer is not None
 
     def _settings(self, arm: Arm, shared: Shared) -> dict[str, Any]:
