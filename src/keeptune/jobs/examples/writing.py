@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 from openpyxl.utils import get_column_letter
 
 from keeptune.errors import InputError
+from keeptune.inputs.files.decoding import Encodings
 from keeptune.inputs.images import idx
 from keeptune.inputs.images.reading import idx_files, read_arrays
 from keeptune.inputs.reader import Reader
@@ -81,8 +83,10 @@ def _write_rows(subject: TextSubject, path: Path, kept: np.ndarray, out: Path) -
         )
         out.write_bytes(codec.compress(content) if codec else content)
     # Formats have many corners, so the result is held to what it must be.
+    options, encodings = subject.reader.options, Encodings(subject.reader.options.encoding)
+    options = replace(options, encoding=encodings.own(path) or encodings.rest)
     try:
-        written = [row.content for row in Reader(out, subject.reader.options) if isinstance(row, Row)]
+        written = [row.content for row in Reader(out, options) if isinstance(row, Row)]
     except InputError:
         written = []
     if written != [row.content for row in map(records.__getitem__, stay) if isinstance(row, Row)]:
