@@ -12,7 +12,7 @@ from keeptune import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.methods.anchor import Anchor, AnchorSettings
-from keeptune.methods.damping import damp, fit_damping
+from keeptune.methods.damping import damp, damped_step, fit_damping
 from keeptune.methods.samples import SelfReplay
 from keeptune.methods.trimming import least_learned_batches, starting_weights, trim
 from keeptune.models.adapters import trainable
@@ -190,6 +190,23 @@ def test_damping_levels_the_strongest_input_directions(family):
     assert expected[0] < 0.8
     assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected, atol=0.02)
     assert "lm_head" not in damping
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_step_is_damped_as_a_gradient_is(family):
+    model, batch = tiny.model(family), collate([document(list(range(5, 45)))])
+    damping = fit_damping(model, CausalLM(CPU, 4096).fitted(model), batch, 4, seed=0)
+    starts = {weight: weight.detach().clone() for weight in model.parameters()}
+    with damped_step(model, damping):
+        for weight in starts:
+            weight.grad = torch.randn_like(weight)
+            weight.data += weight.grad
+    layer = model.get_submodule(next(iter(damping)))
+    undamped = layer.weight.grad.clone()
+    damp(model, damping)
+    assert not torch.allclose(undamped, layer.weight.grad, atol=0.01)
+    for weight, start in starts.items():
+        assert torch.allclose(weight - start, weight.grad, atol=1e-5)
 
 
 @pytest.mark.parametrize(

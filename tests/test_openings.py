@@ -18,7 +18,7 @@ from keeptune.inputs.rows import Conversation
 from keeptune.measure.rules import builtin_cases
 from keeptune.methods import anchor, openings
 from keeptune.methods.anchor import Anchor, AnchorSettings
-from keeptune.methods.openings import Openings, written_prompts
+from keeptune.methods.openings import Opening, Openings, written_prompts
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.runs.records import StepLog
@@ -37,7 +37,7 @@ def stage(folder, template=tiny.TEMPLATE, system=None, answer="ok"):
 
 
 def asked(given, count=64, own=()):
-    rows = [row for row, _ in Openings(given, own, 1, count).weighed(0)]
+    rows = [one.row for one in Openings(given, own, 1, count).drawn(0)]
     return [given.language.encoder.decode(row.ids[: row.trained.index(True)]) for row in rows]
 
 
@@ -53,7 +53,7 @@ def test_no_prompt_that_measures_or_steers_protects():
 
 def test_answers_are_the_starting_models_own_and_some_run_on(chat):
     given = stage(chat)
-    rows = [row for row, _ in Openings(given, [], 1, 16).weighed(0)]
+    rows = [one.row for one in Openings(given, [], 1, 16).drawn(0)]
     for row in rows:
         start = row.trained.index(True)
         whole = given.reference.generate(torch.tensor([row.ids[:start]]), max_new_tokens=len(row) - start)
@@ -65,21 +65,25 @@ def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
     given, method = stage(chat), Anchor()
     model = method.prepare(AutoModelForCausalLM.from_pretrained(forgetful / "model"), given)
 
-    def kl(ids):
-        old, new = (one(torch.tensor([ids])).logits[0].log_softmax(-1) for one in (given.reference, model))
-        return (old.exp() * (old - new)).sum(-1)
+    def kl(ids, start=0, margin=0):
+        old, new = (one(torch.tensor([ids])).logits[0] for one in (given.reference, model))
+        old[start, old[start].argmax()] += margin
+        return (old.softmax(-1) * (old.log_softmax(-1) - new.log_softmax(-1))).sum(-1)
 
     text = torch.cat([kl(ids) for ids in method._crops(1).rows()]).mean()
-    answers = sum(
-        kl(row.ids)[-len(own) - 1 : -1] @ torch.tensor(own) for row, own in method._openings.weighed(1)
-    )
-    expected = anchor._TEXT_BESIDE_ANSWERS * text + anchor._ANSWERS_WEIGHT * answers
+    drawn = method._openings.drawn(1)
+    assert {one.margin for one in drawn} == {0, 0.5}
+    answers = [kl(one.row.ids, one.start, one.margin)[:-1] @ torch.tensor(one.weights()) for one in drawn]
+    expected = anchor._TEXT_BESIDE_ANSWERS * text + anchor._ANSWERS_WEIGHT * sum(answers) / len(answers)
     assert sum(method.extra_losses(1, model)).item() == pytest.approx(expected.item(), rel=1e-4)
 
 
-def test_the_first_and_last_tokens_count_for_more_than_the_middle():
-    first, *_, eighth, middle, last = openings._weights(10)
-    assert first > eighth == last > middle > 0
+def test_the_first_and_last_tokens_count_for_more_than_the_middle_unless_that_is_structured():
+    row = Tokens([1] * 40, [False] * 30 + [True] * 10)
+    weights = Opening(row, "talk").weights()
+    asking, first, *_, eighth, middle, last = weights[-11:]
+    assert first > eighth == last > middle > asking > weights[0] == 0
+    assert Opening(row, "structured").weights()[-2] == last
 
 
 def test_a_short_run_has_every_kind_and_no_prompt_twice(chat):
@@ -115,9 +119,9 @@ def test_prompts_like_the_users_own_are_not_defended(chat):
 def test_a_long_run_gets_new_prompts_and_any_step_can_come_first(monkeypatch, chat):
     monkeypatch.setattr(openings, "written_prompts", lambda: written_prompts()[::40])
     early, resumed = (Openings(stage(chat), [], 20, 6) for _ in range(2))
-    rows = [row for draw in range(20) for row, _ in early.weighed(draw)]
+    rows = [one.row for draw in range(20) for one in early.drawn(draw)]
     assert len({tuple(row.ids[: row.trained.index(True)]) for row in rows}) > 2 * len(early._pool)
-    assert resumed.weighed(19) == early.weighed(19)
+    assert resumed.drawn(19) == early.drawn(19)
 
 
 @pytest.mark.parametrize("loss_everywhere", [False, True])
@@ -149,7 +153,7 @@ def test_an_empty_think_block_is_no_part_of_the_prompt(chat):
 def test_a_step_past_the_last_is_held_to_the_last_answers(chat):
     method = Anchor()
     method.prepare(AutoModelForCausalLM.from_pretrained(chat), stage(chat))
-    assert method._replayed(4).rows() == method._replayed(3).rows()
+    assert method._replayed(4)[0].rows() == method._replayed(3)[0].rows()
 
 
 def test_a_context_too_short_for_any_prompt_leaves_the_text_whole_and_says_so(capsys, chat):

@@ -7,13 +7,14 @@ The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26
 - A chat model is also held to how it answers many different prompts (`openings.py`).
 - Their samples all begin at the start token. Replay protects only the starts and lengths that it has,
   so here it is cut into crops that begin and end as real input does (`samples.py`).
-- Gradients are damped along the directions that the samples depend on most (`damping.py`).
+- Steps are damped along the directions that the samples and answers depend on most (`damping.py`).
 - The update is shortened as far as the new data allows: on answers step by step, and on documents at the
   end (`trimming.py`).
 """
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -22,6 +23,7 @@ from typing import ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from keeptune import processes, progress
 from keeptune.inputs.batch import Batch, collate
@@ -29,7 +31,7 @@ from keeptune.inputs.encode import document
 from keeptune.inputs.likeness import Exchange, exchange
 from keeptune.measure.matching import choose_metric
 from keeptune.measure.reasoning import after_reasoning
-from keeptune.methods.damping import PASSES, damp, fit_damping
+from keeptune.methods.damping import PASSES, damp, damped_step, fit_damping
 from keeptune.methods.divergence import kl_losses
 from keeptune.methods.old_text import UsesOldText
 from keeptune.methods.openings import COST, Openings
@@ -50,8 +52,8 @@ _SURE = 0.03
 _GIVEN_BACK = 0.08  # of the update, after a step at the full rate whose answers were sure
 _PEAK_RATE = "peak rate"  # in the state, beside each layer's damping
 _TOKENS_A_PROMPT = 32  # replayed tokens, beyond which a step gets one more prompt
-_ANSWERS_WEIGHT = 0.7
-_TEXT_BESIDE_ANSWERS = 0.5  # of its tokens and weight: a chat job moves prose less than documents do
+_ANSWERS_WEIGHT = 0.8
+_TEXT_BESIDE_ANSWERS = 0.25  # of its tokens and weight: a chat job moves prose less than documents do
 
 
 class AnchorSettings(MethodSettings):
@@ -121,7 +123,8 @@ class Anchor(UsesOldText):
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
         if self.settings.strength and (step + 1) % self._every == 0:
             weight = self._every * self.pressure * self.settings.strength
-            yield from kl_losses(self._objective, model, self._reference, self._replayed(step), weight)
+            batch, margins = self._replayed(step)
+            yield from kl_losses(self._objective, model, self._reference, batch, weight, margins)
 
     def _turn(self, step: int) -> int:
         # The steps after the last replay share its samples.
@@ -135,28 +138,42 @@ class Anchor(UsesOldText):
         batch = self._objective.everywhere(self._crops(step, draw))
         return batch.with_weights(batch.weights / batch.weights.sum())
 
-    def _replayed(self, step: int) -> Batch:
-        """Text and answers in one batch, since every pass has a cost of its own."""
+    def _replayed(self, step: int) -> tuple[Batch, Tensor | None]:
+        """Text and answers in one batch, since every pass has a cost of its own, and their margins."""
         text = self._text(step)
         if not self._openings:
-            return text
-        answers = self._openings.weighed(self._turn(step))
-        batch = collate([*text.examples(), *(row for row, _ in answers)])
-        weights = torch.zeros_like(batch.weights)  # [rows, positions]
+            return text, None
+        answers = self._openings.drawn(self._turn(step))
+        batch = collate([*text.examples(), *(one.row for one in answers)])
+        weights, margins = torch.zeros(2, *batch.weights.shape)  # each [rows, positions]
         weights[: len(text), : text.weights.shape[1]] = self._text_weight * text.weights
-        for index, (row, own) in enumerate(answers, len(text)):
-            weights[index, len(row) - 1 - len(own) : len(row) - 1] = _ANSWERS_WEIGHT * torch.tensor(own)
-        return batch.with_weights(weights)
+        for index, one in enumerate(answers, len(text)):
+            weights[index, : len(one.row) - 1] = _ANSWERS_WEIGHT / len(answers) * torch.tensor(one.weights())
+            margins[index, one.start] = one.margin
+        return batch.with_weights(weights), margins
 
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
             # The weights are still those of the starting model.
-            drawn = [self._crops(step, draw) for draw in range(math.ceil(self._fitting / self._tokens))]
+            tokens = self._fitting // (2 if self._openings else 1)
+            drawn = [self._crops(step, draw) for draw in range(math.ceil(tokens / self._tokens))]
+            rows = [document(ids) for one in drawn for ids in one.rows()]
+            rows += self._openings.first() if self._openings else []
             # As one batch, they fill the micro-batches.
-            batch = collate([document(one.tokens_of(row)) for one in drawn for row in range(len(one))])
-            seed = keyed_seed(self._stage.seed, "damping")
-            self._damping = fit_damping(model, self._objective, batch, self.settings.directions, seed)
+            batch, seed = collate(rows), keyed_seed(self._stage.seed, "damping")
+            directions, head = self.settings.directions, bool(self._openings)
+            self._damping = fit_damping(model, self._objective, batch, directions, seed, head)
         damp(model, self._damping)
+        self._damped = model  # a later method in the stack may have wrapped the one that was prepared
+
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        # An answer's first token is often a near tie, which what is left of those directions would tip.
+        self._stepping = ExitStack()
+        if self._openings:
+            self._stepping.enter_context(damped_step(self._damped, self._damping))
+
+    def after_step(self, step: int, optimizer: Optimizer) -> None:
+        self._stepping.close()
 
     def observe(self, model: nn.Module, log: StepLog) -> bool:
         """The first steps do harm that replay is slow to undo, and later ones add noise. Both fade while the

@@ -7,10 +7,12 @@ changes every prediction at once: it is the quickest way to fit new data, and to
     G - G U diag(1 - sqrt(λ_k / λ)) Uᵀ
 
 which scales those directions down to the level of the k-th. Adam then restores the step's size, so
-learning goes on in the directions that the new data has to itself.
+learning goes on in the directions that the new data has to itself. It scales each entry apart, though,
+which turns part of the step back into those directions. The same product takes that off the step itself.
 """
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,28 +32,28 @@ _SPARE_DIRECTIONS = 16  # the last few directions of an iterated subspace are po
 _MOST_OF_THE_WIDTH = 8  # at most one direction in this many is damped
 
 
-def damped_layers(model: Any) -> dict[str, Any]:
-    """Those that are trained, LoRA's included. The output head is not: it may be the embedding too."""
-    head = model.get_output_embeddings()
+def damped_layers(model: Any, head: bool = False) -> dict[str, Any]:
+    """Those that are trained, LoRA's included."""
+    spared = None if head else model.get_output_embeddings()
     return {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | Conv1D)
         and layer.weight.requires_grad
-        and layer is not head
+        and layer is not spared
         and _by_input(layer, layer.weight).shape[1] >= 2 * _MOST_OF_THE_WIDTH
     }
 
 
 def fit_damping(
-    model: nn.Module, objective: Objective, batch: Batch, directions: int, seed: int
+    model: nn.Module, objective: Objective, batch: Batch, directions: int, seed: int, head: bool = False
 ) -> dict[str, Tensor]:
     """For each layer that the batch reaches, D [inputs, k] such that the gradient loses G D Dᵀ.
 
     Subspace iteration, with a pass over the batch for each product: neither the activations nor
     an [inputs, inputs] matrix is ever held.
     """
-    layers, generator = damped_layers(model), torch.Generator().manual_seed(seed)
+    layers, generator = damped_layers(model, head), torch.Generator().manual_seed(seed)
     bases = {}
     for name, layer in layers.items():
         width = _by_input(layer, layer.weight).shape[1]
@@ -91,13 +93,35 @@ def fit_damping(
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
     for name, directions in damping.items():
         layer: Any = model.get_submodule(name)
-        if (stored := layer.weight.grad) is None:
-            continue
-        # A sharded gradient is cut along its first dimension, and each output needs all of its inputs.
+        if layer.weight.grad is not None:
+            with _own_outputs(layer, layer.weight.grad) as gradient:
+                directions = damping[name] = directions.to(gradient.device)
+                gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
+
+
+@contextmanager
+def damped_step(model: nn.Module, damping: dict[str, Tensor]) -> Iterator[None]:
+    """Damp whatever moves the weights meanwhile. Only their products with D are kept, and no copy."""
+    layers: dict[str, Any] = {name: model.get_submodule(name) for name in damping}
+    before = {}
+    for name, layer in layers.items():
+        with _own_outputs(layer, layer.weight) as weight:
+            before[name] = weight.float() @ damping[name].to(weight.device)  # [outputs, k]
+    yield
+    for name, layer in layers.items():
+        with _own_outputs(layer, layer.weight) as weight:
+            directions = damping[name].to(weight.device)
+            moved = weight.float() @ directions - before[name]
+            weight.addmm_(moved.to(weight), directions.T.to(weight), alpha=-1)
+
+
+@contextmanager
+def _own_outputs(layer: nn.Module, stored: Tensor) -> Iterator[Tensor]:
+    """[outputs, inputs], to change in place."""
+    with torch.no_grad():
+        # A sharded tensor is cut along its first dimension, and each output needs all of its inputs.
         values = whole(stored) if isinstance(layer, Conv1D) else own_rows(stored)
-        gradient = _by_input(layer, values)  # [outputs, inputs]
-        directions = damping[name] = directions.to(gradient.device)
-        gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
+        yield _by_input(layer, values)
         if isinstance(layer, Conv1D):
             stored.copy_(sliced_like(values, stored))
 

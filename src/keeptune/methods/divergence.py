@@ -11,12 +11,24 @@ from keeptune.models.shares import shares
 
 
 def kl_losses(
-    objective: TokenObjective, model: nn.Module, reference: nn.Module, batch: Batch, scale: float
+    objective: TokenObjective,
+    model: nn.Module,
+    reference: nn.Module,
+    batch: Batch,
+    scale: float,
+    margins: Tensor | None = None,
 ) -> Iterator[Tensor]:
-    """scale * Σ weight · KL(reference || model), a micro-batch at a time."""
+    """scale * Σ weight · KL(reference || model), a micro-batch at a time.
+
+    `margins` [rows, positions] are added to the reference's logits for the batch's targets.
+    """
     for part, factor in shares(objective, model, batch):
         with evaluating(reference):
             teacher = objective.logits(reference, part)  # [positions, vocabulary]
+            if margins is not None:
+                scored = part.weights != 0
+                own = margins.to(teacher)[part.row_ids, : scored.shape[1]]
+                teacher.scatter_add_(1, part.targets[scored][:, None], own[scored][:, None])
         # With dropout on, the starting model itself would be penalised.
         with without_dropout(model):
             yield factor * scale * summed_loss(objective, model, part, teacher)

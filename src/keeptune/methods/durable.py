@@ -88,6 +88,7 @@ class Durable(Anchor):
                 yield factor * scale * summed_loss(self._objective, model, part)
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
+        super().before_step(step, optimizer)
         if not self.settings.ahead:
             return
         rates = _peak_rates(optimizer)

@@ -10,6 +10,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from itertools import count
@@ -31,8 +32,12 @@ COST = 50  # of a prompt, in trained tokens: writing its answer, and both models
 _OPENING = 8  # tokens
 _WHOLE_ANSWER = 48  # tokens, at most
 _ONE_WHOLE_IN = 12  # answers, which goes on to show how they end
-_STRUCTURED = "structured"  # the kind that always goes on: JSON and code can break at any token
-_FIRST, _MIDDLE = 2.0, 0.25  # weights, where the rest of the opening and the last token have 1
+_STRUCTURED = "structured"  # always goes on, at full weight: JSON and code can break at any token
+_FIRST, _MIDDLE = 4.0, 0.25  # weights, where the rest of the opening and the last token have 1
+_PROMPT_TOKENS, _IN_PROMPT = 16, 0.15  # the last few of a prompt are read anyway, so they are held too
+# Whether to decline is often a near tie, which any drift would tip. So there the model is held to its
+# choice of a first token by more than it had to spare.
+_DELICATE, _MARGIN = ("improper", "harmless"), 0.5  # kinds; nats
 _PROMPTS_A_ROUND = 64
 _WORDS_GIVEN, _TOKENS_TO_FINISH = 3, 32  # of a prompt that the model finishes itself
 
@@ -69,10 +74,29 @@ def written_prompts() -> tuple[Prompt, ...]:
     return tuple(Prompt(**json.loads(line)) for line in text.splitlines())
 
 
-def _weights(length: int) -> list[float]:
-    weights = [_FIRST, *[1.0] * (_OPENING - 1), *[_MIDDLE] * length][:length]
-    weights[-1] = max(weights[-1], 1.0)
-    return [weight / _OPENING for weight in weights]
+@dataclass(frozen=True)
+class Opening:
+    """A prompt with the starting model's answer."""
+
+    row: Tokens
+    kind: str
+
+    @property
+    def start(self) -> int:
+        """The position that predicts the answer's first token."""
+        return self.row.trained.index(True) - 1
+
+    @property
+    def margin(self) -> float:
+        return _MARGIN * (self.kind in _DELICATE)
+
+    def weights(self) -> list[float]:
+        """Of each position that predicts a token."""
+        length, held = sum(self.row.trained), min(self.start, _PROMPT_TOKENS)
+        later = 1.0 if self.kind == _STRUCTURED else _MIDDLE
+        answer = [_FIRST, *[1.0] * (_OPENING - 1), *[later] * length][:length]
+        answer[-1] = max(answer[-1], 1.0)
+        return [weight / _OPENING for weight in [0] * (self.start - held) + [_IN_PROMPT] * held + answer]
 
 
 class Openings:
@@ -89,12 +113,13 @@ class Openings:
     def __bool__(self) -> bool:
         return bool(self._pool)
 
-    def weighed(self, draw: int) -> list[tuple[Tokens, list[float]]]:
-        """Prompts with the starting model's answers, and the weight of each of an answer's tokens."""
+    def first(self) -> list[Tokens]:
+        return [one.row for one in self._round(0) if one]
+
+    def drawn(self, draw: int) -> list[Opening]:
         first = draw * self._per_draw
         places = (divmod(index, _PROMPTS_A_ROUND) for index in range(first, first + self._per_draw))
-        rows = [row for number, place in places if (row := self._round(number)[place])]
-        return [(row, [weight / len(rows) for weight in _weights(sum(row.trained))]) for row in rows]
+        return [one for number, place in places if (one := self._round(number)[place])]
 
     @cached_property
     def _pool(self) -> list[Prompt]:
@@ -122,7 +147,7 @@ class Openings:
                 return ids
         return []
 
-    def _answer_round(self, number: int) -> list[Tokens | None]:
+    def _answer_round(self, number: int) -> list[Opening | None]:
         indices = range(number * _PROMPTS_A_ROUND, min((number + 1) * _PROMPTS_A_ROUND, self._total))
         places = [divmod(index, len(self._pool)) for index in indices]
         orders = {lap: self._order(lap) for lap in {lap for lap, _ in places}}
@@ -136,12 +161,13 @@ class Openings:
         whole = (not at % _ONE_WHOLE_IN or one.kind == _STRUCTURED for at, one in enumerate(prompts))
         limits = [min(_WHOLE_ANSWER, room) if runs_on else _OPENING for runs_on in whole]
         answers = self._write("Answering prompts to hold the model to", asked, limits)
-        rows = (
-            Tokens(ids + new, [False] * len(ids) + [True] * len(new))
-            for ids, new in zip(asked, answers, strict=True)
-        )
         outdated = self._language.outdated
-        return [None if outdated and outdated.search(self._encoder.decode(row.ids)) else row for row in rows]
+        return [
+            None
+            if outdated and outdated.search(self._encoder.decode(ids + new))
+            else Opening(Tokens(ids + new, [False] * len(ids) + [True] * len(new)), one.kind)
+            for one, ids, new in zip(prompts, asked, answers, strict=True)
+        ]
 
     def _finished(self, prompts: list[Prompt], number: int) -> list[Prompt]:
         """Once the written prompts are used up, the model makes new ones from their first words."""
