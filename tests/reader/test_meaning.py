@@ -69,6 +69,48 @@ def test_only_the_completion_of_a_conversational_prompt_has_loss(row):
     assert contents([row]) == [Conversation([ASKED, SAID | {"train": False}, ASKED, SAID])]
 
 
+def test_a_chat_among_whole_ones_may_have_its_answer_in_a_column():
+    rows = [{"messages": [ASKED, SAID]}, {"messages": [ASKED, SAID, ASKED], "reference_answer": "A"}]
+    assert contents(rows) == [chat("Q", "A"), Conversation([ASKED, SAID | {"train": False}, ASKED, SAID])]
+
+
+@pytest.mark.parametrize(("turns", "rejected"), [([ASKED, SAID, ASKED], None), ([ASKED, SAID], "B")])
+def test_a_pair_with_no_chosen_answer_does_not_fall_back_on_its_turns(turns, rejected):
+    assert "'chosen' is empty" in read([{"messages": turns, "chosen": None, "rejected": rejected}])[0].reason
+
+
+def test_reasoning_may_have_a_channel_or_come_before_a_call():
+    channels = [turn("assistant", "Hm.", channel="analysis"), SAID | {"channel": "final"}]
+    call = spoken("function_call", "<think>\nHm.\n</think>\n" + json.dumps(CALL["function"]))
+    first, second = contents([{"messages": [ASKED, *channels]}, {"messages": [ASKED, call]}])
+    assert first.messages[1:] == [SAID | {"reasoning_content": "Hm."}]
+    assert second.messages[1:] == [turn("assistant", "", reasoning_content="Hm.", tool_calls=[CALL])]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"contents": [{"parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}]},
+        {"messages": [{"author": "user", "content": "Q"}, {"author": "assistant", "content": "A"}]},
+        {"messages": [ASKED | {"masked": True, "eot": True}, SAID | {"masked": False, "ipython": False}]},
+        EXCHANGE | {"reasoning": "off"},
+        EXCHANGE | {"video": "An introduction", "status": "rejected", "training_site": "Split"},
+    ],
+)
+def test_other_spellings_of_one_exchange(write, row):
+    assert contents(write("a.jsonl", as_jsonl([row]))) == [chat("Q", "A")]
+
+
+def test_an_answer_in_json_with_a_role_is_no_turn():
+    answer = '{"role": "user", "name": "Ann"}'
+    assert contents([{"prompt": "Q", "completion": answer}]) == [chat("Q", answer)]
+
+
+def test_the_index_of_the_right_choice_is_no_verdict():
+    rows = [{"question": "Q", "choices": [*"xyz"], "answer": "ABC"[at], "label": at} for at in range(3)]
+    assert [row.gold for row in contents(rows)] == [0, 1, 2]
+
+
 def test_an_answer_beside_a_whole_chat_is_not_added_to_it():
     assert contents([{"messages": [ASKED, SAID], "answer": "7", "solution": "Seven."}]) == [chat("Q", "A")]
     work = [ASKED, turn("assistant", "", tool_calls=[CALL]), turn("tool", "7")]
@@ -96,6 +138,10 @@ def test_calls_in_messages_of_their_own_join_the_turn_before():
         ("chosen", True, False),
         ("label", "desirable", "undesirable"),
         ("weight", 1.0, 0.0),
+        ("label", "correct", "incorrect"),
+        ("label", "WAHR", "FALSCH"),
+        ("train", "Y", "N"),
+        ("is_preferred", True, False),
     ],
 )
 def test_an_undesirable_row_is_skipped_and_listed(write, row, column, good, bad):
@@ -150,7 +196,7 @@ def test_metadata_needs_no_flag():
         ({"segments": [{"label": False, "text": "a"}]}, "'segments'"),
         ({"prompt": "Q", "completions": ["a", "b"], "labels": [True, False]}, "'completions'"),
         (EXCHANGE | {"weight": 0.5}, "'weight' is neither"),
-        (EXCHANGE | {"kto_tag": "FALSCH"}, "'kto_tag' is neither"),
+        (EXCHANGE | {"kto_tag": "meh"}, "'kto_tag' is neither"),
         ({"Ticket": "Q", "Category": "billing", "Priority": "low"}, "one JSON answer"),
         (EXCHANGE | {"label": 3}, "'label' is neither"),
         (EXCHANGE | {"loss_mask": [0, 1]}, "'loss_mask'"),
@@ -166,12 +212,21 @@ def test_metadata_needs_no_flag():
         ({"Ticket": "Q", "bad reply": "B"}, "cannot tell"),
         ({"Ticket": "Q", "Reply": "B", "helped": False}, "cannot tell"),
         ({"Reply 1": "A", "Reply 2": "B"}, "cannot tell"),
+        ({"chat": "7", "role": "user", "content": "Hello"}, "If each row is one turn"),
+        ({"messages": [ASKED, SAID], "mask": [0, 1]}, "has 'mask'"),
+        ({"messages": [ASKED, SAID], "labels": "[false, true]"}, "'labels' is neither"),
+        (EXCHANGE | {"doNotTrain": "yes"}, "has 'doNotTrain'"),
+        ({"text": "a", "use_for_training": False}, "has 'use_for_training'"),
+        (EXCHANGE | {"feedback": "thumbs_down"}, "'thumbs_down' under 'feedback'"),
+        (EXCHANGE | {"revised_response": "B"}, "'revised_response'"),
+        ({"messages": [ASKED, SAID | {"status": "rejected"}]}, "has 'status'"),
     ],
 )
 def test_what_is_not_understood_is_refused_with_no_flag_that_would_train_it(write, row, named):
-    with pytest.raises(InputError, match=f"a.jsonl, line 1: .*{named}") as error:
-        read(write("a.jsonl", as_jsonl([row] * 2)))
-    assert not re.search("--column '?[a-z]+=", str(error.value))
+    for rows in [row], [row] * 2:
+        with pytest.raises(InputError, match=f"a.jsonl, line 1: .*{named}") as error:
+            read(write("a.jsonl", as_jsonl(rows)))
+        assert not re.search("--column '?[a-z]+=", str(error.value))
 
 
 @pytest.mark.parametrize(
@@ -207,6 +262,8 @@ def test_the_answers_of_a_pair_may_look_like_verdicts_and_have_any_names():
         [{"q": "Q", "x": "0", "y": "1"}], columns={"prompt": "q", "chosen": "x", "rejected": "y"}
     )
     assert (found.messages, found.rejection()) == (chat("Q", "0").messages, chat("Q", "1"))
+    (found,) = contents([{"prompt": "Q", "response": "No", "rejected_response": "Yes"}])
+    assert found.rejection() == chat("Q", "Yes")
     assert "also the rejected one" in read([{"prompt": "Q", "chosen": "A", "rejected": "A"}])[0].reason
 
 

@@ -13,7 +13,8 @@ from keeptune.inputs.rows import Skipped
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "train")
 _KEYS_BEFORE_ROWS = 50
 # Their items can look like rows.
-_ROW_KEYS = ("choices", "options", "content", "tools", "parts", "system", "conversation")
+_REFUSED_KEYS = ("segments", "completions")
+_ROW_KEYS = ("choices", "options", "content", "tools", "parts", "system", "conversation", *_REFUSED_KEYS)
 
 
 def read(text: IO[str], reading: Reading) -> Records:
@@ -140,11 +141,12 @@ class _Document:
             keys = dict.fromkeys(key for column in values for key in column)
             if all(key.isdecimal() for key in keys):
                 return [{name: column.get(key) for name, column in fields.items()} for key in keys]
-        lists = [value for value in values if isinstance(value, list) and value]
+        lists = {key: value for key, value in fields.items() if isinstance(value, list) and value}
         if not self._is_row(fields):
-            tables = [value for value in lists if isinstance(value[0], dict)]
+            held = (value for key, value in lists.items() if key not in _REFUSED_KEYS)
+            tables = [one for one in held if isinstance(one[0], dict) and not json_values.is_turn(one[0])]
             return tables[0] if len(tables) == 1 else None
-        is_columns = len(lists) == len(values) and len({len(column) for column in lists}) == 1
-        if is_columns and not any(isinstance(column[0], dict) for column in lists):
-            return [dict(zip(fields, row, strict=True)) for row in zip(*lists, strict=True)]
+        is_columns = len(lists) == len(values) and len({len(column) for column in values}) == 1
+        if is_columns and not any(isinstance(column[0], dict) for column in values):
+            return [dict(zip(fields, row, strict=True)) for row in zip(*values, strict=True)]
         return None

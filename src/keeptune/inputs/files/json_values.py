@@ -67,8 +67,9 @@ def fault(error: json.JSONDecodeError) -> str:
 
 
 def is_turn(value: Any) -> bool:
-    """Whether this is one turn of a chat, in OpenAI's or ShareGPT's spelling."""
+    """Whether this is one turn of a chat, in OpenAI's, Google's or ShareGPT's spelling."""
     return isinstance(value, dict) and (
-        ("role" in value and ("content" in value or "tool_calls" in value))
+        ("role" in value and ("content" in value or "tool_calls" in value or "parts" in value))
+        or (value.get("author") in ("user", "assistant", "bot") and "content" in value)
         or ("from" in value and "value" in value)
     )

@@ -9,7 +9,8 @@ from typing import Any
 
 from keeptune.inputs.forms import parts
 from keeptune.inputs.forms.cells import FileFault, RowFault, as_text, is_blank, structured
-from keeptune.inputs.forms.fields import Fields, bare_name, is_empty
+from keeptune.inputs.forms.fields import Fields, is_empty
+from keeptune.inputs.forms.marks import bare_name
 from keeptune.inputs.forms.parts import Part
 from keeptune.inputs.rows import Message
 
@@ -23,6 +24,9 @@ _ROLES = {
     **dict.fromkeys(["functioncall", "toolcall"], "call"),
 }
 _ROLE_KEYS = "role", "from", "author"
+_CONTENT_KEYS = "content", "value", "text", "parts", "refusal"
+# LLaMA-Factory writes a call's reasoning before it.
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 # OpenAI's Responses list these among the turns, with no role.
 _ITEMS = "function_call", "function_call_output", "reasoning"
 _TURNS_AS_JSON = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|content|from|parts|author|messages)["']\s*:""")
@@ -58,11 +62,12 @@ def holds_turns(value: Any) -> bool:
     first = first[0] if isinstance(first, list | tuple) and first else first
     if not isinstance(first, Mapping):
         return False
-    roles = [role for key, role in first.items() if bare_name(key) in _ROLE_KEYS and isinstance(role, str)]
-    # An answer may be JSON that has a role of another kind.
-    return any(bare_name(role) in _ROLES or not isinstance(value, str) for role in roles) or (
-        first.get("type") in _ITEMS and not isinstance(value, str)
-    )
+    named = {bare_name(key): item for key, item in first.items()}
+    roles = [bare_name(role) for role in map(named.get, _ROLE_KEYS) if isinstance(role, str)]
+    if isinstance(value, str):
+        # An answer may be JSON that has a role of another kind, such as an account's.
+        return bool(_ROLES.keys() & roles and named.keys() & {*_CONTENT_KEYS, "toolcalls"})
+    return bool(roles) or first.get("type") in _ITEMS or "parts" in named
 
 
 def read_turns(value: Any, what: str, ignored: frozenset[str] = frozenset()) -> list[Message]:
@@ -83,7 +88,8 @@ def _turns(given: Any, what: str, ignored: frozenset[str]) -> Iterator[_Turn]:
     if not isinstance(given, Mapping):
         raise RowFault(f'{what} is not an object; write {{"role": ..., "content": ...}}')
     fields = Fields(given, what, ignored)
-    spelled = as_text(fields.take(*_ROLE_KEYS), what)
+    # Gemini takes a turn with no role for the user's.
+    spelled = as_text(fields.take(*_ROLE_KEYS), what) or "user" * ("parts" in fields)
     if not spelled and given.get("type") in _ITEMS:
         yield _Turn("assistant", what, list(parts.read_parts(given, fields)))
         return
@@ -104,14 +110,23 @@ def _turns(given: Any, what: str, ignored: frozenset[str]) -> Iterator[_Turn]:
 
 
 def _contents(role: str, fields: Fields) -> Iterator[Part]:
-    trained, content = fields.trained(None), fields.take("content", "value", "text", "parts", "refusal")
-    if role == "call":
+    trained, content = fields.trained(None), fields.take(*_CONTENT_KEYS)
+    # In OpenAI's Harmony format, reasoning is a message in a channel of its own.
+    if bare_name(as_text(fields.take("channel"), fields.what)) == "analysis" and role == "assistant":
+        yield from parts.thoughts(content, fields, trained)
+        yield from parts.calls(fields.take("toolcalls"), fields, trained)
+    elif role == "call":
+        if isinstance(content, str) and (tagged := _THOUGHT.match(content)):
+            yield from parts.thoughts(tagged[1].strip(), fields, trained)
+            content = content[tagged.end() :]
         yield from parts.calls(content, fields, trained)
     elif role == "tool" and not _holds_results(content):
         yield Part("result", parts.result(content, fields))
     else:
         thought = fields.take("reasoningcontent", "reasoning", "thinking")
-        yield from parts.thoughts(thought, fields, trained) if not is_empty(thought) else ()
+        if not is_empty(thought):
+            fields.take("reasoningdetails")  # the same again, in pieces
+            yield from parts.thoughts(thought, fields, trained)
         if not is_empty(detail := fields.take("traindetail", "trainingdetail")):
             yield from _cut(content, detail, fields)
         elif content is not None:

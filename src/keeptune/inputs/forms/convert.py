@@ -10,9 +10,9 @@ from keeptune.inputs.files import limits
 from keeptune.inputs.files.records import Reading, Record, Records
 from keeptune.inputs.forms.cells import FileFault, RowFault
 from keeptune.inputs.forms.content import Cells
-from keeptune.inputs.forms.detect import Layout, fill, plain_name
-from keeptune.inputs.forms.fields import may_matter, screen
+from keeptune.inputs.forms.detect import CONTINUED, Layout, fill, plain_name
 from keeptune.inputs.forms.request import ColumnRequest
+from keeptune.inputs.forms.spare import may_matter, screen
 from keeptune.inputs.forms.survey import Survey, quoted
 from keeptune.inputs.rows import Content, Preference, Row, Skipped
 
@@ -101,12 +101,18 @@ class Converter:
                 f"the row has {quoted(extra)}, which the file's other rows lack; remove or rename it"
             )
         columns = dict(own.columns)
+        # Any one chat may stop before its answer, and have that in a column.
+        if "messages" in columns and (answers := [n for n in CONTINUED.required["answer"] if n in present]):
+            columns["continuation"] = answers[0]
         if self._request.group and self._request.group in present:
             columns["group"] = self._request.group
         # `--column text=NAME` alone asks for that text, whatever else the file has.
         screened = keys if self._request.obeys_marks and set(layout.mapped) != {"text"} else ()
         used = dict(own.columns).values()
         spare = [key for key in screened if may_matter(key) and plain_name(key) not in used]
+        if "gold" in columns:
+            # These give the right choice once more, where 0 is the first.
+            spare = [key for key in spare if plain_name(key) not in ("label", "correct")]
         return {role: by_name[name] for role, name in columns.items()}, spare
 
 

@@ -9,7 +9,8 @@ from keeptune.inputs.files.json_values import Number
 from keeptune.inputs.forms import chat
 from keeptune.inputs.forms.cells import FileFault, RowFault, flag
 from keeptune.inputs.forms.detect import RIVALS, plain_name
-from keeptune.inputs.forms.fields import bare_name, may_matter, truth
+from keeptune.inputs.forms.marks import bare_name, truth
+from keeptune.inputs.forms.spare import may_matter
 
 # Such a column may hold, or point at, answers that must not be learned.
 _JUDGING = re.compile(
@@ -18,6 +19,10 @@ _JUDGING = re.compile(
 )
 _NUMBERED = re.compile(r"_?(?:\d+|_[a-z])$")
 _IDENTIFIER = re.compile(r"(?:.*_)?(?:id|uuid|url|date|time)|source|split")
+_SPEAKER = "role", "from", "speaker", "sender"
+_A_TURN_A_ROW = (
+    'If each row is one turn, put those of a chat into one row, as {"messages": [TURN, ...]}. Otherwise: '
+)
 _IN_GENERAL = (
     "Name them with --column ROLE=NAME, where ROLE is prompt and answer, chosen and rejected for two answers "
     "to a prompt, messages for turns, or text. Several names, with commas between, make one JSON answer. "
@@ -27,6 +32,8 @@ _IN_GENERAL = (
 
 def cure(columns: Mapping[str, list[Any]]) -> str:
     """`columns` has each one's cells in the first rows, less the empty ones."""
+    if any(plain_name(name) in _SPEAKER for name in columns):
+        return _A_TURN_A_ROW + _IN_GENERAL
     flags = _flags(columns)
     return f"Name them, as in {flags}. A table needs a header row." if flags else _IN_GENERAL
 

@@ -31,14 +31,18 @@ _ANSWER = (
 _CONTEXT = ("input", "context")
 _MESSAGES = ("messages", "conversations", "conversation")
 _CHAT = {
-    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    "system": (
+        *("system", "system_prompt", "system_message"),
+        *("system_instruction", "systeminstruction", "instructions"),
+    ),
     "tools": ("tools", "functions", "tool_config", "toolconfig"),
     "options": ("chat_template_kwargs",),
 }
-_SAID = ("", "_response", "_answer", "_output", "_completion", "_messages")
-_CHOSEN = tuple(f"{word}{said}" for word in ("chosen", "preferred") for said in _SAID)
-_REJECTED = tuple(f"{word}{said}" for word in ("rejected", "non_preferred", "dispreferred") for said in _SAID)
-_PAIRED = {"chosen": _CHOSEN, "rejected": _REJECTED}
+_SAID = ("{}", "{}_response", "{}_answer", "{}_output", "{}_completion", "{}_messages", "response_{}")
+_PAIRED = {
+    role: tuple(said.format(word) for word in (role, *others) for said in _SAID)
+    for role, others in (("chosen", ["preferred"]), ("rejected", ["non_preferred", "dispreferred"]))
+}
 _BESIDE_TURNS = {**_CHAT, **_PAIRED, "completions": ("completions",)}
 _BESIDE_A_PROMPT = {
     "context": _CONTEXT,
@@ -86,9 +90,13 @@ _QUESTION = Form(
     {"document": (*_DOCUMENT, "context"), "subject": ("subject",), "relation": ("relation",), **_OF_ANY_FACT},
 )
 
+# What a model's own answer is marked against.
+REFERENCES = ("answer", "solution", "target", "reference_answer", "ground_truth", "ideal")
 # Turns that stop before the answer, which has a column of its own. Only the cells can tell it from a chat.
 CONTINUED = Form(
-    dialogues.prompt_and_answer, {"prompt": (*_MESSAGES, "contents"), "answer": _ANSWER}, {**_CHAT, **_PAIRED}
+    dialogues.prompt_and_answer,
+    {"prompt": (*_MESSAGES, "contents"), "answer": (*_ANSWER, *REFERENCES)},
+    {**_CHAT, **_PAIRED},
 )
 
 # Most specific first: Alpaca files often carry a rendered `text` too, and chat files a `prompt`.

@@ -18,7 +18,9 @@ from keeptune.inputs.forms.cells import (
     structured,
 )
 from keeptune.inputs.forms.content import Cells
-from keeptune.inputs.forms.fields import Fields, is_empty, screen, truth
+from keeptune.inputs.forms.fields import Fields, is_empty
+from keeptune.inputs.forms.marks import MARKS, bare_name, truth
+from keeptune.inputs.forms.spare import screen
 from keeptune.inputs.rows import Conversation, Message, Preference
 
 Turns = list[Message]
@@ -37,9 +39,14 @@ def messages(cells: Cells) -> Conversation:
     turns = chat.read_turns(given, name, cells.ignored)
     if not is_empty(ranked):
         return _pair(cells, turns, *_best_and_worst(cells, ranked))
-    if _is_answer(cells, "chosen"):
-        answered = turns[-1:] and turns[-1]["role"] == "assistant"
+    last_role = turns[-1]["role"] if turns else None
+    # A pair that lacks its chosen answer must not fall back on the turns, which may be the bad ones.
+    lacking = "chosen" in cells.columns and is_empty(cells.value("chosen"))
+    if _is_answer(cells, "chosen") or (lacking and (last_role == "user" or _is_answer(cells, "rejected"))):
+        answered = last_role == "assistant"
         return _with_rejected(cells, turns[: _asked(turns)] if answered else turns, _answer(cells, "chosen"))
+    if last_role == "user" and not is_empty(cells.value("continuation")):
+        turns = _untrained(turns) + _answer(cells, "continuation")
     if _is_answer(cells, "rejected"):
         return _with_rejected(cells, turns[: _asked(turns)], turns[_asked(turns) :])
     return _conversation(cells, turns)
@@ -58,7 +65,7 @@ def prompt_and_answer(cells: Cells) -> Conversation:
         )
     # The answer may repeat the prompt's turns.
     answer = answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer
-    if (thought := cells.optional("reasoning")) and answer[:1] and answer[0]["role"] == "assistant":
+    if answer[:1] and answer[0]["role"] == "assistant" and (thought := _reasoning(cells, answer[0])):
         answer[0].setdefault("reasoning_content", thought)
     if _is_answer(cells, "rejected") or "answer" not in cells.columns:
         return _with_rejected(cells, _history(cells) + prompt, answer)
@@ -115,7 +122,15 @@ def _is_answer(cells: Cells, role: str) -> bool:
         return False
     # Beside a chosen answer, "0" and "no" are answers too.
     paired = {"chosen", "rejected"} <= cells.columns.keys() and "answer" not in cells.columns
-    return truth(value) is None or (paired and not isinstance(value, bool))
+    no_mark = paired or bare_name(cells.columns[role]) not in MARKS
+    return truth(value) is None or (no_mark and not isinstance(value, bool))
+
+
+def _reasoning(cells: Cells, answer: Message) -> str:
+    """The column may only say whether the answer reasons, or how hard."""
+    thought = cells.optional("reasoning")
+    is_setting = truth(thought) is not None or thought.strip().casefold() in ("none", "low", "medium", "high")
+    return "" if is_setting or "</think>" in answer["content"] else thought
 
 
 def _with_rejected(cells: Cells, prompt: Turns, chosen: Turns) -> Conversation:

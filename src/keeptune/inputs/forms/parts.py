@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from keeptune.inputs.forms import tools
 from keeptune.inputs.forms.cells import RowFault, as_text
-from keeptune.inputs.forms.fields import MEDIA, NEEDS_MEDIA, Fields, bare_name, truth
+from keeptune.inputs.forms.fields import MEDIA, NEEDS_MEDIA, Fields
+from keeptune.inputs.forms.marks import bare_name, truth
 from keeptune.inputs.rows import Message
 
 Kind = Literal["text", "thought", "call", "result"]

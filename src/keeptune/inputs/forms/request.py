@@ -9,7 +9,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.files.records import Unusable
 from keeptune.inputs.forms.cells import RowFault, as_json_data, as_text, flag, is_blank
 from keeptune.inputs.forms.detect import ROLE_NAMES, Layout, find_layout, plain_name
-from keeptune.inputs.forms.fields import bare_name
+from keeptune.inputs.forms.marks import bare_name
 
 _ROLES = (
     "text, prompt, answer, context, reasoning, system, messages, chosen, rejected, label, pair, query, "

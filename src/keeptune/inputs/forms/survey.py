@@ -11,9 +11,10 @@ from keeptune.inputs.files.records import Record
 from keeptune.inputs.forms import chat
 from keeptune.inputs.forms.cells import FileFault, RowFault, flag, is_blank
 from keeptune.inputs.forms.cures import cure
-from keeptune.inputs.forms.detect import CONTINUED, KNOWN_NAMES, RIVALS, Layout, fill, plain_name
-from keeptune.inputs.forms.fields import may_matter, refuse_unread, truth
+from keeptune.inputs.forms.detect import CONTINUED, KNOWN_NAMES, REFERENCES, RIVALS, Layout, fill, plain_name
+from keeptune.inputs.forms.marks import truth
 from keeptune.inputs.forms.request import ColumnRequest
+from keeptune.inputs.forms.spare import may_matter, refuse_unread
 
 _PROSE_WORDS = 12
 _NAMES_SHOWN = 20
@@ -90,7 +91,7 @@ class Survey:
         if not other or len(other.required) < 2:
             return None
         # An agent's work may end with a tool's result, beside the answer that it was marked against.
-        endings = [["assistant"]] + [["tool"]] * (other.required[1] in ("answer", "solution", "target"))
+        endings = [["assistant"]] + [["tool"]] * (other.required[1] in REFERENCES)
         for cell in self._cells(name):
             with suppress(RowFault, FileFault, limits.TooDeep):
                 if [turn["role"] for turn in chat.read_turns(cell, name)[-1:]] in endings:

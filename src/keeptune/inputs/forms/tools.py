@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keeptune.inputs.forms.cells import RowFault, as_json_data, as_text, is_blank, structured
-from keeptune.inputs.forms.fields import Fields, bare_name
+from keeptune.inputs.forms.fields import Fields
+from keeptune.inputs.forms.marks import bare_name
 from keeptune.inputs.rows import Message
 
 CALL_ID = "toolcallid", "tooluseid", "callid"
