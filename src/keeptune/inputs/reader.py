@@ -13,7 +13,7 @@ from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import formats, sources
-from keeptune.inputs.files.decoding import Encodings
+from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.files.records import Reading, Unreadable
 from keeptune.inputs.forms.convert import Converter
 from keeptune.inputs.forms.detect import plain_name

@@ -10,6 +10,7 @@ from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import decoding, formats, limits, sources, streams
+from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.files.records import Reading, Record
 from keeptune.inputs.forms import chat
 from keeptune.inputs.forms.cells import FileFault, RowFault
@@ -47,7 +48,7 @@ class _Unanswered(ColumnRequest):
 
 
 def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prompts:
-    encodings = decoding.Encodings(settings.encoding)
+    encodings = Encodings(settings.encoding)
     if isinstance(source, list | tuple):
         source = [{"text": row} if isinstance(row, str) else row for row in source]
     listed = isinstance(source, list)
@@ -70,7 +71,7 @@ def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prom
     return Prompts(rows, [*origin.notes, *notes])
 
 
-def _lines(reading: Reading, encodings: decoding.Encodings) -> Iterator[Record]:
+def _lines(reading: Reading, encodings: Encodings) -> Iterator[Record]:
     path = Path(reading.file).expanduser()
     encoding = decoding.checked_encoding(path, encodings, reading)
     with decoding.open_text(path, reading.file, encoding) as text:

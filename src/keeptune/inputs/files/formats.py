@@ -22,6 +22,7 @@ from keeptune.inputs.files import (
     streams,
     workbook,
 )
+from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.files.records import Reading, Records, Unreadable
 
 JSON_LINES = {".jsonl", ".ndjson"}
@@ -65,7 +66,7 @@ def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read(path: Path, reading: Reading, encodings: decoding.Encodings, *, in_folder: bool) -> Records:
+def read(path: Path, reading: Reading, encodings: Encodings, *, in_folder: bool) -> Records:
     name, suffix = reading.file, extension(path)
     with streams.open_bytes(path, name) as stream:
         head = stream.read(_HEAD)

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from openpyxl.utils import get_column_letter
 
 from keeptune.errors import InputError
-from keeptune.inputs.files.decoding import Encodings
+from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.images import idx
 from keeptune.inputs.images.reading import idx_files, read_arrays
 from keeptune.inputs.reader import Reader
