@@ -4,7 +4,7 @@ import pytest
 from reader.reading import as_jsonl, chat, contents, described, outcomes, read
 
 from keeptune.errors import InputError
-from keeptune.inputs.files import json_events
+from keeptune.inputs.files import json_symbols
 from keeptune.inputs.rows import Text
 
 ROWS = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]
@@ -75,7 +75,7 @@ def test_rows_of_an_array_have_their_real_lines(write):
 
 
 def test_values_cut_between_pieces_are_whole(write, monkeypatch):
-    monkeypatch.setattr(json_events, "_PIECE", 7)
+    monkeypatch.setattr(json_symbols, "_PIECE", 7)
     rows = [{"prompt": "é😀" * length, "completion": length + 0.25} for length in range(1, 40)]
     path = write("a.json", json.dumps({"count": 12345.678, "data": rows}))
     assert contents(path) == [chat(row["prompt"], str(row["completion"])) for row in rows]
@@ -85,11 +85,13 @@ def test_values_cut_between_pieces_are_whole(write, monkeypatch):
     ("text", "message"),
     [
         (f"[\n{FIRST},\n{SECOND}", "line 3: not valid JSON .the file ends too early"),
-        (f"[\n{FIRST}\n{SECOND}]", "line 3: not valid JSON .a comma, .* is missing"),
+        (f"[\n{FIRST}\n{SECOND}]", "line 3: not valid JSON .expecting ',' or ']'"),
         (f'[\n{FIRST},\n{{"prompt": "a', "line 3: not valid JSON .the file ends within a string"),
         (f"[\n{FIRST},,\n{SECOND}]", "line 2: not valid JSON"),
         (f'[\n{FIRST},\n{{"prompt": "a", "completion": 1 2}}]', "line 3: not valid JSON"),
         (f'[\n{FIRST},\n{{"prompt": "a", "completion": True}}]', "line 3: not valid JSON"),
+        (f"[\n{FIRST[:-1]},\n{SECOND},\n{SECOND}]", "line 3: not valid JSON .expecting property name"),
+        (f'[\n{FIRST},\n{{"prompt":\n"a",', "line 4: not valid JSON .the file ends too early"),
         (f"[\n{FIRST}]]", "line 2: not valid JSON"),
         (json.dumps({"train": ROWS, "test": ROWS}), "two lists of rows, 'train' and 'test'"),
         (json.dumps({"faq": [{"q": "a", "r": "b"}]}), "columns found are 'q', 'r'"),

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import json_lines, json_values, limits
-from keeptune.inputs.files.json_events import REPEATED, Events, NotJson
+from keeptune.inputs.files.json_symbols import REPEATED, Symbols
 from keeptune.inputs.files.records import Reading, Record, Records
 from keeptune.inputs.rows import Skipped
 
@@ -19,24 +19,33 @@ _ROW_KEYS = ("choices", "options", "content", "tools", "parts", "system", "conve
 
 def read(text: IO[str], reading: Reading) -> Records:
     reading.format = "JSON"
-    return _Document(Events(text, reading), reading).records()
+    return _Document(Symbols(text, reading.file), reading).records()
 
 
 class _Document:
-    def __init__(self, events: Events, reading: Reading) -> None:
-        self._events, self._reading = events, reading
+    def __init__(self, symbols: Symbols, reading: Reading) -> None:
+        self._symbols, self._reading = symbols, reading
         self._rows_key: str | None = None
 
     def records(self) -> Records:
-        events, in_rows = self._events, False
-        while events.mark:
-            line = events.line
-            if events.mark == "[":
+        symbols, in_rows, noted = self._symbols, False, False
+        while symbols.next:
+            line = symbols.line
+            if symbols.next == "[":
                 yield from starmap(self._record, self._items())
-            elif events.mark != "{":
-                raise NotJson(self._reading.file, line, "expecting { or [")
+            elif symbols.next in ("\ufeff", "\x1a"):
+                symbols.advance()
+            elif symbols.next in "`/#":
+                # A Markdown fence or a comment, as around JSON copied from a chat.
+                while symbols.next and symbols.line == line:
+                    symbols.advance()
+                if not noted:
+                    self._reading.note(f"passed over what is not JSON, first on line {line}.")
+                noted = True
+            elif symbols.next != "{":
+                raise symbols.expected("{ or [")
             elif in_rows:
-                yield self._record(line, events.value())
+                yield self._record(line, symbols.value())
             else:
                 self._rows_key = None
                 fields = yield from self._object(depth=1)
@@ -48,13 +57,20 @@ class _Document:
                         f"{self._reading.file}, line {line}: both this object and the items under "
                         f"{self._rows_key!r} look like rows. Save the rows you want as a JSON array."
                     )
+            symbols.take(",")
 
     def _items(self) -> Iterator[tuple[int, Any]]:
         """Those of the array that comes next, with their lines."""
-        self._events.advance()
-        while self._events.mark != "]":
-            yield self._events.line, self._events.value()
-        self._events.advance()
+        for _ in self._members("]"):
+            yield self._symbols.line, self._symbols.value()
+
+    def _members(self, closing: str) -> Iterator[None]:
+        """Stop at each member of the array or object that comes next. The last may have a comma too."""
+        self._symbols.advance()
+        while not self._symbols.take(closing):
+            yield
+            if not self._symbols.take(",") and self._symbols.next != closing:
+                raise self._symbols.expected(f"',' or '{closing}'")
 
     def _record(self, line: int, value: Any) -> Record | Skipped:
         if value is REPEATED:
@@ -63,41 +79,41 @@ class _Document:
 
     def _object(self, depth: int) -> Generator[Record | Skipped, None, Any]:
         """Yield the rows that the object wraps, as they come, and return the rest of it."""
-        events = self._events
-        start, first_line, repeated = events.offset, events.line, False
+        symbols = self._symbols
+        start, first_line, repeated = symbols.offset, symbols.line, False
 
         def held(value: Any) -> Any:
             nonlocal repeated
             repeated |= value is REPEATED
-            if events.offset - start > limits.ROW_CHARACTERS:
+            if symbols.offset - start > limits.ROW_CHARACTERS:
                 raise limits.row_too_long(self._reading.file, first_line)
             return value
 
         if depth > limits.NESTING:
             raise limits.too_deep(self._reading.file, first_line)
         fields: dict[str, Any] = {}
-        events.advance()
-        while events.mark != "}":
-            key = events.value()
-            before, had_rows = events.offset, self._rows_key is not None
+        for _ in self._members("}"):
+            key = symbols.value() if symbols.next.startswith('"') else None
+            if key is None or not symbols.take(":"):
+                raise symbols.expected("a name in double quotes, and ':'")
+            before, had_rows = symbols.offset, self._rows_key is not None
             value: Any = None
-            if events.mark == "[" and self._may_wrap(key, fields):
+            if symbols.next == "[" and self._may_wrap(key, fields):
                 items = self._items()
                 first = list(islice(items, 1))
                 if first and self._starts_rows(key, *first[0]):
                     yield from starmap(self._record, chain(first, items))
                 else:
                     value = [held(item) for _, item in chain(first, items)]
-            elif events.mark == "{" and self._may_wrap(key, fields):
+            elif symbols.next == "{" and self._may_wrap(key, fields):
                 value = yield from self._object(depth + 1)
             else:
-                value = events.value()
+                value = symbols.value()
             if self._rows_key is not None and not had_rows:
-                start += events.offset - before
+                start += symbols.offset - before
             else:
                 repeated |= key in fields
                 fields[key] = held(value)
-        events.advance()
         return REPEATED if repeated else fields
 
     def _may_wrap(self, key: str, earlier: dict[str, Any]) -> bool:

@@ -13,7 +13,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.files import formats, hub, loaded, streams
 from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.files.folders import Folder
-from keeptune.inputs.files.json_events import NotJson
+from keeptune.inputs.files.json_symbols import NotJson
 from keeptune.inputs.files.records import ColumnJudge, Reading, Record, Records, Unreadable
 
 _ROWS_LOOKED_AT = 20
