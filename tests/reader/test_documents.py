@@ -62,6 +62,20 @@ def test_a_web_page_gives_its_text_and_no_markup(write, name, encoding):
     assert contents(write(name, PAGE, encoding)) == [Text(PAGE_TEXT)]
 
 
+def test_every_value_of_a_table_stays_under_its_heading(write):
+    table = (
+        "<table><tr><th>Site<th>Shift<th>Days<tr><td rowspan=2>Split<td>a|b<td rowspan=3>28"
+        "<tr><td>Night<tr><td colspan=2>Rest</table>"
+    )
+    text = (
+        "| Site | Shift | Days |\n| --- | --- | --- |\n| Split | a\\|b | 28 |\n| Split | Night | 28 |\n"
+        "| Rest | | 28 |"
+    )
+    assert contents(write("a.html", table)) == [Text(text)]
+    laid_out = f"<table><tr><td><h1>Leave</h1><td>{table}</table>"
+    assert contents(write("a.html", laid_out)) == [Text(f"# Leave\n\n{text}")]
+
+
 def test_a_page_with_a_picture_inside_or_unclosed_tags_is_read_to_its_end(write):
     page = f'<img src="data:{"A" * 11_000_000}">' + "<font>a " * 300 + "<p>end"
     assert contents(write("a.html", page))[0].text.split() == ["a"] * 300 + ["end"]
@@ -128,7 +142,7 @@ def test_a_folder_of_which_most_is_passed_over_is_refused(write, tmp_path, scan,
     write(f"a.{ending}", scan)
     assert read(tmp_path)[0].content == Text("About")
     write(f"b.{ending}", scan)
-    with pytest.raises(InputError, match=rf"(?s)2 of its 3 files.*a\.{ending}.*b\.{ending}"):
+    with pytest.raises(InputError, match=rf"(?s)2 files, against 1 read.*a\.{ending}.*b\.{ending}"):
         read(tmp_path)
 
 
@@ -149,6 +163,38 @@ def test_a_file_with_no_rows_among_documents_is_passed_over(write, tmp_path, nam
     write(name, content)
     assert contents(tmp_path) == [Text("About"), Text("Guide")]
     assert f"passed over {name}, in which no rows" in described(tmp_path).notes[0]
+
+
+def test_pictures_and_settings_are_no_loss_unless_they_may_be_the_content(write, tmp_path):
+    def folder(name, pages, *others):
+        for other in others:
+            write(f"{name}/{other}", "{}")
+        for page, text in pages.items():
+            write(f"{name}/{page}", text)
+        return tmp_path / name
+
+    site = folder("site", {"a.html": PAGE}, "img/1.png", "img/2.jpg", "css/a.css", "js/a.js", "a.woff2")
+    assert contents(site) == [Text(PAGE_TEXT)]
+    assert "passed over a.woff2, css/a.css, img/1.png" in described(site).notes[0]
+    readme = "![](Step%201.png) ![](2.png)"
+    assert contents(folder("guide", {"README.md": readme}, "Step 1.png", "2.png")) == [Text(readme)]
+    program = folder("program", {"a.py": CODE}, "Makefile", "a.yml", "uv.lock", "package.json", ".git/HEAD")
+    assert contents(program) == [Text(CODE)]
+    for lost in (
+        folder("scans", {"notes.txt": "Notes"}, "1.jpg", "2.jpg"),
+        folder("album", {"README.md": "About"}, "images/1.jpg", "images/2.jpg"),
+        folder("playbooks", {"README.md": "About"}, "a.yml", "b.yml"),
+        folder("slides", {"notes.txt": "Notes"}, "media/1.pptx", "media/2.pptx"),
+    ):
+        with pytest.raises(InputError, match="2 files, against 1 read"):
+            read(lost)
+
+
+def test_a_large_table_with_no_rows_costs_a_program_none_of_its_files(write, tmp_path):
+    write("prices.csv", "item,price\n" + "a,1\n" * 99)
+    write("a.py", CODE)
+    write("b.py", CODE)
+    assert contents(tmp_path) == [Text(CODE)] * 2
 
 
 def test_what_lies_beside_a_data_set_is_not_trained_on(write, tmp_path):

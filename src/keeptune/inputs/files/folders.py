@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from keeptune.errors import InputError
-from keeptune.inputs.files import formats, streams
+from keeptune.inputs.files import formats, streams, trimmings
 
 _ABOUT_THE_DATA = ("readme", "license", "licence", "notice", "sources", "dataset_info", "dataset_infos")
 _MADE_BY_TOOLS = ("node_modules", "__pycache__", "_static")
@@ -23,6 +23,9 @@ class Folder:
         found, shunned = _walk(path, name)
         about = {file for file in found if _stem(file) in _ABOUT_THE_DATA and not _is(file, formats.SOURCE)}
         chosen, no_rows = _choose({file for file in found if _is_readable(file)} - about, has_rows)
+        if any(_is(file, formats.HTML) for file in chosen):
+            chosen -= {file for file in chosen if trimmings.styles_a_site(file, path)}
+        self._has_more_than_a_readme = bool(chosen)
         if not any(_is(file, formats.DATA) for file in chosen):
             chosen |= set(filter(_is_readable, about))
 
@@ -50,13 +53,19 @@ class Folder:
 
     def require_most_read(self, unreadable: Sequence[str]) -> None:
         """`unreadable` has a message for each of `files` that turned out to give no text."""
-        lost, count = len(self._left_out) + len(unreadable), len(self._left_out) + len(self.files)
-        if 2 * lost > count:
-            lines = [f"Not read: {self._some(self._left_out)}."] if self._left_out else []
+        read = len(self.files) - len(unreadable)
+        if len(self._left_out) + len(unreadable) <= read:
+            return
+        left_out = self._left_out
+        if self._has_more_than_a_readme:
+            left_out = [file for file in left_out if not trimmings.is_trimming(file, self._path)]
+        left_out = trimmings.without_illustrations(left_out, self.files)
+        if (lost := len(left_out) + len(unreadable)) > read:
+            lines = [f"Not read: {self._some(left_out)}."] if left_out else []
             lines += unreadable[:_NAMES_SHOWN]
             raise InputError(
-                f"Most of {self._name} would be passed over: {lost:,} of its {count:,} files. Save those as "
-                "text, PDF or docx, or put the files to read in a folder of their own.\n  "
+                f"Most of {self._name} would be passed over: {lost:,} files, against {read:,} read. Save "
+                "those as text, PDF or docx, or put the files to read in a folder of their own.\n  "
                 + "\n  ".join(lines)
             )
 
@@ -74,12 +83,12 @@ def _choose(files: set[Path], has_rows: Callable[[Path, bool], bool]) -> tuple[s
     if no_rows == files:
         return files, set()  # so that the refusal lists their columns
     files, data = files - no_rows, data - no_rows
-    # Scripts beside a data set are what made it.
-    if 2 * _size(data) > _size(files):
-        files = {file for file in files if not _is(file, formats.SOURCE)}
-    if files != data:
+    scripts = {file for file in files if _is(file, formats.SOURCE)}
+    if files - data - scripts or len(scripts) > len(data) or 2 * _size(data) <= _size(files):
         no_rows |= {file for file in sorted(data - settings) if not has_rows(file, True)}
-    return files - no_rows, no_rows
+    files, data = files - no_rows, data - no_rows
+    # Scripts beside a data set are what made it.
+    return files - scripts if 2 * _size(data) > _size(files) else files, no_rows
 
 
 def _walk(folder: Path, name: str) -> tuple[list[Path], list[Path]]:

@@ -1,7 +1,8 @@
 """The text of a web page or a Word document. Headings, lists, tables and code become Markdown."""
 
+import copy
 import warnings
-from typing import IO
+from typing import IO, Any
 
 from keeptune.errors import first_line
 from keeptune.inputs.files.records import Reading, Unreadable
@@ -11,7 +12,9 @@ _NOT_CONTENT = (
     '[style*="display:none" i], [style*="display: none" i]'
 )
 # The converter would run the words of these together.
-_OTHER_BLOCKS = "header, footer, main, aside, address, center, details, summary, figure, form, legend, option"
+_OTHER_BLOCKS = (
+    "header, footer, main, aside, address, center, details, summary, figure, form, legend, option, button"
+)
 _ONLY_THEIR_TEXT = ["a", "img", "video", "b", "strong", "i", "em"]
 
 
@@ -50,6 +53,8 @@ def _markdown(html: str, file: str) -> str:
         element.extract()
     for element in page.select(_OTHER_BLOCKS):
         element.name = "div"
+    for table in page.select("table"):
+        _square(table)
     converter = MarkdownConverter(
         strip=_ONLY_THEIR_TEXT,
         heading_style="atx",
@@ -65,3 +70,33 @@ def _markdown(html: str, file: str) -> str:
         return converter.convert_soup(page).strip()
     except RecursionError:
         raise Unreadable(file, "nested too deeply to read. Open it, and print it to a PDF") from None
+
+
+def _square(table: Any) -> None:
+    """Markdown has no cells that span rows or hold tables, and would put values under the wrong heading."""
+    if table.find("table"):
+        # It lays out a page, or groups other tables.
+        for element in table.find_all(["thead", "tbody", "tfoot", "tr", "td", "th"]):
+            if element.find_parent("table") is table:
+                element.name = "div"
+        table.name = "div"
+        return
+    above: dict[int, tuple[Any, int]] = {}  # by column, a cell that spans rows, and the row where it ends
+    for number, row in enumerate(table.find_all("tr")):
+        waiting, column = row.find_all(["td", "th"], recursive=False)[::-1], 0
+        while waiting or number < above.get(column, (None, 0))[1]:
+            cell, end = above.get(column, (None, 0))
+            if number < end:
+                cell = copy.copy(cell)
+            else:
+                cell = waiting.pop()
+                above[column] = cell, number + _span(cell, "rowspan")
+                for text in [text for text in cell.strings if "|" in text]:
+                    text.replace_with(text.replace("|", r"\|"))
+            row.append(cell)
+            column += _span(cell, "colspan")
+
+
+def _span(cell: Any, name: str) -> int:
+    given = cell.get(name, "").strip()
+    return max(1, int(given)) if given.isdecimal() and len(given) < 4 else 1
