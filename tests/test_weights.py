@@ -96,6 +96,19 @@ def test_what_cannot_be_meant_is_refused(cli, line, message):
     assert (code, message in errors) == (2, True)
 
 
+@pytest.mark.parametrize("tokenised", [False, True])
+def test_the_preview_has_examples_of_every_source(cli, base, tokenised):
+    pairs = [{"prompt": "Q", "chosen": "A", "rejected": "B"}]
+    preview = keeptune.data(["a.jsonl", "b.jsonl", pairs], model=base if tokenised else None)
+    assert Counter(one.source for one in preview.examples) == {
+        "a.jsonl": 10,
+        "b.jsonl": 9,
+        "rows in memory 3": 1,
+    }
+    assert preview.examples[-1].rejected.startswith("B")
+    assert "b.jsonl, line 1" in cli("data", "a.jsonl", "b.jsonl")[1]
+
+
 def test_a_run_reads_them_all_and_resumes_only_with_the_same_files_and_weights(tmp_path, base, monkeypatch):
     options = {"method": "plain", "epochs": 1, "batch_size": 5, "lr": 1e-3, "probe_tokens": 0}
 

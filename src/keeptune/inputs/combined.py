@@ -61,19 +61,22 @@ class Combined(Reader):
         self.options, self.detected, self.notes, self.sieve = options, "", [], None
         self._readers = _readers([source for source, _ in entries], options)
         self._times = _times(self._readers, [weight for _, weight in entries])
-        self.repeats, seen = {}, set[Path]()
+        self.repeats, self._sources, seen = {}, dict[str, str](), set[Path]()
         for reader, times in zip(self._readers, self._times, strict=True):
             for file in reader.files():
                 if (place := Path(file).expanduser().resolve()) in seen:
                     raise InputError(f"{file} is given twice. To read it more often, give it a --weight.")
                 seen.add(place)
-                self.repeats[file] = times
+                self.repeats[file], self._sources[file] = times, reader.name
         self.name = listed([Path(reader.name).name or reader.name for reader in self._readers])
         if len(self.name) > _LONGEST_NAME:
             self.name = f"{len(entries):,} data files"
 
     def digest(self) -> str:
         return hashlib.sha256(" ".join(reader.digest() for reader in self._readers).encode()).hexdigest()
+
+    def source_of(self, file: str) -> str:
+        return self._sources[file]
 
     def listing(self) -> list[str]:
         return [*(entry for reader in self._readers for entry in reader.listing()), str(self._times)]

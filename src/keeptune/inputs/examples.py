@@ -1,5 +1,6 @@
 """A corpus cut to a maximum length, and the order in which training sees it."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -54,6 +55,11 @@ class Examples:
         window = index - (int(self._ends[row - 1]) if row else 0)
         tokens = self.corpus.tokens(row, *window_bounds(window, self.max_length, self._prefix))
         return row, tokens.cut(0, len(tokens), self._prefix if window else None)
+
+    def first_of_file(self, file: int) -> int:
+        """The index of the first example from this file of the corpus, or from a later one."""
+        row = bisect_left(self.corpus.rows["file"], file)
+        return int(self._ends[row - 1]) if row else 0
 
     def skipped(self) -> Iterator[Skipped]:
         """Rows that could not be read, then those whose answer lies wholly beyond the maximum length."""

@@ -75,6 +75,10 @@ class Reader:
     def files(self) -> list[str]:
         return [part.name for part in self._origin.parts()]
 
+    def source_of(self, file: str) -> str:
+        """The name under which this file, or its folder, was given."""
+        return self.name
+
     def columns(self) -> set[str]:
         """The plain names in the first rows of its first file that can be read."""
         for part in self._origin.parts():

@@ -1,6 +1,5 @@
 """Examples of which an epoch holds some more than once, as the weights of their files say."""
 
-from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import groupby
 
@@ -24,9 +23,8 @@ class Weighted(Examples):
         repeats: Mapping[str, float],
         excluded: frozenset[int] = frozenset(),
     ) -> None:
-        self._spans: list[
-            tuple[int, int, int]
-        ] = []  # the first example, how many there are, and their repeats
+        # The first example, how many there are, and their repeats.
+        self._spans: list[tuple[int, int, int]] = []
         self._extra = 0
         super().__init__(corpus, max_length, excluded)
         self._once = len(self)
@@ -36,15 +34,12 @@ class Weighted(Examples):
         first = files = 0
         for times, alike in groupby(by_file):
             files += len(list(alike))
-            end = bisect_left(range(self._once), files, first, key=self._file_of)
+            end = self.first_of_file(files)
             self._spans.append((first, end - first, round((end - first) * (times - 1))))
             first = end
         self._extra = sum(extra for _, _, extra in self._spans)
         read = sum(rows["length"] @ np.array(by_file)[rows["file"]] for _, rows in corpus.chunks())
         self.tokens = round(self.tokens * read / corpus.total_tokens)
-
-    def _file_of(self, index: int) -> int:
-        return int(self.corpus.rows[self[index][0]]["file"])
 
     def __len__(self) -> int:
         return super().__len__() + self._extra

@@ -1,6 +1,7 @@
 """`keeptune data`: what `tune` would train on, and what is wrong with it, with no weights loaded."""
 
 from array import array
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -17,7 +18,7 @@ from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Conversation, Preference, Row, Skipped, nothing_to_learn
 from keeptune.jobs.settings import Config, TuneSettings, build
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
-from keeptune.runs.preview import Example, Lengths, Preview, RowFault
+from keeptune.runs.preview import Example, Lengths, Preview, RowFault, fair_share
 
 EXAMPLES = 20
 
@@ -59,6 +60,7 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
     digests, lengths = array("Q"), array("I")
     skipped: list[Skipped] = []
     examples: list[Example] = []
+    taken = Counter[str]()
     with progress.bar(f"Reading rows of {reader.name}", None) as advance:
         for row in reader:
             advance(1)
@@ -68,8 +70,9 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
             text = plain_text(row.content, settings.system, settings.prompt_separator)
             digests.append(content_digest(row.content))
             lengths.append(len(text))
-            if len(examples) < EXAMPLES:
-                examples.append(_example(row, text))
+            if taken[source := reader.source_of(row.file)] < EXAMPLES:
+                taken[source] += 1
+                examples.append(_example(row, source, text))
     if not examples:
         raise nothing_to_learn(reader.name, next(iter(skipped), None))
     # Sorted where they lie: twelve bytes a row is all that this holds.
@@ -85,14 +88,15 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
         overlap={name: sum(digest in probe for digest in digests) for name, probe in probes.items()},
         lengths=Lengths.of(sorted_lengths, "characters"),
         notes=reader.notes,
-        examples=examples,
+        examples=fair_share(examples, EXAMPLES),
     )
 
 
-def _example(row: Row, text: str) -> Example:
-    if not isinstance(pair := row.content, Preference):
-        return Example(line=row.line, text=text)
-    return Example(line=row.line, text=text, trained=_answers(pair), rejected=_answers(pair.rejection()))
+def _example(row: Row, source: str, text: str) -> Example:
+    trained = rejected = None
+    if isinstance(pair := row.content, Preference):
+        trained, rejected = _answers(pair), _answers(pair.rejection())
+    return Example(source=source, file=row.file, line=row.line, text=text, trained=trained, rejected=rejected)
 
 
 def _answers(conversation: Conversation) -> str:

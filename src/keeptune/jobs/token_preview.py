@@ -1,5 +1,6 @@
 """The preview of a file for a given model, made from the very examples that training would get."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import groupby
 from typing import Any
@@ -20,7 +21,7 @@ from keeptune.measure.scoring import pieces
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.progress import Warnings
-from keeptune.runs.preview import Example, Lengths, Preview, RowFault
+from keeptune.runs.preview import Example, Lengths, Preview, RowFault, fair_share
 
 
 def preview_tokens(
@@ -52,7 +53,7 @@ def preview_tokens(
             max_length=examples.max_length,
             windows=len(examples),
             notes=corpus.notes,
-            examples=_examples(examples, reader, count),
+            examples=fair_share(_examples(examples, reader, count), count),
         )
 
 
@@ -61,18 +62,35 @@ def _examples(examples: Examples, reader: Reader, count: int) -> list[Example]:
     # The cache holds only what is trained, so rejected answers are read again, in step with its rows.
     rows = (row for row in reader if isinstance(row, Row)) if corpus.pairs else iter(())
     previous = None
-    for index in range(min(count, len(examples))):
+    for index in _first_of_each(examples, reader, count):
         number, tokens = examples[index]
         stored = corpus.rows[number]
         text, spans, trained = _marked(tokens, corpus.encoder)
-        key = corpus.files[stored["file"]], stored["line"], stored["digest"]
+        file = corpus.files[stored["file"]]
+        key = file, stored["line"], stored["digest"]
         alike = (row.content for row in rows if (row.file, row.line, content_digest(row.content)) == key)
         content, previous = next(alike, None) if number != previous else None, number
         rejected = _rejected(content, corpus.encoder) if isinstance(content, Preference) else None
         shown.append(
-            Example(line=stored["line"], text=text, trained=trained, trained_spans=spans, rejected=rejected)
+            Example(
+                source=reader.source_of(file),
+                file=file,
+                line=stored["line"],
+                text=text,
+                trained=trained,
+                trained_spans=spans,
+                rejected=rejected,
+            )
         )
     return shown
+
+
+def _first_of_each(examples: Examples, reader: Reader, count: int) -> Iterator[int]:
+    """The indices of each source's first examples."""
+    files = 0
+    for _, alike in groupby(examples.corpus.files, reader.source_of):
+        first, files = examples.first_of_file(files), files + len(list(alike))
+        yield from range(first, examples.first_of_file(files))[:count]
 
 
 def _rejected(pair: Preference, encoder: Encoder) -> str:

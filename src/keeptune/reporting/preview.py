@@ -5,7 +5,7 @@ from rich.text import Text
 
 from keeptune.progress import literal
 from keeptune.reporting.formats import count
-from keeptune.runs.preview import Example, Preview
+from keeptune.runs.preview import Example, Preview, fair_share
 
 _EXAMPLES = 3
 _MOST_CHARACTERS = 1200
@@ -40,8 +40,9 @@ def preview_summary(preview: Preview) -> RenderableType:
         for row in rows:
             where = "" if row.file == preview.file else f"{row.file}, "
             lines.append(literal(f"  {where}line {row.line}: {row.reason}"))
-    for example in preview.examples[:_EXAMPLES]:
-        lines += [Text(f"\nLine {example.line}", "bold"), _marked(example)]
+    for example in fair_share(preview.examples, _EXAMPLES):
+        where = "Line" if example.file == preview.file else f"{example.file}, line"
+        lines += [Text(), literal(f"{where} {example.line}", "bold"), _marked(example)]
         if example.rejected is not None:
             lines.append(Text("Rejected, and not trained: ", "dim") + _shortened(example.rejected))
     if preview.max_length:

@@ -1,5 +1,7 @@
 """What `keeptune data` finds in a file."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
@@ -16,11 +18,20 @@ class RowFault(Record):
 class Example(Record):
     """One row, or with a model one window of it."""
 
+    source: str  # of those that were given: a file, a folder or a data set
+    file: str
     line: int
     text: str  # what the model sees
     trained: str | None = None  # the text of the tokens that carry loss
     trained_spans: list[tuple[int, int]] | None = None  # where they lie in `text`, in characters
     rejected: str | None = None  # of a preference pair, the answer that is not trained
+
+
+def fair_share(examples: Sequence[Example], most: int) -> list[Example]:
+    """The first of each source, as evenly as they allow and in their order. Every source gets one."""
+    ranks = [rank for _, alike in groupby(examples, lambda one: one.source) for rank, _ in enumerate(alike)]
+    taken = sorted(range(len(ranks)), key=ranks.__getitem__)[: max(most, ranks.count(0))]
+    return [examples[index] for index in sorted(taken)]
 
 
 class Lengths(Record):
