@@ -26,6 +26,7 @@ PromptSource = Source | Sequence[str] | None
 
 _ANSWER_COLUMN, _STAND_IN = "completion", "?"
 _OTHER_ANSWERS = "chosen", "rejected", "completions"
+_SAID = "role", "content", "reasoning_content", "tool_calls"
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,20 @@ class Prompts:
     notes: list[str]
 
     def digest(self) -> str:
-        content = [vars(row.content) for row in self.rows]
+        content = [_asked(row.content) for row in self.rows]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _asked(content: Content) -> dict[str, Any]:
+    """Runs store a hash of this, so it leaves out unset options, and the turns' ids, names and marks."""
+    if not isinstance(content, Conversation):
+        return vars(content)
+    turns = [{key: turn[key] for key in _SAID if key in turn} for turn in content.messages]
+    for turn in turns:
+        if calls := turn.get("tool_calls"):
+            turn["tool_calls"] = [{"type": "function", "function": call["function"]} for call in calls]
+    options = {"options": content.options} if content.options else {}
+    return {"messages": turns, "tools": content.tools} | options
 
 
 class _Unanswered(ColumnRequest):

@@ -13,7 +13,7 @@ from keeptune.inputs.combined import Sources, open_sources
 from keeptune.inputs.reader import Reader, ReadOptions, Source
 from keeptune.jobs.prompts import Prompts, PromptSource, read_prompts
 from keeptune.jobs.settings import CheckSettings, DataSettings
-from keeptune.runs.records import BUILTIN_PREFIX, Role
+from keeptune.runs.records import BUILTIN_PREFIX, Manifest, Role
 
 # A file, "NAME=FILE", loaded rows, a list of those, or a mapping from names to them.
 ProbeSources = Source | Sequence[Source] | Mapping[str, Source] | None
@@ -30,6 +30,18 @@ class ProbeFile:
 
 def open_data(source: Sources, settings: DataSettings, group_by: str | None = None) -> Reader:
     return open_sources(source, ReadOptions(settings.columns, group_by, settings.encoding))
+
+
+def as_begun(requested: dict[str, Any], stored: Manifest) -> dict[str, Any]:
+    """A stored run that guessed encodings and passed over unknown fields may name them, so as to go on."""
+    if "split" in stored.settings:
+        return requested
+    columns = {role: name for role, name in requested.get("columns", {}).items() if role != "ignore"}
+    named = {
+        "columns": columns or None,
+        "encoding": stored.requested.get("encoding") and requested.get("encoding"),
+    }
+    return requested | named
 
 
 def open_other(source: Source, settings: DataSettings) -> Reader:
