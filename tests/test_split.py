@@ -1,5 +1,6 @@
 """What is held out of training: how much, which documents never, and what the user is told."""
 
+import hashlib
 import json
 import re
 
@@ -12,6 +13,8 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.split import hold_out
+from keeptune.jobs.prompts import read_prompts
+from keeptune.jobs.settings import DataSettings
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 QUICK = tiny.QUICK | {"method": "plain", "steps": 2}
@@ -86,6 +89,27 @@ def test_the_passages_held_out_of_a_long_text_are_named(tmp_path, base):
     # The cure that it names.
     whole = keeptune.tune(base, tmp_path / "book.txt", tmp_path / "all", **QUICK | {"probe_tokens": 0})
     assert whole.training.rows == 20
+
+
+def test_a_stored_run_that_guessed_an_encoding_goes_on_once_it_is_named(tmp_path, base, monkeypatch):
+    (path := tmp_path / "a.csv").write_text("text,weight\n" + "café,2.5\n" * 4, "cp1252")
+    flags = {"encoding": "cp1252", "columns": {"ignore": "weight"}}
+
+    def run():
+        return keeptune.tune(base, path, tmp_path / "run", checkpoint_every=1, **QUICK, **flags)
+
+    stop_at_checkpoint(monkeypatch, run)
+    manifest = json.loads((tmp_path / "run" / "run.json").read_text())
+    del manifest["settings"]["split"], manifest["requested"]["encoding"], manifest["requested"]["columns"]
+    (tmp_path / "run" / "run.json").write_text(json.dumps(manifest))
+    assert run().training.rows == 4
+
+
+def test_the_stored_hash_of_prompts_is_of_what_they_ask():
+    turns = [{"role": "user", "content": "Q"}]
+    stored = hashlib.sha256(json.dumps([{"messages": turns, "tools": None}], sort_keys=True).encode())
+    named = [{"messages": [turns[0] | {"name": "Ann"}]}]
+    assert read_prompts(named, DataSettings()).digest() == stored.hexdigest()
 
 
 def test_a_run_goes_on_with_the_split_that_it_began_with(tmp_path, base, monkeypatch):

@@ -13,7 +13,7 @@ from keeptune.jobs.measurement import Measurement, sample_of
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.plan import RESOLVED, Plan, make_plan
 from keeptune.jobs.settings import Config, TuneSettings, build, with_anchor_data
-from keeptune.jobs.sources import open_other
+from keeptune.jobs.sources import as_begun, open_other
 from keeptune.jobs.validation import configured
 from keeptune.methods import check_stack
 from keeptune.methods.logbook import Logbook
@@ -57,12 +57,14 @@ def run_in(
     methods: list[Method],
     work: Callable[[Plan, Measurement], Evidence],
 ) -> Result:
+    requested = settings.identity()
     stored, fingerprints = (
         {},
         {role: one for method in methods for role, one in method.fingerprints().items()},
     )
     if folder.used:
-        folder.require_same_run(command, settings.identity(), inputs.digests | fingerprints)
+        requested = as_begun(requested, folder.manifest())
+        folder.require_same_run(command, requested, inputs.digests | fingerprints)
         stored = folder.manifest().settings
         if "earlier_stages" in stored and bool(stored["earlier_stages"]) != bool(inputs.model.run):
             raise InputError(
@@ -82,7 +84,7 @@ def run_in(
     own = {method.name: method.settings.model_dump(mode="json") for method in methods}
     manifest = Manifest(
         command=command,
-        requested=settings.identity(),
+        requested=requested,
         settings=plan.resolved() | {"methods": own},
         inputs=inputs.digests | fingerprints,
         versions=versions(),
