@@ -19,6 +19,7 @@ from keeptune.inputs.split import HeldOut, hold_out
 from keeptune.jobs.studying.schema import DataPlan, StudyPlan
 from keeptune.jobs.vetting import warn_of_rows
 from keeptune.measure.probes import Probe, file_probe, held_out_probe
+from keeptune.reporting.formats import count
 
 # A probe reads about this far into a row. Its opening alone, such as a tune's header, would not stand for it.
 _WINDOWS_A_ROW = 8
@@ -43,9 +44,9 @@ def choose_sources(plan: StudyPlan, given: Mapping[str, Source], origin: str) ->
     return {name: source for name, source in sources.items() if source is not None}
 
 
-def open_source(data: DataPlan, source: Source, fetch: bool) -> Reader | None:
+def open_source(data: DataPlan, source: Source, encoding: str | None, fetch: bool) -> Reader | None:
     """None for a stream that is not in the cache, unless told to `fetch` it."""
-    options = ReadOptions(data.columns, data.group_by, data.encoding)
+    options = ReadOptions(data.columns, data.group_by, data.encoding or encoding)
     # A file given in place of a streamed source is read like any other.
     if data.stream_rows and isinstance(source, str) and (source == data.source or hub.parse_id(source)):
         try:
@@ -102,7 +103,7 @@ def _hold_out(plan: StudyPlan, name: str, corpus: Corpus, warnings: progress.War
         )
     if long := int((corpus.rows["first_target"] >= plan.max_length).sum()):
         warnings.add(
-            f"{long:,} of the {len(corpus):,} rows of {name} have a prompt that fills max_length. Such rows "
+            f"In {long:,} of the {len(corpus):,} rows of {name}, the prompt fills max_length. Such rows "
             "are not measured, and their answers train without the whole prompt. Raise max_length."
         )
     return HeldOut(held.groups, rows)
@@ -122,7 +123,9 @@ def _split(
 
     own, probed = among("group", held.groups), among("digest", measured)
     if shared := int((probed & ~own).sum()):
-        warnings.add(f"{shared:,} rows of {name} are also in another set's probe, and are not trained on.")
+        warnings.add(
+            f"Another set's probe holds {count(shared, 'row')} of {name}, which will not be trained on."
+        )
     rows = np.flatnonzero(~(own | probed))
     # The order of the digests is random, and the same for every seed: a set's first tokens are a fair sample.
     digests = corpus.rows["digest"][rows]

@@ -11,7 +11,7 @@ import numpy as np
 
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import tokenizer_digest
-from keeptune.inputs.reader import Reader, Source
+from keeptune.inputs.reader import Reader, ReadOptions, Source
 from keeptune.jobs import defaults
 from keeptune.jobs.studying.datasets import choose_sources, open_source, read_sets
 from keeptune.jobs.studying.grid import Arm
@@ -51,7 +51,7 @@ class Material:
         portions = (portion for arm in arms for stage in arm.stages for portion in stage.data)
         whole = {one.name for one in portions if (one.size, one.tokens, one.share) == (None, None, None)}
         opened = {
-            one: open_source(plan.data[one], source, fetch=not dry or one in {*texts, *whole})
+            one: open_source(plan.data[one], source, plan.encoding, fetch=not dry or one in {*texts, *whole})
             for one, source in sources.items()
         }
         readers = {one: reader for one, reader in opened.items() if reader is not None}
@@ -101,9 +101,10 @@ class Material:
 
     def _method_file(self, path: str) -> tuple[str, Corpus]:
         """With a hash of its part in the training, which leaves out the rows that a probe holds."""
-        reader = Reader(path)
+        reader = Reader(path, ReadOptions(encoding=self.plan.encoding))
         corpus = Corpus(reader, self.encoder)
         warn_of_rows(corpus.skipped(), "cannot be used", corpus.name, self.warnings)
         measured = np.fromiter(self.measured, np.uint64, len(self.measured))
         left_out = np.intersect1d(corpus.rows["digest"], measured)
-        return hashlib.sha256(reader.digest().encode() + left_out.tobytes()).hexdigest(), corpus
+        content = reader.digest() + (self.plan.encoding or "")
+        return hashlib.sha256(content.encode() + left_out.tobytes()).hexdigest(), corpus

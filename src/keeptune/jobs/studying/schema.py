@@ -116,6 +116,7 @@ class StudyPlan(Table):
     title: str = "Study"
     model: ModelPlan
     data: dict[str, DataPlan] = Field(min_length=1)
+    encoding: str | None = None  # of the methods' files, and of data sets that name none
     seeds: int = Field(1, ge=1)
     max_length: int = Field(64, ge=8)
     batch_size: int = Field(32, ge=1)

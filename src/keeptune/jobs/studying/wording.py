@@ -14,6 +14,7 @@ _REWORDINGS = {
     r"--scorer DIR": "methods.train-attention.scorer",
     r"--column '([^=']+)=([^']*)'": r'columns.\1 = "\2"',
     r"--column ([^=\s]+)=([\w-]+)": r'columns.\1 = "\2"',
+    r"--encoding '?([^'\n]*=NAME)'?": r"encoding = '\1' at the top of the plan",
     r"--(lora|max-length) (\d+)": r"--\1 = \2",
     r"--max-length": "max_length",
     r"--group-by": "group_by",
