@@ -189,6 +189,15 @@ def test_a_key_follows_content_and_not_paths(tmp_path, base, data):
     assert key(like) != usual
 
 
+def test_a_method_s_file_is_read_in_the_plan_s_encoding(base, tmp_path):
+    (path := tmp_path / "old.txt").write_text("Dışarıda", "cp1254")
+    plan = stage(method="replay", methods={"replay": {"data": str(path)}})
+    plan |= {"model": {"like": str(base)}, "encoding": f"{path}=cp1254"}
+    _, material = first_node(plan, general=[{"text": f"{row} ;"} for row in range(40)])
+    corpus = material.method_file(str(path))[1]
+    assert corpus.encoder.decode(corpus.tokens(0).ids[:-1]) == "Dışarıda"
+
+
 def test_blocks_begin_with_the_start_token_and_long_prompts_are_named(chat):
     rows = [{"prompt": "?" + "x" * 40 * (row % 2), "completion": str(row)} for row in range(60)]
     _, material = first_node(stage() | {"model": {"pretrained": str(chat)}, "max_length": 32}, general=rows)
