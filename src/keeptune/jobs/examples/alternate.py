@@ -46,13 +46,13 @@ def alternate(
             order[scores["forgetting_events"][order] > 0],
         )
         rows = min(size, len(steady), len(forgotten))
-        found = f"{len(steady):,} rows were never forgotten and {len(forgotten):,} were"
+        found = f"the model forgot {len(forgotten):,} of the rows and never forgot {len(steady):,}"
         if rows < 2:
             raise InputError(
                 f"In {ranking}, {found}, which makes no two halves. Rank with more --epochs or --seeds."
             )
         if rows < size:
-            warnings.add(f"{found}, so each half has {rows:,}.")
+            warnings.add(f"{found.capitalize()}, so each half has {rows:,}.")
         inputs = {
             "data": subject.digest,
             "ranking": str(int(scores["forgetting_score"] @ np.arange(len(subject)))),

@@ -14,6 +14,7 @@ from keeptune.jobs.examples.opening import reopen
 from keeptune.jobs.examples.subject import Subject
 from keeptune.jobs.examples.writing import write_subset
 from keeptune.jobs.guard import guarded
+from keeptune.reporting import formats
 from keeptune.runs.examples import PruneResult, Retraining
 
 
@@ -51,7 +52,7 @@ def prune(
         gone = np.setdiff1d(np.arange(len(subject)), kept)
         if len(gone) < count:
             warnings.add(
-                f"{count - len(gone):,} of the rows to remove stay, so that every class keeps enough."
+                f"{count - len(gone):,} of the rows to remove will stay, so that every class keeps enough."
             )
         write_subset(subject, source, kept, target)
         subsets: dict[Any, np.ndarray] = {
@@ -91,7 +92,7 @@ def retrain(subject: Subject, rows: np.ndarray, seeds: int, name: str) -> Retrai
     """With other seeds than the ranking's, for as many epochs."""
     tests = []
     for seed in range(-1, -1 - seeds, -1):
-        progress.note(f"Training on the {len(rows):,} rows of the set “{name}”.")
+        progress.note(f"Training on the {formats.count(len(rows), 'row')} of the set “{name}”.")
         tests.append(subject.train(subject.start(seed), rows, seed).test)
     return Retraining.model_validate({"rows": len(rows), "tests": tests})
 

@@ -21,6 +21,7 @@ from keeptune.jobs.validation import Config, validate
 from keeptune.measure.tracker import PooledTracker
 from keeptune.methods import find_method
 from keeptune.models.objectives import Prediction
+from keeptune.reporting import formats
 from keeptune.reporting.examples import render_ranking
 from keeptune.runs.atomic import remove, replacing, write_text
 from keeptune.runs.examples import ExamplesFolder, Outcome, RankResult
@@ -113,7 +114,8 @@ def _seed(subject: Subject, seed: int, method: Method, folder: ExamplesFolder) -
     if not record.exists():
         folder.seeds.mkdir(exist_ok=True)
         progress.note(
-            f"Seed {seed}: {subject.epochs} epochs of {subject.model_name} on {len(subject):,} rows."
+            f"Seed {seed}: {formats.count(subject.epochs, 'epoch')} of {subject.model_name} "
+            f"on {len(subject):,} rows."
         )
         model, counting, rows = subject.start(seed), _Counting(subject), np.arange(len(subject))
         outcome = subject.train(model, rows, seed, lambda _: [method, counting], checkpoint)

@@ -21,6 +21,7 @@ from keeptune.models.modes import evaluating, seeded
 from keeptune.models.objectives import Objective
 from keeptune.models.placement import unsharded_placement
 from keeptune.models.shares import shares
+from keeptune.reporting import formats
 from keeptune.runs.examples import Kind, Outcome
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
@@ -126,7 +127,9 @@ class Subject(ABC):
         index = {name: place for place, name in enumerate(self.classes)}
         self.targets, self.tests = torch.tensor([index.get(name, -1) for name in (*train, *test)]), len(test)
         if unknown := int((self.targets < 0).sum()):
-            warnings.add(f"{unknown:,} test rows have a label that {self.name} lacks, and count as wrong.")
+            warnings.add(
+                f"{self.name} lacks the label of {formats.count(unknown, 'test row')}, counted as wrong."
+            )
 
     def start(self, seed: int) -> nn.Module:
         with seeded(keyed_seed(seed, "weights")):
