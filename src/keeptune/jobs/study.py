@@ -18,6 +18,7 @@ from keeptune.jobs.studying.training import train_stage
 from keeptune.jobs.studying.tree import Node, grow
 from keeptune.jobs.studying.wording import in_plan_terms
 from keeptune.jobs.validation import validate
+from keeptune.reporting import formats
 from keeptune.reporting.study import render_study, results_csv
 from keeptune.runs.atomic import write_text
 from keeptune.runs.records import Manifest
@@ -135,8 +136,8 @@ def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: Study
         return result
 
     progress.note(
-        f"{len(outline.arms)} arms under {len(outline.seeds)} seeds have {outline.stages} distinct stages; "
-        f"{outline.stages_left} are left to train"
+        f"{formats.count(len(outline.arms), 'arm')} under {formats.count(len(outline.seeds), 'seed')}: "
+        f"{formats.count(outline.stages, 'distinct stage')}, with {outline.stages_left} left to train"
         + (f", in about {progress.duration(outline.seconds_left)}." if outline.stages_left else ".")
     )
     # The stored runs come first, so that a study that is extended and then stopped still shows them.
@@ -167,7 +168,9 @@ def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: Study
     if not finished.keys() - lost:
         raise RunError("The loss is not finite in every arm. Lower the stages' lr.")
     if others := folder.stored_keys() - {node.key for _, nodes in runs for node in nodes}:
-        progress.note(f"{len(others)} stored stages are not in this plan. They are kept, and not reported.")
+        progress.note(
+            f"Not in this plan, so kept and not reported: {formats.count(len(others), 'stored stage')}."
+        )
     result = store()
     write_text(folder.report, render_study(result))
     return result

@@ -15,6 +15,7 @@ from keeptune.inputs.forms.request import ColumnRequest
 from keeptune.inputs.reader import Reader, ReadOptions, Source
 from keeptune.inputs.rows import Labelled, Row, Skipped, nothing_to_learn
 from keeptune.jobs.vetting import warn_of_rows
+from keeptune.reporting import formats
 
 _LABELLED = next(form for form in FORMS if form.build is content.labelled)
 _TO_CLASSIFY = Form(
@@ -102,11 +103,11 @@ def vet(task: Task, tokenizer: Any, length: int, warnings: progress.Warnings) ->
         )
     if unknown := sum(row.label not in task.labels for row in task.test):
         warnings.add(
-            f"{unknown:,} rows that score {task.name} have a label that it lacks, and count as wrong."
+            f"The task {task.name} lacks the label of {formats.count(unknown, 'test row')}, counted as wrong."
         )
     trained = set(map(text_key, task.train))
     if shared := sum(text_key(row) in trained for row in task.test):
-        warnings.add(f"{shared:,} rows that score {task.name} are also among those that it trains on.")
+        warnings.add(f"The task {task.name} also trains on {shared:,} of the rows that score it.")
     warn_of_cuts(task.name, token_counts(task.train, tokenizer), length, warnings)
 
 
@@ -116,4 +117,4 @@ def token_counts(rows: Sequence[Labelled], tokenizer: Any) -> list[int]:
 
 def warn_of_cuts(name: str, lengths: Sequence[int], most: int, warnings: progress.Warnings) -> None:
     if cut := sum(length > most for length in lengths):
-        warnings.add(f"{cut:,} of the {len(lengths):,} rows of {name} are cut to --max-length {most}.")
+        warnings.add(f"{cut:,} of the {len(lengths):,} rows of {name} will be cut to --max-length {most}.")

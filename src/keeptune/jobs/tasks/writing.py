@@ -21,6 +21,7 @@ from keeptune.models import adapters
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelSource
+from keeptune.reporting import formats
 from keeptune.runs.tasks import Score, TaskRecord
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
@@ -56,7 +57,7 @@ class Writer:
             room = min(tokens, self._source.context_length - len(encoder.bare(f"Task {name}:")) - 1)
             written = written_rows(self._model, self._objective, encoder, name, labels, tries, room, seed)
             progress.note(
-                f"{len(written)} of the {tries} rows that it wrote for {name} have a label, and are kept."
+                f"It wrote {formats.count(tries, 'row')} for {name}. Kept, as labelled: {len(written)}."
             )
             rows += [as_tokens(name, row, encoder, self._length) for row in written]
         per_epoch, chosen = shuffled(len(rows), settings.batch_size, seed)
