@@ -128,7 +128,8 @@ def _is_answer(cells: Cells, role: str) -> bool:
 
 def _reasoning(cells: Cells, answer: Message) -> str:
     """The column may only say whether the answer reasons, or how hard."""
-    thought = cells.optional("reasoning")
+    if not (thought := cells.optional("reasoning")):
+        return ""
     is_setting = truth(thought) is not None or thought.strip().casefold() in ("none", "low", "medium", "high")
     return "" if is_setting or "</think>" in answer["content"] else thought
 
@@ -216,6 +217,8 @@ def _unwrapped(cells: Cells, request: Mapping[str, Any]) -> Cells:
 
 def _system(cells: Cells) -> str:
     value, name = cells.value("system"), cells.name("system")
+    if value is None:
+        return ""
     if isinstance(value, str) and _PARTS_AS_JSON.match(value):
         with suppress(RowFault, FileFault):
             return _system(Cells({name: structured(value, name)}, {"system": name}, cells.ignored))
