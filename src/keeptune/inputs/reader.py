@@ -13,7 +13,7 @@ from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import formats, sources
-from keeptune.inputs.files.decoding import Encodings
+from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.files.records import Reading, Unreadable
 from keeptune.inputs.forms.convert import Converter
 from keeptune.inputs.forms.detect import plain_name
@@ -74,6 +74,10 @@ class Reader:
 
     def files(self) -> list[str]:
         return [part.name for part in self._origin.parts()]
+
+    def source_of(self, file: str) -> str:
+        """The name under which this file, or its folder, was given."""
+        return self.name
 
     def columns(self) -> set[str]:
         """The plain names in the first rows of its first file that can be read."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import decoding, formats, limits, sources, streams
+from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.files.records import Reading, Record
 from keeptune.inputs.forms import chat
 from keeptune.inputs.forms.cells import FileFault, RowFault
@@ -25,6 +26,7 @@ PromptSource = Source | Sequence[str] | None
 
 _ANSWER_COLUMN, _STAND_IN = "completion", "?"
 _OTHER_ANSWERS = "chosen", "rejected", "completions"
+_SAID = "role", "content", "reasoning_content", "tool_calls"
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,20 @@ class Prompts:
     notes: list[str]
 
     def digest(self) -> str:
-        content = [vars(row.content) for row in self.rows]
+        content = [_asked(row.content) for row in self.rows]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _asked(content: Content) -> dict[str, Any]:
+    """Runs store a hash of this, so it leaves out unset options, and the turns' ids, names and marks."""
+    if not isinstance(content, Conversation):
+        return vars(content)
+    turns = [{key: turn[key] for key in _SAID if key in turn} for turn in content.messages]
+    for turn in turns:
+        if calls := turn.get("tool_calls"):
+            turn["tool_calls"] = [{"type": "function", "function": call["function"]} for call in calls]
+    options = {"options": content.options} if content.options else {}
+    return {"messages": turns, "tools": content.tools} | options
 
 
 class _Unanswered(ColumnRequest):
@@ -47,7 +61,7 @@ class _Unanswered(ColumnRequest):
 
 
 def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prompts:
-    encodings = decoding.Encodings(settings.encoding)
+    encodings = Encodings(settings.encoding)
     if isinstance(source, list | tuple):
         source = [{"text": row} if isinstance(row, str) else row for row in source]
     listed = isinstance(source, list)
@@ -70,7 +84,7 @@ def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prom
     return Prompts(rows, [*origin.notes, *notes])
 
 
-def _lines(reading: Reading, encodings: decoding.Encodings) -> Iterator[Record]:
+def _lines(reading: Reading, encodings: Encodings) -> Iterator[Record]:
     path = Path(reading.file).expanduser()
     encoding = decoding.checked_encoding(path, encodings, reading)
     with decoding.open_text(path, reading.file, encoding) as text:
