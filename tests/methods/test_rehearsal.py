@@ -22,6 +22,24 @@ def test_replay_adds_the_mean_loss_on_its_text(language_model, displace, rows_of
     assert total == pytest.approx(1.5 * losses.mean().item(), rel=1e-4)
 
 
+def test_replay_learns_no_turn_that_its_file_marks_as_bad(tmp_path, language_model):
+    turns = [
+        ("user", "Why?", {}),
+        ("assistant", "####", {"weight": 0}),
+        ("user", "No.", {}),
+        ("assistant", "@@", {}),
+    ]
+    row = {"messages": [{"role": role, "content": text, **mark} for role, text, mark in turns]}
+    method = Rehearsal(ReplaySettings(share=2, data=str(tiny.write_rows(tmp_path / "old.jsonl", [row]))))
+    model, stage = language_model(files=method.files())
+    method.prepare(model, stage)
+    batch = method._replay.batch(0)
+    learned = stage.language.encoder.tokenizer.decode(
+        batch.targets[batch.weights != 0], skip_special_tokens=True
+    )
+    assert set(learned) == {"@"}
+
+
 def test_mix_review_adds_a_decaying_share_of_the_old_file(tmp_path, language_model, rows_of):
     old = tiny.write_rows(tmp_path / "old.jsonl", ["#" * 60])
     method = MixReview(MixReviewSettings(ratio=4, decay=0.5, data=str(old)))

@@ -12,7 +12,8 @@ class UsesOldText(Method):
     """Its settings have `data: str | None`."""
 
     needs_reference = True
-    samples_conversations = True  # as well as text, from a chat model
+    # A chat model then writes conversations as well as text, and those of a file keep their masks.
+    samples_conversations = True
 
     @property
     def _role(self) -> str:

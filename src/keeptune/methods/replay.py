@@ -3,10 +3,8 @@
     loss = task loss + strength * mean next-token loss on replayed text
 
 Without `data`, the starting model writes the text, as in context-free synthetic replay (arXiv
-2505.13811). With `strength` equal to `share`, a replayed token counts about as much as a new one. Departures:
-
-- The text is cut into crops, and not every sample begins at the start token (`samples.py`).
-- Every token of a row of `data` is trained on, its prompt included.
+2505.13811). With `strength` equal to `share`, a replayed token counts about as much as a new one. Here
+the text is cut into crops, and not every sample begins at the start token (`samples.py`).
 """
 
 from collections.abc import Iterator

@@ -22,7 +22,7 @@ def replay_for(
     if stage.language.encoder.labels:
         return ClassifierReplay(stage, tokens_per_step, corpus)
     return (
-        FileReplay(stage, tokens_per_step, corpus)
+        FileReplay(stage, tokens_per_step, corpus, masked=conversations)
         if corpus is not None
         else SelfReplay(stage, tokens_per_step, conversations)
     )

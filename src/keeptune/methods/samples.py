@@ -38,6 +38,7 @@ _SAMPLING_COST = 0.8  # of a sampled token, in trained tokens
 class Sample:
     ids: list[int]  # a text has no start token here
     conversation: bool = False
+    trained: list[bool] | None = None  # where only some tokens may be learned; it is then never cropped
 
 
 class Replay:
@@ -72,16 +73,20 @@ class Replay:
         return rows
 
     def _rows(self, step: int, draws: random.Random) -> list[Tokens]:
-        crops: list[list[int]] = []
+        crops: list[Tokens] = []
         left = self._tokens
         while left >= _SHORTEST_CROP:
             # Now and then a crop of full length comes first, even where it overdraws the step's tokens.
             longest = not crops and draws.random() < self._tokens / (3 * self._length)
             length = self._length if longest else min(self._length, max(_SHORTEST_CROP, left // 3))
-            crop = self._crop(self._draw(step, draws, length), length, draws)
-            crops.append(crop[:_SHORTEST_CROP] if self._is_outdated(crop) else crop)
+            sample = self._draw(step, draws, length)
+            if sample.trained:
+                crop = Tokens(sample.ids, sample.trained)
+            else:
+                crop = document(self._crop(sample, length, draws))
+            crops.append(document(crop.ids[:_SHORTEST_CROP]) if self._is_outdated(crop.ids) else crop)
             left -= len(crops[-1])
-        return [document(ids) for ids in crops]
+        return crops
 
     def _is_outdated(self, ids: list[int]) -> bool:
         assert self._stage.language
@@ -110,18 +115,22 @@ def replayable(corpus: Corpus, stage: Stage, length: int) -> Examples:
             "measured is never trained on. Give other old text."
         )
     if shared := corpus.count_among(measured):
-        progress.warn(f"{shared} rows of {corpus.name} are also in a probe, and are not replayed.")
+        progress.warn(f"{shared} of the rows of {corpus.name} are also in a probe, and are not replayed.")
     return examples
 
 
 class FileReplay(Replay):
-    def __init__(self, stage: Stage, tokens_per_step: int, corpus: Corpus) -> None:
+    def __init__(self, stage: Stage, tokens_per_step: int, corpus: Corpus, masked: bool = True) -> None:
+        """`masked` keeps a conversation's own mask, so that a turn marked as bad is not learned."""
         super().__init__(stage, tokens_per_step)
-        self._examples = replayable(corpus, stage, self._length)
+        self._examples, self._masked = replayable(corpus, stage, self._length), masked
 
     def _draw(self, step: int, draws: random.Random, length: int) -> Sample:
         row, tokens = self._examples[draws.randrange(len(self._examples))]
-        if self._examples.corpus.rows[row]["document"] or not self._encoder.template:
+        plain = self._examples.corpus.rows[row]["document"]
+        if self._masked and not plain:
+            return Sample(tokens.ids, True, tokens.trained)
+        if plain or not self._encoder.template:
             ids = tokens.ids[len(self._encoder.prefix) :]
             return Sample(ids if len(ids) > 1 else tokens.ids)
         return Sample(tokens.ids, conversation=True)
