@@ -19,9 +19,18 @@ def replacing(path: Path) -> Iterator[Path]:
     It lies in a folder of a fixed name, so the next attempt clears all that a killed one left, the
     writer's own scratch files included. The caller holds the lock that keeps two writers apart,
     and in a run of several processes it is marked `on_first`.
+
+    No rename replaces a folder, so the old one steps aside first, and comes back unless the new one arrives.
     """
     scratch = _scratch(path)
-    shutil.rmtree(scratch, ignore_errors=True)
+    aside = scratch / f"{path.name}.old"
+
+    def tidy() -> None:
+        if aside.exists() and not path.exists():
+            aside.rename(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    tidy()
     scratch.mkdir()
     try:
         yield scratch / path.name
@@ -33,10 +42,10 @@ def replacing(path: Path) -> Iterator[Path]:
                 raise InputError(
                     f"{path} is a folder, and a file is to be written. Give the file's own name."
                 )
-            shutil.rmtree(path)
+            path.rename(aside)
         (scratch / path.name).replace(path)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        tidy()
 
 
 @on_first
