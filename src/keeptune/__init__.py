@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from keeptune.integrations.callback import ForgettingCallback
     from keeptune.integrations.protect import protect
     from keeptune.integrations.tracking import TrackerCallback
+    from keeptune.jobs.cache import cache
     from keeptune.jobs.check import check
     from keeptune.jobs.data import data
     from keeptune.jobs.demo import demo
@@ -43,6 +44,7 @@ __all__ = [
     "StudyResult",
     "SweepResult",
     "TrackerCallback",
+    "cache",
     "check",
     "data",
     "demo",
@@ -72,6 +74,7 @@ _HOMES = {
     "StudyOutline": "runs.study",
     "StudyResult": "runs.study",
     "SweepResult": "runs.sweep",
+    "cache": "jobs.cache",
     "check": "jobs.check",
     "data": "jobs.data",
     "demo": "jobs.demo",

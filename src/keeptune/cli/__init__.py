@@ -12,6 +12,7 @@ import typer
 import keeptune
 from keeptune import processes
 from keeptune.cli import (
+    cache,
     check,
     data,
     demo,
@@ -26,6 +27,7 @@ from keeptune.cli import (
     tune,
 )
 from keeptune.errors import KeeptuneError, RunError
+from keeptune.runs.full_disk import full_disk
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (
@@ -37,6 +39,7 @@ for _command in (
     inspect.inspect,
     data.data,
     report.report,
+    cache.cache,
     demo.demo,
 ):
     app.command()(_command)
@@ -72,12 +75,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="keeptune")
-    except KeeptuneError as error:
+    except Exception as error:
         from keeptune.progress import fail
 
-        fail(str(error))
-        sys.exit(error.exit_code)
-    except Exception:
+        if isinstance(ours := full_disk(error) or error, KeeptuneError):
+            fail(str(ours))
+            sys.exit(ours.exit_code)
         # A bug of ours. Python would exit with 1, which a CI job reads as "over budget".
         sys.excepthook(*sys.exc_info())
         sys.exit(RunError.exit_code)

@@ -1,6 +1,7 @@
 """A source tokenised once into the cache, and mapped from there, so memory does not grow with it."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -57,7 +58,7 @@ class Corpus:
         read_cached("tokens", key, lambda folder: _write(folder, reader, encoder), self._open)
 
     def _open(self, folder: Path) -> None:
-        self._folder = folder
+        """All is read or mapped now, so the entry may be evicted while the run goes on."""
         about = json.loads((folder / "about.json").read_bytes())
         self.detected: str = about["detected"]
         self.notes: list[str] = about["notes"]
@@ -66,9 +67,10 @@ class Corpus:
         self.conversations: int = about["conversations"]
         self.pairs: int = about["pairs"]  # of which the tokens are the prompt's and the chosen answer's
         self.total_tokens: int = about["tokens"]
-        self.rows = _mapped(folder / "rows", _ROW, about["rows"])
-        self._ids = _mapped(folder / "ids", "<i4", self.total_tokens)
-        self._trained = _mapped(folder / "trained", "?", self.total_tokens)
+        self.rows = _mapped(folder / "rows", _ROW)
+        self._ids = _mapped(folder / "ids", "<i4")
+        self._trained = _mapped(folder / "trained", "?")
+        self._skipped = _mapped(folder / "skipped.jsonl", np.uint8)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -84,9 +86,8 @@ class Corpus:
             yield first, self.rows[first : first + _ROWS_PER_CHUNK]
 
     def skipped(self) -> Iterator[Skipped]:
-        with (self._folder / "skipped.jsonl").open(encoding="utf-8") as lines:
-            for line in lines:
-                yield Skipped(**json.loads(line))
+        for line in re.finditer(rb".+", self._skipped.data):
+            yield Skipped(**json.loads(line[0]))
 
     def sorted_column(self, name: str) -> NDArray[Any]:
         column = disk_array(len(self), _ROW[name])
@@ -110,13 +111,15 @@ def disk_array(length: int, dtype: DTypeLike) -> NDArray[Any]:
     if length <= _ROWS_PER_CHUNK:
         return np.zeros(length, dtype)
     with tempfile.TemporaryFile(dir=cache_folder()) as file:
-        return np.memmap(file, dtype, "w+", shape=length).view(np.ndarray)
+        # Written out, since a full disk kills the process that fills a hole in a mapped file.
+        for first in range(0, length, _ROWS_PER_CHUNK):
+            file.write(np.zeros(min(_ROWS_PER_CHUNK, length - first), dtype).tobytes())
+        file.flush()
+        return np.memmap(file, dtype, "r+", shape=length).view(np.ndarray)
 
 
-def _mapped(path: Path, dtype: DTypeLike, length: int) -> NDArray[Any]:
-    if path.stat().st_size != length * np.dtype(dtype).itemsize:
-        raise ValueError(f"{path} does not hold {length} entries")
-    return np.memmap(path, dtype, "r").view(np.ndarray) if length else np.zeros(0, dtype)
+def _mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    return np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.zeros(0, dtype)
 
 
 def _groups(reader: Reader) -> Iterator[list[Row | Skipped]]:
@@ -160,7 +163,7 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
     folder.mkdir()
     files: dict[str, int] = {}
     seen = np.zeros(max(encoder.tokenizer.get_vocab().values()) + 1, bool)
-    rows = tokens = conversations = pairs = 0
+    tokens = conversations = pairs = 0
     with (
         (folder / "ids").open("wb") as ids_file,
         (folder / "trained").open("wb") as trained_file,
@@ -193,7 +196,7 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
             ids_file.write(ids.tobytes())
             trained_file.write(trained.tobytes())
             seen[ids[:-1] if encoder.labels else ids] = True
-            rows, tokens = rows + 1, tokens + len(ids)
+            tokens += len(ids)
             conversations += isinstance(row.content, Conversation | Labelled) and not encoder.labels
             pairs += isinstance(row.content, Preference)
     about = {
@@ -203,7 +206,6 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
         "vocabulary": np.flatnonzero(seen).tolist(),
         "conversations": conversations,
         "pairs": pairs,
-        "rows": rows,
         "tokens": tokens,
     }
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")

@@ -1,6 +1,5 @@
 """What every job does around its work: setting up the libraries, and plain messages if the machine fails."""
 
-import errno
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +10,9 @@ from transformers.utils import logging
 
 from keeptune.errors import KeeptuneError, RunError, first_line
 from keeptune.models.products import job_scope
+from keeptune.runs.full_disk import full_disk
 
 _OUT_OF_MEMORY = "out of memory", "allocate memory", "bad_alloc"
-_DISK_FULL = "no space left", "file too large", "quota exceeded"
 
 
 @contextmanager
@@ -25,9 +24,11 @@ def guarded() -> Iterator[None]:
     try:
         with job_scope():
             yield
-    except KeeptuneError:
-        raise
     except Exception as error:
+        if full := full_disk(error):
+            raise full from error
+        if isinstance(error, KeeptuneError):
+            raise
         text = str(error).lower()
         if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
             raise RunError(
@@ -35,13 +36,6 @@ def guarded() -> Iterator[None]:
                 "adapter with --lora 16. A language model's run can also lower micro_batch_tokens or set "
                 "gradient_checkpointing = true in --config: these two leave the result as it is, so the run "
                 "goes on from its last checkpoint."
-            ) from error
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG) or any(
-            sign in text for sign in _DISK_FULL
-        ):
-            raise RunError(
-                f"The disk is full ({first_line(error)}). Free some space; the same command then goes on "
-                "from the last checkpoint."
             ) from error
         if isinstance(error, OSError | SafetensorError):
             raise RunError(

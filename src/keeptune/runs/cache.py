@@ -1,28 +1,51 @@
-"""The cache of work that runs can share. Deleting it costs time and nothing else."""
+"""The cache of work that runs can share. Losing an entry costs time and nothing else.
+
+Beside each entry lie its checksums, whose time of change is that of its last use, and its locks.
+"""
 
 import hashlib
 import json
+import math
 import os
+import re
+import shutil
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
+from uuid import uuid4
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from keeptune import processes
-from keeptune.errors import RunError
+from keeptune.errors import InputError, RunError
 from keeptune.runs.atomic import replacing
+from keeptune.runs.checksums import file_checksums
 
 T = TypeVar("T")
+
+GB = 10**9
+_USUAL_LIMIT = 20  # GB
+# The cache may be a folder that holds other things too, and only names like these are ever deleted.
+_ENTRY = re.compile(r"[a-z-]+-[0-9a-f]{32}(?=\.|$)")
+_held: dict[Path, BaseFileLock] = {}
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    files: list[Path]  # itself and those beside it
+    size: int
+    used: float
 
 
 def cache_folder() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("KEEPTUNE_CACHE") or shared / "keeptune")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise RunError(
             f"Cannot create the cache {folder}: {error.strerror}. Set KEEPTUNE_CACHE to a writable folder."
@@ -30,39 +53,118 @@ def cache_folder() -> Path:
     return folder
 
 
-def cached(kind: str, key: object, build: Callable[[Path], object], fresh: bool = False) -> Path:
-    """The entry for `key`, which `build` writes to the path it is given if it is missing or `fresh`."""
-    entry = cache_folder() / f"{kind}-{_digest(key)}"
-    with FileLock(f"{entry}.lock"), processes.alone():
-        if fresh or not entry.exists():
-            with replacing(entry) as partial:
-                build(partial)
-    return entry
+def size_limit() -> int:
+    given = os.environ.get("KEEPTUNE_CACHE_GB") or _USUAL_LIMIT
+    with suppress(ValueError):
+        if 0 <= float(given) < math.inf:
+            return round(float(given) * GB)
+    raise InputError(f"KEEPTUNE_CACHE_GB cannot be {given!r}. Set it to a number of gigabytes, such as 50.")
 
 
 def read_cached(kind: str, key: object, build: Callable[[Path], object], read: Callable[[Path], T]) -> T:
-    """What `read` makes of the entry. One that it finds damaged (a ValueError) or in part is built again."""
-    entry = cached(kind, key, build)
-    try:
+    """What `read` makes of the entry for `key`, which may be evicted once `read` has returned.
+
+    If it is missing or damaged, `build` first writes it to the path that it is given.
+    """
+    entry, limit = cache_folder() / f"{kind}-{digest_of(key)}", size_limit()
+    checksums = entry.with_suffix(".checksums")
+    with FileLock(entry.with_suffix(".lock")), processes.alone():
+        if checksums.exists() and checksums.read_bytes() == _listing(entry):
+            checksums.touch()
+            # The key need not say in what form it was written.
+            with suppress(ValueError):
+                return read(entry)
+        with replacing(entry) as partial:
+            build(partial)
+            checksums.write_bytes(_listing(partial))
+        shrink(limit)
         return read(entry)
-    except (FileNotFoundError, ValueError):
-        return read(cached(kind, key, build, fresh=True))
+
+
+def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
+    """The entry itself, which is not evicted until this process ends."""
+
+    def hold(entry: Path) -> Path:
+        if entry not in _held:
+            _held[entry] = FileLock(entry.with_suffix(f".{uuid4().hex}.lock"), thread_local=False)
+            _held[entry].acquire()
+        return entry
+
+    return read_cached(kind, key, build, hold)
 
 
 def remembered(kind: str, key: object, compute: Callable[[], T]) -> T:
     """For small values of JSON that come in thousands, where a file for each would be too many."""
-    path, digest = cache_folder() / f"{kind}.sqlite", _digest(key)
-    with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as table:
-        for (stored,) in table.execute("SELECT value FROM entries WHERE key = ?", [digest]):
-            return json.loads(stored)
+    path, digest = cache_folder() / f"{kind}-{digest_of(kind)}.sqlite", digest_of(key)
+    with _forgiving(path), closing(sqlite3.connect(path)) as table:
+        for stored, checksum in table.execute("SELECT value, checksum FROM entries WHERE key = ?", [digest]):
+            if checksum == digest_of([digest, stored]):
+                return json.loads(stored)
     value = compute()
-    # A table that is busy or damaged costs time and nothing else.
-    with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as table, table:
+    stored = json.dumps(value)
+    with _forgiving(path), closing(sqlite3.connect(path)) as table, table:
         table.execute("PRAGMA synchronous = OFF")
-        table.execute("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value TEXT)")
-        table.execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", [digest, json.dumps(value)])
+        table.execute("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value TEXT, checksum TEXT)")
+        table.execute("REPLACE INTO entries VALUES (?, ?, ?)", [digest, stored, digest_of([digest, stored])])
     return value
 
 
-def _digest(key: object) -> str:
+def entries() -> list[Entry]:
+    """The least recently used first."""
+    groups: dict[Path, list[Path]] = {}
+    for file in cache_folder().iterdir():
+        if name := _ENTRY.match(file.name):
+            groups.setdefault(file.with_name(name[0]), []).append(file)
+    found = []
+    for path, files in groups.items():
+        with suppress(FileNotFoundError):  # another process is building or evicting it
+            used = max(file.stat().st_mtime for file in files)
+            found.append(Entry(path, files, sum(map(size_of, files)), used))
+    return sorted(found, key=lambda entry: entry.used)
+
+
+def shrink(limit: int) -> None:
+    """Evict until the entries take less than `limit` bytes, or only those in use are left."""
+    present = entries()
+    size = sum(entry.size for entry in present)
+    for entry in present:
+        if size < limit:
+            return
+        with suppress(Timeout, OSError):
+            _evict(entry)
+            size -= entry.size
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def digest_of(key: object) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def _evict(entry: Entry) -> None:
+    with ExitStack() as held:
+        held.enter_context(FileLock(entry.path.with_suffix(".lock"), blocking=False))
+        locks = list(entry.path.parent.glob(f"{entry.path.name}.*.lock"))
+        for lock in locks:
+            held.enter_context(FileLock(lock, blocking=False))
+        for file in (file for file in entry.files if file.suffix != ".lock"):
+            shutil.rmtree(file) if file.is_dir() else file.unlink(missing_ok=True)
+        for lock in entry.path.with_suffix(".lock"), *locks:
+            lock.unlink(missing_ok=True)
+
+
+def _listing(entry: Path) -> bytes:
+    return json.dumps(file_checksums(entry)).encode()
+
+
+@contextmanager
+def _forgiving(table: Path) -> Iterator[None]:
+    """A table that is busy or full is passed over, and one that is damaged is begun again."""
+    try:
+        yield
+    except sqlite3.OperationalError:
+        pass
+    except sqlite3.DatabaseError:
+        table.unlink(missing_ok=True)
