@@ -1,6 +1,5 @@
 """A checkpoint is one safetensors file, replaced atomically. Nothing in it is pickled."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from keeptune.errors import InputError, first_line
 from keeptune.models.adapters import changing_weights
 from keeptune.models.sharding import sliced_like, whole
 from keeptune.runs.atomic import replacing
+from keeptune.runs.checksums import tensors_checksum
 from keeptune.runs.folder import require_known_format
 from keeptune.runs.records import FORMAT, StepLog
 from keeptune.train.method import Method
@@ -43,7 +43,7 @@ def save_checkpoint(
 
 @processes.on_first
 def _write(path: Path, tensors: dict[str, Tensor], over: bool) -> None:
-    metadata = {"format": str(FORMAT), "over": str(over), "checksum": _checksum(tensors)}
+    metadata = {"format": str(FORMAT), "over": str(over), "checksum": tensors_checksum(tensors)}
     with replacing(path) as partial:
         save_file(tensors, partial, metadata)
 
@@ -58,7 +58,7 @@ def load_checkpoint(
             version = metadata.get("format", "")
             require_known_format(path, int(version) if version.isdigit() else None)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
-        if metadata.get("checksum") != _checksum(tensors):
+        if metadata.get("checksum") != tensors_checksum(tensors):
             raise SafetensorError("its checksum does not match")
     except SafetensorError as error:
         raise InputError(
@@ -90,11 +90,3 @@ def _changing(model: nn.Module) -> dict[str, Tensor]:
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    content = hashlib.sha256()
-    for name in sorted(tensors):
-        content.update(name.encode())
-        content.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return content.hexdigest()

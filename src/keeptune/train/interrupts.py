@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_MESSAGE = b"\nStopping after this step, to save it. Interrupt again to stop at once.\n"
-
 
 @contextmanager
-def deferred_interrupts() -> Iterator[threading.Event]:
+def deferred_interrupts(saving: bool) -> Iterator[threading.Event]:
+    fate = ", to save it" if saving else "; this training cannot be resumed"
+    message = f"\nStopping after this step{fate}. Interrupt again to stop at once.\n".encode()
     asked = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield asked
@@ -20,7 +20,7 @@ def deferred_interrupts() -> Iterator[threading.Event]:
         if asked.is_set():
             raise KeyboardInterrupt
         asked.set()
-        os.write(2, _MESSAGE)  # a buffered stream may be in the middle of a write
+        os.write(2, message)  # a buffered stream may be in the middle of a write
 
     previous = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -122,7 +122,7 @@ def train(
     saved_at = time.monotonic()
     with (
         progress.bar("Training steps", stage.steps, len(log)) as advance,
-        deferred_interrupts() as interrupted,
+        deferred_interrupts(saving=bool(checkpoint)) as interrupted,
     ):
         while not over:
             with seeded(keyed_seed(stage.seed, "step", len(log))):
