@@ -13,6 +13,7 @@ from torch import Tensor
 from keeptune.errors import InputError, first_line
 from keeptune.jobs.measurement import Reading
 from keeptune.runs.atomic import replacing
+from keeptune.runs.checksums import tensors_checksum
 from keeptune.runs.folder import require_known_format
 from keeptune.runs.records import FORMAT, StepLog
 from keeptune.train.method import Method
@@ -67,7 +68,7 @@ def save(checkpoint: Path, notes: Notes, methods: Sequence[Method], adapter: dic
     tensors[_NOTES] = torch.frombuffer(bytearray(notes.model_dump_json().encode()), dtype=torch.uint8)
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(checkpoint / FILE_NAME) as partial:
-        save_file(tensors, partial, {"format": str(FORMAT)})
+        save_file(tensors, partial, {"format": str(FORMAT), "checksum": tensors_checksum(tensors)})
 
 
 def load(checkpoint: Path) -> Saved:
@@ -79,9 +80,12 @@ def load(checkpoint: Path) -> Saved:
         )
     try:
         with safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get("format", "")
+            metadata = file.metadata() or {}
+            version = metadata.get("format", "")
             require_known_format(path, int(version) if version.isdigit() else None)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
+        if "checksum" in metadata and metadata["checksum"] != tensors_checksum(tensors):
+            raise SafetensorError("its checksum does not match")
         return Saved(checkpoint, Notes.model_validate_json(tensors.pop(_NOTES).numpy().tobytes()), tensors)
     except (SafetensorError, ValidationError, KeyError) as error:
         raise InputError(

@@ -11,6 +11,8 @@ give one as `reference`. Departures:
 - Tokens that tie with the last one kept are kept too. Against the starting model, all tie at first.
 """
 
+from functools import cached_property
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -36,6 +38,18 @@ class Rho1(Method):
     sweep = ({"keep": 0.6}, {"keep": 0.8}, {"keep": 0.4})
     zero_strength = {"keep": 1.0}
 
+    @cached_property
+    def _source(self) -> ModelSource:
+        try:
+            source = ModelSource(self.settings.reference)
+            _ = source.tokenizer
+        except InputError as error:
+            raise InputError(f"rho-1's reference cannot be opened. {error}") from error
+        return source
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"reference of rho-1": self._source.digest} if self.settings.reference else {}
+
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.reference
         if not (stage.language and isinstance(stage.objective, CausalLM)):
@@ -44,7 +58,8 @@ class Rho1(Method):
         self._reference, self._reference_objective = stage.reference, stage.objective
         self._identity: dict[str, Tensor] = {}
         if self.settings.reference:
-            source = _open_reference(self.settings.reference, stage)
+            source = self._source
+            _require_fit(source, stage)
             placement = stage.objective.placement
             self._reference = source.load(placement, merge=True)
             # The fast paths that suit one model need not suit another.
@@ -85,14 +100,10 @@ def top_of_each_row(scores: Tensor, eligible: Tensor, share: float) -> Tensor:
     return eligible & ~(scores < lowest)
 
 
-def _open_reference(name: str, stage: Stage) -> ModelSource:
+def _require_fit(source: ModelSource, stage: Stage) -> None:
     assert stage.language
-    try:
-        source = ModelSource(name)
-        vocabulary = source.tokenizer.get_vocab()
-    except InputError as error:
-        raise InputError(f"rho-1's reference cannot be opened. {error}") from error
-    if vocabulary != stage.language.encoder.tokenizer.get_vocab():
+    name = source.name
+    if source.tokenizer.get_vocab() != stage.language.encoder.tokenizer.get_vocab():
         raise InputError(
             f"rho-1's reference {name} has another vocabulary, so its losses cannot be compared token by "
             "token. Give a model with the same tokenizer."
@@ -101,7 +112,6 @@ def _open_reference(name: str, stage: Stage) -> ModelSource:
         raise InputError(
             f"rho-1's reference {name} reads at most {source.context_length} tokens. Lower --max-length."
         )
-    return source
 
 
 def _size(model: nn.Module) -> int:

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from keeptune.models import adapters, k_adapter
+from keeptune.models import adapters, bases, k_adapter
+from keeptune.models.source import ModelSource
 from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
+from keeptune.runs.checksums import record_contents
 
 _SAMPLING_OPTIONS = (
     "temperature",
@@ -23,11 +25,12 @@ _SAMPLING_OPTIONS = (
 
 @on_first
 def save_model(
-    model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None, adapter_for: str | None
+    model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None, adapter_for: ModelSource | None
 ) -> None:
     """Save the adapter alone, naming `adapter_for` as its base, or else the whole model. Uses `model` up."""
     if adapter_for:
-        model.active_peft_config.base_model_name_or_path = adapter_for
+        name = bases.public_name(adapter_for.address, adapter_for.digest)
+        model.active_peft_config.base_model_name_or_path = name
         options = {"save_embedding_layers": False}
     else:
         model = adapters.merge(model, "that was just trained")
@@ -44,6 +47,8 @@ def save_model(
         else:
             model.save_pretrained(partial, **options)
             tokenizer.save_pretrained(partial)
+        (partial / "README.md").unlink(missing_ok=True)  # PEFT's names the base's folder
+        record_contents(partial, adapter_for.digest if adapter_for else None)
 
 
 def stop_at(model: Any, tokens: list[int]) -> bool:

@@ -27,6 +27,7 @@ from keeptune.inputs.spans import Spans
 from keeptune.models import files
 from keeptune.models.modes import evaluating, twin
 from keeptune.models.placement import Placement
+from keeptune.runs.checksums import require_intact
 from keeptune.runs.facts import FactsFolder, ScorerResult
 from keeptune.runs.folder import damaged
 
@@ -92,8 +93,7 @@ class Scorer:
             )
         self._length = self._folder.read(ScorerResult).max_length
         self._location = str(self._folder.model)
-        if not self._folder.model.is_dir():
-            raise damaged(self._folder.model, "it is missing")
+        require_intact(self._folder.model)
         self._model: Any = None
 
     @cached_property

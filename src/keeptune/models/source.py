@@ -19,9 +19,10 @@ from transformers import (
 )
 
 from keeptune.errors import InputError, first_line, listed
-from keeptune.models import adapters, files, heads, k_adapter, quantising
+from keeptune.models import adapters, bases, files, heads, k_adapter, quantising
 from keeptune.models.modes import inner_model, twin
 from keeptune.models.placement import Placement
+from keeptune.runs.checksums import require_intact
 from keeptune.runs.folder import RunFolder
 
 ModelLike = str | os.PathLike[str] | nn.Module
@@ -29,13 +30,15 @@ ModelLike = str | os.PathLike[str] | nn.Module
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json"
 _MOST_STACKED_ADAPTERS = 16
 _NO_LIMIT = 1 << 24
+_FOUR_BIT = b"4-bit"
 
 
 class ModelSource:
     """Opening one reads its configuration only. Weights wait for `digest` or `load`.
 
     An adapter goes on `base` if one is given, and otherwise on the model that it names. A model
-    saved without a tokenizer uses that of its base.
+    saved without a tokenizer uses that of its base. An adapter that keeptune made is refused on any
+    base but its own.
     """
 
     def __init__(
@@ -70,7 +73,11 @@ class ModelSource:
         self.location = str(Path(self._home) / k_adapter.BACKBONE) if self._side_files else self._home
         if adapter_config := files.find(self.location, "adapter_config.json"):
             self.adapter = files.read_json(adapter_config)
+            self._trained_on = bases.trained_on(self.location)
             self.base = base or self._named_base(depth)
+            if self._trained_on and not self.base.loaded:
+                # Its digest will tell, so the name that the base had then no longer matters.
+                self.adapter["base_model_name_or_path"] = self.base.location
             self.config = self.base.config
             if self.adapter.get("task_type") == "SEQ_CLS" and not self.base.labels:
                 raise InputError(
@@ -156,20 +163,33 @@ class ModelSource:
     @cached_property
     def digest(self) -> str:
         """A hash of the weights and of the settings that decide what they compute."""
-        content = hashlib.sha256(b"4-bit" if self.four_bit else b"")
+        content = hashlib.sha256(_FOUR_BIT if self.four_bit else b"")
         if self.loaded:
             content.update(repr(sorted(self.config.to_dict().items(), key=str)).encode())
             content.update(adapters.describe(self.loaded).encode())
             for tensor in self.loaded.state_dict().values():
                 content.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-            return content.hexdigest()
-        if self.adapter and self.base:
-            content.update(self.base.digest.encode())
+        else:
+            content.update(self._file_hashes)
+        return content.hexdigest()
+
+    @cached_property
+    def _file_hashes(self) -> bytes:
+        hashes = self._verified_base().digest.encode() if self.adapter else b""
         config = files.find(self.location, "adapter_config.json" if self.adapter else "config.json")
         for path in filter(None, [config, *self._weight_files, *self._side_files]):
             with path.open("rb") as file:
-                content.update(hashlib.file_digest(file, "sha256").digest())
-        return content.hexdigest()
+                hashes += hashlib.file_digest(file, "sha256").digest()
+        return hashes
+
+    def _verified_base(self) -> "ModelSource":
+        """A base that is already loaded has no files to go by."""
+        assert self.base
+        if self._trained_on and not self.base.loaded:
+            digests = (hashlib.sha256(mark + self.base._file_hashes).hexdigest() for mark in (b"", _FOUR_BIT))
+            if self._trained_on not in digests:
+                raise bases.another_base(self.name, self.base.name)
+        return self.base
 
     def load(self, placement: Placement, dtype: torch.dtype | None = None, merge: bool = False) -> Any:
         """The frozen model. A model that the caller loaded is left as it is: this is its twin."""
@@ -186,7 +206,7 @@ class ModelSource:
             for weight in model.parameters():
                 weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
         elif self.adapter and self.base:
-            base = adapters.merge(self.base._as_stored(placement, dtype), self.base.name)
+            base = adapters.merge(self._verified_base()._as_stored(placement, dtype), self.base.name)
             model = adapters.attach(base, self.location, files.tensor_shapes(self._weight_files), self.name)
         else:
             model = self._load_weights(placement, dtype)
@@ -196,6 +216,8 @@ class ModelSource:
 
     @cached_property
     def _weight_files(self) -> list[Path]:
+        if self.run:
+            require_intact(self.run.model, ".safetensors")  # a template or a setting is the user's to correct
         return files.weight_files(self.location, "adapter_model" if self.adapter else "model")
 
     def _load_weights(self, placement: Placement, dtype: torch.dtype) -> Any:
@@ -269,6 +291,7 @@ class ModelSource:
             raise InputError(
                 f"The adapter {self.name} names no base. Set base_model_name_or_path in its config."
             )
+        name = bases.located(name, self._trained_on, self.location)
         try:
             return ModelSource(name, self.trust_remote_code, depth=depth + 1)
         except InputError as error:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from keeptune.models.tasks.encoders import load_encoder
 from keeptune.models.tasks.network import TaskModel
 from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
+from keeptune.runs.checksums import record_contents, require_intact, tensors_checksum
 from keeptune.runs.folder import damaged
 from keeptune.runs.tasks import TasksFolder, TasksResult
 
@@ -26,6 +27,7 @@ def save_encoder(folder: TasksFolder, encoder: Any, tokenizer: Any) -> None:
     with replacing(folder.encoder) as partial:
         encoder.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
+        record_contents(partial)
 
 
 @on_first
@@ -33,14 +35,14 @@ def save_student(folder: TasksFolder, student: Student, result: TasksResult) -> 
     tensors = student.model.stored_weights() | {_MEMORY + name: one for name, one in student.memory.items()}
     with replacing(folder.weights) as partial:
         contents = {name: one.detach().cpu().contiguous() for name, one in tensors.items()}
-        save_file(contents, partial, {"tasks": result.model_dump_json()})
+        header = result.model_dump_json()
+        save_file(contents, partial, {"tasks": header, "checksum": tensors_checksum(contents, header)})
 
 
 def open_student(folder: TasksFolder, settings: TaskSettings) -> tuple[Student, Any, TasksResult]:
     """With its tokenizer and its description."""
     result = folder.tasks()
-    if not folder.encoder.is_dir():
-        raise damaged(folder.encoder, "it is missing")
+    require_intact(folder.encoder)
     encoder, tokenizer = load_encoder(str(folder.encoder))
     with seeded(0):  # the caller's random state stays as it was
         model = TaskModel(encoder, result.design)
@@ -48,6 +50,10 @@ def open_student(folder: TasksFolder, settings: TaskSettings) -> tuple[Student, 
             model.add_task(task.labels)
     try:
         tensors: dict[str, Tensor] = load_file(folder.weights)
+        with safe_open(folder.weights, "pt") as file:
+            metadata = file.metadata()
+        if "checksum" in metadata and metadata["checksum"] != tensors_checksum(tensors, metadata["tasks"]):
+            raise SafetensorError("its checksum does not match")
         model.load_state_dict({name: tensors[name] for name in model.stored_weights()}, strict=False)
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise damaged(folder.weights, first_line(error)) from error

@@ -1,0 +1,61 @@
+"""Keeping the user's directories out of what a run stores."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from keeptune.runs.folder import RunFolder
+from keeptune.runs.records import Record
+
+R = TypeVar("R", bound=Record)
+
+
+def local_path(name: str) -> Path | None:
+    """None for a hub id, or the name of something in memory."""
+    path = os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111 (pathlib raises for odd names)
+    return Path(path) if name == path or (name and os.path.exists(path)) else None  # noqa: PTH110
+
+
+def short_name(name: str) -> str:
+    """Every run's model has the same name, so that keeps its run's."""
+    if not (path := local_path(name)):
+        return name
+    run = RunFolder(path.parent)
+    return f"{run.path.name}/{path.name}" if run.started and path == run.model else path.name
+
+
+def named_in(settings: dict[str, Any]) -> list[str]:
+    """The settings that may be paths: any of a method's, and the files that have encodings of their own."""
+    own = (value for table in settings.get("methods", {}).values() for value in table.values())
+    encoded = re.findall(r"\s*([^,=]+)=", settings.get("encoding") or "")
+    return [*encoded, *(os.fspath(value) for value in own if isinstance(value, str | os.PathLike))]
+
+
+class Paths:
+    """The files and folders that a job was given, however a message or a setting spells them."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._short = {
+            spelling: short_name(name)
+            for name in names
+            if (path := local_path(name))
+            for spelling in (name.rstrip("/"), str(Path(name)), str(path), str(path.resolve()))
+            if Path(spelling).name not in ("", "..", "~", spelling)
+        }
+        spellings = "|".join(map(re.escape, sorted(self._short, key=len, reverse=True)))
+        self._pattern = re.compile(rf"(?<![\w/])(?:{spellings})(?![\w-])")
+
+    def shortened(self, value: Any) -> Any:
+        """The same, with short names in every text that it holds."""
+        if isinstance(value, dict):
+            return {key: self.shortened(one) for key, one in value.items()}
+        if isinstance(value, list):
+            return [self.shortened(one) for one in value]
+        if isinstance(value, str) and self._short:
+            return self._pattern.sub(lambda found: self._short[found[0]], value)
+        return value
+
+    def out_of(self, record: R) -> R:
+        return record.model_validate(self.shortened(record.model_dump()))
