@@ -155,6 +155,14 @@ def test_a_study_extends_without_redoing_anything(tmp_path, done, data, trained)
     assert len(list((out / "stages").iterdir())) == 9
 
 
+def test_a_study_does_not_go_on_from_a_damaged_stage(tmp_path, done, data):
+    out = shutil.copytree(done[0], tmp_path / "out")
+    for weights in out.glob("stages/*/model/model.safetensors"):
+        weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(keeptune.InputError, match=r"model\.safetensors is damaged"):
+        keeptune.study(small(grid={"mix": [0], "later_lr": [1e-3, 1e-2]}), out, data=data)
+
+
 def test_a_shared_stage_does_not_show_the_curve_of_another_domain(tmp_path, done, data, trained):
     out = shutil.copytree(done[0], tmp_path / "out")
     other = data | {"domain": [{"text": text} for text in tiny.invoices(200, seed=1)]}

@@ -14,6 +14,7 @@ from keeptune import processes
 from keeptune.errors import InputError, first_line
 from keeptune.measure.example_scores import Scores, observe, over_runs
 from keeptune.runs.atomic import replacing
+from keeptune.runs.checksums import tensors_checksum
 from keeptune.runs.folder import require_known_format
 from keeptune.runs.records import FORMAT
 
@@ -102,7 +103,9 @@ class ForgettingTracker:
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as partial:
-            save_file(self.state_dict(), partial, {"format": str(FORMAT), "grows": str(self._grows)})
+            state = self.state_dict()
+            header = {"format": str(FORMAT), "grows": str(self._grows), "checksum": tensors_checksum(state)}
+            save_file(state, partial, header)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, distributed: bool = False) -> "ForgettingTracker":
@@ -111,7 +114,10 @@ class ForgettingTracker:
                 header = file.metadata() or {}
                 require_known_format(Path(path), int(header.get("format", 0)))
                 tracker = cls(None if header.get("grows") == "True" else 0, distributed=distributed)
-                tracker.load_state_dict({name: file.get_tensor(name) for name in (*_COUNTS, *_SUMS)})
+                state = {name: file.get_tensor(name) for name in (*_COUNTS, *_SUMS)}
+                if "checksum" in header and header["checksum"] != tensors_checksum(state):
+                    raise ValueError("it is damaged: its checksum does not match")
+                tracker.load_state_dict(state)
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(
                 f"{path} is not a saved tracker ({first_line(error)}). Check the path."

@@ -23,6 +23,7 @@ from keeptune.models.export import save_model
 from keeptune.models.sharding import collected
 from keeptune.models.source import ModelSource
 from keeptune.runs.atomic import remove, write_text
+from keeptune.runs.checksums import require_intact
 from keeptune.runs.study import StageFolder, StageRecord, TracePoint
 from keeptune.seeds import short_hash
 from keeptune.train.loop import Diverged, Optimisation, train
@@ -60,7 +61,8 @@ def model_before(node: Node, material: Material, stages: Path) -> Any:
 
 
 def model_after(node: Node, material: Material, stages: Path) -> Any:
-    return ModelSource(StageFolder(stages, node.key).model).load(material.placement, torch.float32)
+    require_intact(folder := StageFolder(stages, node.key).model)
+    return ModelSource(folder).load(material.placement, torch.float32)
 
 
 def prepared(
