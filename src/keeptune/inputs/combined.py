@@ -75,6 +75,9 @@ class Combined(Reader):
     def digest(self) -> str:
         return hashlib.sha256(" ".join(reader.digest() for reader in self._readers).encode()).hexdigest()
 
+    def sources(self) -> list[tuple[Reader, float]]:
+        return list(zip(self._readers, self._times, strict=True))
+
     def listing(self) -> list[str]:
         return [*(entry for reader in self._readers for entry in reader.listing()), str(self._times)]
 

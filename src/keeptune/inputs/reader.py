@@ -72,6 +72,10 @@ class Reader:
         """A hash of the content alone: not of its path, its time or the options."""
         return self._origin.digest()
 
+    def sources(self) -> list[tuple["Reader", float]]:
+        """Each with its weight."""
+        return [(self, 1)]
+
     def files(self) -> list[str]:
         return [part.name for part in self._origin.parts()]
 
