@@ -5,7 +5,17 @@ import re
 from typing import Literal
 
 from keeptune.progress import duration
-from keeptune.runs.records import Accuracy, Budget, ProbeResult, Result, Role, Share, Spillover, TaskScore
+from keeptune.runs.records import (
+    Accuracy,
+    Budget,
+    ProbeResult,
+    Result,
+    Role,
+    Share,
+    Spillover,
+    TaskScore,
+    Training,
+)
 
 POOLED = "all built-in"
 METRICS = {"exact": "exactly right", "f1": "token F1"}
@@ -122,6 +132,16 @@ def aligned_probes(results: list[Result]) -> list[tuple[str, list[ProbeResult | 
     return [(name, [run.get(name) for run in runs]) for name in names]
 
 
+def _rows_read(training: Training) -> str:
+    """Where the run did not count them, its steps tell."""
+    drawn = training.steps * training.batch_size
+    epochs = drawn / max(1, training.rows) if training.epochs is None else training.epochs
+    if epochs >= 1:
+        return count(training.rows, "row")
+    read = drawn if training.rows_read is None else training.rows_read
+    return f"{read:,} of {count(training.rows, 'row')} read, in {epochs:.2g} epochs"
+
+
 def settings(result: Result) -> list[tuple[str, str]]:
     """How the model was trained and saved, as labels and values."""
     rows = [("Base model", result.base)]
@@ -129,7 +149,7 @@ def settings(result: Result) -> list[tuple[str, str]]:
         rows.append(("Repaired from", result.repair.source))
     if training := result.training:
         rows += [
-            ("Data", f"{training.data} ({count(training.rows, 'row')})"),
+            ("Data", f"{training.data} ({_rows_read(training)})"),
             ("Method", " + ".join(training.methods) or "plain"),
             ("Weights trained", f"LoRA, rank {training.lora}" if training.lora else "all"),
             ("Steps", f"{training.steps:,}, of {count(training.batch_size, 'row')} each"),

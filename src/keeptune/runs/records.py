@@ -168,6 +168,8 @@ class Training(Record):
     seconds: float
     device: str
     precision: str
+    epochs: float | None = None
+    rows_read: int | None = None  # whole or in part
 
 
 class Export(Record):
