@@ -9,10 +9,17 @@ from transformers import AutoModelForCausalLM
 
 import keeptune
 from keeptune import InputError
+from keeptune.inputs.reader import Reader
+from keeptune.jobs.opened import Inputs
+from keeptune.jobs.plan import make_plan
+from keeptune.jobs.settings import TuneSettings
+from keeptune.models.source import ModelSource
 from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
+PLAIN = tiny.QUICK | {"method": "plain", "steps": 2}
+ROOMY = {"max_length": 64, "config": {"behaviour": False}}
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +121,101 @@ def test_a_newer_format_of_lessons_is_refused(tmp_path, first, later_file):
     (start / "lessons.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="Upgrade keeptune"):
         keeptune.tune(start, later_file, tmp_path / "2", **tiny.QUICK)
+
+
+def test_rows_outlast_a_cleared_cache_and_any_size_limit(tmp_path, monkeypatch, first, later_file):
+    monkeypatch.setenv("KEEPTUNE_CACHE_GB", "0")
+    assert keeptune.cache(clear=True).kept_size
+    result = keeptune.tune(first, later_file, tmp_path, **PLAIN)
+    taught = RunFolder(first).result().probes["held-out"]
+    assert result.probes["stage-1"].loss_before == pytest.approx(taught.loss_after, abs=1e-5)
+
+
+def test_without_the_cache_the_data_is_found_or_asked_for(tmp_path, monkeypatch, cli, chat, later_file):
+    (tmp_path / "far").mkdir()
+    rows = [{"prompt": row[:8], "completion": row[9:]} for row in tiny.invoices(60)]
+    data, run, options = tiny.write_rows(tmp_path / "far" / "a.jsonl", rows), tmp_path / "1", PLAIN | ROOMY
+    taught = keeptune.tune(chat, data, run, system="the cat", **options).probes["held-out"]
+    monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "another machine"))
+    other = tiny.write_rows(tmp_path / "a.jsonl", rows[1:])
+    for given in [], ["--earlier-data", other]:
+        code, _, errors = cli("tune", run, later_file, "--out", tmp_path / "2", *given)
+        assert (code, "a.jsonl is gone" in errors, "--earlier-data" in errors) == (2, True, True)
+    renamed = data.rename(tmp_path / "far" / "b.jsonl")
+    results = [keeptune.tune(run, later_file, tmp_path / "2", earlier_data=renamed, **options)]
+    renamed.replace(other)  # beside the run, under its old name
+    results.append(keeptune.tune(run, later_file, tmp_path / "3", **options))
+    for result in results:
+        assert result.probes["stage-1"].loss_before == pytest.approx(taught.loss_after, abs=1e-5)
+    with pytest.raises(InputError, match="needs a run folder"):
+        keeptune.tune(chat, later_file, tmp_path / "4", earlier_data=other, **options)
+
+
+def test_a_folder_that_keeps_its_rows_stands_alone(tmp_path, monkeypatch, base, later_file):
+    rows = [{"text": row} for row in tiny.invoices(60)]
+    monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "cache"))
+    keeptune.tune(base, rows, tmp_path / "a", keep_rows=True, **PLAIN)
+    keeptune.tune(base, rows, tmp_path / "b", **PLAIN)
+    without = shutil.copytree(tmp_path / "b", tmp_path / "c")
+    keeptune.tune(base, rows, tmp_path / "b", keep_rows=True, **PLAIN)  # also once it has finished
+    assert (tmp_path / "a" / "lessons.json").read_text() == (tmp_path / "b" / "lessons.json").read_text()
+    assert keeptune.cache(forget_rows=True).kept_size == 0
+    with pytest.raises(InputError, match="not in the cache"):
+        keeptune.tune(without, later_file, tmp_path / "2", **PLAIN)
+    with pytest.raises(InputError, match="no longer has the rows"):
+        keeptune.tune(base, rows, without, keep_rows=True, **PLAIN)
+    assert "stage-1" in keeptune.tune(tmp_path / "b", later_file, tmp_path / "2", **PLAIN).probes
+
+
+def test_rows_that_an_old_folder_holds_go_forward_in_the_cache_alone(tmp_path, later_file, old_file):
+    start = shutil.copytree(Path(__file__).parent / "fixtures" / "format-1" / "finished", tmp_path / "1")
+    row, probe = ({"ids": ids, "trained": [False, True, True]} for ids in ([7, 8, 9], [10, 11, 12]))
+    lesson = {"data": "/home/owner/rows.jsonl", "digest": "0", "held_out": True, "reading": {"system": None}}
+    figures = {"probe": "stage-1", "data": lesson["data"], "methods": [], "loss_before": 9, "losses": [5]}
+    lesson |= {"figures": figures, "rows": [row], "probe": [{"line": 1, "parts": [probe]}]}
+    (start / "lessons.json").write_text(json.dumps({"format": 1, "lessons": [lesson]}))
+    keeptune.tune(start, later_file, tmp_path / "2", **PLAIN)
+    assert not any(b"/home/owner" in file.read_bytes() for file in (tmp_path / "2").glob("*.*"))
+    assert json.loads((tmp_path / "2" / "lessons.json").read_text())["lessons"][0]["rows"] == []
+    plan = planned(tmp_path / "2", old_file)
+    assert [tokens.ids for tokens in plan.language.lessons[0]] == [row["ids"]]
+    assert plan.lineage.probes()[0].items[0].parts[0].ids == probe["ids"]
+
+
+def planned(run, data):
+    inputs = Inputs(ModelSource(run), Reader(data), [], {})
+    return make_plan(inputs, TuneSettings(**PLAIN | {"method": ["plain"]}), [], {})
+
+
+def test_several_weighted_files_are_read_again_after_no_text(tmp_path, base, later_file):
+    (tmp_path / "far").mkdir()
+    light = tiny.write_rows(tmp_path / "far" / "a.jsonl", tiny.sentences(30))
+    heavy = tmp_path / "far" / "b.csv"
+    heavy.write_text("\n".join(["text", *(f'"ć {row}"' for row in tiny.invoices(30))]), encoding="cp1250")
+    options = PLAIN | {"encoding": f"{heavy}=cp1250"}
+    for name, text in ("open", True), ("private", False):
+        keeptune.tune(base, {light: 1, heavy: 3}, tmp_path / name, text=text, **options)
+    assert "far" not in (tmp_path / "private" / "run.json").read_text()
+    stored, read_again = (planned(tmp_path / name, later_file) for name in ("open", "private"))
+    assert len(stored.language.lessons[0]) > 90
+    assert read_again.language.lessons == stored.language.lessons
+    assert read_again.lineage.probes()[0].items == stored.lineage.probes()[0].items
+
+
+@pytest.mark.parametrize("text", [True, False])
+def test_taught_documents_are_either_replayed_or_measured(tmp_path, base, later_file, text):
+    (tmp_path / "handbook").mkdir()
+    for number in range(3):
+        (tmp_path / "handbook" / f"{number}.md").write_text(" ".join(tiny.invoices(7, number)))
+    first = keeptune.tune(base, tmp_path / "handbook", tmp_path / "1", text=text, **PLAIN)
+    assert not any(
+        item.pieces for item in RunFolder(tmp_path / "1").evidence().items if "/" not in item.probe
+    )
+    plan = planned(tmp_path / "1", later_file)
+    replayed = {tuple(row.ids[:8]) for row in plan.language.lessons[0]}
+    measured = {tuple(part.ids[:8]) for item in plan.lineage.probes()[0].items for part in item.parts}
+    assert measured and not measured & replayed
+    assert len(replayed) > 2 * len(measured)
+    second = keeptune.tune(tmp_path / "1", later_file, tmp_path / "2", **PLAIN | {"lr": 1e-9})
+    assert second.probes["stage-1"].items < first.probes["trained-on"].items
+    assert second.line[0].losses[0] == pytest.approx(second.probes["stage-1"].loss_before, abs=1e-5)

@@ -12,6 +12,7 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.split import hold_out
+from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 QUICK = tiny.QUICK | {"method": "plain", "steps": 2}
@@ -81,8 +82,8 @@ def test_the_passages_held_out_of_a_long_text_are_named(tmp_path, base):
     ).groups()
     assert float(share) == pytest.approx(10, abs=1)
     assert result.training.rows == 18
-    lesson = json.loads((tmp_path / "run" / "lessons.json").read_text())["lessons"][0]
-    assert {item["line"] for item in lesson["probe"]} == set(map(int, lines))
+    items = RunFolder(tmp_path / "run").evidence().items
+    assert {item.line for item in items if item.probe == "held-out"} == set(map(int, lines))
     # The cure that it names.
     whole = keeptune.tune(base, tmp_path / "book.txt", tmp_path / "all", **QUICK | {"probe_tokens": 0})
     assert whole.training.rows == 20

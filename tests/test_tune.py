@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
-from peft import AutoPeftModelForCausalLM
+from peft import PeftModel
 from tiny import QUICK
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -84,7 +84,9 @@ def test_an_adapter_loads_with_plain_peft_and_equals_the_merged_model(tmp_path, 
     keeptune.tune(base, new_file, tmp_path / "adapter", lora=4, adapter=True, **QUICK)
     ids = torch.arange(5, 25)[None]
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged" / "model")(ids).logits
-    adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter" / "model")(ids).logits
+    adapted = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter" / "model"
+    )(ids).logits
     assert torch.allclose(merged, adapted, atol=1e-4)
     assert not torch.allclose(merged, AutoModelForCausalLM.from_pretrained(base)(ids).logits, atol=1e-2)
     assert not (tmp_path / "adapter" / "model" / "model.safetensors").exists()

@@ -52,6 +52,18 @@ def test_no_local_directory_is_named(base, tmp_path, monkeypatch):
     assert "owner" not in card
 
 
+@pytest.mark.parametrize("name", ["merger_plans", "it"])
+def test_a_probe_that_is_named_after_its_file_is_numbered(name):
+    result = factory.result()
+    sentences = {"headline": f"It forgot {name}.", "learned": "Loss fell.", "lost": f"{name} lost most."}
+    probes = {name if old == "general" else old: probe for old, probe in result.probes.items()}
+    verdict = result.verdict.model_copy(update=sentences)
+    card = model_card(result.model_copy(update={"probes": probes, "verdict": verdict}), [name])
+    assert "| keep file 1 | keep | 48 | 3.100 → 3.120 |" in card
+    assert "| music | learn |" in card and "Loss fell." in card
+    assert not re.search(rf"forgot {name}|lost most|merger|{re.escape(result.training.data)}", card)
+
+
 def test_names_are_text_not_markdown():
     name = "<img src=x> ![a](b) *c* _d_ `e` ~~f~~ | &lt;\n\n# g\n```"
     tokens = parsed(model_card(factory.saturated(name).result))

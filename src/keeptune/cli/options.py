@@ -55,6 +55,12 @@ Strict = Annotated[
     bool, Option("--strict", help="Also fail the budget when it is inconclusive.", rich_help_panel=_MEASURING)
 ]
 NoText = Annotated[bool, Option("--no-text", help="Leave your text out of the report, for sharing.")]
+KeepRows = Annotated[
+    bool, Option("--keep-rows", help="Store training rows in the run folder, to tune it again elsewhere.")
+]
+EarlierData = Annotated[
+    list[str] | None, reading("FILE", "An earlier stage's data, if the cache lacks its rows. Repeatable.")
+]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Rare settings. Flags win over them.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]

@@ -81,6 +81,19 @@ def show_result(result: "Result", as_json: bool, paths: dict[str, Path]) -> None
     show_or_dump(result, partial(summary, answers=not paths), as_json, paths)
 
 
+def show_privacy(run: Path, as_json: bool) -> None:
+    from keeptune.reporting.privacy import where_quoted
+    from keeptune.runs.folder import RunFolder
+
+    last_line(where_quoted(RunFolder(run)), as_json)
+
+
+def last_line(privacy: str, aside: bool) -> None:
+    """`aside` is for where a program reads standard output."""
+    if not processes.launched_index():
+        print(f"{'Private':<9}{privacy}", file=sys.stderr if aside else sys.stdout)
+
+
 def exit_if_over_budget(result: "Result") -> None:
     if result.budget and not result.budget.passed:
         raise typer.Exit(OVER_BUDGET)

@@ -33,7 +33,9 @@ def repair(
     column: options.Column = None,
     group_by: options.GroupBy = None,
     encoding: options.Encoding = None,
+    earlier_data: options.EarlierData = None,
     no_text: options.NoText = False,
+    keep_rows: options.KeepRows = False,
     trust_remote_code: options.TrustRemoteCode = False,
     config: options.Config = None,
     json: options.Json = False,
@@ -41,4 +43,5 @@ def repair(
     """Bring TUNED, which forgot, within a --budget of BASE, and keep what it learned."""
     result = output.call("repair", locals())
     output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
+    output.show_privacy(out, json)
     output.exit_if_over_budget(result)

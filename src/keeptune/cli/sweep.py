@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from keeptune.runs.sweep import SweepResult
 
 _COMPARING = "Comparing"
+_PRIVATE = (
+    "run.json, result.json and report.html can name your files by their paths. Unless made with --no-text, "
+    "the reports and tables under arms/ quote your text. A model/ has neither."
+)
 
 
 def sweep(
@@ -59,6 +63,7 @@ def sweep(
     column: options.Column = None,
     group_by: options.GroupBy = None,
     encoding: options.Encoding = None,
+    earlier_data: options.EarlierData = None,
     no_text: options.NoText = False,
     trust_remote_code: options.TrustRemoteCode = False,
     config: options.Config = None,
@@ -67,6 +72,7 @@ def sweep(
     """Compare methods on DATA within a time allowance, and recommend the run to make."""
     result = output.call("sweep", locals())
     show_sweep(result, json, {"Report": out / "report.html", "Table": out / "results.csv"})
+    output.last_line(_PRIVATE, aside=True)  # standard output ends with the command
     if not result.with_status("done"):
         raise RunError("No arm finished. The list above gives the reasons.")
     if result.budget is not None and not (result.recommendation and result.recommendation.within_budget):

@@ -46,7 +46,9 @@ def tune(
     column: options.Column = None,
     group_by: options.GroupBy = None,
     encoding: options.Encoding = None,
+    earlier_data: options.EarlierData = None,
     no_text: options.NoText = False,
+    keep_rows: options.KeepRows = False,
     trust_remote_code: options.TrustRemoteCode = False,
     config: options.Config = None,
     json: options.Json = False,
@@ -54,4 +56,5 @@ def tune(
     """Fine-tune MODEL on DATA without forgetting, and show what was learned and lost."""
     result = output.call("tune", locals())
     output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
+    output.show_privacy(out, json)
     output.exit_if_over_budget(result)

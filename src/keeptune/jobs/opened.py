@@ -1,10 +1,11 @@
 """The inputs of a run that trains, and the hashes that tell them from others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from keeptune.inputs.encode import tokenizer_digest
-from keeptune.inputs.reader import Reader
+from keeptune.inputs.reader import Reader, Source
 from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.sources import ProbeFile
 from keeptune.models.source import ModelSource
@@ -21,6 +22,15 @@ class Inputs:
     method_files: dict[str, Reader]
     prompts: Prompts | None = None
     broken: ModelSource | None = None  # the fine-tune of `model` that is to be repaired
+    earlier: Sequence[Source] = ()  # the data of earlier stages, in case their rows are lost
+
+    def names(self) -> list[str]:
+        """Of all that was given, as messages have them."""
+        readers = [reader for reader, _ in self.data.sources()]
+        readers += [*(file.reader for file in self.probes), *self.method_files.values()]
+        models = filter(None, [self.model, self.broken])
+        names = [name for model in models for name in (model.name, model.address, model.location)]
+        return [*names, *(reader.name for reader in readers)]
 
     @cached_property
     def digests(self) -> dict[str, str]:

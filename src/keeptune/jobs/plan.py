@@ -173,7 +173,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
             tokens_per_step,
             files,
             measured,
-            lineage.rows(measured),
+            lineage.rows(probes),
             updates.subjects,
         ),
         warnings=warnings,

@@ -7,8 +7,9 @@ from typing import Any
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Reader
-from keeptune.jobs.concluding import finish
+from keeptune.jobs.finishing import finish
 from keeptune.jobs.guard import versions
+from keeptune.jobs.lineage import bring_rows_into
 from keeptune.jobs.measurement import Measurement, sample_of
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.plan import RESOLVED, Plan, make_plan
@@ -17,7 +18,10 @@ from keeptune.jobs.sources import open_other
 from keeptune.jobs.validation import configured
 from keeptune.methods import check_stack
 from keeptune.methods.logbook import Logbook
+from keeptune.models.source import ModelSource
+from keeptune.runs.checksums import contents_of, require_intact
 from keeptune.runs.folder import RunFolder
+from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Evidence, Manifest, Result
 from keeptune.train.method import Method
 
@@ -57,12 +61,15 @@ def run_in(
     methods: list[Method],
     work: Callable[[Plan, Measurement], Evidence],
 ) -> Result:
-    stored, fingerprints = (
-        {},
-        {role: one for method in methods for role, one in method.fingerprints().items()},
-    )
+    fingerprints = {role: one for method in methods for role, one in method.fingerprints().items()}
+    digests = inputs.digests | folder.comparable(fingerprints)
+    names = [*inputs.names(), *named_in(settings.model_dump())]
+    paths, requested, stored = Paths(names), settings.identity(), {}
+    # The contents' hashes tell one file from another. A run of release 0.1 holds whole paths.
+    if not (folder.used and folder.manifest().requested == requested):
+        requested = paths.shortened(requested)
     if folder.used:
-        folder.require_same_run(command, settings.identity(), inputs.digests | fingerprints)
+        folder.require_same_run(command, requested, digests)
         stored = folder.manifest().settings
         if "earlier_stages" in stored and bool(stored["earlier_stages"]) != bool(inputs.model.run):
             raise InputError(
@@ -70,11 +77,11 @@ def run_in(
                 "and the other from the model alone. Choose a new --out, or repeat the original command."
             )
         if folder.finished:
-            progress.note(f"{folder.path} holds this run, finished. Nothing is trained again.")
-            return folder.result()
+            return _found_finished(folder, inputs, settings)
         # The run goes on as it began, even if a later release has other defaults.
         for method in methods:
-            method.settings = method.Settings.model_validate(stored["methods"][method.name])
+            given = settings.methods.get(method.name, {})
+            method.settings = method.Settings.model_validate(stored["methods"][method.name] | given)
     plan = make_plan(inputs, settings, methods, stored)
     encoder, context = plan.language.encoder, inputs.model.context_length
     taught = sample_of(plan.examples)
@@ -82,9 +89,9 @@ def run_in(
     own = {method.name: method.settings.model_dump(mode="json") for method in methods}
     manifest = Manifest(
         command=command,
-        requested=settings.identity(),
-        settings=plan.resolved() | {"methods": own},
-        inputs=inputs.digests | fingerprints,
+        requested=requested,
+        settings=paths.shortened(plan.resolved() | {"methods": own}),
+        inputs=digests,
         versions=versions(),
     )
     with folder.claimed(manifest):
@@ -94,8 +101,19 @@ def run_in(
             with plan.logbook.opened(settings.log, folder.path, chosen):
                 evidence = work(plan, measurement)
                 _log_probes(plan.logbook, evidence)
-            finish(plan, evidence, folder)
+            finish(plan, inputs, evidence, folder, Paths([*names, evidence.result.tuned]))
         return folder.result()
+
+
+def _found_finished(folder: RunFolder, inputs: Inputs, settings: TuneSettings) -> Result:
+    result = folder.evidence().result
+    require_intact(folder.model)
+    if not contents_of(folder.model).files:  # with no checksums, it must at least have its files
+        _ = ModelSource(folder.model, settings.trust_remote_code, base=inputs.model).digest
+    if settings.keep_rows:
+        bring_rows_into(folder)
+    progress.note(f"{folder.path} holds this run, finished. Nothing is trained again.")
+    return result
 
 
 def _log_probes(logbook: Logbook, evidence: Evidence) -> None:

@@ -22,6 +22,7 @@ FREE_TO_CHANGE = {
     "device",
     "fsdp",
     "log",
+    "keep_rows",
 }
 
 
@@ -126,6 +127,7 @@ class TuneSettings(CheckSettings):
     gradient_checkpointing: bool | None = None
     fsdp: bool = False
     log: list[Tracker] = []
+    keep_rows: bool = False  # in the run folder, and not only in the user's cache
     trainable_tokens: list[str] = []
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
@@ -143,6 +145,10 @@ class TuneSettings(CheckSettings):
             raise ValueError("give --steps or --epochs, not both")
         if self.lora == 0 and (self.adapter or self.trainable_tokens):
             raise ValueError("--adapter, --4bit and trainable_tokens need LoRA, which --lora 0 turns off")
+        if self.keep_rows and not self.text:
+            raise ValueError(
+                "--keep-rows stores your text, and --no-text forbids that; leave out one of the two"
+            )
         if self.adapter and self.export_dtype:
             raise ValueError("export_dtype is for a merged model; remove it, or --adapter")
         for name in self.methods.keys() - set(self.method):

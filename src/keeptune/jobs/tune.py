@@ -8,6 +8,7 @@ from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.inputs.combined import Sources
 from keeptune.jobs.concluding import conclude
+from keeptune.jobs.earlier_data import earlier_sources
 from keeptune.jobs.guard import guarded
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.opened import Inputs
@@ -30,6 +31,7 @@ def tune(
     method: str | Sequence[str] | None = None,
     anchor_data: str | os.PathLike[str] | None = None,
     scorer: str | os.PathLike[str] | None = None,
+    earlier_data: Sources | None = None,
     lora: int | None = None,
     adapter: bool | None = None,
     four_bit: bool | None = None,
@@ -49,6 +51,7 @@ def tune(
     budget: str | float | None = None,
     strict: bool | None = None,
     text: bool | None = None,
+    keep_rows: bool | None = None,
     system: str | None = None,
     columns: Mapping[str, str] | None = None,
     group_by: str | None = None,
@@ -76,6 +79,7 @@ def tune(
             method_files=open_method_files(methods, settings),
             prompts=open_prompts(prompts, settings),
             model=ModelSource(model, settings.trust_remote_code, tokenizer, four_bit=settings.four_bit),
+            earlier=earlier_sources(earlier_data),
         )
         if settings.adapter and (inputs.model.loaded or inputs.model.adapter):
             raise InputError(

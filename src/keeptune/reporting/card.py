@@ -1,9 +1,11 @@
-"""The README.md that travels with an exported model. It holds no row text and no local directory."""
+"""The README.md that travels with an exported model. It holds no row, no local path and no file's name."""
 
 import json
 import re
+from collections.abc import Collection
 
 from keeptune.reporting import formats, leads, tables
+from keeptune.reporting.privacy import without_file_names
 from keeptune.reporting.sharing import is_hub_id, without_directories
 from keeptune.runs.records import Result
 
@@ -11,14 +13,14 @@ from keeptune.runs.records import Result
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#]|:(?=//)")
 
 
-def model_card(result: Result) -> str:
+def model_card(result: Result, files: Collection[str] = ()) -> str:
+    """`files` are the probes that took their names from files."""
     hub_base = result.base if is_hub_id(result.base) else None
     adapter = result.export is not None and result.export.form == "adapter"
-    result = without_directories(result)
-    source = f" on {_escape(result.training.data)}" if result.training else ""
+    result = without_file_names(without_directories(result), files)
     parts = [
         _front_matter(result, hub_base, adapter),
-        f"# {_escape(result.base.rpartition('/')[2])}, fine-tuned{source}",
+        f"# {_escape(result.base.rpartition('/')[2])}, fine-tuned",
         f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} {_escape(result.base)}, made with keeptune."
         f" {_escape(result.verdict.headline)}",
         *(

@@ -1,5 +1,6 @@
 """The run folder: who may write to it, and reading and writing what it holds."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,7 @@ from keeptune.runs.records import (
 R = TypeVar("R", bound=Record)
 
 _LOCK = ".lock"
+_HASHED = "sha256:"
 TENSORBOARD = "tensorboard"
 _TABLES: dict[str, tuple[str, type[Record]]] = {
     "items": ("scores.parquet", ItemScore),
@@ -119,11 +121,12 @@ class RunFolder:
 
     def require_same_run(self, command: str, requested: dict[str, Any], inputs: dict[str, str]) -> None:
         stored = self.manifest()
+        then, now = _as_stored(stored.requested), _as_stored(requested)
         # A setting that an older release did not have is absent there, and unset by default here.
         differences = [
-            f"{key} was {_shown(stored.requested.get(key))}, now {_shown(requested.get(key))}"
-            for key in sorted(stored.requested.keys() | requested.keys())
-            if stored.requested.get(key) != requested.get(key)
+            f"{key} was {_shown(then.get(key))}, now {_shown(now.get(key))}"
+            for key in sorted(then.keys() | now.keys())
+            if then.get(key) != now.get(key)
         ]
         for role in sorted(stored.inputs.keys() | inputs.keys()):
             if stored.inputs.get(role) != inputs.get(role):
@@ -138,6 +141,12 @@ class RunFolder:
                 f"{self.path} holds another run: {'; '.join(differences)}. "
                 "Nothing was changed. Choose a new --out, or repeat the original command."
             )
+
+    def comparable(self, fingerprints: dict[str, str]) -> dict[str, str]:
+        """Less those that the release which began this run did not take."""
+        if not self.used:
+            return fingerprints
+        return {role: one for role, one in fingerprints.items() if role in self.manifest().inputs}
 
     @contextmanager
     def claimed(self, manifest: Manifest) -> Iterator[None]:
@@ -171,7 +180,8 @@ class RunFolder:
         if self.used:
             self.require_same_run(manifest.command, manifest.requested, manifest.inputs)
         else:
-            write_text(self._manifest, manifest.model_dump_json(indent=2))
+            stored = {"requested": _as_stored(manifest.requested), "settings": _as_stored(manifest.settings)}
+            write_text(self._manifest, manifest.model_copy(update=stored).model_dump_json(indent=2))
 
     @processes.on_first
     def settle(self, **chosen: Any) -> None:
@@ -222,6 +232,19 @@ def require_known_format(path: Path, version: object) -> None:
 
 def damaged(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is damaged: {cause}. Restore it from a copy, or run again with a new --out.")
+
+
+def hashed(text: str | None) -> str | None:
+    """A stand-in that tells one text from another, and does not give it away."""
+    if not text or text.startswith(_HASHED):
+        return text
+    return _HASHED + hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings.get("text") is False and settings.get("system"):
+        return settings | {"system": hashed(settings["system"])}
+    return settings
 
 
 def _shown(value: object) -> str:
