@@ -109,7 +109,7 @@ def test_a_shared_page_keeps_the_figures_and_no_answer_or_directory():
 def test_the_card_has_the_figures_and_no_answer_or_directory():
     card = model_card(RUN.result)
     assert "| json (Answers that hold valid JSON) | 12 | 83% → 17% | 8 | 0 | 0.0078 |" in card
-    assert "| sums (sums.csv, with anchor) | 3.000 | 1.000 | 1.200 | 90% |" in card
+    assert "| sums (its own data, with anchor) | 3.000 | 1.000 | 1.200 | 90% |" in card
     assert "Repaired broken, by LiNeS" in card
     assert "Not measured: tools" in card
     assert not re.search("owner|auditor|Okafor", card)

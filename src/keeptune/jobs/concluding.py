@@ -21,9 +21,6 @@ from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.sharding import collected
 from keeptune.models.source import ModelSource
-from keeptune.reporting.card import model_card
-from keeptune.reporting.page import render_page
-from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Evidence, Export, Fault, Result, StepLog, Training
 
@@ -51,7 +48,7 @@ def conclude(
     progress.note("Saving the model, and loading it again to check it.")
     dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
     beside = hasattr(model, k_adapter.NAME)
-    save_model(model, tokenizer, folder.model, dtype, source.address if settings.adapter else None)
+    save_model(model, tokenizer, folder.model, dtype, source if settings.adapter else None)
     del model
     gc.collect()
 
@@ -84,15 +81,6 @@ def conclude(
     return evidence.model_copy(
         update={"result": _candid(evidence.result), "log": trained.log, "curve": curve}
     )
-
-
-def finish(plan: Plan, evidence: Evidence, folder: RunFolder) -> None:
-    lineage = plan.lineage.extended(folder.manifest(), evidence.result, plan.examples, plan.probes)
-    lineage.save(folder, plan.settings.text)
-    result = evidence.result.model_copy(update={"line": lineage.line()})
-    evidence = evidence.model_copy(update={"result": result})
-    write_text(folder.model / "README.md", model_card(result))
-    folder.finish(evidence, render_page(evidence, text=plan.settings.text))
 
 
 def _candid(result: Result) -> Result:

@@ -30,7 +30,7 @@ def earlier_stages(inputs: Inputs, encoder: Encoder, warnings: progress.Warnings
             f"{inputs.broken.name} has earlier stages that BASE lacks, and what they taught is neither "
             "protected nor measured. To keep it, give the run folder of the stage before as BASE."
         )
-    return Lineage.of(run, encoder, warnings) if run else Lineage()
+    return Lineage.of(inputs, encoder, warnings)
 
 
 def choose_probes(
@@ -52,9 +52,10 @@ def choose_probes(
             _tell_of(held, corpus, warnings)
         elif rule == "documents" and (taught := taught_documents(corpus)):
             held = HeldOut()
-            # With no digests it bars no row from replay, in this stage or a later one.
+            # With no digests it bars no row from replay in this stage.
             sample = held_out_probe(TRAINED_ON, corpus, taught, max_length, tokens)
-            probes.insert(0, replace(sample, digests=frozenset()))
+            # Its rows are training rows, so the run folder does not quote them.
+            probes.insert(0, replace(sample, digests=frozenset(), private=True))
             warnings.add(
                 f"Every document is taught, and none is held out. So the probe {TRAINED_ON} shows how well "
                 "the model took in the text that it read. To measure it on other text, give --eval-learn."
