@@ -10,6 +10,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.combined import Sources
 from keeptune.jobs.concluding import conclude
 from keeptune.jobs.curve import Curve
+from keeptune.jobs.earlier_data import earlier_sources
 from keeptune.jobs.edits import EditSearch
 from keeptune.jobs.encoding import require_one_kind
 from keeptune.jobs.faults import adapter_faults, shared_tokenizer
@@ -53,6 +54,7 @@ def repair(
     *,
     budget: str | float | None = None,
     anchor_data: str | os.PathLike[str] | None = None,
+    earlier_data: Sources | None = None,
     lora: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -66,6 +68,7 @@ def repair(
     probe_tokens: int | None = None,
     strict: bool | None = None,
     text: bool | None = None,
+    keep_rows: bool | None = None,
     system: str | None = None,
     columns: Mapping[str, str] | None = None,
     group_by: str | None = None,
@@ -98,6 +101,7 @@ def repair(
             data=open_data(data, settings, settings.group_by),
             probes=open_probe_files(eval_learn, eval_keep, settings),
             method_files=open_method_files(methods, settings),
+            earlier=earlier_sources(earlier_data),
         )
 
         def work(plan: Plan, measurement: Measurement) -> Evidence:

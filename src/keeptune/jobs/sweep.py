@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from keeptune import processes
+from keeptune.errors import InputError
 from keeptune.inputs.combined import Sources
+from keeptune.jobs.earlier_data import earlier_sources
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.running import open_method_files
@@ -30,6 +33,7 @@ def sweep(
     budget: str | float | None = None,
     strict: bool | None = None,
     anchor_data: str | os.PathLike[str] | None = None,
+    earlier_data: Sources | None = None,
     lora: int | None = None,
     adapter: bool | None = None,
     steps: int | None = None,
@@ -78,16 +82,28 @@ def sweep(
             probes=open_probe_files(eval_learn, eval_keep, settings),
             method_files=open_method_files(methods, settings),
             model=ModelSource(model, settings.trust_remote_code, tokenizer),
+            earlier=earlier_sources(earlier_data),
         )
-        runner = Runner(model, data, eval_learn, eval_keep, tokenizer, settings, tables, folder)
+        runner = Runner(model, data, eval_learn, eval_keep, tokenizer, settings, tables, folder, earlier_data)
         known = [one for one in methods if not earlier or one.name in earlier["methods"]]
-        with folder.claimed(_manifest(runner, inputs, known, stacks)):
+        fingerprints = _fingerprints(methods)
+        with folder.claimed(_manifest(runner, inputs, known, stacks, folder.comparable(fingerprints))):
             result = folder.sweep() if folder.finished else begin(runner, inputs, methods, stacks)
-            folder.describe(_manifest(runner, inputs, methods, stacks), result.shared)
+            folder.describe(_manifest(runner, inputs, methods, stacks, fingerprints), result.shared)
             return carry_on(runner, result, stacks)
 
 
-def _manifest(runner: Runner, inputs: Inputs, methods: list[Method], stacks: list[str]) -> Manifest:
+def _fingerprints(methods: list[Method]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for method in methods:
+        with suppress(InputError):  # it fails that method's arms, and not the sweep
+            found |= method.fingerprints()
+    return found
+
+
+def _manifest(
+    runner: Runner, inputs: Inputs, methods: list[Method], stacks: list[str], fingerprints: dict[str, str]
+) -> Manifest:
     """The sweep as far as it concerns `methods`, so that one added since is no difference."""
     settings = runner.settings
     requested = {key: value for key, value in settings.identity().items() if key not in OF_THE_SWEEP}
@@ -99,6 +115,6 @@ def _manifest(runner: Runner, inputs: Inputs, methods: list[Method], stacks: lis
         command=COMMAND,
         requested=requested,
         settings=settings.model_dump(mode="json") | {"method": stacks, "methods": runner.tables},
-        inputs={role: digest for role, digest in inputs.digests.items() if role not in others},
+        inputs={role: digest for role, digest in inputs.digests.items() if role not in others} | fingerprints,
         versions=versions(),
     )

@@ -31,6 +31,7 @@ from keeptune.models.scorer import new_scorer
 from keeptune.models.source import ModelLike
 from keeptune.reporting.formats import count
 from keeptune.runs.facts import FactsFolder, ScorerResult
+from keeptune.runs.paths import Paths
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Stage
@@ -111,7 +112,8 @@ def meta_train(
         )
         with folder.claimed(manifest):
             if not folder.finished:
-                folder.store(_train(learner, backbone, file.facts, *parts, settings, folder, warnings))
+                result = _train(learner, backbone, file.facts, *parts, settings, folder, warnings)
+                folder.store(Paths([file.name, learner.source.address]).out_of(result))
             return folder.read(ScorerResult)
 
 

@@ -36,6 +36,7 @@ class Runner:
     settings: SweepSettings
     tables: Tables
     folder: SweepFolder
+    earlier_data: Sources | None = None
 
     def pilot(self, shared: Shared) -> Pilot:
         # With this suffix, what a killed pilot leaves does not bar the folder to another command.
@@ -127,6 +128,7 @@ class Runner:
             self.model,
             self.data,
             run.path,
+            earlier_data=self.earlier_data,
             eval_learn=self.eval_learn,
             eval_keep=self.eval_keep,
             tokenizer=self.tokenizer,

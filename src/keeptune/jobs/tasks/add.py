@@ -25,6 +25,7 @@ from keeptune.jobs.validation import Config
 from keeptune.methods.tasks.base import Joint, TaskMethod
 from keeptune.models.tasks.encoders import load_encoder
 from keeptune.reporting.tasks import render_tasks
+from keeptune.runs.paths import Paths
 from keeptune.runs.records import Manifest
 from keeptune.runs.tasks import TasksFolder, TasksResult
 
@@ -96,7 +97,10 @@ def add(
             )
             record = student.learn([task])
             record = record.model_copy(update={"score": student.score(task) if task.test else None})
-            now = {"design": student.model.design, "reliance": student.reliance, "warnings": list(warnings)}
+            said = Paths(str(one) for one in (file, eval) if isinstance(one, str | os.PathLike)).shortened(
+                warnings
+            )
+            now = {"design": student.model.design, "reliance": student.reliance, "warnings": said}
             result = result.model_copy(update=now | {"tasks": [*result.tasks, record]})
             page = render_tasks(result)
             storage.save_student(home, student, result)
