@@ -27,6 +27,7 @@ from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.page import render_page
 from keeptune.runs.folder import RunFolder
+from keeptune.runs.paths import Paths
 from keeptune.runs.records import Evidence, Fault, Manifest, Result
 
 _PROBE_TOKENS_ON_CPU, _PROBE_TOKENS_ON_GPU = 8192, 65536
@@ -130,6 +131,9 @@ def check(
         with folder.claimed(manifest):
             if not folder.finished:
                 evidence = _compare(old, new, measurement, harness, stress_run, objective, faults, warnings)
+                names = [name for model in (old, new) for name in (model.name, model.address)]
+                names += [reader.name for reader in (*(file.reader for file in files), stress_data) if reader]
+                evidence = evidence.model_copy(update={"result": Paths(names).out_of(evidence.result)})
                 folder.finish(evidence, render_page(evidence, text=settings.text))
             return folder.result()
 
