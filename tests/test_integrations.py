@@ -28,6 +28,7 @@ import keeptune
 from keeptune import InputError, RunError
 from keeptune.integrations.starting_model import weights_digest
 from keeptune.methods.anchor import Anchor
+from keeptune.methods.trimming import least_learned_batches
 from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -343,9 +344,11 @@ def test_resuming_keeps_the_first_scores_or_is_refused(base, tmp_path):
         trained(watched(tmp_path, eval_keep=[{"text": "the cat"}])[0], checkpoint)
     with pytest.raises(InputError, match="in its starting model"):
         trained(trainer(checkpoint, tmp_path), checkpoint, **MEASURED)
-    (tmp_path / "checkpoint-2" / "keeptune.safetensors").write_bytes(b"cut short")
-    with pytest.raises(InputError, match="damaged"):
-        trained(watched(tmp_path)[0], checkpoint)
+    stored = tmp_path / "checkpoint-2" / "keeptune.safetensors"
+    for damaged in stored.read_bytes().replace(b'"probe_tokens":100', b'"probe_tokens":900'), b"cut short":
+        stored.write_bytes(damaged)
+        with pytest.raises(InputError, match="damaged"):
+            trained(watched(tmp_path)[0], checkpoint)
     (tmp_path / "checkpoint-2" / "keeptune.safetensors").unlink()
     with pytest.raises(InputError, match="cannot tell how the run began"):
         trained(watched(tmp_path)[0], checkpoint)
@@ -443,6 +446,22 @@ def test_packed_eval_sets_are_scored_as_the_trainer_scores_them(base, tmp_path):
     probe = run.result.probes["new"]
     assert probe.items == 12 and probe.change < 0
     assert probe.loss_after == pytest.approx(one.evaluate()["eval_new_loss"], abs=1e-4)
+
+
+def test_one_epoch_is_trimmed_on_its_last_rows_and_its_folder_has_no_path(
+    base, tmp_path, monkeypatch, capsys, old_file
+):
+    stages, prepare = [], Anchor.prepare
+    monkeypatch.setattr(Anchor, "prepare", lambda *given: stages.append(given[2]) or prepare(*given))
+    one = trainer(base, tmp_path, max_steps=10)
+    run = keeptune.protect(one, anchor_data=old_file, probe_tokens=0)
+    one.train()
+    (stage,) = stages
+    assert [batch.row_ids.tolist() for batch in least_learned_batches(stage)] == [
+        stage.batches(9).row_ids.tolist()
+    ]
+    assert not [file for file in run.folder.iterdir() if str(tmp_path.parent).encode() in file.read_bytes()]
+    assert "report.html" in capsys.readouterr().out.splitlines()[-1].partition("Private")[2]
 
 
 def test_a_stream_loses_no_row_and_label_smoothing_keeps_a_log(base, tmp_path, anchored):

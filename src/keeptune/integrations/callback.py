@@ -24,6 +24,7 @@ from keeptune.jobs.prompts import PromptSource
 from keeptune.jobs.settings import CheckSettings, Config
 from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
 from keeptune.models.source import ModelSource
+from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Result
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method
@@ -88,7 +89,7 @@ class ForgettingCallback(TrainerCallback):
             if stored:
                 stored.require_same_run(identity)
             self._prepare(stored, given["train_dataloader"])
-            self._manifest = watch.manifest(self._command, identity, self._methods)
+            self._manifest = self._paths(args).out_of(watch.manifest(self._command, identity, self._methods))
             reserve(self._folder, self._manifest)
             self.folder = self._folder.path
             if stored:
@@ -134,7 +135,7 @@ class ForgettingCallback(TrainerCallback):
                 self._follow_best_checkpoint(args, state)
                 self._end_stage()
                 missing = "there is no report"
-                self._outcome = self._report()
+                self._outcome = self._report(args)
         except Exception as error:
             # Raised here, it would end the user's script before that has saved the trained model.
             if isinstance(error, KeeptuneError):
@@ -191,8 +192,14 @@ class ForgettingCallback(TrainerCallback):
             "methods": repr(methods),
         }
 
-    def _report(self) -> Result:
+    def _paths(self, args: Any) -> Paths:
+        names = [self._watch.source.location, str(Path(args.output_dir).absolute())]
+        names += [file.reader.name for file in self._request.files]
+        return Paths([*names, *named_in(self._request.settings.model_dump())])
+
+    def _report(self, args: Any) -> Result:
         evidence = self._watch.evidence(self._notes.before, self._notes.log, self._methods)
+        evidence = evidence.model_copy(update={"result": self._paths(args).out_of(evidence.result)})
         self.folder = publish(self._folder, self._manifest, evidence, self._request.settings.text).path
         return evidence.result
 

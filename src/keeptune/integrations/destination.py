@@ -9,6 +9,7 @@ from rich.console import Console
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.reporting.page import render_page
+from keeptune.reporting.privacy import where_quoted
 from keeptune.reporting.terminal import summary
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Evidence, Manifest
@@ -53,6 +54,7 @@ def publish(folder: RunFolder, manifest: Manifest, evidence: Evidence, text: boo
     console.print()
     console.print(summary(evidence.result))
     console.print(progress.literal(f"Report   {free.report}"), soft_wrap=True)
+    console.print(progress.literal(f"Private  {where_quoted(free)}"), soft_wrap=True)
     return free
 
 

@@ -150,7 +150,14 @@ class Protection(ForgettingCallback):
         return {_EVAL_PROBE: trainer.get_eval_dataloader()}
 
     def _identity(self, stored: Saved | None) -> dict[str, str]:
-        return super()._identity(stored) | {role: reader.digest() for role, reader in self._files.items()}
+        digests = {role: reader.digest() for role, reader in self._files.items()}
+        digests |= {
+            role: digest
+            for method in self._methods
+            for role, digest in method.fingerprints().items()
+            if not stored or role in stored.notes.identity  # release 0.1 took none
+        }
+        return super()._identity(stored) | digests
 
     def _starting_model(self) -> Any:
         return self._reference
@@ -171,7 +178,15 @@ class Protection(ForgettingCallback):
         measured = frozenset().union(*(probe.digests for probe in watch.probes))
         language = Language(watch.encoder, longest, context, watch.tokens_per_step, files, measured)
         batches = StepBatches(watch.rows, loader, watch.args)
-        stage = Stage(watch.steps, self._seed, watch.objective, batches, self._reference, language)
+        stage = Stage(
+            watch.steps,
+            self._seed,
+            watch.objective,
+            batches,
+            self._reference,
+            language,
+            steps_per_epoch=batches.steps_per_epoch,
+        )
         self._trained = list(trained_weights(model).values())
         with rewound(model, self._reference):
             for method in self._methods:

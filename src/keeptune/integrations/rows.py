@@ -157,8 +157,7 @@ class StepBatches:
         self._order = lru_cache(maxsize=1)(self._epoch)
 
     def __call__(self, step: int) -> Batch:
-        per_epoch = -(-self._micro_batches // self._accumulated)
-        epoch, position = divmod(step, per_epoch)
+        epoch, position = divmod(step, self.steps_per_epoch)
         group = self._order(epoch)[position * self._accumulated : (position + 1) * self._accumulated]
         found = self._rows.read([int(row) for rows in group for row in rows])
         if not found:  # every label of this step is masked, and an empty batch is of use to no method
@@ -166,8 +165,8 @@ class StepBatches:
         return collate([part for _, part in found], [row for row, _ in found])
 
     @cached_property
-    def _micro_batches(self) -> int:
-        return len(self._order(0))
+    def steps_per_epoch(self) -> int:
+        return -(-len(self._order(0)) // self._accumulated)
 
     def _duplicate(self, sampler: Any) -> Any:
         return copy.deepcopy(sampler, {id(self._dataset): self._dataset})
