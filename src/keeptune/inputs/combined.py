@@ -78,6 +78,9 @@ class Combined(Reader):
     def source_of(self, file: str) -> str:
         return self._sources[file]
 
+    def sources(self) -> list[tuple[Reader, float]]:
+        return list(zip(self._readers, self._times, strict=True))
+
     def listing(self) -> list[str]:
         return [*(entry for reader in self._readers for entry in reader.listing()), str(self._times)]
 
