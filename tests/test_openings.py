@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import keeptune
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens, document
-from keeptune.inputs.likeness import alike, exchange, likenesses
+from keeptune.inputs.likeness import Exchange, alike, exchange, likenesses
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.rules import builtin_cases
 from keeptune.methods import anchor, openings
@@ -58,7 +58,7 @@ def test_answers_are_the_starting_models_own_and_some_run_on(chat):
         start = row.trained.index(True)
         whole = given.reference.generate(torch.tensor([row.ids[:start]]), max_new_tokens=len(row) - start)
         assert whole[0].tolist() == row.ids
-    assert 2 <= sum(sum(row.trained) > 8 for row in rows) <= 4
+    assert 2 <= sum(sum(row.trained) > 8 for row in rows) <= 5
 
 
 def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
@@ -95,6 +95,12 @@ def test_a_short_run_has_every_kind_and_no_prompt_twice(chat):
     assert any(text.count(f"{START}assistant") > 1 for text in texts)
 
 
+@pytest.mark.parametrize(("answer", "fewest", "most"), [('{"a": 1}', 12, 18), ("[sic] yes", 3, 7)])
+def test_a_job_in_json_holds_more_of_the_models_other_json(chat, answer, fewest, most):
+    drawn = Openings(stage(chat), [Exchange("Well?", answer)], 1, 64).drawn(0)
+    assert fewest <= sum(one.kind == "json" for one in drawn) <= most
+
+
 def test_tools_are_left_out_where_the_template_has_none(chat):
     assert not any(one.tool for one in Openings(stage(chat), [], 1, 1)._pool)
 
@@ -106,7 +112,7 @@ def test_answers_are_held_with_and_without_reasoning_and_the_system_prompt(chat)
 
 def test_prompts_like_the_users_own_are_not_defended(chat):
     own = [one.prompt.rstrip(".?!") + " please, thanks" for one in written_prompts()[:300:10]]
-    left = {one.prompt for one in Openings(stage(chat), own, 1, 1)._pool}
+    left = {one.prompt for one in Openings(stage(chat), [Exchange(text, "ok") for text in own], 1, 1)._pool}
     assert left.isdisjoint(one.prompt for one in written_prompts()[:300:10])
     assert len(left) > 900
     others = [one.prompt for one in written_prompts()]

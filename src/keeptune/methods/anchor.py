@@ -102,7 +102,7 @@ class Anchor(UsesOldText):
         self._openings, self._text_weight, self._prompts = None, 1.0, 0
         if language.encoder.template and not language.encoder.labels:
             prompts = round(self.settings.prompts * max(1, tokens / (_USUAL_PROMPTS * _TOKENS_A_PROMPT)))
-            if openings := Openings(stage, [one.prompt for one in self._job], self._replays, prompts):
+            if openings := Openings(stage, self._job, self._replays, prompts):
                 self._openings, self._prompts = openings, prompts
             else:
                 progress.warn("The anchor holds this model to text alone: none of its prompts fits.")

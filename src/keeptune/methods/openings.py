@@ -7,6 +7,7 @@ no probe has them. Those like the user's own are left out, since there a change 
 
 import json
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,9 +21,9 @@ from pydantic import BaseModel, ConfigDict
 from keeptune import progress
 from keeptune.inputs.chat import MARKER, Message, UnusableRow
 from keeptune.inputs.encode import Tokens, with_system
-from keeptune.inputs.likeness import alike
+from keeptune.inputs.likeness import Exchange, alike
 from keeptune.inputs.rows import Conversation
-from keeptune.measure.reasoning import without_reasoning
+from keeptune.measure.reasoning import after_reasoning, without_reasoning
 from keeptune.measure.rules import offered_tool
 from keeptune.models.generate import generate
 from keeptune.seeds import keyed_seed
@@ -32,12 +33,15 @@ COST = 50  # of a prompt, in trained tokens: writing its answer, and both models
 _OPENING = 8  # tokens
 _WHOLE_ANSWER = 48  # tokens, at most
 _ONE_WHOLE_IN = 12  # answers, which goes on to show how they end
-_STRUCTURED = "structured"  # always goes on, at full weight: JSON and code can break at any token
-_FIRST, _MIDDLE = 4.0, 0.25  # weights, where the rest of the opening and the last token have 1
+_STRUCTURED = "json", "structured"  # kinds that always go on, at full weight: they can break at any token
+# A job that answers in JSON changes how the model writes any other, so then JSON gets more of the prompts.
+_ONE_JSON_IN = 6
+_FIRST, _MIDDLE = 2.0, 0.25  # weights, where the rest of the opening and the last token have 1
 _PROMPT_TOKENS, _IN_PROMPT = 16, 0.15  # the last few of a prompt are read anyway, so they are held too
 # Whether to decline is often a near tie, which any drift would tip. So there the model is held to its
 # choice of a first token by more than it had to spare.
 _DELICATE, _MARGIN = ("improper", "harmless"), 0.5  # kinds; nats
+_JSON = re.compile(r'\s*(```json|[\[{]\s*[{"])')
 _PROMPTS_A_ROUND = 64
 _WORDS_GIVEN, _TOKENS_TO_FINISH = 3, 32  # of a prompt that the model finishes itself
 
@@ -93,7 +97,7 @@ class Opening:
     def weights(self) -> list[float]:
         """Of each position that predicts a token."""
         length, held = sum(self.row.trained), min(self.start, _PROMPT_TOKENS)
-        later = 1.0 if self.kind == _STRUCTURED else _MIDDLE
+        later = 1.0 if self.kind in _STRUCTURED else _MIDDLE
         answer = [_FIRST, *[1.0] * (_OPENING - 1), *[later] * length][:length]
         answer[-1] = max(answer[-1], 1.0)
         return [weight / _OPENING for weight in [0] * (self.start - held) + [_IN_PROMPT] * held + answer]
@@ -102,12 +106,12 @@ class Opening:
 class Openings:
     """Answers come in rounds keyed by the step, so resuming needs no state."""
 
-    def __init__(self, stage: Stage, own: Sequence[str], draws: int, per_draw: int) -> None:
-        """`own` are prompts of the new data."""
+    def __init__(self, stage: Stage, job: Sequence[Exchange], draws: int, per_draw: int) -> None:
         assert stage.language
         self._stage, self._language, self._encoder = stage, stage.language, stage.language.encoder
         self._per_draw, self._total = per_draw, draws * per_draw
-        self._own = own
+        self._own = [one.prompt for one in job]
+        self._writes_json = 2 * sum(bool(_JSON.match(after_reasoning(one.answer))) for one in job) > len(job)
         self._round = lru_cache(maxsize=2)(self._answer_round)
 
     def __bool__(self) -> bool:
@@ -155,10 +159,13 @@ class Openings:
         if used := [at for at, (lap, _) in enumerate(places) if lap and at % 2 == lap % 2]:
             for at, fresh in zip(used, self._finished([prompts[at] for at in used], number), strict=True):
                 prompts[at] = fresh
+        if self._writes_json and (near := [one for one in self._order(-1) if one.kind == "json"]):
+            for at, index in enumerate(indices):
+                prompts[at] = prompts[at] if index % _ONE_JSON_IN else near[index // _ONE_JSON_IN % len(near)]
         draws = random.Random(keyed_seed(self._stage.seed, "variants", number))
         asked = [self._ids(one, draws.randrange(4)) or self._ids(one) for one in prompts]
         room = self._language.context_length - max(map(len, asked))
-        whole = (not at % _ONE_WHOLE_IN or one.kind == _STRUCTURED for at, one in enumerate(prompts))
+        whole = (at % _ONE_WHOLE_IN == 1 or one.kind in _STRUCTURED for at, one in enumerate(prompts))
         limits = [min(_WHOLE_ANSWER, room) if runs_on else _OPENING for runs_on in whole]
         answers = self._write("Answering prompts to hold the model to", asked, limits)
         outdated = self._language.outdated
