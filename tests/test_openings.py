@@ -97,7 +97,7 @@ def test_a_short_run_has_every_kind_and_no_prompt_twice(chat):
 
 @pytest.mark.parametrize(("answer", "fewest", "most"), [('{"a": 1}', 12, 18), ("[sic] yes", 3, 7)])
 def test_a_job_in_json_holds_more_of_the_models_other_json(chat, answer, fewest, most):
-    drawn = Openings(stage(chat), [Exchange("Well?", answer)], 1, 64).drawn(0)
+    drawn = Openings(stage(chat), [Exchange([], "Well?", answer)], 1, 64).drawn(0)
     assert fewest <= sum(one.kind == "json" for one in drawn) <= most
 
 
@@ -112,7 +112,9 @@ def test_answers_are_held_with_and_without_reasoning_and_the_system_prompt(chat)
 
 def test_prompts_like_the_users_own_are_not_defended(chat):
     own = [one.prompt.rstrip(".?!") + " please, thanks" for one in written_prompts()[:300:10]]
-    left = {one.prompt for one in Openings(stage(chat), [Exchange(text, "ok") for text in own], 1, 1)._pool}
+    left = {
+        one.prompt for one in Openings(stage(chat), [Exchange([], text, "ok") for text in own], 1, 1)._pool
+    }
     assert left.isdisjoint(one.prompt for one in written_prompts()[:300:10])
     assert len(left) > 900
     others = [one.prompt for one in written_prompts()]

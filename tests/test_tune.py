@@ -166,7 +166,7 @@ def _grown(tmp_path, base, zeroed):
 
 
 @pytest.mark.parametrize(
-    "options", [{"lora": 0}, {"lora": 4, "config": {"trainable_tokens": ["<open>", "<close>"]}}]
+    "options", [{"lora": 0}, {"lora": 4}, {"lora": 4, "config": {"trainable_tokens": ["<open>", "<close>"]}}]
 )
 def test_tied_embeddings_with_added_tokens_survive_the_export(tmp_path, base, options):
     folder, rows = _grown(tmp_path, base, zeroed=True)
@@ -175,13 +175,6 @@ def test_tied_embeddings_with_added_tokens_survive_the_export(tmp_path, base, op
     assert saved.get_input_embeddings().weight[-1].abs().sum() > 0
     assert saved.get_output_embeddings().weight is saved.get_input_embeddings().weight
     assert result.export.reload_difference < 1e-4
-    assert not any("never learned" in warning for warning in result.warnings)
-
-
-def test_tokens_that_lora_cannot_teach_are_named(tmp_path, base):
-    folder, rows = _grown(tmp_path, base, zeroed=True)
-    result = keeptune.tune(folder, [{"text": row} for row in rows], tmp_path / "run", lora=4, **QUICK)
-    assert any("<open>, <close>" in warning and "trainable_tokens" in warning for warning in result.warnings)
 
 
 def test_a_diverging_run_fails_clearly_and_frees_its_folder(tmp_path, base, new_file):

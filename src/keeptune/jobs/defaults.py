@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
@@ -25,7 +23,7 @@ _SHORT_RUN = 80  # steps
 def max_length(
     given: int | None, source: ModelSource, placement: Placement, corpus: Corpus | None = None
 ) -> int:
-    """Documents lose nothing by being cut into windows. Other rows do, so they get room for 99% of them."""
+    """Documents lose nothing by being cut into windows. Other rows do, so they all get room."""
     if given:
         if given > source.context_length:
             raise InputError(
@@ -33,15 +31,12 @@ def max_length(
             )
         return given
     on_cpu = placement.device.type == "cpu"
-    length = 256 if on_cpu else 1024
+    length, most = (256, 2048) if on_cpu else (1024, 8192)
     if corpus is None or source.labels:
         length *= 2
-    elif len(corpus):
-        rows = corpus.rows[:: max(1, len(corpus) // 10_000)]
-        needed = rows["last_target"][~rows["document"]] + 1
-        if len(needed):
-            length = max(length, 2 ** math.ceil(math.log2(np.quantile(needed, 0.99, method="higher"))))
-    return min(length, 2048 if on_cpu else 8192, source.context_length)
+    elif len(needed := corpus.rows["last_target"][~corpus.rows["document"]] + 1):
+        length = max(length, 2 ** math.ceil(math.log2(max(1, needed.max()))))
+    return min(length, most, source.context_length)
 
 
 def micro_batch_tokens(placement: Placement) -> int:

@@ -57,6 +57,7 @@ class Plan:
     lr: float
     lr_settled: bool  # or else it is yet to be tried on the model
     stops_early: bool
+    finds_new_tokens: bool  # a checkpoint from release 0.1 has no embeddings for them
     split: Rule
     logbook: Logbook = field(default_factory=Logbook)
 
@@ -79,6 +80,7 @@ class Plan:
         }
         chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.lineage.lessons)}
         chosen |= {"stops_early": self.stops_early, "split": self.split}
+        chosen |= {"finds_new_tokens": self.finds_new_tokens}
         return self.settings.model_dump(mode="json") | chosen | {"device": self.placement.device.type}
 
 
@@ -187,6 +189,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
         lr=fixed.lr or defaults.learning_rate(source, lora),
         # A classifier's batch has too few targets for one step to tell anything.
         lr_settled=bool(fixed.lr or source.labels),
+        finds_new_tokens=stored.get("finds_new_tokens", not stored),
         stops_early=stored.get(
             "stops_early", open_ended and not stored and steps * batch_size >= 2 * len(examples)
         ),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from keeptune import processes, progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
 from keeptune.inputs.likeness import exchange
 from keeptune.jobs import defaults
 from keeptune.jobs.curve import Curve
@@ -189,13 +189,9 @@ def _trainable_tokens(plan: Plan, base: Any) -> list[int]:
             f"trainable_tokens holds {unknown[0]!r}, which is no token. Spell it as the tokenizer does."
         )
     tokens = sorted({vocabulary[name] for name in plan.settings.trainable_tokens})
-    if not plan.lora:
+    if not (plan.lora and plan.finds_new_tokens):
         return tokens
-    untrained = set(adapters.untrained_tokens(base, plan.examples.corpus.vocabulary)) - set(tokens)
-    if untrained:
-        names = tokenizer.convert_ids_to_tokens(sorted(untrained))[:20]
-        plan.warnings.add(
-            f"The data has tokens that the model never learned, and LoRA cannot: {', '.join(names)}. "
-            f"To train them, put trainable_tokens = {names} in --config, or use --lora 0."
-        )
-    return tokens
+    if untrained := set(adapters.untrained_tokens(base, plan.examples.corpus.vocabulary)) - set(tokens):
+        names = listed(tokenizer.convert_ids_to_tokens(sorted(untrained)))
+        progress.note(f"The model never learned {names}, so their embeddings are trained beside LoRA.")
+    return sorted({*tokens, *untrained})
