@@ -9,6 +9,8 @@ from keeptune.inputs.facts import Fact, fact_of, mention
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Row
 
+OUTDATED = "the training data gives this fact another answer, and an intended change is not forgetting"
+
 
 @dataclass(frozen=True)
 class Updates:
@@ -38,7 +40,5 @@ class Updates:
         """Why a row to keep is not measured, if it is not."""
         fact = fact_of(row.content)
         if fact and fact.answer not in self.answers.get(fact.topic, {fact.answer}):
-            return (
-                "the training data gives this fact another answer, and an intended change is not forgetting"
-            )
+            return OUTDATED
         return None
