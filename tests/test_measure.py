@@ -160,12 +160,6 @@ def test_a_budget_of_two_percent(keep, outcome, passes, passes_strictly, retenti
     assert (verdict.learning, verdict.retention) == ("not learned", retention)
 
 
-def test_the_builtin_set_is_judged_as_a_whole():
-    part = {"builtin/code": result(0.1, 0.08, 0.12).model_copy(update={"builtin": True})}
-    assert judge_budget(part, result(0.01, 0.0, 0.015), [], 0.02, True).passed
-    assert not judge_budget(part, result(0.03, 0.0, 0.05), [], 0.02, False).passed
-
-
 @pytest.mark.parametrize(
     ("answer", "reasons"),
     [

@@ -72,7 +72,7 @@ def test_kept_names_only_what_was_measured():
     [
         (120, 20, 0.1, "0% -> 75% of unrelated prompts get the job's kind of answer"),
         (16, 20, 0.1, "75% -> 25% of answers decline an improper request"),
-        (16, 60, 0.5, "+64.9% perplexity on general"),
+        (16, 60, 0.5, "+146.0% perplexity on builtin/facts"),
         (5, 56, 0.002, "0 of 1 behaviours fell significantly"),
     ],
 )

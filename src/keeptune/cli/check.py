@@ -36,7 +36,7 @@ def check(
     budget: Annotated[
         str | None,
         options.measuring(
-            "2%", "Exit with 1 if perplexity on what is to be kept rises by more, or an accuracy falls."
+            "2%", "Exit with 1 if perplexity rises by more, an accuracy falls, or its files break the model."
         ),
     ] = None,
     strict: options.Strict = False,

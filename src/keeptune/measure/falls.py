@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from keeptune.measure.statistics import holm
 from keeptune.runs.records import (
     BEHAVIOURS,
+    SIGNIFICANCE,
     Accuracy,
     Behaviour,
     ProbeResult,
@@ -16,6 +19,7 @@ from keeptune.runs.records import (
 
 SPILLOVER = "spill-over"
 SPILLED = "of unrelated prompts get the job's kind of answer"
+R = TypeVar("R", ProbeResult, TaskResult)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Fall:
     def __str__(self) -> str:
         share = self.share
         moved = "fell" if share.after < share.before else "rose"
-        return f"{self.what} {moved} from {share.before:.0%} to {share.after:.0%} ({p_text(share.p_value)})"
+        return f"{self.what} {moved} from {share.before:.0%} to {share.after:.0%} ({p_text(share.p)})"
 
 
 def p_text(p_value: float) -> str:
@@ -53,27 +57,68 @@ class Shares:
     def of(cls, result: Result) -> "Shares":
         return cls(result.task, result.spillover, result.behaviour, result.reasoning, result.lm_eval)
 
+    def corrected(self, probes: Mapping[str, ProbeResult]) -> tuple["Shares", dict[str, ProbeResult]]:
+        """With every p-value corrected for the number of tests.
+
+        Conduct is corrected apart from knowledge, or many keep files would hide the loss of a behaviour.
+        """
+        found: dict[int, float] = {}
+        for conduct in True, False:
+            shares = [test.share for test in self._tests(probes) if test.of_conduct == conduct]
+            # What the base never did cannot fall, and so adds no chance of a false finding.
+            shares = [share for share in shares if share.before or isinstance(share, Spillover)]
+            found |= zip(map(id, shares), holm([share.p_value for share in shares]), strict=True)
+
+        def fixed(share: Accuracy | Spillover | None) -> Any:
+            return share.model_copy(update={"p_corrected": found.get(id(share))}) if share else share
+
+        def each(results: Mapping[str, R]) -> dict[str, R]:
+            return {
+                name: one.model_copy(update={"accuracy": fixed(one.accuracy)})
+                for name, one in results.items()
+            }
+
+        behaviour = self.behaviour
+        if behaviour:
+            passed = {name: fixed(share) for name, share in behaviour.passed.items()}
+            behaviour = behaviour.model_copy(update={"passed": passed})
+        corrected = Shares(
+            self.task, fixed(self.spillover), behaviour, fixed(self.reasoning), each(self.lm_eval)
+        )
+        return corrected, each(probes)
+
     def falls(self, probes: Mapping[str, ProbeResult]) -> list[Fall]:
         """The largest first."""
+        return [fall for fall in self._worse(probes) if fall.share.significant]
+
+    def doubts(self, probes: Mapping[str, ProbeResult]) -> list[Fall]:
+        """Those that would be significant if nothing else had been tested."""
+        return [fall for fall in self._worse(probes) if fall.share.p_value < SIGNIFICANCE <= fall.share.p]
+
+    def _worse(self, probes: Mapping[str, ProbeResult]) -> list[Fall]:
+        tests = self._tests(probes)
+        worse = [one for one in tests if (one.share.after > one.share.before) == (one.what == SPILLOVER)]
+        return sorted(worse, key=lambda fall: -fall.size)
+
+    def _tests(self, probes: Mapping[str, ProbeResult]) -> list[Fall]:
+        """Every share that is judged, whether it fell or not."""
         accuracies = {name: probe.accuracy for name, probe in probes.items() if probe.role == "keep"}
         accuracies |= {
             f"the task {name}": one.accuracy for name, one in self.lm_eval.items() if not one.group
         }
-        falls = [
+        tests = [Fall(SPILLOVER, SPILLED, self.spillover)] if self.spillover else []
+        tests += [
             Fall(f"accuracy on {name}", f"accuracy on {name}", share, of_conduct=False)
             for name, share in accuracies.items()
-            if share and share.fell
+            if share
         ]
         passed = self.behaviour.passed if self.behaviour else {}
-        falls += [
+        tests += [
             Fall(f"the share of answers that {BEHAVIOURS[name]}", f"of answers {BEHAVIOURS[name]}", share)
             for name, share in passed.items()
-            if share.fell
         ]
-        if self.reasoning and self.reasoning.fell:
-            falls.append(
+        if self.reasoning:
+            tests.append(
                 Fall("the share of answers with reasoning", "of answers have reasoning", self.reasoning)
             )
-        if self.spillover and self.spillover.rose:
-            falls.insert(0, Fall(SPILLOVER, SPILLED, self.spillover))
-        return sorted(falls, key=lambda fall: -fall.size)
+        return tests

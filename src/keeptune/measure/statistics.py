@@ -20,6 +20,8 @@ def summarise(items: Sequence[ItemScore], role: Role, builtin: bool = False) -> 
     after = np.array([sum(item.loss_after) for item in items])
     tops = (pair for item in items for pair in zip(item.top_before, item.top_after, strict=True))
     answers = [(item.right_before, bool(item.right_after)) for item in items if item.right_before is not None]
+    # Resampling rows would take the ruin of one row in ten for chance, however many tokens show it.
+    changes = np.concatenate([np.subtract(item.loss_after, item.loss_before) for item in items])
     return ProbeResult(
         role=role,
         builtin=builtin,
@@ -29,6 +31,7 @@ def summarise(items: Sequence[ItemScore], role: Role, builtin: bool = False) -> 
         loss_after=float(after.sum() / tokens.sum()),
         change_interval=paired_interval(after - before, tokens),
         thin=len(items) < FEWEST_ITEMS or int(tokens.sum()) < _FEWEST_TOKENS,
+        standard_error=float(changes.std() / np.sqrt(len(changes))),
         token_flips=count_flips(tops),
         accuracy=paired_accuracy(answers),
     )
@@ -38,10 +41,12 @@ def summarise_probes(
     probes: Sequence[Probe], items: Sequence[ItemScore]
 ) -> tuple[dict[str, ProbeResult], ProbeResult | None]:
     """The figures of each probe, and of the built-in ones pooled."""
-    results = {
-        probe.name: summarise([item for item in items if item.probe == probe.name], probe.role, probe.builtin)
-        for probe in probes
-    }
+    results = {}
+    for probe in probes:
+        result = summarise([item for item in items if item.probe == probe.name], probe.role, probe.builtin)
+        results[probe.name] = result.model_copy(
+            update={"skipped": probe.unmeasured, "read_to": probe.read_to}
+        )
     pooled = [item for item in items if results[item.probe].builtin]
     return results, summarise(pooled, "keep", builtin=True) if pooled else None
 
@@ -92,6 +97,13 @@ def mcnemar(flips: Flips) -> float:
     """The exact two-sided p-value of flips being as likely one way as the other."""
     counts = flips.right_to_wrong, flips.wrong_to_right
     return min(1.0, 2 * float(bdtr(min(counts), sum(counts), 0.5))) if any(counts) else 1.0
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected so that a bound on one is a bound on the chance of any false finding among them all."""
+    order = np.argsort(p_values, kind="stable")
+    scaled = np.asarray(p_values)[order] * np.arange(len(order), 0, -1)
+    return np.maximum.accumulate(scaled).clip(max=1)[np.argsort(order)].tolist()
 
 
 def paired_accuracy(pairs: Sequence[tuple[bool, bool]]) -> Accuracy | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from keeptune.measure.falls import SPILLOVER, Fall, Shares, p_text
+from keeptune.measure.gates import Gate, gates_of
 from keeptune.runs.records import (
     Budget,
     Fault,
@@ -18,7 +19,6 @@ from keeptune.runs.records import (
 # With no budget, the rise in perplexity above which the verdict is "forgot", and the highest that an
 # interval may reach for "kept". The headline then names the bound that was measured.
 _DEFAULT_TOLERANCE, _DEFAULT_BOUND = 0.05, 0.10
-_BUILTIN_SET = "the built-in set"
 _PARTLY, _WELL = 0.5, 0.9  # shares of the task's rows that are exactly right
 _NO_SHARES = Shares()
 
@@ -33,24 +33,35 @@ def judge_budget(
     strict: bool,
     shares: Shares = _NO_SHARES,
 ) -> Budget:
-    over = [str(fall) for fall in shares.falls(probes)]
-    unsure = []
+    over = [f"it is broken as it would be served. {fault.message}" for fault in faults if fault.harmful]
+    over += map(str, shares.falls(probes))
     if _inert(faults):
         over.append("the adapter changes nothing, so these figures say nothing about the fine-tune")
-    for name, probe in _gates(probes, builtin).items():
+    gates = gates_of(probes, builtin)
+    gaps, unsure = [_gap(gate) for gate in gates if gate.gapped], []
+    for gate in gates:
+        name, probe = gate.name, gate.probe
         rise, most = probe.perplexity_change, perplexity_change(probe.change_interval[1])
-        if rise > limit:
+        if gate.over(limit):
             over.append(f"perplexity on {name} rose by {rise:.1%}")
-        elif most > limit:
+        elif not gate.counts(limit):
+            continue
+        elif max(rise, most) > limit:
             unsure.append(f"perplexity on {name} changed by {rise:+.1%}, but may have risen by {most:.1%}")
         elif probe.thin:
             unsure.append(f"{name} is too small to judge: {_size(probe)}")
+        elif probe.read_to:
+            unsure.append(f"{name} was read to token {probe.read_to:,}; a higher --probe-tokens reads on")
+    unsure += [
+        f"lm-eval marks no answer of {name} right or wrong, so it is not judged"
+        for name, task in shares.lm_eval.items()
+        if not (task.accuracy or task.group)
+    ]
     outcome: Literal["over", "inconclusive", "within"] = (
-        "over" if over else "inconclusive" if unsure else "within"
+        "over" if over else "inconclusive" if gaps or unsure else "within"
     )
-    return Budget(
-        limit=limit, outcome=outcome, passed=not over and not (strict and unsure), reasons=over + unsure
-    )
+    passed = not (over or gaps or (strict and unsure))
+    return Budget(limit=limit, outcome=outcome, passed=passed, reasons=over + gaps + unsure)
 
 
 def judge(
@@ -62,11 +73,10 @@ def judge(
     shares: Shares = _NO_SHARES,
 ) -> Verdict:
     tolerance, bound = (_DEFAULT_TOLERANCE, _DEFAULT_BOUND) if limit is None else (limit, limit)
-    highest = max((probe.change_interval[1] for probe in _gates(probes, builtin).values()), default=0)
-    within = max(0.1, math.ceil(1000 * perplexity_change(highest)) / 10)
+    gates = gates_of(probes, builtin)
     task, falls = shares.task, shares.falls(probes)
     learning, learned = _task_learning(task, probes[task.probe]) if task else _learning(probes, training)
-    retention, lost = _retention(probes, builtin, shares, tolerance, bound)
+    retention, lost = _retention(gates, probes, shares, tolerance, bound)
     partly = task and task.metric == "exact" and task.after < _PARTLY
     new = {
         "learned": f"It learned {'some of ' if partly else ''}the new data",
@@ -75,7 +85,7 @@ def judge(
         "unmeasured": "Learning was not measured",
     }[learning]
     old = {
-        "kept": f"it kept what it knew, to within {within:g}% in perplexity{_also_kept(shares)}",
+        "kept": f"it kept what it knew, {_within(gates)}{_also_kept(shares)}",
         "forgot": "it now gives the job's kind of answer to unrelated prompts"
         if falls and falls[0].what == SPILLOVER
         else "it forgot some of what it knew",
@@ -85,7 +95,13 @@ def judge(
     mixed = (learning == "learned") != (retention == "kept") and {learning, retention} != {"unmeasured"}
     headline = f"{new}, {'but' if mixed else 'and'} {old}."
     advice = _cure(falls, limit, training) if retention == "forgot" else _advice(learning, retention, task)
-    if any(fault.kind == "unchanged" for fault in faults):
+    if any(fault.harmful for fault in faults):
+        retention, headline = "forgot", "The tuned model is broken as it would be served."
+        lost = f"The fault is not in the weights, and the figures may not show it. {lost}"
+        advice = "Mend the fault in the model's files, and check it again."
+    elif retention == "inconclusive" and any(gate.gapped for gate in gates):
+        advice = "Mend the rows that could not be measured, which the warnings list, or raise --max-length."
+    elif any(fault.kind == "unchanged" for fault in faults):
         retention = "inconclusive" if _inert(faults) else retention
         headline = "The two models score exactly alike: nothing was learned, so nothing could be forgotten."
         advice = "Make sure that these are the weights that the fine-tune produced."
@@ -104,10 +120,20 @@ def _inert(faults: Sequence[Fault]) -> bool:
     return {"adapter", "unchanged"} <= kinds
 
 
-def _gates(probes: Probes, builtin: ProbeResult | None) -> dict[str, ProbeResult]:
-    """What perplexity is judged on: each keep file, and the built-in set as a whole."""
-    gates = {name: probe for name, probe in probes.items() if probe.role == "keep" and not probe.builtin}
-    return gates | ({_BUILTIN_SET: builtin} if builtin else {})
+def _within(gates: Sequence[Gate]) -> str:
+    """The bound that was measured, with any built-in probe that clearly rose by more."""
+    highest = max((gate.probe.change_interval[1] for gate in gates if not gate.part), default=0)
+    words = f"to within {max(0.1, math.ceil(1000 * perplexity_change(highest)) / 10):g}% in perplexity"
+    if read_to := min((gate.probe.read_to for gate in gates if gate.probe.read_to), default=None):
+        words += f" as far as token {read_to:,}"
+    beyond = [gate for gate in gates if gate.probe.change > max(highest, 0.001) and gate.clearly_above(0)]
+    if worst := max(beyond, key=lambda gate: gate.probe.change, default=None):
+        words += f" (but {worst.probe.perplexity_change:+.1%} on {worst.name})"
+    return words
+
+
+def _gap(gate: Gate) -> str:
+    return f"{gate.probe.skipped:.0%} of the rows of {gate.name} could not be measured"
 
 
 def _also_kept(shares: Shares) -> str:
@@ -177,34 +203,37 @@ def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
 
 
 def _retention(
-    probes: Probes, builtin: ProbeResult | None, shares: Shares, tolerance: float, bound: float
+    gates: Sequence[Gate], probes: Probes, shares: Shares, tolerance: float, bound: float
 ) -> tuple[str, str]:
-    gates = _gates(probes, builtin)
-    if not gates:
+    wholes = [gate for gate in gates if not gate.part]
+    if not wholes:
         return "unmeasured", "Not measured."
-    changes = ", ".join(f"{probe.perplexity_change:+.1%} on {name}" for name, probe in gates.items())
-    falls = [str(fall) for fall in shares.falls(probes)]
-    sentences = [f"{fall[0].upper()}{fall[1:]}." for fall in falls]
-    if (spill := shares.spillover) and not spill.rose:
+    falls, doubts = shares.falls(probes), shares.doubts(probes)
+    found = [*map(str, falls), *(f"{fall}, which may be chance among so many tests" for fall in doubts)]
+    sentences = [f"{fall[0].upper()}{fall[1:]}." for fall in found]
+    if (spill := shares.spillover) and all(fall.what != SPILLOVER for fall in (*falls, *doubts)):
         sentences.append(f"Spill-over went from {spill.before:.0%} to {spill.after:.0%}.")
+    changes = ", ".join(f"{gate.probe.perplexity_change:+.1%} on {gate.name}" for gate in wholes)
     sentences.append(f"Perplexity {changes}.")
-    parts = {name: probe for name, probe in probes.items() if probe.builtin and probe.change_interval[0] > 0}
-    if parts:
-        name, worst = max(parts.items(), key=lambda entry: entry[1].change)
-        sentences.append(f"Of that set, {name} lost most ({worst.perplexity_change:+.1%}).")
+    worst = max((gate for gate in gates if gate.part), key=lambda gate: gate.probe.change, default=None)
+    if worst and round(worst.probe.perplexity_change, 3) > 0:
+        chance = "" if worst.clearly_above(0) else ", which may be chance"
+        sentences.append(
+            f"Of that set, {worst.name} lost most ({worst.probe.perplexity_change:+.1%}){chance}."
+        )
     sentences += [
-        f"Too little of {name} to judge by: {_size(probe)}." for name, probe in gates.items() if probe.thin
+        f"Too little of {gate.name} to judge by: {_size(gate.probe)}." for gate in wholes if gate.probe.thin
     ]
+    sentences += [f"{_gap(gate)}." for gate in wholes if gate.gapped]
 
-    def forgot(probe: ProbeResult) -> bool:
-        return not probe.thin and probe.perplexity_change > tolerance and probe.change_interval[0] > 0
+    def kept(gate: Gate) -> bool:
+        highest = max(gate.probe.change, gate.probe.change_interval[1])
+        return not (gate.probe.thin or gate.gapped) and perplexity_change(highest) <= bound
 
-    def kept(probe: ProbeResult) -> bool:
-        return not probe.thin and perplexity_change(probe.change_interval[1]) <= bound
-
-    if falls or any(map(forgot, gates.values())):
+    if falls or any(gate.forgot(tolerance) for gate in gates if gate.part or not gate.probe.thin):
         return "forgot", " ".join(sentences)
-    return "kept" if all(map(kept, gates.values())) else "inconclusive", " ".join(sentences)
+    sure = all(kept(gate) for gate in gates if gate.counts(tolerance))
+    return "kept" if sure else "inconclusive", " ".join(sentences)
 
 
 def _cure(falls: Sequence[Fall], limit: float | None, training: Training | None) -> str:

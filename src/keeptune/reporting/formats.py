@@ -2,10 +2,21 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from keeptune.progress import duration
-from keeptune.runs.records import Accuracy, Budget, ProbeResult, Result, Role, Share, Spillover, TaskScore
+from keeptune.runs.records import (
+    Accuracy,
+    Budget,
+    Fault,
+    ProbeResult,
+    Result,
+    Role,
+    Share,
+    Spillover,
+    TaskScore,
+)
 
 POOLED = "all built-in"
 METRICS = {"exact": "exactly right", "f1": "token F1"}
@@ -77,11 +88,16 @@ def clipped(text: str, most: int, *, keep_end: bool = False) -> str:
     return f"...{text[-most:]}" if keep_end else f"{text[:most]}..."
 
 
+def grave(faults: Iterable[Fault]) -> list[Fault]:
+    """Another tokenizer or template is no fault in itself: the figures show whether it does harm."""
+    return [fault for fault in faults if fault.harmful or fault.kind not in ("tokenizer", "template")]
+
+
 def verdict_tone(result: Result) -> Tone:
     verdict, budget = result.verdict, result.budget
     if verdict.retention == "forgot" or (budget and not budget.passed):
         return "bad"
-    if result.faults or verdict.retention == "inconclusive":
+    if grave(result.faults) or verdict.retention == "inconclusive":
         return "unsure"
     if verdict.learning in ("not learned", "inconclusive"):
         return "unsure"

@@ -1,8 +1,10 @@
 """The figures that a summary, a page and a model card begin with. All are ASCII."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from keeptune.measure.falls import SPILLED, Shares
+from keeptune.measure.gates import gates_of
 from keeptune.reporting import formats
 from keeptune.reporting.formats import Tone
 from keeptune.runs.records import BEHAVIOURS, ProbeResult, Result
@@ -28,19 +30,25 @@ def learning(result: Result) -> Lead | None:
 
 
 def forgetting(result: Result) -> Lead | None:
-    """The worst loss that is significant.
+    """Of a model that forgot, the worst loss.
 
     A rise of perplexity is weighed as the share of their probability that the true tokens lost.
     """
-    leading = formats.leading_probe(result, "keep")
-    lost = 0.0
-    if leading and formats.tone(leading[1]) == "bad":
-        lost = 1 - 1 / (1 + leading[1].perplexity_change)
-    falls = Shares.of(result).falls(result.probes)
-    if falls and falls[0].size >= lost:
+    gates, falls = gates_of(result.probes, result.builtin), Shares.of(result).falls(result.probes)
+    clear = max((gate.probe.change for gate in gates if gate.clearly_above(0)), default=0)
+    if falls and falls[0].size >= -math.expm1(-clear):
         return Lead(formats.share_change(falls[0].share), falls[0].label, "bad")
+    if result.verdict.retention == "forgot" and clear:
+        worst = max(gates, key=lambda gate: gate.probe.change)
+        lead = _perplexity(formats.POOLED if worst.probe is result.builtin else worst.name, worst.probe)
+        if worst.clearly_above(0):
+            return replace(lead, tone="bad")
+        sure = next(gate for gate in gates if gate.probe.change == clear)
+        rise = formats.percent(sure.probe.perplexity_change)
+        return Lead(lead.figure, f"{lead.label}, which may be chance; {rise} on {sure.name} is not", "bad")
     if result.verdict.retention == "kept" and result.behaviour and result.behaviour.passed:
         return Lead(f"0 of {len(result.behaviour.passed)}", "behaviours fell significantly", "good")
+    leading = formats.leading_probe(result, "keep")
     return _perplexity(*leading) if leading else None
 
 
@@ -62,7 +70,7 @@ def opening(result: Result) -> dict[str, Lead]:
     """By name: the task score, spill-over, and any loss that is worse."""
     leads = {"Task": learning(result) if result.task else None, "Spill-over": spillover(result)}
     if worst := forgetting(result):
-        shown = worst in leads.values() or result.verdict.retention != "forgot"
+        shown = worst in leads.values() or result.verdict.retention != "forgot" or worst.tone != "bad"
         leads["Worst loss"] = None if shown else worst
     return {name: lead for name, lead in leads.items() if lead}
 

@@ -119,7 +119,7 @@ def _share(share: Accuracy | None) -> list[str]:
         formats.share_change(share),
         f"{share.flips.right_to_wrong:,}",
         f"{share.flips.wrong_to_right:,}",
-        "<0.001" if share.p_value < 0.001 else f"{share.p_value:.2g}",
+        "<0.001" if share.p < 0.001 else f"{share.p:.2g}",
     ]
 
 

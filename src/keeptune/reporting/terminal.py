@@ -224,7 +224,12 @@ def _headline(result: Result) -> Text:
 
 
 def _faults(result: Result) -> list[tuple[Text, Text]]:
-    return [(Text("FAULT", "red"), safe_text(fault.message, "red")) for fault in result.faults]
+    return [
+        (Text("FAULT", "red"), safe_text(fault.message, "red"))
+        if formats.grave([fault])
+        else (Text("Differs"), safe_text(fault.message))
+        for fault in result.faults
+    ]
 
 
 def safe_text(text: str, style: str = "") -> Text:

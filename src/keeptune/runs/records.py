@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 FORMAT = 1
-_SIGNIFICANCE = 0.05
+SIGNIFICANCE = 0.05
 BUILTIN_PREFIX = "builtin/"  # of the names of the probes that ship with keeptune
 
 # Its rows are rendered with the user's system prompt, so they count as the user's text.
@@ -42,17 +42,28 @@ class Flips(Record):
     wrong_to_right: int
 
 
-class Accuracy(Record):
-    """Rows answered exactly right, for probes that have answers."""
+class PairedShare(Record):
+    """A share under both models, and whether its change could be chance."""
 
     before: float
     after: float
-    flips: Flips
     p_value: float  # exact two-sided McNemar test
+    p_corrected: float | None = None  # for the other tests of its kind in the run, by Holm's method
+
+    @property
+    def p(self) -> float:
+        """What it is judged by."""
+        return self.p_value if self.p_corrected is None else self.p_corrected
 
     @property
     def significant(self) -> bool:
-        return self.p_value < _SIGNIFICANCE
+        return self.p < SIGNIFICANCE
+
+
+class Accuracy(PairedShare):
+    """Rows answered exactly right, for probes that have answers."""
+
+    flips: Flips
 
     @property
     def fell(self) -> bool:
@@ -70,6 +81,9 @@ class ProbeResult(Record):
     thin: bool  # too few items or tokens for the interval to be trusted
     token_flips: Flips  # of the likeliest next token
     accuracy: Accuracy | None = None
+    standard_error: float | None = None  # of the change, over tokens
+    skipped: float = 0.0  # the share of its file's rows that could not be measured
+    read_to: int | None = None  # the last position read, where its documents and the context go on
 
     @property
     def change(self) -> float:
@@ -125,7 +139,7 @@ class TaskScore(Record):
     @property
     def significant(self) -> bool:
         if self.p_value is not None:
-            return self.p_value < _SIGNIFICANCE
+            return self.p_value < SIGNIFICANCE
         return not self.thin and not self.change_interval[0] <= 0 <= self.change_interval[1]
 
 
@@ -150,8 +164,9 @@ class Budget(Record):
 class Fault(Record):
     """Something in the pipeline that can pass for forgetting, or for success."""
 
-    kind: Literal["adapter", "tokenizer", "template", "precision", "unchanged"]
+    kind: Literal["adapter", "tokenizer", "template", "generation", "context", "precision", "unchanged"]
     message: str
+    harmful: bool = False  # it breaks the model as that is served, whatever the figures say
 
 
 class Training(Record):
@@ -246,20 +261,17 @@ class Answer(Record):
     stopped_after: bool
 
 
-class Spillover(Record):
+class Spillover(PairedShare):
     """The share of unrelated built-in prompts that are answered in the manner of the new data."""
 
     items: int
-    before: float
-    after: float
     began: int  # prompts that get such an answer now, and did not before
     ended: int
-    p_value: float  # exact two-sided McNemar test
     examples: list[Answer] = []  # a few of those that began; empty under `--no-text`
 
     @property
     def rose(self) -> bool:
-        return self.p_value < _SIGNIFICANCE and self.after > self.before
+        return self.significant and self.after > self.before
 
 
 class TaskResult(Record):
