@@ -16,9 +16,16 @@ _LINES_SHOWN = 5
 
 
 def read_probes(
-    files: Sequence[ProbeFile], encoder: Encoder, max_length: int, tokens: int, warnings: progress.Warnings
+    files: Sequence[ProbeFile],
+    encoder: Encoder,
+    max_length: int,
+    tokens: int,
+    warnings: progress.Warnings,
+    room: int = 0,
 ) -> list[Probe]:
-    probes = [file_probe(file.name, file.role, file.reader, encoder, max_length, tokens) for file in files]
+    probes = [
+        file_probe(file.name, file.role, file.reader, encoder, max_length, tokens, room) for file in files
+    ]
     for file, probe in zip(files, probes, strict=True):
         progress.note(f"Probe {file.name}: {file.reader.detected}; {len(probe.items):,} rows are measured.")
         for note in file.reader.notes:
