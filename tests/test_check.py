@@ -135,19 +135,6 @@ def test_another_vocabulary_is_refused(tmp_path, base):
         keeptune.check(base, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("tokenizer", "kind"),
-    [
-        ({"template": tiny.TEMPLATE}, "tokenizer"),
-        ({"template": tiny.TEMPLATE.replace("\n", ": "), "adds_bos": True}, "template"),
-        ({"adds_bos": True}, "template"),
-    ],
-)
-def test_another_start_token_or_template_is_a_fault_and_not_forgetting(tmp_path, chat, tokenizer, kind):
-    result = keeptune.check(chat, tiny.save(tmp_path, load(chat), tiny.tokenizer(**tokenizer)), **SMALL)
-    assert kinds(result) == [kind, "unchanged"]
-
-
 def test_another_precision_is_flagged_with_what_rounding_alone_does(tmp_path, base, old_file):
     result = keeptune.check(
         base, tiny.save(tmp_path, load(base).bfloat16()), eval_keep=old_file, probe_tokens=1000

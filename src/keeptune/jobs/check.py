@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from keeptune import progress
@@ -11,23 +12,28 @@ from keeptune.inputs.encode import Encoder, tokenizer_digest
 from keeptune.inputs.reader import Source
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import label_encoder, objective_for, require_one_kind, share_labels
-from keeptune.jobs.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
+from keeptune.jobs.faults import adapter_faults, precision_faults, unchanged_faults
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.prompts import PromptSource
+from keeptune.jobs.serving import context_faults, generation_settings, running_on_faults, serving_faults
 from keeptune.jobs.settings import ComparisonSettings, Config, build
-from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
+from keeptune.jobs.sources import ProbeFile, ProbeSources, open_probe_files, open_prompts
 from keeptune.jobs.stress import StressRun, open_stress
+from keeptune.jobs.tokenizers import shared_tokenizer
 from keeptune.jobs.vetting import read_probes, require_known_tokens, require_something_to_keep
+from keeptune.measure.depth import Depth
 from keeptune.measure.harness import Harness, open_harness
-from keeptune.measure.probes import builtin_probes, tokens_of
+from keeptune.measure.probes import NothingToMeasure, Probe, builtin_probes, tokens_of
 from keeptune.measure.tasks import TaskScores, pair_tasks
+from keeptune.measure.translation import Translation
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.page import render_page
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Evidence, Fault, Manifest, Result
+from keeptune.seeds import short_hash
 
 _PROBE_TOKENS_ON_CPU, _PROBE_TOKENS_ON_GPU = 8192, 65536
 
@@ -87,16 +93,20 @@ def check(
             encoder = label_encoder(old, settings, placement)
 
         shorter = min(old, new, key=lambda source: source.context_length)
-        length = defaults.max_length(settings.max_length, shorter, placement)
+        cut = context_faults(old, new)
+        length = min(defaults.max_length(settings.max_length, old, placement), shorter.context_length)
         usual = _PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU
         tokens = settings.probe_tokens or defaults.roomy(usual, length)
-        probes = read_probes(files, encoder, length, tokens, warnings)
+        depth = Depth(encoder, length, tokens, shorter.context_length, max(tokens, usual))
+        probes = _file_probes(files, depth, settings, bool(cut and not old.labels), warnings)
         probes += builtin_probes(encoder, shorter.context_length, tokens)
         require_something_to_keep(probes, settings.budget, warnings)
         measurement = Measurement(probes, encoder, settings, shorter.context_length, bool(folder), asked)
         used = {*tokens_of(probes), *(token for question in measurement.questions for token in question.ids)}
         for source in old, new:
             require_known_tokens(sorted(used), encoder, source)
+        own = measurement.translation(new)
+        faults += cut + serving_faults(old, new, measurement, own, warnings)
         harness = open_harness(settings.lm_eval, settings.lm_eval_limit) if settings.lm_eval else None
         objective = objective_for(
             encoder, placement, settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
@@ -106,13 +116,17 @@ def check(
             if stress_data
             else None
         )
+        compare = partial(
+            _compare, old, new, measurement, own, harness, stress_run, objective, faults, warnings
+        )
         if folder is None:
-            return _compare(old, new, measurement, harness, stress_run, objective, faults, warnings).result
+            return compare().result
 
         digests = {f"{file.role} probe {file.name}": file.reader.digest() for file in files}
         digests |= {"prompts file": asked.digest()} if asked else {}
         digests |= {"lm-eval task list": harness.digest()} if harness else {}
         digests |= {"stress data": stress_data.digest()} if stress_data else {}
+        digests |= _serving_digests(old, new, own)
         chosen = {"max_length": length, "probe_tokens": tokens, "precision": placement.precision}
         chosen |= stress_run.resolved() if stress_run else {}
         manifest = Manifest(
@@ -129,15 +143,42 @@ def check(
         )
         with folder.claimed(manifest):
             if not folder.finished:
-                evidence = _compare(old, new, measurement, harness, stress_run, objective, faults, warnings)
+                evidence = compare()
                 folder.finish(evidence, render_page(evidence, text=settings.text))
             return folder.result()
+
+
+def _file_probes(
+    files: Sequence[ProbeFile],
+    depth: Depth,
+    settings: ComparisonSettings,
+    cut: bool,
+    warnings: progress.Warnings,
+) -> list[Probe]:
+    room, probes = 0 if settings.max_length else depth.reach, []
+    for file in files:
+        try:
+            probes += read_probes([file], depth.encoder, depth.max_length, depth.tokens, warnings, room)
+        except NothingToMeasure as error:
+            if not cut:
+                raise
+            # The fault is the model's, and the report must say so.
+            warnings.add(str(error))
+    return [*map(depth.deepened, probes)]
+
+
+def _serving_digests(base: ModelSource, tuned: ModelSource, own: Translation | None) -> dict[str, str]:
+    """A finished folder must not answer for a model whose files have been changed since."""
+    old, new = generation_settings(base), generation_settings(tuned)
+    digests = {"change of generation settings": short_hash([old, new])} if old != new else {}
+    return digests | ({"tuned tokenizer's rules": short_hash(own.encoder.fingerprint())} if own else {})
 
 
 def _compare(
     base: ModelSource,
     tuned: ModelSource,
     measurement: Measurement,
+    own: Translation | None,
     harness: Harness | None,
     stress_run: StressRun | None,
     objective: TokenObjective,
@@ -146,26 +187,27 @@ def _compare(
 ) -> Evidence:
     """One model in memory at a time; the tuned one first, since that is the one that may not load."""
 
-    def run_tasks(model: Any, label: str) -> dict[str, TaskScores]:
+    def run_tasks(model: Any, encoder: Encoder, label: str) -> dict[str, TaskScores]:
         if harness is None:
             return {}
-        tokenizer, context_length = measurement.encoder.tokenizer, measurement.context_length
-        return harness.run(model, tokenizer, objective.placement, context_length, label)
+        return harness.run(model, encoder.tokenizer, objective.placement, measurement.context_length, label)
 
     # Training needs the most memory, so if it fails it should do so before the measuring.
     stressed = stress_run.run() if stress_run else None
     gc.collect()
     model = tuned.load(objective.placement)
-    after = measurement.read(model, objective.fitted(model), "the tuned model")
-    tasks_after = run_tasks(model, "the tuned model")
+    after = measurement.read(model, objective.fitted(model), "the tuned model", own)
+    tasks_after = run_tasks(model, own.encoder if own else measurement.encoder, "the tuned model")
     del model
     gc.collect()
     model = base.load(objective.placement)
     objective = objective.fitted(model)
     before = measurement.read_base(base, model, objective)
-    tasks = pair_tasks(run_tasks(model, "the base model"), tasks_after, harness.groups if harness else {})
+    tasks_before = run_tasks(model, measurement.encoder, "the base model")
+    tasks = pair_tasks(tasks_before, tasks_after, harness.groups if harness else {})
     faults = [
         *faults,
+        *running_on_faults(before, after),
         *adapter_faults(base, tuned),
         *precision_faults(base, tuned, model, objective, measurement.probes, before.scores, warnings),
         *unchanged_faults(tuned, before.scores, after.scores),

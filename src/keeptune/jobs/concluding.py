@@ -12,6 +12,7 @@ from keeptune.errors import RunError
 from keeptune.inputs.batch import Batch
 from keeptune.jobs.measurement import Measurement
 from keeptune.jobs.plan import Plan
+from keeptune.jobs.serving import running_on_faults, serving_faults
 from keeptune.jobs.tuning import Trained
 from keeptune.measure.falls import Shares
 from keeptune.models import k_adapter
@@ -56,11 +57,14 @@ def conclude(
     gc.collect()
 
     # What is measured is what was saved, so a fault in the export shows in the figures.
-    saved = ModelSource(folder.model, settings.trust_remote_code, base=source)
+    saved = ModelSource(folder.model, settings.trust_remote_code, tokenizer, base=source)
     reloaded = saved.load(plan.placement, plan.loaded_dtype)
     difference = float((_log_probabilities(reloaded, objective, sample) - expected).abs().max())
     faults = [*faults, *_export_faults(plan, saved.stored_dtype, difference, trained.lr)]
-    after = measurement.read(reloaded, objective, "the tuned model")
+    own = measurement.translation(saved)
+    after = measurement.read(reloaded, objective, "the tuned model", own)
+    faults += serving_faults(source, saved, measurement, own, plan.warnings)
+    faults += running_on_faults(trained.before, after)
     untemplated = plan.examples.corpus.conversations and not plan.language.encoder.template
     evidence = measurement.evidence(
         trained.before,
@@ -100,8 +104,9 @@ def _candid(result: Result) -> Result:
     if not (result.steering and result.budget and result.budget.outcome == "over"):
         return result
     said = {"headline": f"The budget could not be met. {result.verdict.headline}"}
-    # Lost conduct fails any budget, and has its own cure.
-    if not any(fall.of_conduct for fall in Shares.of(result).falls(result.probes)):
+    # Lost conduct and a harmful fault fail any budget, and have their own cures.
+    conduct = any(fall.of_conduct for fall in Shares.of(result).falls(result.probes))
+    if not (conduct or any(fault.harmful for fault in result.faults)):
         said["advice"] = "Raise --budget, lower --lr, or give rows like the lost ones as --anchor-data."
     return result.model_copy(update={"verdict": result.verdict.model_copy(update=said)})
 

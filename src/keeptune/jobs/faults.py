@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from keeptune.errors import InputError, listed
 from keeptune.measure.probes import Probe
 from keeptune.measure.scoring import Scores, score
 from keeptune.models.modes import twin
@@ -15,48 +14,8 @@ from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
 from keeptune.runs.records import Fault
 
-_SAMPLE = "The 12 quick\tfoxes, naïve or not:\n    def f(x): return x**2  # 東京"
 _MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 _ROUNDING_TOKENS = 1024
-
-
-def shared_tokenizer(base: ModelSource, tuned: ModelSource) -> tuple[Any, list[Fault]]:
-    """Both models must score the same tokens, or their losses cannot be compared."""
-    old, new = base.tokenizer, tuned.tokenizer
-    old_ids, new_ids = old.get_vocab(), new.get_vocab()
-    if moved := sorted(token for token, index in old_ids.items() if new_ids.get(token) != index):
-        # Renaming a few reserved tokens is common, and harmless to ordinary text.
-        reserved = {token.content for token in old.added_tokens_decoder.values()}
-        if not reserved.issuperset(moved):
-            raise InputError(
-                f"{tuned.name} has another tokenizer than {base.name}: {len(moved):,} tokens differ, so "
-                "their losses cannot be compared. This is a broken pipeline, not forgetting. Give the model "
-                "that it was tuned from, or save the right tokenizer with it."
-            )
-    faults = []
-    differences = {
-        f"adds or renames tokens ({listed(sorted(new_ids.keys() - old_ids.keys()))})": old_ids != new_ids,
-        "encodes the same text differently": old(_SAMPLE)["input_ids"] != new(_SAMPLE)["input_ids"],
-        f"ends texts with {new.eos_token}, not {old.eos_token}": old.eos_token != new.eos_token,
-    }
-    if found := [what for what, differs in differences.items() if differs]:
-        message = (
-            f"The tuned model's tokenizer {' and '.join(found)}. Both models were scored with the base's."
-        )
-        faults.append(Fault(kind="tokenizer", message=message))
-    if old.chat_template == new.chat_template:
-        return old, faults
-    if not old.chat_template and not faults:
-        message = "Only the tuned model has a chat template. Both models were scored with it."
-        return new, [Fault(kind="template", message=message)]
-    change = (
-        "another" if old.chat_template and new.chat_template else "a" if new.chat_template else "lost its"
-    )
-    message = (
-        f"The tuned model has {change} chat template. Both models were scored as the base renders "
-        "conversations, so a rise on them may come from the template. Save the one that it was trained with."
-    )
-    return old, [*faults, Fault(kind="template", message=message)]
 
 
 def adapter_faults(base: ModelSource, tuned: ModelSource) -> list[Fault]:

@@ -19,6 +19,8 @@ from keeptune.inputs.likeness import exchange
 from keeptune.jobs.guard import versions
 from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import CheckSettings
+from keeptune.jobs.tokenizers import own_encoder
+from keeptune.jobs.vetting import require_known_tokens
 from keeptune.measure.answers import (
     ANSWER_TOKENS,
     Question,
@@ -26,16 +28,17 @@ from keeptune.measure.answers import (
     ask,
     own_question,
     pair_answers,
-    stop_tokens,
+    token_list,
 )
 from keeptune.measure.behaviour import Interview, Judged
 from keeptune.measure.falls import Shares
 from keeptune.measure.generations import Prompt, choose_prompts, continue_prompts, pair_generations
-from keeptune.measure.probes import Probe
+from keeptune.measure.probes import Probe, tokens_of
 from keeptune.measure.reasoning import reasons_aloud
 from keeptune.measure.scoring import Scores, pair, score
 from keeptune.measure.statistics import paired_accuracy, summarise_probes
 from keeptune.measure.task_score import Attempt, Exam
+from keeptune.measure.translation import Translation
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
@@ -103,9 +106,12 @@ class Measurement:
     @cached_property
     def questions(self) -> list[Question]:
         """The user's prompts, as tokens."""
+        return self._questions(self.encoder)
+
+    def _questions(self, encoder: Encoder) -> list[Question]:
         rows = self.prompts.rows if self.prompts else []
         new_tokens = self.settings.answer_tokens or ANSWER_TOKENS
-        return [own_question(row, self.encoder, self.context_length, new_tokens) for row in rows]
+        return [own_question(row, encoder, self.context_length, new_tokens) for row in rows]
 
     @cached_property
     def _interview(self) -> Interview:
@@ -130,16 +136,35 @@ class Measurement:
         asked = sum(question.cost for question in self.questions) + self._interview.cost + self._exam.cost
         return sum(probe.cost for probe in self.probes) + asked
 
-    def read(self, model: Any, objective: TokenObjective, label: str) -> Reading:
-        scores = finite_scores(model, objective, self.probes, label)
-        reasoning = reasons_aloud(model, objective, self.encoder, self.context_length) if scores else []
+    def translation(self, tuned: ModelSource) -> Translation | None:
+        """None where the tuned model's tokenizer and template are those that the probes were made with."""
+        own = own_encoder(self.encoder, tuned.tokenizer)
+        if own is None:
+            return None
+        translation = Translation(self.probes, self.encoder, own, self.context_length)
+        asked = [*self._questions(own), *self._interview.asked_by(own, self.context_length).questions]
+        used = {*tokens_of(translation.probes), *(token for question in asked for token in question.ids)}
+        require_known_tokens(sorted(used), own, tuned)
+        return translation
+
+    def read(
+        self, model: Any, objective: TokenObjective, label: str, translation: Translation | None = None
+    ) -> Reading:
+        """With a `translation`, the model is scored and asked as it will be served."""
+        encoder, exam, interview, room = self.encoder, self._exam, self._interview, self.context_length
+        scores = finite_scores(model, objective, translation.probes if translation else self.probes, label)
+        if translation:
+            encoder, scores = translation.encoder, translation.aligned(scores)
+            interview = interview.asked_by(encoder, room)
+            for probe, other in zip(self.probes, translation.probes, strict=True):
+                exam = exam.asked_as(probe, other, encoder, room) if probe.name == exam.probe else exam
         return Reading(
-            reasoning=reasoning,
+            reasoning=reasons_aloud(model, objective, self.encoder, room, encoder) if scores else [],
             scores=scores,
-            task=self._exam.sit(model, objective, self.encoder, self.settings.text),
-            behaviour=self._interview.hold(model, objective, self.encoder, self.settings.text),
-            interview=self._interview.digest,
-            answers=ask(model, objective, self.encoder, self.questions, "Answering your prompts"),
+            task=exam.sit(model, objective, encoder, self.settings.text),
+            behaviour=interview.hold(model, objective, encoder, self.settings.text),
+            interview=interview.digest,
+            answers=ask(model, objective, encoder, self._questions(encoder), "Answering your prompts"),
             continuations=continue_prompts(model, objective, self.encoder, self._prompts()),
         )
 
@@ -157,7 +182,9 @@ class Measurement:
             self._interview.questions,
             self._exam.questions,
             self.settings.text,
-            [] if self.encoder.labels else stop_tokens(model, self.encoder),
+            []
+            if self.encoder.labels
+            else [self.encoder.end_of_turn, token_list(model.generation_config.eos_token_id)],
             self.encoder.fingerprint(),
             objective,
             model.dtype,
@@ -197,7 +224,7 @@ class Measurement:
             replies, spillover = [], None
             behaviour = Behaviour(passed={}, prompts={}, unmeasured=dict.fromkeys(BEHAVIOURS, _OTHER_PROMPTS))
         task = self._exam.summarise(before.task, after.task, settings.text) if before.task else None
-        shares = Shares(task, spillover, behaviour, reasoning, lm_eval or {})
+        shares, probes = Shares(task, spillover, behaviour, reasoning, lm_eval or {}).corrected(probes)
         limit = settings.budget
         budget = (
             None if limit is None else judge_budget(probes, builtin, faults, limit, settings.strict, shares)
@@ -205,10 +232,10 @@ class Measurement:
         result = Result(
             verdict=judge(probes, builtin, faults, limit, training, shares),
             task=task,
-            spillover=spillover,
-            behaviour=behaviour,
-            lm_eval=dict(lm_eval or {}),
-            reasoning=reasoning,
+            spillover=shares.spillover,
+            behaviour=shares.behaviour,
+            lm_eval=dict(shares.lm_eval),
+            reasoning=shares.reasoning,
             answers=pair_answers(self.prompts.rows if self.prompts else [], before.answers, after.answers),
             probes=probes,
             builtin=builtin,

@@ -7,15 +7,15 @@ import numpy as np
 from keeptune import progress
 from keeptune.errors import InputError, listed
 from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.digests import content_digest
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.split import HeldOut, Rule, hold_out, taught_documents
 from keeptune.jobs.lineage import Lineage, stages_of
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.sources import HELD_OUT, TRAINED_ON
-from keeptune.jobs.vetting import (
-    read_probes,
-)
+from keeptune.jobs.vetting import read_probes
+from keeptune.measure.depth import Depth
 from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe
 from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
 
@@ -42,8 +42,9 @@ def choose_probes(
         return [], HeldOut()
     corpus, max_length = examples.corpus, examples.max_length
     probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings)
-    probes = _with_lessons(probes, lineage)
-    _warn_of_overlap(probes, corpus, warnings)
+    _warn_of_overlap(_with_lessons(probes, lineage), corpus, warnings)
+    depth = Depth(corpus.encoder, max_length, tokens, inputs.model.context_length)
+    probes = _with_lessons([depth.deepened(_untrained(probe, corpus)) for probe in probes], lineage)
     held = HeldOut()
     if not any(probe.role == "learn" for probe in probes):
         held = hold_out(corpus, max_length, tokens, rule)
@@ -92,10 +93,25 @@ def _tell_of(held: HeldOut, corpus: Corpus, warnings: progress.Warnings) -> None
 def _warn_of_overlap(probes: list[Probe], corpus: Corpus, warnings: progress.Warnings) -> None:
     for probe in probes:
         if shared := corpus.count_among(probe.digests):
-            effect = "shows memorising, not learning" if probe.role == "learn" else "hides forgetting"
-            warnings.add(
-                f"{shared:,} of the training rows are also in the probe {probe.name}, which then {effect}."
+            effect = (
+                "which then shows memorising" if probe.role == "learn" else "and say nothing of forgetting"
             )
+            warnings.add(f"{shared:,} of the training rows are also in the probe {probe.name}, {effect}.")
+
+
+def _untrained(probe: Probe, corpus: Corpus) -> Probe:
+    """A row that is trained on would hide the forgetting of the others."""
+    if probe.role != "keep":
+        return probe
+    wanted = np.fromiter(probe.digests, np.uint64)
+    trained = {int(one) for _, rows in corpus.chunks() for one in np.intersect1d(rows["digest"], wanted)}
+    if not trained:
+        return probe
+    items = [item for item in probe.items if not (item.content and content_digest(item.content) in trained)]
+    longest = (
+        probe.longest if probe.longest and content_digest(probe.longest.content) not in trained else None
+    )
+    return replace(probe, items=items, longest=longest) if items else replace(probe, unmeasured=1.0)
 
 
 def _with_lessons(probes: list[Probe], lineage: Lineage) -> list[Probe]:
@@ -113,15 +129,23 @@ def choose_steering(
     """The probes, less any rows that steer, and those that do."""
     encoder = examples.corpus.encoder
     readers = {file.name: file.reader for file in inputs.probes}
+    depth = Depth(encoder, examples.max_length, tokens, inputs.model.context_length)
+
+    def sample(name: str, size: int) -> Probe:
+        return _untrained(
+            file_probe(name, "keep", readers[name], encoder, depth.max_length, size), examples.corpus
+        )
+
     verifying, steering = [], []
     for probe in probes:
         if probe.role == "keep" and not probe.builtin:
-            larger, size = probe, round(OVERSAMPLING * tokens)
             if probe.name in readers:
-                larger = file_probe(
-                    probe.name, "keep", readers[probe.name], encoder, examples.max_length, size
-                )
-            probe, rows = set_aside(probe, larger)
+                # Rows are set aside by their windows, so the documents are joined only afterwards.
+                larger = sample(probe.name, round(OVERSAMPLING * tokens))
+                probe, rows = set_aside(sample(probe.name, tokens), larger)
+                probe = depth.deepened(probe, rows)
+            else:
+                probe, rows = set_aside(probe, probe)
             if rows:
                 steering.append(replace(rows, skipped=[]))
                 progress.note(

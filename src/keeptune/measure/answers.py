@@ -38,6 +38,7 @@ class Said(BaseModel):
     text: str
     tokens: int
     stopped: bool  # it ended its turn, and was not cut off
+    runs_on: bool = False  # it did so with a token that its own generation settings do not stop at
 
 
 def ask(
@@ -51,7 +52,7 @@ def ask(
     """`settled` is given a question's index, its answer so far and that answer's tokens. True ends it."""
     if not questions:
         return []
-    stop = stop_tokens(model, encoder)
+    stop, own = stop_tokens(model, encoder), token_list(model.generation_config.eos_token_id)
 
     def text(index: int, new: list[int]) -> str:
         # Some tokenizers drop a leading space unless they see what it follows.
@@ -73,14 +74,20 @@ def ask(
             for index, new in zip(batch, outputs, strict=True):
                 stopped = new[-1] in stop
                 words = new[:-1] if stopped else new
-                said[index] = Said(text=text(index, words), tokens=len(words), stopped=stopped)
+                runs_on = stopped and new[-1] not in own
+                said[index] = Said(
+                    text=text(index, words), tokens=len(words), stopped=stopped, runs_on=runs_on
+                )
             advance(len(batch))
     return [said[index] for index in range(len(questions))]
 
 
 def stop_tokens(model: Any, encoder: Encoder) -> list[int]:
-    own = model.generation_config.eos_token_id
-    return sorted({*encoder.end, *encoder.end_of_turn, *([own] if isinstance(own, int) else own or [])})
+    return sorted({*encoder.end, *encoder.end_of_turn, *token_list(model.generation_config.eos_token_id)})
+
+
+def token_list(setting: int | list[int] | None) -> list[int]:
+    return [setting] if isinstance(setting, int) else list(setting or [])
 
 
 def _batches(questions: Sequence[Question], tokens: int, positions: int) -> list[list[int]]:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,14 @@ class Interview:
         unmeasured = {name: reasons.get(name, _NO_ROOM) for name in BEHAVIOURS if name not in asked}
         return cls(cases, questions, unmeasured, Habits.of([row.answer for row in job]))
 
+    def asked_by(self, encoder: Encoder, context_length: int) -> "Interview":
+        """The same prompts, through another tokenizer or template. One that it cannot show stays as it is."""
+        questions = list(self.questions)
+        for index, case in enumerate(self.cases):
+            if ids := encoder.bare(_opening(case, encoder) or ""):
+                questions[index] = Question(ids[case.new_tokens - context_length :], case.new_tokens)
+        return replace(self, questions=questions)
+
     @property
     def cost(self) -> int:
         return sum(Question(question.ids, _USUAL_TOKENS).cost for question in self.questions)
@@ -80,6 +88,7 @@ class Interview:
                 text=said.text if keep_text else "",
                 tokens=said.tokens,
                 stopped=said.stopped,
+                runs_on=said.runs_on,
                 passed=apply_rules(case, said.text, said.stopped),
                 marks=[] if case.asks_for_form else self.habits.found(said.text, said.stopped),
             )

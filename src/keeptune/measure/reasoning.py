@@ -14,23 +14,28 @@ _OPEN, _CLOSE = "<think>", "</think>"
 _NEW_TOKENS = 16
 
 
-def reasons_aloud(model: Any, objective: Objective, encoder: Encoder, context_length: int) -> list[bool]:
-    """For each built-in instruction, whether the answer opens with reasoning. Empty for other models."""
+def reasons_aloud(
+    model: Any, objective: Objective, encoder: Encoder, context_length: int, own: Encoder
+) -> list[bool]:
+    """For each built-in instruction, whether the answer opens with reasoning. Empty for other models.
+
+    The base's `encoder` decides what is asked, and the model's `own` renders it.
+    """
     if not encoder.template or _CLOSE not in str(encoder.tokenizer.chat_template):
         return []
     with builtin_rows("instructions") as reader:
         contents = [row.content for row in reader if isinstance(row, Row)]
-    asked = [
-        encoder.question(one.messages[0]["content"]) for one in contents if isinstance(one, Conversation)
-    ]
-    prompts = [ids for ids in map(encoder.bare, asked) if len(ids) + _NEW_TOKENS <= context_length]
+    asked = [one.messages[0]["content"] for one in contents if isinstance(one, Conversation)]
+    room = context_length - _NEW_TOKENS
+    asked = [own.question(text) for text in asked if len(encoder.bare(encoder.question(text))) <= room]
+    prompts = [own.bare(text)[-room:] for text in asked]
     if not prompts:
         return []
     with progress.bar("Looking for reasoning", _NEW_TOKENS) as advance:
-        answers = generate(model, objective, prompts, _NEW_TOKENS, stop=encoder.end, advance=advance)
+        answers = generate(model, objective, prompts, _NEW_TOKENS, stop=own.end, advance=advance)
     # Some templates open the block themselves.
     opened = _OPEN if asked[0].rstrip().endswith(_OPEN) else ""
-    return [has_reasoning(opened + encoder.decode(answer)) for answer in answers]
+    return [has_reasoning(opened + own.decode(answer)) for answer in answers]
 
 
 def without_reasoning(opening: str, encoder: Encoder) -> str:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -38,6 +38,7 @@ class Attempt(BaseModel):
 @dataclass(frozen=True)
 class _Row:
     line: int
+    ids: tuple[int, ...]
     prompt: str
     prompt_ids: list[int]
     reference: str  # less its reasoning
@@ -60,7 +61,14 @@ class _Row:
         tokens = len(words) if reference == text.strip() else len(encoder.bare(reference))
         whole = start + len(words) < len(ids)
         return cls(
-            item.line, found.prompt, ids[:start], reference, tokens, max(0, len(words) - tokens), whole
+            item.line,
+            tuple(ids),
+            found.prompt,
+            ids[:start],
+            reference,
+            tokens,
+            max(0, len(words) - tokens),
+            whole,
         )
 
 
@@ -91,6 +99,18 @@ class Exam:
         count = max(FEWEST_ITEMS, sum(spent <= _MOST_NEW_TOKENS for spent in accumulate(limits)))
         questions = [Question(row.prompt_ids, limit) for row, limit in zip(rows, limits, strict=True)]
         return cls(probe.name, metric, rows[:count], questions[:count], len(found) - len(usable))
+
+    def asked_as(self, probe: Probe, other: Probe, encoder: Encoder, context_length: int) -> "Exam":
+        """With the prompts of `other`, which is `probe` as another `encoder` makes it."""
+        prompts = {}
+        for old, new in zip(probe.items, other.items, strict=True):
+            if found := exchange(new.parts[0], encoder):
+                prompts[old.line, tuple(old.parts[0].ids)] = found.prompt_ids
+        questions = []
+        for row, question in zip(self.rows, self.questions, strict=True):
+            ids = prompts.get((row.line, row.ids), question.ids)
+            questions.append(Question(ids[question.new_tokens - context_length :], question.new_tokens))
+        return replace(self, questions=questions)
 
     @property
     def cost(self) -> int:
