@@ -23,6 +23,7 @@ from keeptune.jobs.prompts import Prompts
 from keeptune.jobs.settings import CheckSettings
 from keeptune.jobs.sources import ProbeFile
 from keeptune.jobs.vetting import read_probes, require_known_tokens
+from keeptune.measure.depth import Depth
 from keeptune.measure.probes import Probe, builtin_probes, tokens_of
 from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM
@@ -164,7 +165,10 @@ class Watch:
             Rows(loader, "eval_dataset").probe(name, self.encoder, self.max_length, tokens)
             for name, loader in eval_loaders.items()
         ]
-        probes += read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
+        depth = Depth(self.encoder, self.max_length, tokens, self.source.context_length)
+        probes += map(
+            depth.deepened, read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
+        )
         if not any(probe.role == "learn" for probe in probes):
             self.warnings.add(
                 "Learning is not measured, and a model that learns nothing forgets nothing. "

@@ -12,10 +12,11 @@ from keeptune.inputs.encode import Encoder, tokenizer_digest
 from keeptune.inputs.reader import Reader, Source
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import objective_for
-from keeptune.jobs.faults import adapter_faults, shared_tokenizer
+from keeptune.jobs.faults import adapter_faults
 from keeptune.jobs.guard import guarded, versions
 from keeptune.jobs.settings import CheckSettings, Config, DataSettings, build
 from keeptune.jobs.sources import ProbeFile, open_data
+from keeptune.jobs.tokenizers import shared_tokenizer
 from keeptune.jobs.vetting import read_probes, require_known_tokens
 from keeptune.measure.inspection import inspect_pair
 from keeptune.measure.probes import Probe, builtin_rows, file_probe, tokens_of

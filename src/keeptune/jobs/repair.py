@@ -12,7 +12,7 @@ from keeptune.jobs.concluding import conclude
 from keeptune.jobs.curve import Curve
 from keeptune.jobs.edits import EditSearch
 from keeptune.jobs.encoding import require_one_kind
-from keeptune.jobs.faults import adapter_faults, shared_tokenizer
+from keeptune.jobs.faults import adapter_faults
 from keeptune.jobs.guard import guarded
 from keeptune.jobs.measurement import Measurement, finite_scores
 from keeptune.jobs.opened import Inputs
@@ -20,6 +20,7 @@ from keeptune.jobs.plan import Plan
 from keeptune.jobs.running import chosen_methods, open_method_files, run_in, tune_settings
 from keeptune.jobs.settings import Config, TuneSettings
 from keeptune.jobs.sources import ProbeSources, open_data, open_probe_files
+from keeptune.jobs.tokenizers import shared_tokenizer
 from keeptune.jobs.tuning import (
     Trained,
     announce,

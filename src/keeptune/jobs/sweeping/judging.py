@@ -40,7 +40,8 @@ def with_figures(arm: Arm, result: Result, limit: float | None, strict: bool) ->
     outcome, shares = None, Shares.of(result)
     task, falls = result.task, shares.falls(result.probes)
     if limit is not None:
-        outcome = judge_budget(result.probes, result.builtin, result.faults, limit, strict, shares).outcome
+        budget = judge_budget(result.probes, result.builtin, result.faults, limit, strict, shares)
+        outcome = budget.outcome if budget.passed or strict else "over"
     return arm.model_copy(
         update={
             "learning": _estimate(result, "learn"),
