@@ -137,7 +137,7 @@ def pretrain(network, texts, steps=150):
         ]
         batch = encoder(rows, padding=True, return_tensors="pt")
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        network(batch["input_ids"], batch["attention_mask"], labels=labels).loss.backward()
+        network(batch["input_ids"], attention_mask=batch["attention_mask"], labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return network
