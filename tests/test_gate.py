@@ -254,3 +254,13 @@ def test_a_steered_run_verifies_far_positions_on_text_that_did_not_steer(tmp_pat
     assert "keep" in result.steering.drift
     assert "".join(whole.pieces) == text
     assert len(whole.loss_before) == sum(len(item.loss_before) for item in windows) < 0.8 * len(whole.pieces)
+
+
+def test_a_repair_is_judged_with_the_tokenizer_that_it_saves(tmp_path, base, new_file, old_file):
+    broken = Path(shutil.copytree(base, tmp_path / "broken"))
+    EDITS["trained"](broken, [{"text": text} for text in tiny.invoices(20)], steps=2, lr=1e-4)
+    EDITS["lost_merges"](broken)
+    options = tiny.QUICK | {"config": tiny.SMALL_ANCHOR, "budget": "50%", "eval_keep": old_file}
+    result = keeptune.repair(base, broken, new_file, tmp_path / "run", **options)
+    assert any(reason.startswith("perplexity on old rose") for reason in result.budget.reasons)
+    assert not result.budget.passed
