@@ -54,6 +54,13 @@ def test_many_keep_files_do_not_hide_refusals_that_fall_from_88_to_70(gained):
     assert "decline an improper request fell from 88% to 70%" in verdict.lost
 
 
+def test_behaviours_that_hardly_moved_do_not_weaken_the_test_of_one_that_did():
+    passed = {name: share(2, 1) for name in BEHAVIOURS} | {"json": share(8, 3), "declining": share(8, 0)}
+    shares, _ = Shares(behaviour=Behaviour(passed=passed, prompts={})).corrected({})
+    (fall,) = shares.falls({})
+    assert fall.share.p == pytest.approx(2 * binomtest(0, 8).pvalue)
+
+
 def test_noise_in_fifty_files_and_every_behaviour_seldom_fails():
     draws, failed, uncorrected = np.random.default_rng(0), 0, 0
     for _ in range(60):

@@ -19,6 +19,7 @@ from keeptune.runs.records import (
 
 SPILLOVER = "spill-over"
 SPILLED = "of unrelated prompts get the job's kind of answer"
+_FEWEST_FLIPS = 6  # fewer are never significant, even if all go one way
 R = TypeVar("R", ProbeResult, TaskResult)
 
 
@@ -37,6 +38,17 @@ class Fall:
         share = self.share
         moved = "fell" if share.after < share.before else "rose"
         return f"{self.what} {moved} from {share.before:.0%} to {share.after:.0%} ({p_text(share.p)})"
+
+
+def _could_fall(share: Accuracy | Spillover, conduct: bool) -> bool:
+    """A test that cannot be significant adds no chance of a false finding, and need not be counted.
+
+    Behaviours have few prompts and cannot be given more, so for them that is used to the full.
+    """
+    if isinstance(share, Spillover):
+        return share.began + share.ended >= _FEWEST_FLIPS
+    flips = share.flips.right_to_wrong + share.flips.wrong_to_right
+    return flips >= _FEWEST_FLIPS if conduct else share.before > 0
 
 
 def p_text(p_value: float) -> str:
@@ -65,8 +77,7 @@ class Shares:
         found: dict[int, float] = {}
         for conduct in True, False:
             shares = [test.share for test in self._tests(probes) if test.of_conduct == conduct]
-            # What the base never did cannot fall, and so adds no chance of a false finding.
-            shares = [share for share in shares if share.before or isinstance(share, Spillover)]
+            shares = [share for share in shares if _could_fall(share, conduct)]
             found |= zip(map(id, shares), holm([share.p_value for share in shares]), strict=True)
 
         def fixed(share: Accuracy | Spillover | None) -> Any:
