@@ -46,7 +46,8 @@ def shared_tokenizer(base: ModelSource, tuned: ModelSource) -> tuple[Any, list[F
     try:
         own = Encoder(new)
     except InputError as error:
-        return old, found(f"The tuned model's chat template is broken. {error} {cure}", harmful=True)
+        cause = str(error).rsplit(";", 1)[0]  # its own cure is for a row
+        return old, found(f"The tuned model's chat template is broken. {cause}. {cure}", harmful=True)
     usual = Encoder(old)
     needed = _shown(usual) if usual.template else {"the user's turn"}
     if lost := sorted(needed - _shown(own)):
