@@ -213,7 +213,7 @@ def _retention(
     sentences = [f"{fall[0].upper()}{fall[1:]}." for fall in found]
     if (spill := shares.spillover) and all(fall.what != SPILLOVER for fall in (*falls, *doubts)):
         sentences.append(f"Spill-over went from {spill.before:.0%} to {spill.after:.0%}.")
-    changes = ", ".join(f"{gate.probe.perplexity_change:+.1%} on {gate.name}" for gate in wholes)
+    changes = ", ".join(f"{gate.probe.perplexity_change:+z.1%} on {gate.name}" for gate in wholes)
     sentences.append(f"Perplexity {changes}.")
     worst = max((gate for gate in gates if gate.part), key=lambda gate: gate.probe.change, default=None)
     if worst and round(worst.probe.perplexity_change, 3) > 0:
