@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import replace
 from datetime import date
+from functools import partialmethod
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,6 +27,7 @@ from trl import SFTConfig, SFTTrainer
 
 import keeptune
 from keeptune import InputError, RunError
+from keeptune.integrations.saved import Notes
 from keeptune.integrations.starting_model import weights_digest
 from keeptune.methods.anchor import Anchor
 from keeptune.methods.trimming import least_learned_batches
@@ -354,6 +356,22 @@ def test_resuming_keeps_the_first_scores_or_is_refused(base, tmp_path):
         trained(watched(tmp_path)[0], checkpoint)
 
 
+def test_a_checkpoint_that_scored_long_documents_in_windows_resumes(base, tmp_path, monkeypatch):
+    def run(resume=None):
+        one = trainer(base, tmp_path, save_strategy="steps", save_steps=1, max_steps=2)
+        keep = {"long": [{"text": " ".join(tiny.sentences(12))}]}
+        options = {"eval_keep": keep, "probe_tokens": 400, "config": {"max_length": 16}}
+        protected = keeptune.protect(one, method="plain", **options)
+        one.train(resume)
+        return protected.result.probes["long"].loss_before
+
+    with monkeypatch.context() as released:
+        released.setattr("keeptune.measure.depth.Depth.deepened", lambda _, probe: probe)
+        released.setattr(Notes, "model_dump_json", partialmethod(Notes.model_dump_json, exclude={"deep"}))
+        in_windows = run()
+    assert run(str(tmp_path / "checkpoint-1")) == in_windows != run()
+
+
 @pytest.mark.parametrize("earlier_release", [False, True])
 def test_a_model_with_an_added_token_resumes(earlier_release, base, tmp_path, monkeypatch):
     def run(seed, resume=None):
@@ -505,7 +523,7 @@ def test_a_failed_report_does_not_cost_the_model(base, tmp_path, method):
 def test_nor_does_any_other_failure_at_the_end(hook, base, tmp_path, monkeypatch):
     one = trainer(base, tmp_path, max_steps=1)
     run = keeptune.protect(one, method="plain", probe_tokens=0)
-    monkeypatch.setattr(run, hook, lambda: 1 / 0)
+    monkeypatch.setattr(run, hook, lambda *_: 1 / 0)
     one.train()
     with pytest.raises(RunError, match="ZeroDivisionError"):
         _ = run.result

@@ -219,3 +219,13 @@ def test_taught_documents_are_either_replayed_or_measured(tmp_path, base, later_
     second = keeptune.tune(tmp_path / "1", later_file, tmp_path / "2", **PLAIN | {"lr": 1e-9})
     assert second.probes["stage-1"].items < first.probes["trained-on"].items
     assert second.line[0].losses[0] == pytest.approx(second.probes["stage-1"].loss_before, abs=1e-5)
+
+
+def test_a_repair_does_not_silently_undo_an_earlier_stage(tmp_path, base, new_file):
+    options = tiny.QUICK | {"method": "plain", "steps": 1, "probe_tokens": 100}
+    keeptune.tune(base, new_file, tmp_path / "first", **options)
+    keeptune.tune(
+        tmp_path / "first", [{"text": text} for text in tiny.sentences(20)], tmp_path / "second", **options
+    )
+    with pytest.raises(keeptune.InputError, match="stage before as BASE"):
+        keeptune.repair(base, tmp_path / "second", new_file, tmp_path / "mended", budget="2%")

@@ -52,7 +52,9 @@ class Watch:
         loader: Any,
         eval_loaders: Mapping[str, Any],
         probe_tokens: int | None,
+        deep: bool,
     ) -> None:
+        """With `deep`, long documents are scored at their real positions."""
         settings, model = request.settings, source.loaded
         self.source, self.args, self.steps = source, args, steps
         self.warnings = progress.Warnings()
@@ -69,7 +71,7 @@ class Watch:
         if probe_tokens is None:
             probe_tokens = defaults.probe_tokens(steps * self.tokens_per_step, self.max_length)
         self.probe_tokens = probe_tokens
-        self.probes = self._probes(request.files, eval_loaders)
+        self.probes = self._probes(request.files, eval_loaders, deep)
         require_known_tokens(tokens_of(self.probes), self.encoder, source)
         self.measurement = Measurement(
             self.probes,
@@ -150,7 +152,7 @@ class Watch:
             precision="fp16" if args.fp16 else "bf16" if _trains_in_bf16(args, model) else "fp32",
         )
 
-    def _probes(self, files: list[ProbeFile], eval_loaders: Mapping[str, Any]) -> list[Probe]:
+    def _probes(self, files: list[ProbeFile], eval_loaders: Mapping[str, Any], deep: bool) -> list[Probe]:
         tokens = self.probe_tokens
         if not tokens:
             if files:
@@ -166,9 +168,8 @@ class Watch:
             for name, loader in eval_loaders.items()
         ]
         depth = Depth(self.encoder, self.max_length, tokens, self.source.context_length)
-        probes += map(
-            depth.deepened, read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
-        )
+        read = read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
+        probes += map(depth.deepened, read) if deep else read
         if not any(probe.role == "learn" for probe in probes):
             self.warnings.add(
                 "Learning is not measured, and a model that learns nothing forgets nothing. "

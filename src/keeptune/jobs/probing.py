@@ -26,9 +26,9 @@ _PLACES_NAMED = 40
 def earlier_stages(inputs: Inputs, encoder: Encoder, warnings: progress.Warnings) -> Lineage:
     run = inputs.model.run
     if inputs.broken and stages_of(inputs.broken.run) > stages_of(run) + 1:
-        warnings.add(
-            f"{inputs.broken.name} has earlier stages that BASE lacks, and what they taught is neither "
-            "protected nor measured. To keep it, give the run folder of the stage before as BASE."
+        raise InputError(
+            f"{inputs.broken.name} has earlier stages that BASE lacks, and a repair would undo what they "
+            "taught. Give the run folder of the stage before as BASE. To let them go, give TUNED's model/."
         )
     return Lineage.of(inputs, encoder, warnings)
 

@@ -41,7 +41,7 @@ def preview_summary(preview: Preview) -> RenderableType:
             where = "" if row.file == preview.file else f"{row.file}, "
             lines.append(literal(f"  {where}line {row.line}: {row.reason}"))
     for example in fair_share(preview.examples, _EXAMPLES):
-        where = "Line" if example.file == preview.file else f"{example.file}, line"
+        where = f"{example.file}, line" if example.file else "Line"
         lines += [Text(), literal(f"{where} {example.line}", "bold"), _marked(example)]
         if example.rejected is not None:
             lines.append(Text("Rejected, and not trained: ", "dim") + _shortened(example.rejected))

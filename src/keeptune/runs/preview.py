@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Literal
 
 import numpy as np
+from pydantic import ValidationInfo, field_validator
 
 from keeptune.runs.records import Record
 
@@ -18,6 +19,7 @@ class RowFault(Record):
 class Example(Record):
     """One row, or with a model one window of it."""
 
+    # Both are empty where the preview is of one file, so that equal rows give equal examples.
     source: str  # of those that were given: a file, a folder or a data set
     file: str
     line: int
@@ -60,3 +62,9 @@ class Preview(Record):
     windows: int | None = None  # the rows, once long documents are cut
     notes: list[str]
     examples: list[Example]
+
+    @field_validator("examples")
+    @classmethod
+    def _unnamed_if_alone(cls, examples: list[Example], given: ValidationInfo) -> list[Example]:
+        unnamed = {"source": "", "file": ""}
+        return [one.model_copy(update=unnamed) if one.file == given.data["file"] else one for one in examples]
