@@ -17,10 +17,11 @@ from keeptune.inputs.likeness import Exchange, alike, exchange, likenesses
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.rules import builtin_cases
 from keeptune.methods import anchor, openings
-from keeptune.methods.anchor import Anchor
+from keeptune.methods.anchor import Anchor, AnchorSettings
 from keeptune.methods.openings import Opening, Openings, written_prompts
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
+from keeptune.runs.records import StepLog
 from keeptune.train.method import Language, Stage
 
 TOOLS = "{% if tools %}<|start|>tools\n{{ tools[0].function.name }}<|end|>{% endif %}" + tiny.TEMPLATE
@@ -187,6 +188,22 @@ def test_trimming_never_costs_an_answer(monkeypatch, chat, answers, tolerances):
     method = Anchor()
     method.end_stage(method.prepare(AutoModelForCausalLM.from_pretrained(chat), given))
     assert told == tolerances
+
+
+@pytest.mark.parametrize(
+    ("settings", "loss", "lr", "kept"),
+    [({}, 1e-4, 1.0, 0.92), ({}, 1e-4, 0.5, 0.96), ({}, 0.1, 1.0, 1), ({"trim": 0}, 1e-4, 1.0, 1)],
+)
+def test_part_of_the_update_is_given_back_only_after_sure_answers(chat, settings, loss, lr, kept):
+    given, method = stage(chat), Anchor(AnchorSettings(**settings))
+    model = method.prepare(AutoModelForCausalLM.from_pretrained(chat), given)
+    model.model.norm.weight.data += 1
+    for step, (own_loss, own_lr) in enumerate([(3.0, 1.0), (loss, lr)], 1):
+        method.load_state(method.state())
+        method.observe(model, StepLog(step=step, lr=own_lr, loss=own_loss, extra={}, tokens=3, seconds=0))
+    assert (model.model.norm.weight - given.reference.model.norm.weight).tolist() == pytest.approx(
+        [kept] * model.config.hidden_size, abs=1e-5
+    )
 
 
 def test_the_default_learns_a_job_that_plain_training_spills_everywhere(tmp_path, no_charts, chat):

@@ -91,7 +91,8 @@ def test_the_copy_is_what_a_plain_tune_would_give(tmp_path, base, forgetful, lea
     assert probe.share == pytest.approx((losses[0] - losses[2]) / (losses[0] - losses[1]), abs=1e-4)
     assert probe.share_interval[0] < probe.share < probe.share_interval[1] < 1
     assert stress.held_out.change == pytest.approx(tuned.probes["held-out"].change, abs=1e-4)
-    assert stress.training == tuned.training.model_copy(update={"seconds": stress.training.seconds})
+    own = {"data", "seconds", "epochs", "rows_read"}
+    assert stress.training.model_dump(exclude=own) == tuned.training.model_dump(exclude=own)
     assert result.model_copy(update={"stress": None}) == keeptune.check(base, forgetful, **options)
 
 

@@ -256,5 +256,8 @@ def test_a_missing_changed_or_unused_scorer_is_refused(tmp_path, base, scorer, n
     own = shutil.copytree(scorer, tmp_path / "scorer")
     tune(method="train-attention", scorer=own)
     shutil.copy(base / "model.safetensors", own / "model")
+    with pytest.raises(keeptune.InputError, match="is damaged"):
+        tune(method="train-attention", scorer=own)
+    (own / "model" / "keeptune.json").unlink()  # as release 0.1 stored it
     with pytest.raises(keeptune.InputError, match="the scorer has changed"):
         tune(method="train-attention", scorer=own)

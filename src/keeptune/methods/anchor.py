@@ -8,7 +8,8 @@ The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26
 - Their samples all begin at the start token. Replay protects only the starts and lengths that it has,
   so here it is cut into crops that begin and end as real input does (`samples.py`).
 - Steps are damped along the directions that the samples and answers depend on most (`damping.py`).
-- At the end, the update is shortened as far as the new data allows (`trimming.py`).
+- The update is shortened as far as the new data allows: on answers step by step, and on documents at the
+  end (`trimming.py`).
 """
 
 import math
@@ -34,9 +35,10 @@ from keeptune.methods.damping import PASSES, damp, damped_step, fit_damping
 from keeptune.methods.divergence import kl_losses
 from keeptune.methods.old_text import UsesOldText
 from keeptune.methods.openings import COST, Openings
-from keeptune.methods.trimming import least_learned_batches, starting_weights, trim, weighed
+from keeptune.methods.trimming import Retreat, least_learned_batches, starting_weights, trim, weighed
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
+from keeptune.runs.records import StepLog
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import MethodSettings, Stage
 
@@ -45,6 +47,10 @@ _DRAWS_FOR_DRIFT = 1, 2
 _USUAL_TRIM, _USUAL_PROMPTS = 0.015, 6
 _ROWS_SURVEYED = 2000
 _FEW_ANSWERS = 0.1  # of the rows; with fewer, the data counts as documents
+# In nats an answer. Rows that it was trained on must be this sure for new ones to be right.
+_SURE = 0.02
+_GIVEN_BACK = 0.08  # of the update, after a step at the full rate whose answers were sure
+_PEAK_RATE = "peak rate"  # in the state, beside each layer's damping
 _TOKENS_A_PROMPT = 32  # replayed tokens, beyond which a step gets one more prompt
 _ANSWERS_WEIGHT = 0.8
 _TEXT_BESIDE_ANSWERS = 0.25  # of its tokens and weight: a chat job moves prose less than documents do
@@ -63,13 +69,13 @@ class AnchorSettings(MethodSettings):
     data: str | None = None  # the user's old text, in place of samples
 
 
-def _survey(stage: Stage) -> tuple[list[Exchange], float]:
-    """Of the new data's first rows: the prompts and answers, and their share."""
+def _survey(stage: Stage) -> tuple[list[Exchange], float, float]:
+    """Of the new data's first rows: the prompts and answers, their share, and a row's mean trained tokens."""
     assert stage.language
     steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
     rows = list(islice((row for step in steps for row in stage.batches(step).examples()), _ROWS_SURVEYED))
-    found = [one for row in rows if (one := exchange(row, stage.language.encoder))]
-    return found, len(found) / max(1, len(rows))
+    found, count = [one for row in rows if (one := exchange(row, stage.language.encoder))], max(1, len(rows))
+    return found, len(found) / count, sum(sum(row.trained) for row in rows) / count
 
 
 class Anchor(UsesOldText):
@@ -91,7 +97,8 @@ class Anchor(UsesOldText):
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
         tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
-        self._job, self._answered = _survey(stage)
+        self._job, self._answered, self._answer_tokens = _survey(stage)
+        self._peak_rate = 0.0
         self._openings, self._text_weight, self._prompts = None, 1.0, 0
         if language.encoder.template and not language.encoder.labels:
             prompts = round(self.settings.prompts * max(1, tokens / (_USUAL_PROMPTS * _TOKENS_A_PROMPT)))
@@ -168,6 +175,15 @@ class Anchor(UsesOldText):
     def after_step(self, step: int, optimizer: Optimizer) -> None:
         self._stepping.close()
 
+    def observe(self, model: nn.Module, log: StepLog) -> bool:
+        """The first steps do harm that replay is slow to undo, and later ones add noise. Both fade while the
+        answers have room to spare, and the job's own gradient puts back whatever it needs."""
+        self._peak_rate = max(self._peak_rate, log.lr)
+        wanted = self.settings.strength and self.settings.trim and self._answered >= _FEW_ANSWERS
+        if wanted and log.lr and log.tokens and log.loss * self._answer_tokens < _SURE:
+            Retreat(model, self._start).move_to(1 - _GIVEN_BACK * log.lr / self._peak_rate)
+        return False
+
     def end_stage(self, model: nn.Module) -> None:
         # A budget takes off just as much as it must.
         if not (self.settings.strength and self.settings.trim) or self.budgeted:
@@ -192,7 +208,8 @@ class Anchor(UsesOldText):
         return fmean(processes.gathered(own))
 
     def state(self) -> dict[str, Tensor]:
-        return self._damping
+        return self._damping | {_PEAK_RATE: torch.tensor(self._peak_rate, dtype=torch.float64)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         self._damping = dict(state)
+        self._peak_rate = float(self._damping.pop(_PEAK_RATE, 0.0))
