@@ -637,3 +637,12 @@ def test_a_trainers_run_has_a_task_score_and_spillover_from_its_own_rows(chat, t
     assert (task.metric, task.items, task.before) == ("exact", 12, 0)
     assert task.after >= 0.5
     assert spillover.rose
+
+
+def test_keep_rows_that_the_trainer_trains_on_are_left_out(tmp_path, base):
+    old, one = tiny.sentences(12, seed=1), sft(base, tmp_path, [{"text": text} for text in ROWS])
+    keep = [{"text": text} for text in (*old, *ROWS[:20])]
+    one.add_callback(watch := keeptune.ForgettingCallback(eval_keep=keep, probe_tokens=2000))
+    one.train()
+    expected = tiny.plain_loss(one.model.eval(), tiny.tokenizer(), old)
+    assert watch.result.probes["keep"].loss_after == pytest.approx(expected, abs=1e-4)

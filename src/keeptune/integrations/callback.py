@@ -98,7 +98,12 @@ class ForgettingCallback(TrainerCallback):
             else:
                 before = watch.measurement.read(self._starting_model(), watch.objective, "the starting model")
                 self._notes = saved.Notes(
-                    identity=identity, probe_tokens=watch.probe_tokens, deep=True, before=before, log=[]
+                    identity=identity,
+                    probe_tokens=watch.probe_tokens,
+                    deep=True,
+                    untrained=True,
+                    before=before,
+                    log=[],
                 )
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -173,8 +178,18 @@ class ForgettingCallback(TrainerCallback):
         tokens = (
             stored.notes.probe_tokens if stored and settings.probe_tokens is None else settings.probe_tokens
         )
-        deep = stored.notes.deep if stored else True
-        return Watch(self._request, source, args, state.max_steps, loader, self._eval_loaders(), tokens, deep)
+        deep, untrained = (stored.notes.deep, stored.notes.untrained) if stored else (True, True)
+        return Watch(
+            self._request,
+            source,
+            args,
+            state.max_steps,
+            loader,
+            self._eval_loaders(),
+            tokens,
+            deep,
+            untrained,
+        )
 
     def _identity(self, stored: saved.Saved | None) -> dict[str, str]:
         start, tokenizer = self._starting_model(), self._watch.source.tokenizer

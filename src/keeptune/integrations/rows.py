@@ -74,14 +74,16 @@ class Rows:
     def tokens_per_row(self) -> float:
         return sum(map(len, self.sample)) / min(len(self), _SURVEYED_ROWS)
 
+    def spread(self, most: int) -> Iterator[Tokens]:
+        """The sequences of all the rows, or of a fixed sample if there are more."""
+        return (part for _, part in self._in_chunks(most))
+
     def probe(self, name: str, encoder: Encoder, max_length: int, tokens: int) -> Probe:
         """A fixed sample of the rows, scored on the tokens that the trainer's labels pick."""
         items: list[Item] = []
         digests: set[int] = set()
         spent = 0
-        order = self._shuffled(tokens)
-        chunks = (order[first : first + _ROWS_PER_READ] for first in range(0, len(order), _ROWS_PER_READ))
-        for index, whole in chain.from_iterable(map(self.read, chunks)):
+        for index, whole in self._in_chunks(tokens):
             if spent >= tokens:
                 break
             if any((part := whole.cut(0, max_length)).trained):
@@ -95,6 +97,11 @@ class Rows:
                 "Check its labels, or give eval_learn=."
             )
         return Probe(name, "learn", items, digests=frozenset(digests))
+
+    def _in_chunks(self, most: int) -> Iterator[tuple[int, Tokens]]:
+        order = self._shuffled(most)
+        chunks = (order[first : first + _ROWS_PER_READ] for first in range(0, len(order), _ROWS_PER_READ))
+        return chain.from_iterable(map(self.read, chunks))
 
     def _shuffled(self, most: int) -> list[int]:
         return random.Random(0).sample(range(len(self)), min(most, len(self)))

@@ -30,6 +30,7 @@ class Notes(BaseModel):
     identity: dict[str, str]  # what a resumed run must share with this one, by its name in a message
     probe_tokens: int
     deep: bool = False  # release 0.1 scored long documents in windows, and such a run must end likewise
+    untrained: bool = False  # its keep probes have none of the training rows
     before: Reading
     log: list[StepLog]
 

@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.encode import Encoder
+from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.integrations.rows import Rows
 from keeptune.integrations.starting_model import trained_weights
 from keeptune.jobs import defaults
@@ -31,6 +32,9 @@ from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelSource
 from keeptune.runs.records import Evidence, Manifest, StepLog, Training
 from keeptune.train.method import Method
+
+_COMPARED_ROWS = 50_000  # each is read through the trainer's collator, which takes time
+_FRAMING = 2  # tokens that may stand before a long row's words
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,12 @@ class Watch:
         eval_loaders: Mapping[str, Any],
         probe_tokens: int | None,
         deep: bool,
+        untrained: bool,
     ) -> None:
-        """With `deep`, long documents are scored at their real positions."""
+        """With `deep`, long documents are scored at their real positions.
+
+        With `untrained`, the keep probes leave out training rows.
+        """
         settings, model = request.settings, source.loaded
         self.source, self.args, self.steps = source, args, steps
         self.warnings = progress.Warnings()
@@ -71,7 +79,7 @@ class Watch:
         if probe_tokens is None:
             probe_tokens = defaults.probe_tokens(steps * self.tokens_per_step, self.max_length)
         self.probe_tokens = probe_tokens
-        self.probes = self._probes(request.files, eval_loaders, deep)
+        self.probes = self._probes(request.files, eval_loaders, deep, untrained)
         require_known_tokens(tokens_of(self.probes), self.encoder, source)
         self.measurement = Measurement(
             self.probes,
@@ -152,7 +160,9 @@ class Watch:
             precision="fp16" if args.fp16 else "bf16" if _trains_in_bf16(args, model) else "fp32",
         )
 
-    def _probes(self, files: list[ProbeFile], eval_loaders: Mapping[str, Any], deep: bool) -> list[Probe]:
+    def _probes(
+        self, files: list[ProbeFile], eval_loaders: Mapping[str, Any], deep: bool, untrained: bool
+    ) -> list[Probe]:
         tokens = self.probe_tokens
         if not tokens:
             if files:
@@ -169,6 +179,7 @@ class Watch:
         ]
         depth = Depth(self.encoder, self.max_length, tokens, self.source.context_length)
         read = read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
+        read = [self._untrained(probe) if untrained and probe.role == "keep" else probe for probe in read]
         probes += map(depth.deepened, read) if deep else read
         if not any(probe.role == "learn" for probe in probes):
             self.warnings.add(
@@ -176,6 +187,25 @@ class Watch:
                 "Give eval_learn= rows like the training rows, which are not among them."
             )
         return probes + builtin_probes(self.encoder, self.source.context_length, tokens)
+
+    def _untrained(self, probe: Probe) -> Probe:
+        """A row that is trained on would hide the forgetting of the others."""
+        items = [item for item in probe.items if self._key(item.parts[0]) not in self._trained]
+        if not (shared := len(probe.items) - len(items)):
+            return probe
+        self.warnings.add(
+            f"{shared:,} of the rows of the probe {probe.name} are trained on, and do not count."
+        )
+        return replace(probe, items=items, longest=None) if items else replace(probe, unmeasured=1.0)
+
+    @cached_property
+    def _trained(self) -> set[int]:
+        return {self._key(sequence) for sequence in self.rows.spread(_COMPARED_ROWS)}
+
+    def _key(self, sequence: Tokens) -> int:
+        """By its words, since a trainer may begin and end a row with other tokens than a probe does."""
+        words = [token for token in sequence.ids[: self.max_length] if token not in self.encoder.control]
+        return hash(self.encoder.decode(words[: self.max_length - _FRAMING]).strip())
 
 
 def _targets(probe: Probe) -> list[list[int]]:
