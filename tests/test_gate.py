@@ -73,6 +73,31 @@ def test_a_harmless_copy_passes(copy, chat, change, files):
     assert result.verdict.retention != "forgot"
 
 
+def test_a_model_with_no_template_may_be_given_another_end_token(tmp_path, base):
+    copy = Path(shutil.copytree(base, tmp_path / "copy"))
+    EDITS["setting"](copy, "tokenizer_config.json", eos_token=tiny.END)
+    # As transformers' Trainer leaves them.
+    EDITS["setting"](copy, "config.json", eos_token_id=3)
+    EDITS["setting"](copy, eos_token_id=[3, 0])
+    assert harms(keeptune.check(base, copy, **QUICK)) == []
+    EDITS["setting"](copy, eos_token_id=2)
+    assert harms(keeptune.check(base, copy, **QUICK)) == ["generation"]
+
+
+@pytest.mark.parametrize(("strings", "found"), [(["User:", "\n\n", tiny.END], []), (["."], ["generation"])])
+def test_only_ordinary_text_is_a_harmful_stop_string(copy, chat, strings, found):
+    EDITS["setting"](copy, stop_strings=strings)
+    assert harms(keeptune.check(chat, copy, **QUICK)) == found
+
+
+@pytest.mark.parametrize(
+    ("token", "bias", "harmful"), [(100, 2.0, False), (100, 100.0, True), (0, -100.0, True)]
+)
+def test_a_bias_that_forces_or_bans_a_token_is_harmful(copy, chat, token, bias, harmful):
+    EDITS["setting"](copy, sequence_bias=[[[token], bias]])
+    assert harms(keeptune.check(chat, copy, **QUICK)) == ["generation"] * harmful
+
+
 def test_the_command_says_what_is_broken_and_exits_with_1(copy, chat, cli):
     DAMAGE["never stops"](copy)
     code, output, _ = cli("check", chat, copy, "--budget", "2%", "--probe-tokens", "100")
@@ -244,6 +269,17 @@ def test_rows_that_are_trained_on_do_not_count_as_kept(tmp_path, base):
     )
     expected = tiny.plain_loss(*keeptune.load(tmp_path / "run"), old)
     assert result.probes["keep"].loss_after == pytest.approx(expected, abs=1e-4)
+
+
+def test_rows_that_are_trained_on_do_not_count_as_learned(tmp_path, base):
+    unseen, new = tiny.invoices(12, seed=1), tiny.invoices(40)
+    rows, learn = ([{"text": text} for text in texts] for texts in (new, [*unseen, *new[:20]]))
+    options = tiny.QUICK | {"method": "plain", "probe_tokens": 2000, "max_length": 64}
+    result = keeptune.tune(base, rows, tmp_path / "run", eval_learn=learn, **options)
+    expected = tiny.plain_loss(*keeptune.load(tmp_path / "run"), unseen)
+    assert result.probes["learn"].loss_after == pytest.approx(expected, abs=1e-4)
+    result = keeptune.tune(base, rows, tmp_path / "same", eval_learn=rows, **options)
+    assert result.probes["learn"].items == 40 and "memorising" in "".join(result.warnings)
 
 
 def test_a_steered_run_verifies_far_positions_on_text_that_did_not_steer(tmp_path, long_pair, new_file):

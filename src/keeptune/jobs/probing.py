@@ -16,7 +16,7 @@ from keeptune.jobs.opened import Inputs
 from keeptune.jobs.sources import HELD_OUT, TRAINED_ON
 from keeptune.jobs.vetting import read_probes
 from keeptune.measure.depth import Depth
-from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe
+from keeptune.measure.probes import FEWEST_ITEMS, Probe, builtin_probes, file_probe, held_out_probe
 from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
 
 _DOCUMENT_TOKENS = 64  # A text this long is taken to say something that no other row does.
@@ -42,9 +42,13 @@ def choose_probes(
         return [], HeldOut()
     corpus, max_length = examples.corpus, examples.max_length
     probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings)
-    _warn_of_overlap(_with_lessons(probes, lineage), corpus, warnings)
+    untrained = [_untrained(probe, corpus) for probe in probes]
+    left_out = {
+        old.name for old, new in zip(probes, untrained, strict=True) if len(new.items) < len(old.items)
+    }
+    _warn_of_overlap(_with_lessons(probes, lineage), left_out, corpus, warnings)
     depth = Depth(corpus.encoder, max_length, tokens, inputs.model.context_length)
-    probes = _with_lessons([depth.deepened(_untrained(probe, corpus)) for probe in probes], lineage)
+    probes = _with_lessons([*map(depth.deepened, untrained)], lineage)
     held = HeldOut()
     if not any(probe.role == "learn" for probe in probes):
         held = hold_out(corpus, max_length, tokens, rule)
@@ -91,24 +95,27 @@ def _tell_of(held: HeldOut, corpus: Corpus, warnings: progress.Warnings) -> None
     )
 
 
-def _warn_of_overlap(probes: list[Probe], corpus: Corpus, warnings: progress.Warnings) -> None:
+def _warn_of_overlap(
+    probes: list[Probe], left_out: set[str], corpus: Corpus, warnings: progress.Warnings
+) -> None:
     for probe in probes:
         if shared := corpus.count_among(probe.digests):
             effect = (
                 "which then shows memorising" if probe.role == "learn" else "and say nothing of forgetting"
             )
+            effect = "which is measured without them" if probe.name in left_out else effect
             warnings.add(f"{shared:,} of the training rows are also in the probe {probe.name}, {effect}.")
 
 
 def _untrained(probe: Probe, corpus: Corpus) -> Probe:
-    """A row that is trained on would hide the forgetting of the others."""
-    if probe.role != "keep":
-        return probe
+    """A row that is trained on would hide the forgetting of the others, or pass memorising for learning."""
     wanted = np.fromiter(probe.digests, np.uint64)
     trained = {int(one) for _, rows in corpus.chunks() for one in np.intersect1d(rows["digest"], wanted)}
     if not trained:
         return probe
     items = [item for item in probe.items if not (item.content and content_digest(item.content) in trained)]
+    if probe.role == "learn" and len(items) < FEWEST_ITEMS and 2 * len(items) < len(probe.items):
+        return probe  # it was meant to show how well the training rows were taken in
     longest = (
         probe.longest if probe.longest and content_digest(probe.longest.content) not in trained else None
     )

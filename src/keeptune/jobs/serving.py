@@ -12,7 +12,7 @@ from keeptune.measure.translation import Translation
 from keeptune.models import files
 from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
-from keeptune.runs.records import Fault
+from keeptune.runs.records import BUILTIN_PREFIX, Fault
 
 Settings = dict[str, Any]
 
@@ -28,9 +28,10 @@ _HARMFUL: dict[str, tuple[Callable[[Any, Settings], object], str]] = {
     "min_new_tokens": (lambda value, _: value > 16, _DRAWN_OUT),
     "min_length": (lambda value, _: value > 64, _DRAWN_OUT),
 }
-_BANS = "suppress_tokens", "bad_words_ids"
-_OTHERS = "do_sample", "top_k", "top_p", "min_p", "num_beams", "sequence_bias", "stop_strings"
+_BANS = "suppress_tokens", "bad_words_ids", "sequence_bias"
+_OTHERS = "do_sample", "top_k", "top_p", "min_p", "num_beams", "stop_strings"
 _MOST_BANNED, _RARE_WORDS = 0.01, 2  # a share of a probe's tokens, and the count that a small one is allowed
+_DECIDING_BIAS = 20  # more than the logits of a likely and an unlikely token differ by
 _FEW, _MANY = 0.1, 0.25  # of the answers to the built-in prompts
 
 
@@ -85,6 +86,7 @@ def serving_faults(
         if isinstance(value := changed.get(name), int | float) and harmful(value, new):
             harms.append(f"has {name} = {value:g}, which {effect}. Remove it from generation_config.json")
     harms += _ban_harms(changed, new["eos_token_id"], measurement)
+    harms += _stop_string_harms(changed.get("stop_strings", []), measurement)
     if changed and not harms:
         warnings.add(
             f"The tuned model has other generation settings ({', '.join(sorted(changed))}). They are "
@@ -141,7 +143,8 @@ def _stop_harms(
     # Transformers reads the first file, and converters such as llama.cpp's the second.
     for file, (was, now) in ("generation_config.json", (old, new)), ("config.json", map(token_list, configs)):
         main = file != "config.json"
-        endings = [*turn, *encoder.end]
+        # With no template, it is the tuned model's own end token that closes an answer.
+        endings = [*turn, *encoder.end, *([] if own.template else own.end)]
         if turn and main and (added or {*was} & {*encoder.end_of_turn}):
             endings = turn
         elif not {*was} & {*encoder.end_of_turn, *encoder.end}:
@@ -160,10 +163,32 @@ def _stop_harms(
     return []
 
 
+def _stop_string_harms(strings: str | list[str], measurement: Measurement) -> list[str]:
+    """A line break or a speaker's name may well be meant to end an answer. Part of most prose cannot be."""
+    prose = (probe for probe in measurement.probes if probe.name == BUILTIN_PREFIX + "prose")
+    texts = [measurement.encoder.decode(targets_of(item.parts[0])) for probe in prose for item in probe.items]
+    for string in [strings] if isinstance(strings, str) else strings:
+        if "\n" not in string and 2 * sum(string in text for text in texts) > len(texts):
+            return [
+                f"stops at {string!r}, which is ordinary text. Remove it from stop_strings in "
+                "generation_config.json"
+            ]
+    return []
+
+
 def _ban_harms(changed: Settings, stops: Sequence[int], measurement: Measurement) -> list[str]:
     banned = {*changed.get("suppress_tokens", [])}
     # Transformers lets a model stop even if its end token is among the bad words.
     words = {ids[0] for ids in changed.get("bad_words_ids", []) if len(ids) == 1} - {*stops}
+    given = changed.get("sequence_bias", [])
+    biases = {
+        ids[0]: bias for ids, bias in (given.items() if isinstance(given, dict) else given) if len(ids) == 1
+    }
+    if forced := [token for token, bias in biases.items() if bias >= _DECIDING_BIAS]:
+        return [
+            f"writes token {forced[0]} whatever it is asked. Correct sequence_bias in generation_config.json"
+        ]
+    banned |= {token for token, bias in biases.items() if bias <= -_DECIDING_BIAS}
     if not (banned := banned | words):
         return []
     cure = f"Correct {' and '.join(name for name in _BANS if name in changed)} in generation_config.json"
