@@ -245,7 +245,7 @@ def test_the_command_stores_a_folder_that_report_rebuilds(cli, tmp_path, base):
     assert (result["format"], result["data"]) == (1, None)
     assert "about general text" in result["notes"][0]
     html = page.read_text()
-    assert html.count("<svg") == 12 and "&lt;b&gt;[red]" in html and str(tmp_path) in html
+    assert html.count("<svg") == 12 and "&lt;b&gt;[red]" in html and str(tmp_path) not in html
 
     page.unlink()
     code, printed, _ = cli("report", out, "--no-text")

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 
 _COMPARING = "Comparing"
 _PRIVATE = (
-    "run.json, result.json and report.html can name your files by their paths. Unless made with --no-text, "
-    "the reports and tables under arms/ quote your text. A model/ has neither."
+    "arms/*.toml hold --system and your config as given, and warnings in result.json can quote a row. Unless "
+    "made with --no-text, run.json and the reports and tables quote your text. A model/ does not."
 )
 
 

@@ -32,7 +32,7 @@ from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.page import render_page
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.paths import Paths
+from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Evidence, Fault, Manifest, Result
 from keeptune.seeds import short_hash
 
@@ -142,12 +142,13 @@ def check(
             },
             versions=versions(),
         )
-        with folder.claimed(manifest):
+        readers = filter(None, [*(file.reader for file in files), stress_data])
+        names = [*old.names, *new.names, *(reader.name for reader in readers)]
+        paths = Paths([*names, *settings.lm_eval, *named_in(settings.model_dump())])
+        with folder.claimed(paths.manifest_for(folder, manifest)):
             if not folder.finished:
                 evidence = compare()
-                names = [name for model in (old, new) for name in (model.name, model.address)]
-                names += [reader.name for reader in (*(file.reader for file in files), stress_data) if reader]
-                evidence = evidence.model_copy(update={"result": Paths(names).out_of(evidence.result)})
+                evidence = evidence.model_copy(update={"result": paths.out_of(evidence.result)})
                 folder.finish(evidence, render_page(evidence, text=settings.text))
             return folder.result()
 

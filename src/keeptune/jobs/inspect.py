@@ -24,6 +24,7 @@ from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.inspection import render_inspection
 from keeptune.runs.inspection import COMMAND, InspectionFolder, InspectResult
+from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import BUILTIN_PREFIX, Manifest
 
 # Fewer than `check` reads, since the probe is scored again for every layer.
@@ -118,9 +119,10 @@ def inspect(
             inputs=digests,
             versions=versions(),
         )
-        with folder.claimed(manifest):
+        paths = Paths([*old.names, *new.names, data, *named_in(settings.model_dump())])
+        with folder.claimed(paths.manifest_for(folder, manifest)):
             if not folder.finished:
-                result = measure()
+                result = paths.out_of(measure())
                 folder.store(result, render_inspection(result))
             return folder.inspection()
 

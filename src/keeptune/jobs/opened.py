@@ -29,7 +29,7 @@ class Inputs:
         readers = [reader for reader, _ in self.data.sources()]
         readers += [*(file.reader for file in self.probes), *self.method_files.values()]
         models = filter(None, [self.model, self.broken])
-        names = [name for model in models for name in (model.name, model.address, model.location)]
+        names = [name for model in models for name in (*model.names, model.location)]
         return [*names, *(reader.name for reader in readers)]
 
     @cached_property

@@ -21,7 +21,7 @@ from keeptune.runs.folder import ResultFolder, RunFolder
 from keeptune.runs.inspection import InspectionFolder
 from keeptune.runs.records import Evidence
 from keeptune.runs.study import StudyFolder, StudyResult
-from keeptune.runs.sweep import SweepFolder
+from keeptune.runs.sweep import SweepFolder, SweepResult
 from keeptune.runs.tasks import SequencesResult, TasksFolder
 
 # How to read a folder, and how to render what it holds.
@@ -36,7 +36,7 @@ def _study_page(study: StudyResult, text: bool) -> str:
 
 _RUN: _Kind = lambda path: RunFolder(path).evidence(), render_page
 _OTHERS: dict[str | None, _Kind] = {
-    "sweep": (lambda path: SweepFolder(path).sweep(), render_sweep),
+    "sweep": (lambda path: SweepFolder(path).stored(), render_sweep),
     "tasks add": (lambda path: TasksFolder(path).tasks(), render_tasks),
     "tasks run": (lambda path: TasksFolder(path).read(SequencesResult), render_sequences),
     "examples rank": (lambda path: ResultFolder(path).read(RankResult), render_ranking),
@@ -59,6 +59,8 @@ def report(
     # The user's wish at the time of the run still holds.
     text = text and folder.manifest().settings.get("text", True)
     write_page(page, render(stored, text=text))
+    if isinstance(stored, SweepResult):
+        return SweepFolder(run).sweep()
     if not isinstance(stored, Evidence):
         return stored
     return stored.result if text else without_answers(stored.result)

@@ -21,6 +21,7 @@ from keeptune.jobs.validation import validate
 from keeptune.reporting import formats
 from keeptune.reporting.study import render_study, results_csv
 from keeptune.runs.atomic import write_text
+from keeptune.runs.paths import Paths, texts_in
 from keeptune.runs.records import Manifest
 from keeptune.runs.study import (
     COMMAND,
@@ -83,10 +84,12 @@ def study(
             "seeds": outline.seeds,
         }
         manifest = Manifest(command=COMMAND, requested={}, settings=settings, inputs={}, versions=versions())
+        paths = Paths([name, *texts_in(settings), *(data or {}).values(), *material.sources.values()])
+        manifest = paths.manifest_for(folder, manifest)
         with folder.claimed(manifest):
             folder.describe(manifest)
             material.origin.keep_tokenizer(folder.tokenizers)
-            return _conduct(runs, material, folder, outline)
+            return _conduct(runs, material, folder, outline, paths)
 
 
 def _outline(runs: Runs, material: Material, folder: StudyFolder | None) -> StudyOutline:
@@ -116,7 +119,9 @@ def _stored(node: Node, folder: StudyFolder) -> bool:
     return not node.draws or StageFolder(folder.stages, node.key).record.exists()
 
 
-def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: StudyOutline) -> StudyResult:
+def _conduct(
+    runs: Runs, material: Material, folder: StudyFolder, outline: StudyOutline, paths: Paths
+) -> StudyResult:
     examiner = Examiner(material, folder.stages)
     finished: dict[int, ArmRun] = {}
     lost: set[int] = set()  # the runs of any arm that diverged: its other seeds alone would flatter it
@@ -132,6 +137,7 @@ def _conduct(runs: Runs, material: Material, folder: StudyFolder, outline: Study
             unfinished=len(runs) - len(finished.keys() | lost),
             warnings=material.warnings,
         )
+        result = paths.out_of(result)
         folder.store(result, results_csv(result))
         return result
 

@@ -72,7 +72,7 @@ def sweep(
         folder.require_ours_or_empty()
         earlier = folder.manifest().settings if folder.holds_sweep and folder.used else {}
         # Methods are only ever added: one that this call does not name stays as it was.
-        tables = earlier.get("methods", {}) | {
+        tables = folder.whole_tables(earlier.get("methods", {})) | {
             name: settings.methods.get(name, {}) for name in members(stacks)
         }
         stacks = list(dict.fromkeys([*earlier.get("method", []), *stacks]))
@@ -87,9 +87,12 @@ def sweep(
         runner = Runner(model, data, eval_learn, eval_keep, tokenizer, settings, tables, folder, earlier_data)
         known = [one for one in methods if not earlier or one.name in earlier["methods"]]
         fingerprints = _fingerprints(methods)
-        with folder.claimed(_manifest(runner, inputs, known, stacks, folder.comparable(fingerprints))):
+        manifest = _manifest(runner, inputs, known, stacks, folder.comparable(fingerprints))
+        with folder.claimed(runner.paths.manifest_for(folder, manifest)):
             result = folder.sweep() if folder.finished else begin(runner, inputs, methods, stacks)
-            folder.describe(_manifest(runner, inputs, methods, stacks, fingerprints), result.shared)
+            folder.describe(
+                _manifest(runner, inputs, methods, stacks, fingerprints), result.shared, runner.paths
+            )
             return carry_on(runner, result, stacks)
 
 

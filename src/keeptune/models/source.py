@@ -134,6 +134,11 @@ class ModelSource:
         return self.name if self.loaded else self._home
 
     @property
+    def names(self) -> list[str]:
+        """All that a message may call it, or the base that it names."""
+        return [self.name, self.address, (self.adapter or {}).get("base_model_name_or_path") or ""]
+
+    @property
     def context_length(self) -> int:
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
         # RoBERTa's positions begin after the id of its pad token, which only its tokenizer knows.

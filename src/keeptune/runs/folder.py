@@ -121,7 +121,7 @@ class RunFolder:
 
     def require_same_run(self, command: str, requested: dict[str, Any], inputs: dict[str, str]) -> None:
         stored = self.manifest()
-        then, now = _as_stored(stored.requested), _as_stored(requested)
+        then, now = as_stored(stored.requested), as_stored(requested)
         # A setting that an older release did not have is absent there, and unset by default here.
         differences = [
             f"{key} was {_shown(then.get(key))}, now {_shown(now.get(key))}"
@@ -180,7 +180,7 @@ class RunFolder:
         if self.used:
             self.require_same_run(manifest.command, manifest.requested, manifest.inputs)
         else:
-            stored = {"requested": _as_stored(manifest.requested), "settings": _as_stored(manifest.settings)}
+            stored = {"requested": as_stored(manifest.requested), "settings": as_stored(manifest.settings)}
             write_text(self._manifest, manifest.model_copy(update=stored).model_dump_json(indent=2))
 
     @processes.on_first
@@ -241,7 +241,7 @@ def hashed(text: str | None) -> str | None:
     return _HASHED + hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:
+def as_stored(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("text") is False and settings.get("system"):
         return settings | {"system": hashed(settings["system"])}
     return settings

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.records import Record
+from keeptune.runs.records import Manifest, Record
 
 R = TypeVar("R", bound=Record)
 
@@ -33,10 +33,21 @@ def named_in(settings: dict[str, Any]) -> list[str]:
     return [*encoded, *(os.fspath(value) for value in own if isinstance(value, str | os.PathLike))]
 
 
+def texts_in(value: object) -> list[str]:
+    """For a plan, in which a path can stand almost anywhere."""
+    if isinstance(value, dict | list):
+        return [
+            text for one in (value.values() if isinstance(value, dict) else value) for text in texts_in(one)
+        ]
+    return [value] if isinstance(value, str) else []
+
+
 class Paths:
     """The files and folders that a job was given, however a message or a setting spells them."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, given: Iterable[object]) -> None:
+        """What is not a path, such as rows in memory, is passed over."""
+        names = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
         self._short = {
             spelling: short_name(name)
             for name in names
@@ -59,3 +70,12 @@ class Paths:
 
     def out_of(self, record: R) -> R:
         return record.model_validate(self.shortened(record.model_dump()))
+
+    def manifest_for(self, folder: RunFolder, manifest: Manifest) -> Manifest:
+        """A folder of release 0.1 was begun with whole paths, and goes on with them."""
+        begun = folder.manifest().requested if folder.used else {}
+        same = {key: value for key, value in manifest.requested.items() if begun.get(key) == value}
+        requested = self.shortened(manifest.requested) | same
+        return manifest.model_copy(
+            update={"requested": requested, "settings": self.shortened(manifest.settings)}
+        )

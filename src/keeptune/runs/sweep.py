@@ -1,11 +1,16 @@
 """A sweep's records, and its folder: a run folder with an ordinary run for each arm inside it."""
 
+import json
 import os
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from keeptune.runs.atomic import write_text
-from keeptune.runs.folder import RunFolder
+from keeptune.runs.folder import RunFolder, as_stored
+from keeptune.runs.kept import keep, kept
+from keeptune.runs.paths import Paths
 from keeptune.runs.records import FORMAT, Manifest, Metric, Record
 
 COMMAND = "sweep"
@@ -101,7 +106,7 @@ class Pilot(Record):
 
 
 class SweepResult(Record):
-    """What `sweep` returns, `--json` prints and `result.json` holds. It is stored again after every arm."""
+    """What `sweep` returns, `--json` prints and `result.json` holds, with shorter paths, after every arm."""
 
     format: int = FORMAT
     command: Literal["sweep"] = "sweep"
@@ -146,13 +151,47 @@ class SweepFolder(RunFolder):
     def arm(self, name: str) -> RunFolder:
         return RunFolder(self.path / ARMS / name)
 
-    def sweep(self) -> SweepResult:
+    def stored(self) -> SweepResult:
+        """As anyone who is given the folder sees it."""
         return self._last_record(SweepResult, "sweep", "has no arms yet")
 
-    def describe(self, manifest: Manifest, shared: Shared) -> None:
+    def sweep(self) -> SweepResult:
+        """With the model's whole path, and the whole command if the user's cache has it."""
+        sweep = self.stored()
+        if not (advice := sweep.recommendation):
+            return sweep
+        whole = {
+            "command": kept(self._key(advice.command)) or advice.command,
+            "model": advice.model and str(self.path.absolute() / advice.model),
+        }
+        return sweep.model_copy(update={"recommendation": advice.model_copy(update=whole)})
+
+    def describe(self, manifest: Manifest, shared: Shared, paths: Paths) -> None:
         """Unlike a run's, a sweep's manifest grows, with each method that is added."""
-        resolved = manifest.model_copy(update={"settings": manifest.settings | shared.model_dump()})
+        tables, manifest = manifest.settings["methods"], paths.manifest_for(self, manifest)
+        if tables != manifest.settings["methods"]:
+            keep(self._key(manifest.settings["methods"]), json.dumps(tables))
+        settings = as_stored(manifest.settings | shared.model_dump())
+        resolved = manifest.model_copy(
+            update={"requested": as_stored(manifest.requested), "settings": settings}
+        )
         write_text(self._manifest, resolved.model_dump_json(indent=2))
 
-    def store(self, result: SweepResult) -> None:
-        write_text(self._result, result.model_dump_json(indent=2))
+    def whole_tables(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The methods' settings with their paths, which a call that names other methods does not give."""
+        return json.loads(text) if stored and (text := kept(self._key(stored))) else stored
+
+    def store(self, result: SweepResult, paths: Paths) -> SweepResult:
+        """Returns what was stored."""
+        stored = paths.out_of(result)
+        if advice := result.recommendation:
+            command = shlex.join(paths.shortened(shlex.split(advice.command)))
+            keep(self._key(command), advice.command)
+            model = advice.model and Path(ARMS, advice.arm, "model").as_posix()
+            advice = advice.model_copy(update={"command": command, "model": model})
+            stored = stored.model_copy(update={"recommendation": advice})
+        write_text(self._result, stored.model_dump_json(indent=2))
+        return stored
+
+    def _key(self, shortened: object) -> str:
+        return json.dumps([str(self.path.resolve()), shortened], sort_keys=True)

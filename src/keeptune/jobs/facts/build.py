@@ -22,6 +22,7 @@ from keeptune.measure.knowledge import Prompts, Quiz, descriptive, schematic
 from keeptune.models.source import ModelLike
 from keeptune.runs.atomic import write_text
 from keeptune.runs.facts import NOT_TO_FORGET, TO_LEARN, BuiltSets, FactsFolder
+from keeptune.runs.paths import Paths, named_in
 from keeptune.seeds import keyed_seed
 
 _FACTS_AT_ONCE = 128
@@ -72,7 +73,8 @@ def build(
             )
         learner = open_learner(model, tokenizer, settings)
         digests = {f"file of facts {number}": file.digest for number, file in enumerate(files, 1)}
-        with folder.claimed(learner.manifest("facts build", digests)):
+        paths = Paths([*learner.source.names, *sources, *named_in(settings.model_dump())])
+        with folder.claimed(paths.manifest_for(folder, learner.manifest("facts build", digests))):
             if not folder.finished:
                 sorter, tested = _sort(pool, learner, settings)
                 _require_full(sorter, learner, tested, settings, warnings)
@@ -81,9 +83,8 @@ def build(
                     path.parent.mkdir(exist_ok=True)
                     write_text(path, "".join(json.dumps(fact.as_row()) + "\n" for fact in chosen))
                 sizes = {f"{name}.jsonl": len(chosen) for name, chosen in sorter.sets.items()}
-                folder.store(
-                    BuiltSets(model=learner.source.address, tested=tested, sizes=sizes, warnings=warnings)
-                )
+                built = BuiltSets(model=learner.source.address, tested=tested, sizes=sizes, warnings=warnings)
+                folder.store(paths.out_of(built))
             return folder.read(BuiltSets)
 
 

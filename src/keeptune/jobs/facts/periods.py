@@ -28,6 +28,7 @@ from keeptune.reporting.facts import render_periods
 from keeptune.runs.atomic import remove, write_text
 from keeptune.runs.facts import FactsFolder, PeriodArm, PeriodScore, PeriodsResult, TaughtPeriods
 from keeptune.runs.folder import read_record
+from keeptune.runs.paths import Paths, named_in
 
 _KINDS = "unchanged", "changed"
 _SHORTEST_PASSAGE, _LEAST_LETTERS = 50, 0.3
@@ -93,7 +94,9 @@ def periods(
         course = _open_periods(folder, text or folder, learner, settings, warnings)
         arms = teaching.plan_arms(settings, config, learner, warnings)
         digests = {role: digest for period in course for role, digest in period.digests.items()}
-        with store.claimed(learner.manifest("facts periods", digests, teaching.OF_THE_ARMS)):
+        paths = Paths([*learner.source.names, folder, text, scorer, *named_in(settings.model_dump())])
+        manifest = learner.manifest("facts periods", digests, teaching.OF_THE_ARMS)
+        with store.claimed(paths.manifest_for(store, manifest)):
             earlier = store.read(PeriodsResult) if store.finished else None
             untrained = earlier.untrained if earlier else _untrained(course, learner)
             done = {arm.method: arm for arm in earlier.arms} if earlier else {}
@@ -110,6 +113,7 @@ def periods(
                     arms=list(done.values()),
                     warnings=warnings,
                 )
+                result = paths.out_of(result)
                 store.store(result, render_periods(result))
             return result
 

@@ -36,6 +36,7 @@ from keeptune.runs.facts import (
     Trial,
 )
 from keeptune.runs.folder import read_record
+from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import StepLog
 from keeptune.train.method import Method
 
@@ -86,7 +87,9 @@ def run(
             warnings.add("choose_by has no effect with one rate. Repeat --lr to choose among several.")
         learner = teaching.open_taught(model, tokenizer, settings)
         arms = teaching.plan_arms(settings, config, learner, warnings)
-        with folder.claimed(learner.manifest("facts run", test.digests, teaching.OF_THE_ARMS)):
+        paths = Paths([*learner.source.names, sets, withheld, scorer, *named_in(settings.model_dump())])
+        manifest = learner.manifest("facts run", test.digests, teaching.OF_THE_ARMS)
+        with folder.claimed(paths.manifest_for(folder, manifest)):
             done = {arm.method: arm for arm in folder.read(FactsResult).arms} if folder.finished else {}
             for arm in arms:
                 done[arm.name] = _arm(arm, test, validation, learner, settings, folder)
@@ -101,6 +104,7 @@ def run(
                     arms=list(done.values()),
                     warnings=warnings,
                 )
+                result = paths.out_of(result)
                 folder.store(result, render_facts(result))
             return result
 

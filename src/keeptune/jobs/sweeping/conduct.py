@@ -79,14 +79,14 @@ def _conclude(runner: Runner, sweep: SweepResult) -> SweepResult:
         advice = advice.model_copy(update={"model": str(model.absolute())})
     sweep = sweep.model_copy(update={"arms": arms, "recommendation": advice})
     sweep = sweep.model_copy(update={"notes": _notes(runner, sweep)})
-    folder.store(sweep)
+    stored = folder.store(sweep, runner.paths)
     for arm in arms:
         # Where the pick has moved back to an arm with no model, the last pick's is all that the user has.
         if arm.status != "not run" and arm != sweep.recommended and (not advice or advice.model):
             remove_folder(folder.arm(arm.name).model)
-    write_text(folder.table, results_csv(sweep, text=runner.settings.text))
-    write_text(folder.report, render_sweep(sweep, text=runner.settings.text))
-    return sweep
+    write_text(folder.table, results_csv(stored, text=runner.settings.text))
+    write_text(folder.report, render_sweep(stored, text=runner.settings.text))
+    return stored.model_copy(update={"recommendation": advice})
 
 
 def _notes(runner: Runner, sweep: SweepResult) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from dataclasses import dataclass
+from functools import cached_property
 from time import monotonic
 from typing import Any
 
@@ -19,6 +20,7 @@ from keeptune.jobs.tune import tune
 from keeptune.models.source import ModelLike
 from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, remove_folder, write_text
 from keeptune.runs.folder import RunFolder
+from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.sweep import BASELINE, Arm, Pilot, Shared, SweepFolder, SweepResult
 
 _PILOT_STEPS = 3
@@ -81,7 +83,7 @@ class Runner:
         finally:
             outcome["seconds"] = arm.seconds + monotonic() - started
             sweep = sweep.with_arm(arm.model_copy(update=outcome))
-            processes.if_first(self.folder.store, sweep)
+            processes.if_first(self.folder.store, sweep, self.paths)
         return processes.gathered(sweep)[0]  # all go by one clock
 
     def command(self, arm: Arm, shared: Shared) -> str:
@@ -91,8 +93,9 @@ class Runner:
         data = [(_word(source, "DATA"), weight) for source, weight in weighted_entries(self.data)]
         words += [file for file, _ in data] + [f"--weight={file}={one}" for file, one in data if one != 1]
         words += ["--out", _word(self.folder.path / "tuned" / arm.name, "DIR")]
-        for name in settings.pop("method"):
+        for name in (stack := settings.pop("method")):
             words += ["--method", name]
+        words += _anchor_data_flag(stack, settings)
         for key in _FLAGS:
             words += [f"--{key.replace('_', '-')}", str(settings.pop(key))]
         for flag, given in ("--eval-learn", self.eval_learn), ("--eval-keep", self.eval_keep):
@@ -106,13 +109,21 @@ class Runner:
             words += ["--config", _word(config, "FILE")]
         return shlex.join(words)
 
+    @cached_property
+    def paths(self) -> Paths:
+        named = named_in(self.settings.model_dump() | {"methods": self.tables})
+        return Paths([*self._inputs, *named, self.folder.path])
+
     @property
     def from_memory(self) -> bool:
         """Whether an input is a Python object, for which a command can only leave a place."""
-        probes = [source for _, source in probe_entries(self.eval_learn) + probe_entries(self.eval_keep)]
-        data = [source for source, _ in weighted_entries(self.data)]
-        paths = all(isinstance(one, str | os.PathLike) for one in (self.model, *data, *probes))
+        paths = all(isinstance(one, str | os.PathLike) for one in self._inputs)
         return not paths or self.tokenizer is not None
+
+    @property
+    def _inputs(self) -> list[object]:
+        probes = [source for _, source in probe_entries(self.eval_learn) + probe_entries(self.eval_keep)]
+        return [self.model, *(source for source, _ in weighted_entries(self.data)), *probes]
 
     def _settings(self, arm: Arm, shared: Shared) -> dict[str, Any]:
         given = self.settings.model_dump(
@@ -134,6 +145,17 @@ class Runner:
             tokenizer=self.tokenizer,
             config=settings,
         )
+
+
+def _anchor_data_flag(stack: list[str], settings: dict[str, Any]) -> list[str]:
+    """Takes the path out of `settings`, since their file lies in the sweep's folder."""
+    tables = settings.get("methods", {})
+    names = [name for name in ("anchor", "durable") if name in stack]
+    if len(names) != 1 or not (path := tables.get(names[0], {}).get("data")):
+        return []
+    own = {key: value for key, value in tables[names[0]].items() if key != "data"}
+    settings["methods"] = tables | {names[0]: own}
+    return ["--anchor-data", _word(path, "FILE")]
 
 
 def _word(source: object, placeholder: str) -> str:

@@ -25,7 +25,7 @@ from keeptune.jobs.validation import Config
 from keeptune.methods.tasks.base import Joint, TaskMethod
 from keeptune.models.tasks.encoders import load_encoder
 from keeptune.reporting.tasks import render_tasks
-from keeptune.runs.paths import Paths
+from keeptune.runs.paths import Paths, short_name
 from keeptune.runs.records import Manifest
 from keeptune.runs.tasks import TasksFolder, TasksResult
 
@@ -97,9 +97,7 @@ def add(
             )
             record = student.learn([task])
             record = record.model_copy(update={"score": student.score(task) if task.test else None})
-            said = Paths(str(one) for one in (file, eval) if isinstance(one, str | os.PathLike)).shortened(
-                warnings
-            )
+            said = Paths([file, eval]).shortened(warnings)
             now = {"design": student.model.design, "reliance": student.reliance, "warnings": said}
             result = result.model_copy(update=now | {"tasks": [*result.tasks, record]})
             page = render_tasks(result)
@@ -124,7 +122,7 @@ def _first(settings: AddSettings, config: Config) -> tuple[Student, Any, TasksRe
         new_model(encoder, method, mode, settings),
     )
     result = TasksResult(
-        model=name,
+        model=short_name(name),
         method=label_of(method, mode),
         settings=method.settings.model_dump(mode="json"),
         max_length=length,
@@ -146,7 +144,7 @@ def _require_fit(
     method, mode = make_method((settings.method or [stored.method])[0], tables, config)
     pairs = {
         "--method": (label_of(method, mode), stored.method),
-        "--model": (settings.model, stored.model),
+        "--model": (settings.model and short_name(settings.model), short_name(stored.model)),
         "--max-length": (settings.max_length, stored.max_length),
         "width": (settings.width, first_width),
         f"[methods.{own}]": (method.settings.model_dump(mode="json"), stored.settings),

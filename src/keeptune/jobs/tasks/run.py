@@ -38,6 +38,7 @@ from keeptune.models.tasks.encoders import load_encoder
 from keeptune.reporting.tasks import render_sequences
 from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import read_record
+from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Manifest
 from keeptune.runs.tasks import Matrix, Sequence, SequencesResult, TasksFolder
 
@@ -116,7 +117,10 @@ def run(
             inputs={"set of tasks": _digest(course), "model": ModelSource(encoder).digest},
             versions=versions(),
         )
-        with folder.claimed(manifest):
+        paths = Paths(
+            [source, data, settings.model, settings.language_model, *named_in(settings.model_dump())]
+        )
+        with folder.claimed(paths.manifest_for(folder, manifest)):
             earlier = folder.read(SequencesResult).runs if folder.finished else []
             runs = [one for one in earlier if one.method not in methods]
             if dated := sorted({one.method for one in runs if one.training != _TRAINING}):
@@ -161,6 +165,7 @@ def run(
                 runs=runs,
                 warnings=warnings,
             )
+            result = paths.out_of(result)
             folder.store(result, render_sequences(result))
             return result
 
