@@ -271,17 +271,6 @@ def test_rows_that_are_trained_on_do_not_count_as_kept(tmp_path, base):
     assert result.probes["keep"].loss_after == pytest.approx(expected, abs=1e-4)
 
 
-def test_rows_that_are_trained_on_do_not_count_as_learned(tmp_path, base):
-    unseen, new = tiny.invoices(12, seed=1), tiny.invoices(40)
-    rows, learn = ([{"text": text} for text in texts] for texts in (new, [*unseen, *new[:20]]))
-    options = tiny.QUICK | {"method": "plain", "probe_tokens": 2000, "max_length": 64}
-    result = keeptune.tune(base, rows, tmp_path / "run", eval_learn=learn, **options)
-    expected = tiny.plain_loss(*keeptune.load(tmp_path / "run"), unseen)
-    assert result.probes["learn"].loss_after == pytest.approx(expected, abs=1e-4)
-    result = keeptune.tune(base, rows, tmp_path / "same", eval_learn=rows, **options)
-    assert result.probes["learn"].items == 40 and "memorising" in "".join(result.warnings)
-
-
 def test_a_steered_run_verifies_far_positions_on_text_that_did_not_steer(tmp_path, long_pair, new_file):
     (text,) = documents(1)
     options = tiny.QUICK | {"probe_tokens": 2000, "budget": "50%", "config": tiny.SMALL_ANCHOR}

@@ -16,7 +16,7 @@ from keeptune.jobs.opened import Inputs
 from keeptune.jobs.sources import HELD_OUT, TRAINED_ON
 from keeptune.jobs.vetting import read_probes
 from keeptune.measure.depth import Depth
-from keeptune.measure.probes import FEWEST_ITEMS, Probe, builtin_probes, file_probe, held_out_probe
+from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe
 from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
 
 _DOCUMENT_TOKENS = 64  # A text this long is taken to say something that no other row does.
@@ -108,14 +108,15 @@ def _warn_of_overlap(
 
 
 def _untrained(probe: Probe, corpus: Corpus) -> Probe:
-    """A row that is trained on would hide the forgetting of the others, or pass memorising for learning."""
+    """A row that is trained on would hide the forgetting of the others. A file to learn is scored whole, as
+    `check` or any other tool would score it."""
+    if probe.role != "keep":
+        return probe
     wanted = np.fromiter(probe.digests, np.uint64)
     trained = {int(one) for _, rows in corpus.chunks() for one in np.intersect1d(rows["digest"], wanted)}
     if not trained:
         return probe
     items = [item for item in probe.items if not (item.content and content_digest(item.content) in trained)]
-    if probe.role == "learn" and len(items) < FEWEST_ITEMS and 2 * len(items) < len(probe.items):
-        return probe  # it was meant to show how well the training rows were taken in
     longest = (
         probe.longest if probe.longest and content_digest(probe.longest.content) not in trained else None
     )
