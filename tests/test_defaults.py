@@ -80,6 +80,12 @@ def test_a_short_run_on_conversations_has_a_higher_rate(tmp_path, monkeypatch, c
     assert keeptune.tune(chat, new_file, tmp_path / "b", steps=3, **PLAIN).training.lr == 1e-5
 
 
+def test_a_rate_that_the_trial_lowered_is_not_raised_again(tmp_path, monkeypatch, chat):
+    monkeypatch.setattr(tuning, "checked_rate", lambda *_: 1e-5)
+    rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(20)]
+    assert keeptune.tune(chat, rows, tmp_path, steps=3, **PLAIN).training.lr == 1e-5
+
+
 def test_a_long_run_reads_every_row_and_says_how_to_shorten_it(tmp_path, monkeypatch, capsys, seen, base):
     monkeypatch.setattr(tuning, "_PATIENT_SECONDS", 1e-9)
     monkeypatch.setattr("keeptune.models.source.ModelSource.parameters", 10**10)

@@ -87,7 +87,8 @@ def with_checked_rate(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -
     if plan.lr_settled:
         return plan
     lr = checked_rate(model, stage, plan.lr)
-    if 2 * plan.examples.corpus.conversations > len(plan.examples.corpus):
+    # A model that overshoots at the usual rate would be wrecked by a higher one.
+    if lr == plan.lr and 2 * plan.examples.corpus.conversations > len(plan.examples.corpus):
         lr = defaults.hurried(lr, plan.steps)
     folder.settle(lr=lr)
     return replace(plan, lr=lr, lr_settled=True)
