@@ -101,7 +101,6 @@ class ForgettingCallback(TrainerCallback):
                     identity=identity,
                     probe_tokens=watch.probe_tokens,
                     deep=True,
-                    untrained=True,
                     before=before,
                     log=[],
                 )
@@ -178,18 +177,8 @@ class ForgettingCallback(TrainerCallback):
         tokens = (
             stored.notes.probe_tokens if stored and settings.probe_tokens is None else settings.probe_tokens
         )
-        deep, untrained = (stored.notes.deep, stored.notes.untrained) if stored else (True, True)
-        return Watch(
-            self._request,
-            source,
-            args,
-            state.max_steps,
-            loader,
-            self._eval_loaders(),
-            tokens,
-            deep,
-            untrained,
-        )
+        deep = stored.notes.deep if stored else True
+        return Watch(self._request, source, args, state.max_steps, loader, self._eval_loaders(), tokens, deep)
 
     def _identity(self, stored: saved.Saved | None) -> dict[str, str]:
         start, tokenizer = self._starting_model(), self._watch.source.tokenizer

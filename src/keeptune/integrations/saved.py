@@ -29,8 +29,8 @@ class Notes(BaseModel):
 
     identity: dict[str, str]  # what a resumed run must share with this one, by its name in a message
     probe_tokens: int
-    deep: bool = False  # release 0.1 scored long documents in windows, and such a run must end likewise
-    untrained: bool = False  # its keep probes have none of the training rows
+    # Release 0.1 kept trained rows and read windows, and a run ends with the probes that it began with.
+    deep: bool = False
     before: Reading
     log: list[StepLog]
 

@@ -57,12 +57,8 @@ class Watch:
         eval_loaders: Mapping[str, Any],
         probe_tokens: int | None,
         deep: bool,
-        untrained: bool,
     ) -> None:
-        """With `deep`, long documents are scored at their real positions.
-
-        With `untrained`, the keep probes leave out training rows.
-        """
+        """With `deep`, keep probes leave out training rows, and score documents at their real positions."""
         settings, model = request.settings, source.loaded
         self.source, self.args, self.steps = source, args, steps
         self.warnings = progress.Warnings()
@@ -79,7 +75,7 @@ class Watch:
         if probe_tokens is None:
             probe_tokens = defaults.probe_tokens(steps * self.tokens_per_step, self.max_length)
         self.probe_tokens = probe_tokens
-        self.probes = self._probes(request.files, eval_loaders, deep, untrained)
+        self.probes = self._probes(request.files, eval_loaders, deep)
         require_known_tokens(tokens_of(self.probes), self.encoder, source)
         self.measurement = Measurement(
             self.probes,
@@ -160,9 +156,7 @@ class Watch:
             precision="fp16" if args.fp16 else "bf16" if _trains_in_bf16(args, model) else "fp32",
         )
 
-    def _probes(
-        self, files: list[ProbeFile], eval_loaders: Mapping[str, Any], deep: bool, untrained: bool
-    ) -> list[Probe]:
+    def _probes(self, files: list[ProbeFile], eval_loaders: Mapping[str, Any], deep: bool) -> list[Probe]:
         tokens = self.probe_tokens
         if not tokens:
             if files:
@@ -179,8 +173,9 @@ class Watch:
         ]
         depth = Depth(self.encoder, self.max_length, tokens, self.source.context_length)
         read = read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
-        read = [self._untrained(probe) if untrained and probe.role == "keep" else probe for probe in read]
-        probes += map(depth.deepened, read) if deep else read
+        if deep:
+            read = [depth.deepened(self._untrained(one)) if one.role == "keep" else one for one in read]
+        probes += read
         if not any(probe.role == "learn" for probe in probes):
             self.warnings.add(
                 "Learning is not measured, and a model that learns nothing forgets nothing. "
