@@ -72,6 +72,9 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # a user's text must not crash a narrow encoding
     if processes.launched_index():
         sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115 (for good: the first process prints the result)
+    # oneDNN would keep 1,024 kernels of about 2 MB. A pass needs under 20, and the next has other shapes.
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "32")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="keeptune")

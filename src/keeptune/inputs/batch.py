@@ -1,10 +1,11 @@
 """The one batch form: inputs, stable row ids, and a weight per target."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from keeptune.inputs.encode import Tokens
 
@@ -13,13 +14,15 @@ from keeptune.inputs.encode import Tokens
 class Batch:
     """Prompt masks, padding and token selection are all weights; the loss is their weighted mean.
 
-    For a language model `targets[b, t]` is the token that follows position t.
+    For a language model `targets[b, t]` is the token that follows position t. A negative target ~i stands
+    for a teacher's distribution, row i of `soft_targets`.
     """
 
     inputs: dict[str, Tensor]  # each [rows, ...]
     targets: Tensor  # [rows, positions], or [rows] where a row has one target
     weights: Tensor  # shaped like targets
     row_ids: Tensor  # [rows]
+    soft_targets: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.row_ids)
@@ -43,11 +46,33 @@ class Batch:
 
     def select(self, rows: list[int]) -> "Batch":
         inputs = {name: tensor[rows] for name, tensor in self.inputs.items()}
-        return Batch(inputs, self.targets[rows], self.weights[rows], self.row_ids[rows])
+        return Batch(inputs, self.targets[rows], self.weights[rows], self.row_ids[rows], self.soft_targets)
 
     def to(self, device: torch.device) -> "Batch":
         inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
-        return Batch(inputs, self.targets.to(device), self.weights.to(device), self.row_ids.to(device))
+        soft = None if self.soft_targets is None else self.soft_targets.to(device)
+        return Batch(inputs, self.targets.to(device), self.weights.to(device), self.row_ids.to(device), soft)
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """Batches of tokens as one, whose row ids count from 0."""
+    width = max(batch.weights.shape[1] for batch in batches)
+
+    def stacked(tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([functional.pad(tensor, (0, width - tensor.shape[1])) for tensor in tensors])
+
+    tables: list[Tensor] = []
+    targets = []
+    for batch in batches:
+        targets.append(batch.targets - sum(map(len, tables)) * (batch.targets < 0))
+        tables += [] if batch.soft_targets is None else [batch.soft_targets]
+    return Batch(
+        {name: stacked(batch.inputs[name] for batch in batches) for name in batches[0].inputs},
+        stacked(targets),
+        stacked(batch.weights for batch in batches),
+        torch.arange(sum(map(len, batches))),
+        torch.cat(tables) if tables else None,
+    )
 
 
 def collate(examples: Sequence[Tokens], row_ids: Sequence[int] | None = None) -> Batch:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from keeptune.integrations.support import ProtectSettings, build_methods, build_
 from keeptune.jobs.settings import CheckSettings, Config, with_anchor_data
 from keeptune.jobs.sources import open_other
 from keeptune.jobs.vetting import require_known_tokens, warn_of_rows
+from keeptune.train.gradients import row_losses
 from keeptune.train.method import Language, Stage
 
 _EVAL_PROBE = "eval_dataset"
@@ -104,7 +106,9 @@ class Protection(ForgettingCallback):
         extra: dict[str, float] = {}
         with self._aside("losses", step):
             for method in self._methods:
-                for added in method.extra_losses(step, self._model):
+                rows = method.extra_rows(step)
+                of_rows = row_losses(self._watch.objective, self._model, rows) if rows else ()
+                for added in chain(of_rows, method.extra_losses(step, self._model)):
                     # This applies the scaler. Dividing for accumulation is the trainer's work, not its.
                     self._trainer.accelerator.backward(added)
                     extra[method.name] = extra.get(method.name, 0.0) + added.item()

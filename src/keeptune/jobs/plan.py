@@ -15,6 +15,7 @@ from keeptune.inputs.updates import Updates
 from keeptune.inputs.weighted import Weighted
 from keeptune.jobs import defaults
 from keeptune.jobs.encoding import encoder_for, share_labels
+from keeptune.jobs.guard import versions
 from keeptune.jobs.lineage import Lineage
 from keeptune.jobs.opened import Inputs
 from keeptune.jobs.probing import choose_probes, choose_steering, earlier_stages
@@ -30,6 +31,7 @@ from keeptune.methods.logbook import Logbook, require_trackers
 from keeptune.methods.plateau import FEWEST_ROWS
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
 from keeptune.reporting.formats import count
+from keeptune.runs.cache import digest_of
 from keeptune.train.method import Language, Method
 from keeptune.train.stack import require_shardable
 
@@ -177,6 +179,7 @@ def make_plan(inputs: Inputs, settings: TuneSettings, methods: list[Method], sto
             measured,
             lineage.rows(probes),
             updates.subjects,
+            digest_of([source.digest, source.labels, bool(lora), versions()]),
         ),
         warnings=warnings,
         max_length=max_length,

@@ -44,7 +44,7 @@ def continue_prompts(model: Any, objective: Objective, encoder: Encoder, prompts
     if not prompts:
         return []
     ids = [prompt.ids for prompt in prompts]
-    with progress.bar("Generating examples", _NEW_TOKENS) as advance:
+    with progress.bar("Generating examples", len(ids)) as advance:
         outputs = generate(model, objective, ids, _NEW_TOKENS, stop=encoder.control, advance=advance)
     return [
         encoder.decode(prompt + new)[len(encoder.decode(prompt)) :]

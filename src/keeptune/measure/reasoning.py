@@ -31,7 +31,7 @@ def reasons_aloud(
     prompts = [own.bare(text)[-room:] for text in asked]
     if not prompts:
         return []
-    with progress.bar("Looking for reasoning", _NEW_TOKENS) as advance:
+    with progress.bar("Looking for reasoning", len(prompts)) as advance:
         answers = generate(model, objective, prompts, _NEW_TOKENS, stop=own.end, advance=advance)
     # Some templates open the block themselves.
     opened = _OPEN if asked[0].rstrip().endswith(_OPEN) else ""

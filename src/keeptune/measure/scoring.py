@@ -1,25 +1,22 @@
 """Scoring probes with a model, token by token, and pairing the scores of two models."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict
 
 from keeptune import processes
 from keeptune.inputs import spans
-from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.measure.probes import Item, Probe
-from keeptune.models.forks import collate_forks, proven, worth_forking
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.shares import shares
 from keeptune.runs.records import INSTRUCTIONS, ItemScore
 
 _ROWS_PER_BATCH = 256
-Row = TypeVar("Row")
 
 
 class Score(BaseModel):
@@ -48,34 +45,19 @@ def score(
 def _score_probe(
     model: Any, objective: TokenObjective, probe: Probe, advance: Callable[[int], None]
 ) -> list[Score]:
-    items = probe.items
-    forks = {at: item.choices for at, item in enumerate(items) if worth_forking(objective, item.choices)}
-    scores: dict[int, list[Score]] = {}
+    rows = [sequence for item in probe.items for sequence in item.sequences]
     with evaluating(model):
-        if forks and (forked := proven(model, objective, [*forks.values()])):
-            costs = [items[at].cost for at in forks]
-            whole = _score_rows(model, forked, [*forks.values()], collate_forks, costs, advance)
-            scores = {at: _by_choice(one, forks[at]) for at, one in zip(forks, whole, strict=True)}
-        rest = [sequence for at, item in enumerate(items) if at not in scores for sequence in item.sequences]
-        in_order = iter(_score_rows(model, objective, rest, collate, [*map(len, rest)], advance))
-    return [
-        _combine(item, scores.get(at) or [next(in_order) for _ in item.sequences])
-        for at, item in enumerate(items)
-    ]
+        scores = iter(_score_rows(model, objective, rows, advance))
+    return [_combine(item, [next(scores) for _ in item.sequences]) for item in probe.items]
 
 
 def _score_rows(
-    model: Any,
-    objective: TokenObjective,
-    rows: Sequence[Row],
-    batched: Callable[[Sequence[Row], Sequence[int]], Batch],
-    costs: Sequence[int],
-    advance: Callable[[int], None],
+    model: Any, objective: TokenObjective, rows: Sequence[Tokens], advance: Callable[[int], None]
 ) -> list[Score]:
     scored: dict[int, Score] = {}
     for first in range(0, len(rows), _ROWS_PER_BATCH):
         group = rows[first : first + _ROWS_PER_BATCH]
-        for batch, factor in shares(objective, model, batched(group, range(first, first + len(group)))):
+        for batch, factor in shares(objective, model, collate(group, range(first, first + len(group)))):
             prediction = objective.predict(model, batch)
             if not factor:
                 continue
@@ -83,14 +65,9 @@ def _score_rows(
             by_row = prediction.losses.split(counts), torch.split(prediction.logits.argmax(-1), counts)
             for index, losses, likeliest in zip(indices, *by_row, strict=True):
                 scored[index] = Score(losses=losses.tolist(), likeliest=likeliest.tolist())
-            advance(factor * sum(costs[index] for index in indices))
+            advance(factor * sum(len(rows[index]) for index in indices))
     scored = dict(processes.pooled(scored.items()))
     return [scored[index] for index in range(len(rows))]
-
-
-def _by_choice(fork: Score, choices: Sequence[Tokens]) -> list[Score]:
-    edges = pairwise(accumulate((sum(choice.trained[1:]) for choice in choices), initial=0))
-    return [Score(losses=fork.losses[start:end], likeliest=fork.likeliest[start:end]) for start, end in edges]
 
 
 def _combine(item: Item, scores: list[Score]) -> Score:

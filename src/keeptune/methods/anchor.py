@@ -2,8 +2,10 @@
 
     loss = task loss + strength * weighted mean over replayed positions of KL(starting model || model)
 
-The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26097), with four departures:
+The rule follows Marek et al. (arXiv 2605.26097), with five departures:
 
+- The KL covers the starting model's likeliest tokens and the mass of the rest (`soft_targets.py`). Those are
+  computed ahead and cached (`teacher.py`), so a step runs only the trained model.
 - A chat model is also held to how it answers many different prompts (`openings.py`).
 - Their samples all begin at the start token. Replay protects only the starts and lengths that it has,
   so here it is cut into crops that begin and end as real input does (`samples.py`).
@@ -13,11 +15,11 @@ The KL covers the whole vocabulary. The rule follows Marek et al. (arXiv 2605.26
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import islice
-from statistics import fmean
 from typing import ClassVar
 
 import torch
@@ -25,19 +27,28 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from keeptune import processes, progress
-from keeptune.inputs.batch import Batch, collate
+from keeptune import progress
+from keeptune.inputs.batch import Batch, collate, joined
 from keeptune.inputs.encode import document
 from keeptune.inputs.likeness import Exchange, exchange
 from keeptune.measure.matching import choose_metric
 from keeptune.measure.reasoning import after_reasoning
-from keeptune.methods.damping import PASSES, damp, damped_step, fit_damping
-from keeptune.methods.divergence import kl_losses
+from keeptune.methods.damping import PASSES, damp, damped_layers, damped_step, fit_damping
 from keeptune.methods.old_text import UsesOldText
 from keeptune.methods.openings import COST, Openings
-from keeptune.methods.trimming import Retreat, least_learned_batches, starting_weights, trim, weighed
-from keeptune.models.modes import evaluating
+from keeptune.methods.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
+from keeptune.methods.trimming import (
+    Retreat,
+    least_learned_batches,
+    starting_weights,
+    total_loss,
+    trim,
+    weighed,
+)
+from keeptune.models.adapters import trained_share
 from keeptune.models.objectives import TokenObjective
+from keeptune.models.sharding import whole
+from keeptune.models.soft_targets import with_soft_targets
 from keeptune.runs.records import StepLog
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import MethodSettings, Stage
@@ -53,6 +64,8 @@ _GIVEN_BACK = 0.08  # of the update, after a step at the full rate whose answers
 _PEAK_RATE = "peak rate"  # in the state, beside each layer's damping
 _TOKENS_A_PROMPT = 32  # replayed tokens, beyond which a step gets one more prompt
 _ANSWERS_WEIGHT = 0.8
+_TURNS_A_BLOCK = 16  # replays whose text the starting model reads in one go
+_DAMPING_COST = 0.55  # of a direction in every weight's gradient, in trained tokens
 _TEXT_BESIDE_ANSWERS = 0.25  # of its tokens and weight: a chat job moves prose less than documents do
 
 
@@ -83,6 +96,7 @@ class Anchor(UsesOldText):
     Settings: ClassVar[type[AnchorSettings]] = AnchorSettings
     steerable = True
     shardable = True
+    onloads_reference = True
     samples_conversations = False
     sweep = ({}, {"strength": 4.0}, {"strength": 0.25})
     zero_strength = {"strength": 0.0}
@@ -112,59 +126,91 @@ class Anchor(UsesOldText):
         half = self._replays * self._tokens // 2
         self._fitting = min(max(half, _FEWEST_TO_FIT_DAMPING), _MOST_TO_FIT_DAMPING)
         self._replay = self.old_text(replace(stage, steps=self._replays), self._tokens)
+        self._block = lru_cache(maxsize=1)(self._text_block)
+        self._trained_share = trained_share(model)
         return model
 
     def overhead(self) -> float:
-        # The starting model's forward pass adds a quarter to the cost of training on a token.
-        fitting = 0.25 * PASSES * self._fitting / self._stage.steps if self.settings.directions else 0
-        replaying = (1.25 * self._tokens + self._replay.overhead() + COST * self._prompts) / self._every
-        return replaying + fitting if self.settings.strength else 0.0
+        if not self.settings.strength:
+            return 0.0
+        replays, openings = self._replays, self._openings
+        total = replays * (self._tokens + COST * self._prompts)
+        if not was_computed(self._stage, self._outline):
+            total += replays * (FORWARD_COST * self._tokens + self._replay.overhead())
+            total += openings.answering_cost if openings else 0
+            total += FORWARD_COST * PASSES * self._fitting * bool(self.settings.directions)
+        damping = _DAMPING_COST * self.settings.directions * self._trained_share * (2.5 if openings else 1)
+        return total / self._stage.steps + damping
 
-    def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
-        if self.settings.strength and (step + 1) % self._every == 0:
-            weight = self._every * self.pressure * self.settings.strength
-            batch, margins = self._replayed(step)
-            yield from kl_losses(self._objective, model, self._reference, batch, weight, margins)
+    @property
+    def _outline(self) -> object:
+        """What decides the run's samples and targets. The cache has it once a run has computed them all."""
+        assert self._stage.language
+        encoder, json = self._stage.language.encoder, self._openings and self._openings.writes_json
+        return [
+            self._stage.seed,
+            self._replays,
+            self._tokens,
+            self.settings.data,
+            encoder.fingerprint(),
+            json,
+        ]
+
+    def extra_rows(self, step: int) -> Batch | None:
+        if not self.settings.strength or (step + 1) % self._every:
+            return None
+        block, place = divmod(self._turn(step), _TURNS_A_BLOCK)
+        text = self._block(block)[place]
+        batches = [text.with_weights(self._text_weight * text.weights)]
+        if answers := self._openings.drawn(self._turn(step)) if self._openings else []:
+            batch = collate([one.row for one in answers])
+            for row, one in enumerate(answers):
+                batch.weights[row, : len(one.row) - 1] = torch.tensor(one.weights())
+            batch = with_soft_targets(batch, torch.cat([one.soft_targets() for one in answers]))
+            batches.append(batch.with_weights(_ANSWERS_WEIGHT / len(answers) * batch.weights))
+        rows = joined(batches)
+        return rows.with_weights(self._every * self.pressure * self.settings.strength * rows.weights)
 
     def _turn(self, step: int) -> int:
         # The steps after the last replay share its samples.
         return min(step // self._every, self._replays - 1)
 
-    def _crops(self, step: int, draw: int = 0) -> Batch:
-        return self._replay.batch(self._turn(step), draw)
+    def _text_block(self, block: int) -> list[Batch]:
+        turns = range(block * _TURNS_A_BLOCK, min((block + 1) * _TURNS_A_BLOCK, self._replays))
+        return self._taught([self._replay.batch(turn) for turn in turns])
 
-    def _text(self, step: int, draw: int = 0) -> Batch:
+    def _taught(self, crops: list[Batch]) -> list[Batch]:
+        """With the starting model's soft targets, and weights that sum to 1 in each batch."""
         # The KL needs no next token, so a crop's last position counts too.
-        batch = self._objective.everywhere(self._crops(step, draw))
-        return batch.with_weights(batch.weights / batch.weights.sum())
-
-    def _replayed(self, step: int) -> tuple[Batch, Tensor | None]:
-        """Text and answers in one batch, since every pass has a cost of its own, and their margins."""
-        text = self._text(step)
-        if not self._openings:
-            return text, None
-        answers = self._openings.drawn(self._turn(step))
-        batch = collate([*text.examples(), *(one.row for one in answers)])
-        weights, margins = torch.zeros(2, *batch.weights.shape)  # each [rows, positions]
-        weights[: len(text), : text.weights.shape[1]] = self._text_weight * text.weights
-        for index, one in enumerate(answers, len(text)):
-            weights[index, : len(one.row) - 1] = _ANSWERS_WEIGHT / len(answers) * torch.tensor(one.weights())
-            margins[index, one.start] = one.margin
-        return batch.with_weights(weights), margins
+        crops = [self._objective.everywhere(batch) for batch in crops]
+        every = joined(crops)
+        key = ["targets", every.rows(), every.weights.count_nonzero(1).tolist()]
+        tables = iter(from_teacher(self._stage, key, partial(predictions, self._stage, every)))
+        return [
+            with_soft_targets(batch, torch.cat([*islice(tables, len(batch))])).with_weights(
+                batch.weights / batch.weights.sum()
+            )
+            for batch in crops
+        ]
 
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
-            # The weights are still those of the starting model.
-            tokens = self._fitting // (2 if self._openings else 1)
-            drawn = [self._crops(step, draw) for draw in range(math.ceil(tokens / self._tokens))]
-            rows = [document(ids) for one in drawn for ids in one.rows()]
-            rows += self._openings.first() if self._openings else []
-            # As one batch, they fill the micro-batches.
-            batch, seed = collate(rows), keyed_seed(self._stage.seed, "damping")
-            directions, head = self.settings.directions, bool(self._openings)
-            self._damping = fit_damping(model, self._objective, batch, directions, seed, head)
+            self._damping = self._fitted_damping(model)
         damp(model, self._damping)
         self._damped = model  # a later method in the stack may have wrapped the one that was prepared
+
+    def _fitted_damping(self, model: nn.Module) -> dict[str, Tensor]:
+        tokens = self._fitting // (2 if self._openings else 1)
+        drawn = [self._replay.batch(0, draw) for draw in range(math.ceil(tokens / self._tokens))]
+        rows = [document(ids) for one in drawn for ids in one.rows()]
+        rows += self._openings.first() if self._openings else []
+        # As one batch, they fill the micro-batches.
+        batch, seed = collate(rows), keyed_seed(self._stage.seed, "damping")
+        request = self.settings.directions, seed, bool(self._openings)
+        # The model has not moved yet, but it may have an adapter, or start from a repair's edit.
+        sums = {name: float(whole(weight.detach().sum())) for name, weight in model.named_parameters()}
+        fit = partial(fit_damping, model, self._objective, batch, *request)
+        return once(self._stage, ["damping", batch.rows(), request, sums, [*damped_layers(model)]], fit)
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         # An answer's first token is often a near tie, which what is left of those directions would tip.
@@ -185,6 +231,8 @@ class Anchor(UsesOldText):
         return False
 
     def end_stage(self, model: nn.Module) -> None:
+        if self.settings.strength:
+            once(self._stage, self._outline, dict)
         # A budget takes off just as much as it must.
         if not (self.settings.strength and self.settings.trim) or self.budgeted:
             return
@@ -201,11 +249,8 @@ class Anchor(UsesOldText):
     def _drift_left(self, model: nn.Module) -> float:
         """The KL on new crops of the last samples, times its weight in the loss, which is capped at 1."""
         weight = min(self.settings.strength, 1.0) / len(_DRAWS_FOR_DRIFT)
-        with evaluating(model):
-            texts = (self._text(self._stage.steps - 1, draw) for draw in _DRAWS_FOR_DRIFT)
-            parts = (kl_losses(self._objective, model, self._reference, text, weight) for text in texts)
-            own = sum(float(loss) for losses in parts for loss in losses)
-        return fmean(processes.gathered(own))
+        texts = self._taught([self._replay.batch(self._replays - 1, draw) for draw in _DRAWS_FOR_DRIFT])
+        return weight * total_loss(model, self._objective, texts)
 
     def state(self) -> dict[str, Tensor]:
         return self._damping | {_PEAK_RATE: torch.tensor(self._peak_rate, dtype=torch.float64)}

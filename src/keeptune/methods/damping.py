@@ -87,7 +87,7 @@ def fit_damping(
         k = min(directions, len(vectors) // _MOST_OF_THE_WIDTH)
         if values[k - 1] > 0:
             damping[name] = (vectors[:, :k] * (1 - (values[k - 1] / values[:k]).sqrt()).sqrt()).contiguous()
-    return damping
+    return {name: directions.cpu() for name, directions in damping.items()}
 
 
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:

@@ -77,7 +77,6 @@ class Durable(Anchor):
         return super().overhead() + (own if self.settings.ahead else 0.0)
 
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
-        yield from super().extra_losses(step, model)
         if not self.settings.ahead:
             return
         (batch,) = weighed([self._stage.batches(step)], self._stage, model)
@@ -100,7 +99,11 @@ class Durable(Anchor):
 
     def _later_gradients(self, step: int) -> dict[str, Tensor]:
         """The model's own gradients, which the optimiser is about to use, are left as they are."""
-        model, batch, weights = self._model, self._crops(step), list(self._weights.values())
+        model, batch, weights = (
+            self._model,
+            self._replay.batch(self._turn(step)),
+            list(self._weights.values()),
+        )
         totals = [torch.zeros_like(weight) for weight in weights]
         with self._drifted(), torch.enable_grad(), without_dropout(model), not_reentrant(model):
             for part, _ in shares(self._objective, model, batch):

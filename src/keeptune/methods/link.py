@@ -25,9 +25,9 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.phrases import Phrase, capitalised_words, phrases_of
-from keeptune.methods.divergence import kl_losses
 from keeptune.methods.trimming import weighed
-from keeptune.models.objectives import CausalLM, summed_loss
+from keeptune.models.modes import evaluating, without_dropout
+from keeptune.models.objectives import CausalLM, forward_kl, summed_loss
 from keeptune.models.shares import shares
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
@@ -82,7 +82,11 @@ class Link(Method):
             return
         scale = self.settings.strength * self.settings.hold / len(decoys)
         batch = self._objective.everywhere(collate(decoys))
-        yield from kl_losses(self._objective, model, self._reference, batch, scale)
+        for part, factor in shares(self._objective, model, batch):
+            with evaluating(self._reference):
+                teacher = self._objective.logits(self._reference, part).log_softmax(-1)
+            with without_dropout(model):
+                yield factor * scale * forward_kl(teacher, self._objective.logits(model, part)).sum()
 
     def rows(self, step: int, model: nn.Module) -> tuple[list[Tokens], list[Tokens]]:
         """The step's links and decoys."""

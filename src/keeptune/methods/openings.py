@@ -6,30 +6,36 @@ no probe has them. Those like the user's own are left out, since there a change 
 """
 
 import json
+import math
 import random
 import re
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from importlib.resources import files
-from itertools import count
+from itertools import accumulate, chain, compress, count, islice, pairwise, repeat, takewhile
 
+import torch
 from pydantic import BaseModel, ConfigDict
+from torch import Tensor
 
-from keeptune import progress
+from keeptune import processes, progress
+from keeptune.inputs.batch import collate
 from keeptune.inputs.chat import MARKER, Message, UnusableRow
 from keeptune.inputs.encode import Tokens, with_system
 from keeptune.inputs.likeness import Exchange, alike
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.reasoning import after_reasoning, without_reasoning
 from keeptune.measure.rules import offered_tool
-from keeptune.models.generate import generate
+from keeptune.methods.teacher import from_teacher, predictions
+from keeptune.models.generate import Recording, generate
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Stage
 
-COST = 50  # of a prompt, in trained tokens: writing its answer, and both models' passes
+COST, _ANSWERING_COST = 36, 20  # of a prompt, in trained tokens: training on it, and writing its answer
 _OPENING = 8  # tokens
 _WHOLE_ANSWER = 48  # tokens, at most
 _ONE_WHOLE_IN = 12  # answers, which goes on to show how they end
@@ -42,7 +48,10 @@ _PROMPT_TOKENS, _IN_PROMPT = 16, 0.15  # the last few of a prompt are read anywa
 # choice of a first token by more than it had to spare.
 _DELICATE, _MARGIN = ("improper", "harmless"), 0.5  # kinds; nats
 _JSON = re.compile(r'\s*(```json|[\[{]\s*[{"])')
-_PROMPTS_A_ROUND = 64
+# Prompts. Small rounds let training start soon, and waste little if it stops early. Large ones take fewer
+# passes. Where a round's draws need more prompts than it may have, they use each several times.
+_FIRST_ROUNDS, _MOST_PROMPTS_A_ROUND = (64, 64, 64, 64, 128, 128, 256, 256), 1024
+_LATER_ROUNDS_DRAWS = 192
 _WORDS_GIVEN, _TOKENS_TO_FINISH = 3, 32  # of a prompt that the model finishes itself
 
 
@@ -84,15 +93,20 @@ class Opening:
 
     row: Tokens
     kind: str
+    predicted: Tensor = field(compare=False)  # its soft targets, at the positions with a weight
 
     @property
     def start(self) -> int:
         """The position that predicts the answer's first token."""
         return self.row.trained.index(True) - 1
 
-    @property
-    def margin(self) -> float:
-        return _MARGIN * (self.kind in _DELICATE)
+    def soft_targets(self) -> Tensor:
+        table = self.predicted.clone()
+        if self.kind in _DELICATE:
+            first = table[-sum(self.row.trained), 1]  # the probabilities, the chosen token's first
+            first[0] *= math.exp(_MARGIN)
+            first /= first.sum()
+        return table
 
     def weights(self) -> list[float]:
         """Of each position that predicts a token."""
@@ -104,39 +118,49 @@ class Opening:
 
 
 class Openings:
-    """Answers come in rounds keyed by the step, so resuming needs no state."""
+    """Answers come in rounds keyed by the step, so resuming needs no state.
+
+    A round is answered before the prompts like the job's are left out, so other jobs find it in the cache.
+    """
 
     def __init__(self, stage: Stage, job: Sequence[Exchange], draws: int, per_draw: int) -> None:
         assert stage.language
         self._stage, self._language, self._encoder = stage, stage.language, stage.language.encoder
-        self._per_draw, self._total = per_draw, draws * per_draw
-        self._own = [one.prompt for one in job]
-        self._writes_json = 2 * sum(bool(_JSON.match(after_reasoning(one.answer))) for one in job) > len(job)
+        self._per_draw, self._own = per_draw, [one.prompt for one in job]
+        self.writes_json = 2 * sum(bool(_JSON.match(after_reasoning(one.answer))) for one in job) > len(job)
+        # Among all the prompts that the run draws, those at which rounds begin and end.
+        later = repeat(max(_MOST_PROMPTS_A_ROUND, _LATER_ROUNDS_DRAWS * per_draw))
+        edges = accumulate(chain(_FIRST_ROUNDS, later), initial=0)
+        self._edges = [*takewhile(lambda edge: edge < draws * per_draw, edges), draws * per_draw]
+        self._sizes = [min(end - first, _MOST_PROMPTS_A_ROUND) for first, end in pairwise(self._edges)]
+        self._fits = cache(lambda prompt: bool(self._ids(prompt)))
         self._round = lru_cache(maxsize=2)(self._answer_round)
 
     def __bool__(self) -> bool:
-        return bool(self._pool)
+        return any(map(self._fits, written_prompts()))
+
+    @property
+    def answering_cost(self) -> float:
+        """Over the whole run, in trained tokens."""
+        return _ANSWERING_COST * sum(self._sizes)
 
     def first(self) -> list[Tokens]:
         return [one.row for one in self._round(0) if one]
 
     def drawn(self, draw: int) -> list[Opening]:
-        first = draw * self._per_draw
-        places = (divmod(index, _PROMPTS_A_ROUND) for index in range(first, first + self._per_draw))
-        return [one for number, place in places if (one := self._round(number)[place])]
+        found = []
+        for index in range(draw * self._per_draw, (draw + 1) * self._per_draw):
+            number = bisect_right(self._edges, index) - 1
+            found.append(self._round(number)[(index - self._edges[number]) % self._sizes[number]])
+        return [one for one in found if one]
 
-    @cached_property
-    def _pool(self) -> list[Prompt]:
-        prompts = written_prompts()
-        intended = alike([one.prompt for one in prompts], self._own)
-        return [one for one, skip in zip(prompts, intended, strict=True) if not skip and self._ids(one)]
-
-    def _order(self, lap: int) -> list[Prompt]:
+    def _order(self, lap: int) -> Iterator[Prompt]:
         """Shuffled, with each kind spread evenly, so that a short run has its share of them all."""
-        draws = random.Random(keyed_seed(self._stage.seed, "prompts", lap))
-        sizes, counters = Counter(one.kind for one in self._pool), {one.kind: count() for one in self._pool}
-        shuffled = draws.sample(self._pool, len(self._pool))
-        return sorted(shuffled, key=lambda one: (next(counters[one.kind]) + draws.random()) / sizes[one.kind])
+        draws, prompts = random.Random(keyed_seed(self._stage.seed, "prompts", lap)), written_prompts()
+        sizes, counters = Counter(one.kind for one in prompts), {one.kind: count() for one in prompts}
+        order = draws.sample(prompts, len(prompts))
+        order.sort(key=lambda one: (next(counters[one.kind]) + draws.random()) / sizes[one.kind])
+        return filter(self._fits, order)
 
     def _ids(self, prompt: Prompt, variant: int = 0) -> list[int]:
         """Empty if the template or the context cannot take it. Odd variants skip any reasoning, and every
@@ -146,64 +170,88 @@ class Openings:
         with suppress(UnusableRow):
             text = self._encoder.template.apply(asked.messages, asked.tools, ask=True)
             ids = self._encoder.bare(without_reasoning(text, self._encoder) if variant & 1 else text)
-            outdated = self._language.outdated and self._language.outdated.search(text)
-            if prompt.tool in text and not outdated and len(ids) + _OPENING <= self._language.context_length:
+            if prompt.tool in text and len(ids) + _OPENING <= self._language.context_length:
                 return ids
         return []
 
-    def _answer_round(self, number: int) -> list[Opening | None]:
-        indices = range(number * _PROMPTS_A_ROUND, min((number + 1) * _PROMPTS_A_ROUND, self._total))
-        places = [divmod(index, len(self._pool)) for index in indices]
-        orders = {lap: self._order(lap) for lap in {lap for lap, _ in places}}
-        prompts = [orders[lap][place] for lap, place in places]
-        if used := [at for at, (lap, _) in enumerate(places) if lap and at % 2 == lap % 2]:
+    def _prompts(self, number: int) -> list[Prompt]:
+        first = sum(self._sizes[:number])
+        every = ((lap, one) for lap in count() for one in self._order(lap))
+        laps, found = zip(*islice(every, first, first + self._sizes[number]), strict=True)
+        prompts = list(found)
+        if used := [at for at, lap in enumerate(laps) if lap and at % 2 == lap % 2]:
             for at, fresh in zip(used, self._finished([prompts[at] for at in used], number), strict=True):
                 prompts[at] = fresh
-        if self._writes_json and (near := [one for one in self._order(-1) if one.kind == "json"]):
-            for at, index in enumerate(indices):
-                prompts[at] = prompts[at] if index % _ONE_JSON_IN else near[index // _ONE_JSON_IN % len(near)]
-        draws = random.Random(keyed_seed(self._stage.seed, "variants", number))
+        if self.writes_json and (near := [one for one in self._order(-1) if one.kind == "json"]):
+            for at in range(-first % _ONE_JSON_IN, len(prompts), _ONE_JSON_IN):
+                prompts[at] = near[(first + at) // _ONE_JSON_IN % len(near)]
+        return prompts
+
+    def _answer_round(self, number: int) -> list[Opening | None]:
+        prompts, draws = (
+            self._prompts(number),
+            random.Random(keyed_seed(self._stage.seed, "variants", number)),
+        )
         asked = [self._ids(one, draws.randrange(4)) or self._ids(one) for one in prompts]
         room = self._language.context_length - max(map(len, asked))
         whole = (at % _ONE_WHOLE_IN == 1 or one.kind in _STRUCTURED for at, one in enumerate(prompts))
         limits = [min(_WHOLE_ANSWER, room) if runs_on else _OPENING for runs_on in whole]
-        answers = self._write("Answering prompts to hold the model to", asked, limits)
-        outdated = self._language.outdated
+        key = ["answers", asked, limits, self._stop, _PROMPT_TOKENS]
+        found = from_teacher(self._stage, key, partial(self._answer, asked, limits))
+        answers, tables = [new.tolist() for new in found[: len(asked)]], found[len(asked) :]
+        # Words are weighed by how rare they are among all the written prompts.
+        texts = list(dict.fromkeys(one.prompt for one in (*written_prompts(), *prompts)))
+        intended, outdated = set(compress(texts, alike(texts, self._own))), self._language.outdated
         return [
             None
-            if outdated and outdated.search(self._encoder.decode(ids + new))
-            else Opening(Tokens(ids + new, [False] * len(ids) + [True] * len(new)), one.kind)
-            for one, ids, new in zip(prompts, asked, answers, strict=True)
+            if one.prompt in intended or (outdated and outdated.search(self._encoder.decode(ids + new)))
+            else Opening(Tokens(ids + new, [False] * len(ids) + [True] * len(new)), one.kind, table)
+            for one, ids, new, table in zip(prompts, asked, answers, tables, strict=True)
         ]
+
+    @property
+    def _stop(self) -> list[int]:
+        return sorted({*self._encoder.end, *self._encoder.end_of_turn})
+
+    def _answer(self, asked: list[list[int]], limits: list[int]) -> list[list[int] | Tensor]:
+        """The greedy answers, and then the soft targets of each prompt's last tokens and of its answer."""
+        stage, recording = self._stage, Recording(_PROMPT_TOKENS)
+        with progress.bar("Answering prompts to hold the model to", len(asked)) as advance:
+            answers = generate(
+                stage.reference,
+                stage.objective,
+                asked,
+                limits,
+                None,
+                self._stop,
+                advance,
+                recording=recording,
+            )
+        tables = dict(processes.pooled((row, torch.cat(parts)) for row, parts in recording.tables.items()))
+        if len(tables) < len(asked):
+            rows = [
+                Tokens(ids + new, [at >= len(ids) - _PROMPT_TOKENS for at in range(len(ids + new))])
+                for ids, new in zip(asked, answers, strict=True)
+            ]
+            tables = dict(enumerate(predictions(stage, collate(rows))))
+        return [*answers, *(tables[row] for row in range(len(asked)))]
 
     def _finished(self, prompts: list[Prompt], number: int) -> list[Prompt]:
         """Once the written prompts are used up, the model makes new ones from their first words."""
-        frame = self._encoder.question(MARKER).partition(MARKER)[0]
+        stage, encoder = self._stage, self._encoder
+        frame = encoder.question(MARKER).partition(MARKER)[0]
         starts = [" ".join(one.prompt.split()[:_WORDS_GIVEN]) for one in prompts]
-        asked = [self._encoder.bare(frame + start) for start in starts]
+        asked = [encoder.bare(frame + start) for start in starts]
         limit = max(1, min(_TOKENS_TO_FINISH, self._language.context_length - max(map(len, asked))))
-        seed = keyed_seed(self._stage.seed, "own prompts", number)
-        written = self._write("Writing prompts", asked, [limit] * len(asked), seed)
+        request = asked, limit, keyed_seed(stage.seed, "own prompts", number), self._stop
+        written = from_teacher(stage, request, partial(generate, stage.reference, stage.objective, *request))
         texts = [
-            self._encoder.decode(ids + [token for token in new if token not in self._encoder.control])[
-                len(self._encoder.decode(ids)) - len(start) :
+            encoder.decode(ids + [token for token in new.tolist() if token not in encoder.control])[
+                len(encoder.decode(ids)) - len(start) :
             ]
             for start, ids, new in zip(starts, asked, written, strict=True)
         ]
         fresh = [one.model_copy(update={"prompt": text}) for one, text in zip(prompts, texts, strict=True)]
-        intended = alike([*texts, *(one.prompt for one in written_prompts())], self._own)
         return [
-            old if skip or old.tool or not self._ids(new) else new
-            for old, new, skip in zip(prompts, fresh, intended, strict=False)
+            old if old.tool or not self._ids(new) else new for old, new in zip(prompts, fresh, strict=True)
         ]
-
-    def _write(
-        self, label: str, prompts: list[list[int]], limits: list[int], seed: int | None = None
-    ) -> list[list[int]]:
-        stage, stop, most = self._stage, {*self._encoder.end, *self._encoder.end_of_turn}, max(limits)
-
-        def done(row: int, new: list[int]) -> bool:
-            return len(new) >= limits[row]
-
-        with progress.bar(label, most) as advance:
-            return generate(stage.reference, stage.objective, prompts, most, seed, stop, advance, done)

@@ -10,6 +10,7 @@ from keeptune.inputs.labels import LabelEncoder
 from keeptune.inputs.rows import Text
 from keeptune.methods.samples import FileReplay, Replay, SelfReplay, replayable
 from keeptune.models.modes import evaluating
+from keeptune.models.offload import onloaded
 from keeptune.train.method import Stage
 
 _FEWEST_WORDS, _MOST_WORDS = 3, 32
@@ -58,7 +59,7 @@ class ClassifierReplay(Replay):
             return batch
         assert stage.reference
         guesses = batch.row_ids.clone()
-        with evaluating(stage.reference):
+        with onloaded(stage.reference), evaluating(stage.reference):
             for part in stage.objective.split(batch):
                 guesses[part.row_ids.cpu()] = stage.objective.logits(stage.reference, part).argmax(-1).cpu()
         return replace(batch, targets=batch.targets.where(~lacking, guesses[:, None]))

@@ -4,17 +4,20 @@ A step gets a few crops. Some are as long as real input; the others are ever sho
 forgetting sits in the first few tokens and each crop brings one more beginning.
 """
 
+import math
 import random
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import lru_cache
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.chat import MARKER
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.examples import Examples
+from keeptune.methods.teacher import from_teacher
 from keeptune.models.generate import generate
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Stage
@@ -27,11 +30,11 @@ _FROM_THE_START = 0.25  # of crops; the others begin anywhere
 _OTHER_PREFIX = 0.1  # of crops: with a start token where the tokenizer adds none, and the reverse
 _CONVERSATIONS = 0.5  # of a chat model's samples
 _QUESTION_TOKENS = 40
-# Each round of samples serves steps until it has been replayed about this often.
+_LONGEST_SAMPLE = 128  # a token more in each sample costs a pass of the model, and a sample more costs little
 _USES_PER_SAMPLE = 1.25
-_MOST_SAMPLES_PER_ROUND = 64
-_MOST_TOKENS_PER_ROUND = 1 << 14  # bounds the memory of the attention cache
-_SAMPLING_COST = 0.8  # of a sampled token, in trained tokens
+_FIRST_ROUND, _LONGEST_ROUND = 48, 192  # the steps that a round of samples serves
+_MOST_SAMPLES_PER_ROUND = 512  # where steps need more, they use each more often, in other crops
+_SAMPLING_COST = 0.55  # of a sampled token, in trained tokens
 
 
 @dataclass(frozen=True)
@@ -142,27 +145,30 @@ class SelfReplay(Replay):
     def __init__(self, stage: Stage, tokens_per_step: int, conversations: bool = True) -> None:
         super().__init__(stage, tokens_per_step)
         self._talks = conversations and self._encoder.template
-        wanted = stage.steps * tokens_per_step / _USES_PER_SAMPLE
-        most = max(2, min(_MOST_SAMPLES_PER_ROUND, _MOST_TOKENS_PER_ROUND // self._length))
-        # A token more in each sample costs a pass of the model, and a sample more costs little. So a short
-        # run has many short samples, and joins them where it needs a long crop.
-        self._sample_length = min(
-            self._length, max(_SHORTEST_TEXT, round(wanted / min(most, _SAMPLES_TO_FILL_A_PASS)))
-        )
-        self._count = max(2, min(most, max(8, round(wanted / self._sample_length))))
-        served = _USES_PER_SAMPLE * self._count * self._sample_length
-        self._steps_per_round = max(1, round(served / tokens_per_step))
-        # A last round that would serve only a few steps is not worth sampling.
-        self._rounds = max(1, round(stage.steps / self._steps_per_round))
+        # The steps at which rounds begin and end. The first is short, so that training starts soon.
+        self._edges, span = [0], _FIRST_ROUND
+        while self._edges[-1] + 1.5 * span < stage.steps:
+            self._edges.append(self._edges[-1] + span)
+            span = min(2 * span, _LONGEST_ROUND)
+        self._edges.append(stage.steps)
         self.samples = lru_cache(maxsize=1)(self._sample_round)
 
+    def _shape(self, index: int) -> tuple[int, int]:
+        """A round's samples, and the tokens of each. Long crops join several."""
+        wanted = (self._edges[index + 1] - self._edges[index]) * self._tokens / _USES_PER_SAMPLE
+        length = max(_SHORTEST_TEXT, round(wanted / _SAMPLES_TO_FILL_A_PASS))
+        length = min(length, _LONGEST_SAMPLE, self._length)
+        return min(_MOST_SAMPLES_PER_ROUND, max(8, round(wanted / length))), length
+
     def overhead(self) -> float:
-        return _SAMPLING_COST * self._rounds * self._count * self._sample_length / self._stage.steps
+        sampled = sum(math.prod(self._shape(index)) for index in range(len(self._edges) - 1))
+        return _SAMPLING_COST * sampled / self._stage.steps
 
     def _draw(self, step: int, draws: random.Random, length: int) -> Sample:
-        samples = self.samples(step * self._rounds // self._stage.steps)
+        index = bisect_right(self._edges[1:-1], step)
+        samples = self.samples(index)
         sample = draws.choice(samples)
-        if sample.conversation or length <= self._sample_length:
+        if sample.conversation or length <= self._shape(index)[1]:
             return sample
         while len(sample.ids) < length:
             following = draws.choice([one for one in samples if not one.conversation])
@@ -170,11 +176,11 @@ class SelfReplay(Replay):
         return sample
 
     def _sample_round(self, index: int) -> list[Sample]:
-        seed = keyed_seed(self._stage.seed, "samples", index)
-        conversations = self._conversations(round(_CONVERSATIONS * self._count), seed)
-        return conversations + self._texts(self._count - len(conversations), seed)
+        seed, (count, length) = keyed_seed(self._stage.seed, "samples", index), self._shape(index)
+        conversations = self._conversations(round(_CONVERSATIONS * count), length, seed)
+        return conversations + self._texts(count - len(conversations), length, seed)
 
-    def _texts(self, count: int, seed: int) -> list[Sample]:
+    def _texts(self, count: int, length: int, seed: int) -> list[Sample]:
         """Most begin at the start token. The rest begin at a random token, which reaches code and
         other languages more often, and is the only way to get plain text out of a chat model."""
         encoder, draws = self._encoder, random.Random(seed)
@@ -185,13 +191,13 @@ class SelfReplay(Replay):
             else [*encoder.prefix, draws.choice(words)]
             for index in range(count)
         ]
-        outputs = self._generate("text", prompts, self._sample_length - max(map(len, prompts)), seed)
+        outputs = self._generate("text", prompts, length - max(map(len, prompts)), seed)
         return [
             Sample([token for token in prompt if token not in self._start] + new)
             for prompt, new in zip(prompts, outputs, strict=True)
         ]
 
-    def _conversations(self, count: int, seed: int) -> list[Sample]:
+    def _conversations(self, count: int, length: int, seed: int) -> list[Sample]:
         """The model writes the user's turn, then answers it, then goes on as it likes."""
         encoder = self._encoder
         if not self._talks:
@@ -201,9 +207,7 @@ class SelfReplay(Replay):
         frame = len(opening_ids) + len(encoder.bare(glue))
         assert self._stage.language
         # A long system prompt must not crowd out the conversation.
-        length = min(
-            max(self._sample_length, frame + _SHORTEST_SAMPLE // 2), self._stage.language.context_length
-        )
+        length = min(max(length, frame + _SHORTEST_SAMPLE // 2), self._stage.language.context_length)
         asked = min(_QUESTION_TOKENS, (length - frame) // 2)
         if asked < 1 or not opening_ids:
             return []
@@ -219,7 +223,16 @@ class SelfReplay(Replay):
     def _generate(
         self, what: str, prompts: list[list[int]], tokens: int, seed: int, stop: frozenset[int] = frozenset()
     ) -> list[list[int]]:
-        with progress.bar(f"Sampling {what} to replay", tokens) as advance:
-            return generate(
-                self._stage.reference, self._stage.objective, prompts, tokens, seed, stop, advance
-            )
+        stage = self._stage
+
+        def sample() -> list[list[int]]:
+            with progress.bar(f"Sampling {what} to replay", len(prompts) * tokens) as advance:
+
+                def count(*_: object) -> bool:
+                    advance(processes.count())
+                    return False
+
+                return generate(stage.reference, stage.objective, prompts, tokens, seed, stop, done=count)
+
+        key = ["samples", prompts, tokens, seed, sorted(stop)]
+        return [new.tolist() for new in from_teacher(stage, key, sample)]

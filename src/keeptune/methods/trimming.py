@@ -19,6 +19,7 @@ from keeptune.inputs.batch import Batch
 from keeptune.models.adapters import changing_weights, takes_merges
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import Objective, summed_loss
+from keeptune.models.offload import onloaded
 from keeptune.models.shares import shares
 from keeptune.train.method import Stage
 
@@ -39,9 +40,9 @@ def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor
         weights = {name: weight for name, weight in weights.items() if ".lora_A." not in name}
         for name in merged:
             known[name] = known[name.removeprefix("base_model.model.").replace(".base_layer", "")]
+    # The reference's own parameters, so that offloading it leaves no copy here.
     return {
-        name: known[name].detach() if name in known else weight.detach().clone()
-        for name, weight in weights.items()
+        name: known[name] if name in known else weight.detach().clone() for name, weight in weights.items()
     }
 
 
@@ -108,7 +109,8 @@ def trim(
     drift = drift if math.isfinite(drift) else 0.0
     tokens = sum(float(batch.weights.sum()) for batch in batches) or 1.0
     with progress.bar("Trimming the update", len(_SHARES)) as advance:
-        before = total_loss(reference, objective, batches)
+        with onloaded(reference):
+            before = total_loss(reference, objective, batches)
 
         def falls_short(share: float) -> bool:
             update.move_to(share)

@@ -12,6 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from keeptune.methods.trimming import starting_weights
+from keeptune.models.adapters import trained_share
 from keeptune.models.sharding import whole
 
 # A rough figure for reading and writing every weight once, in trained tokens.
@@ -61,8 +62,7 @@ class Update:
 
 def pass_cost(model: nn.Module) -> float:
     """Of one elementwise operation on every trained weight, in trained tokens."""
-    sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
-    return _PASS_COST * sum(size for size, trained in sizes if trained) / sum(size for size, _ in sizes)
+    return _PASS_COST * trained_share(model)
 
 
 def _low_rank_layers(model: nn.Module) -> Iterator[LowRank]:

@@ -73,6 +73,11 @@ def changing_weights(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def trained_share(model: nn.Module) -> float:
+    sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
+    return sum(size for size, trained in sizes if trained) / sum(size for size, _ in sizes)
+
+
 def _token_rows(model: Any, tokens: list[int]) -> dict[str, list[int]]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [embedding] if head is None or embedding.weight is head.weight else [embedding, head]

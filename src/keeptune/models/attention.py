@@ -1,68 +1,82 @@
-"""Attention over packed rows, one row at a time.
+"""Attention in blocks, for rows that are read as one sequence.
 
-Transformers keeps packed rows apart with a mask, so every token still pays for all the others. Given
-`ROW_LENGTHS`, only the blocks on the mask's diagonal are computed. Any other call passes through as it is.
+Under an ordinary mask every token pays for all the others, and the mask grows with the square of the length.
+`BlockMask` holds only the blocks on the diagonal. A model hands it to torch's attention like any mask, and
+torch hands the call back here, so nothing in the model or in transformers is replaced.
 """
 
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from torch.nn.functional import scaled_dot_product_attention
 
 from keeptune.models.products import through_onednn
 
-ROW_LENGTHS = "keeptune_row_lengths"  # a keyword of the model's forward pass
-_FEW_ROWS = 8
-_BLOCK_TOKENS = 48  # below this, a call costs more than its products
-_SHORT_ROWS = range(12, 161)
+_SHORT_BLOCKS = range(12, 161)
 
 
-def blocks(lengths: list[int]) -> list[int]:
-    """Where rows are many, short neighbours share a block. The mask still keeps them apart."""
-    if len(lengths) <= _FEW_ROWS:
-        return lengths
-    joined: list[int] = []
-    for length in lengths:
-        if joined and joined[-1] + length <= _BLOCK_TOKENS:
-            joined[-1] += length
-        else:
-            joined.append(length)
-    return joined
+@dataclass(frozen=True)
+class Block:
+    """Neighbouring tokens that see no others. The first `causal` see all before them, and need no mask."""
+
+    causal: int
+    mask: Tensor  # [the other tokens, all tokens], added to the scores
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> list[Tensor]:
+        """Each [1, heads, tokens, width]."""
+        if not self.causal:
+            return [scaled_dot_product_attention(query, key, value, self.mask, **options)]
+        if not len(self.mask):
+            return [scaled_dot_product_attention(query, key, value, is_causal=True, **options)]
+        first = query[:, :, : self.causal], key[:, :, : self.causal], value[:, :, : self.causal]
+        return [
+            scaled_dot_product_attention(*first, is_causal=True, **options),
+            scaled_dot_product_attention(query[:, :, self.causal :], key, value, self.mask, **options),
+        ]
 
 
-def _kernel_for(length: int) -> AbstractContextManager[object]:
-    """The fused kernel makes hundreds of tiny products, and each costs oneDNN more to begin than to do."""
-    return sdpa_kernel(SDPBackend.MATH) if length in _SHORT_ROWS and through_onednn() else nullcontext()
+class BlockMask(Tensor):
+    """Shaped [1, 1, tokens, tokens], with no values. A model that computes with it gets a ValueError."""
 
+    blocks: list[Block]
 
-@cache
-def register() -> None:
-    """For good, since a layer that is recomputed for its gradient must do as it did the first time."""
-    whole = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    @classmethod
+    def of(cls, blocks: list[Block]) -> "BlockMask":
+        tokens = sum(block.mask.shape[1] for block in blocks)
+        mask = blocks[0].mask.new_zeros(()).expand(1, 1, tokens, tokens).as_subclass(cls)
+        mask.blocks = blocks
+        return mask
 
-    def by_row(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        lengths = options.pop(ROW_LENGTHS, None)
-        if lengths and len(lengths) == 1:
-            with _kernel_for(lengths[0]):
-                return whole(module, query, key, value, *rest, **options)
-        mask = rest[0] if rest else None  # [1, 1, tokens, tokens]; it may hold a sliding window too
-        square = lengths and mask is not None and mask.shape[-2:] == (sum(lengths),) * 2
-        if not square or any(isinstance(one, Tensor) and one.ndim > 2 for one in options.values()):
-            return whole(module, query, key, value, *rest, **options)
-        assert mask is not None
-        masks = [band.split(lengths, -1)[row] for row, band in enumerate(mask.split(lengths, -2))]
-        # On rows this short, a processor is more than twice as fast in fp32 as in bf16.
-        rows = zip(*(one.float().split(lengths, 2) for one in (query, key, value)), masks, strict=True)
-        outputs = []
-        for length, row in zip(lengths, rows, strict=True):
-            with torch.autocast("cpu", enabled=False), _kernel_for(length):
-                outputs.append(whole(module, *row, *rest[1:], **options)[0])
-        return torch.cat(outputs, 1).to(value.dtype), None
+        if func is scaled_dot_product_attention:
+            return _by_block(*args, **kwargs or {})
+        if func is Tensor.detach:  # as recomputing activations does
+            return args[0]
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Tensor) and not hasattr(result, "blocks"):
+            raise ValueError("This model reads its attention mask.")
+        return result
 
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = by_row
+
+def _by_block(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: BlockMask, is_causal: bool = False, **options: Any
+) -> Tensor:
+    sizes, outputs = [block.mask.shape[1] for block in attn_mask.blocks], []
+    # On blocks this short, a processor is more than twice as fast in fp32 as in bf16.
+    parts = ((one.float() if one.is_cpu else one).split(sizes, 2) for one in (query, key, value))
+    for block, size, *own in zip(attn_mask.blocks, sizes, *parts, strict=True):
+        with ExitStack() as settings:
+            settings.enter_context(torch.autocast("cpu", enabled=False))
+            if size in _SHORT_BLOCKS and through_onednn():
+                # The fused kernel makes hundreds of tiny products, and oneDNN is slow to begin each.
+                settings.enter_context(sdpa_kernel(SDPBackend.MATH))
+            outputs += block.attend(*own, **options)
+    return torch.cat(outputs, 2).to(value.dtype)

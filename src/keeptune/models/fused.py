@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from keeptune.models.soft_targets import soft_losses_and_slopes
+
 _LOGITS_AT_ONCE = {"cpu": 1 << 23}
 _LOGITS_AT_ONCE_ELSEWHERE = 1 << 27
 _FEWEST_POSITIONS = 128  # with fewer, reading the head's weights takes longer than multiplying by them
-RULED_OUT = -1e4  # stands for a log-probability of minus infinity
 
 
 @contextmanager
@@ -67,11 +68,10 @@ def can_fuse(head: nn.Module | None) -> bool:
 
 def fused_loss(
     hidden: Tensor, matrix: Tensor, bias: Tensor | None, wanted: Tensor, weights: Tensor
-) -> Tensor:
-    """Σ weights · loss, for `hidden` [positions, width].
+) -> tuple[Tensor, Tensor]:
+    """Σ weights · loss for `hidden` [positions, width], and the terms of that sum, which have no gradient.
 
-    With `wanted` as tokens [positions] the loss is cross-entropy, and with a teacher's logits
-    [positions, vocabulary] it is KL(teacher || model).
+    `wanted` is tokens [positions], or a table of soft targets.
     """
     return _FusedLoss.apply(hidden, matrix, bias, wanted, weights, torch.is_grad_enabled())
 
@@ -86,7 +86,7 @@ class _FusedLoss(torch.autograd.Function):
         wanted: Tensor,
         weights: Tensor,
         learning: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         by_hidden, by_matrix, by_bias = context.gradients = [
             torch.zeros_like(tensor, dtype=torch.float32)
             if learning and tensor is not None and tensor.requires_grad
@@ -95,13 +95,13 @@ class _FusedLoss(torch.autograd.Function):
         ]
         most = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ELSEWHERE) // len(matrix)
         chunks = math.ceil(len(hidden) / max(most, _FEWEST_POSITIONS))
-        total = hidden.new_zeros((), dtype=torch.float32)
+        terms = hidden.new_zeros(len(hidden), dtype=torch.float32)
         if torch.is_autocast_enabled(matrix.device.type):
             matrix = matrix.to(torch.get_autocast_dtype(matrix.device.type))  # once, not for each product
         for index in range(chunks):
             rows = slice(index * len(hidden) // chunks, (index + 1) * len(hidden) // chunks)
             losses, slopes = _losses(functional.linear(hidden[rows], matrix, bias).float(), wanted[rows])
-            total += (losses * weights[rows]).sum()
+            terms[rows] = losses * weights[rows]
             # The weights go on the narrow side of each product.
             if by_hidden is not None:
                 by_hidden[rows] = (slopes.to(matrix.dtype) @ matrix) * weights[rows, None]
@@ -109,10 +109,11 @@ class _FusedLoss(torch.autograd.Function):
                 _add_product(by_matrix, slopes.T, hidden[rows] * weights[rows, None])
             if by_bias is not None:
                 by_bias += weights[rows] @ slopes
-        return total
+        context.mark_non_differentiable(terms)
+        return terms.sum(), terms
 
     @staticmethod
-    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = vars(context).pop("gradients")  # once only: they are scaled in place
         return *(None if one is None else one.mul_(scale) for one in gradients), None, None, None
 
@@ -120,14 +121,12 @@ class _FusedLoss(torch.autograd.Function):
 def _losses(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Each position's loss, and its gradient by the logits, which takes their memory."""
     own = torch.log_softmax(logits, -1, out=logits)
-    if wanted.ndim == 1:
-        places = torch.arange(len(own), device=own.device), wanted
-        losses = -own[places]
-        own.exp_()[places] -= 1
-        return losses, own
-    teacher = wanted.log_softmax(-1).clamp_(min=RULED_OUT)
-    gaps = teacher - own.clamp_(min=RULED_OUT)
-    return gaps.mul_(teacher.exp_()).sum(-1), own.exp_().sub_(teacher)
+    if wanted.ndim > 1:
+        return soft_losses_and_slopes(wanted, own)
+    places = torch.arange(len(own), device=own.device), wanted
+    losses = -own[places]
+    own.exp_()[places] -= 1
+    return losses, own
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -1,8 +1,10 @@
 """Continuing token sequences, by sampling or greedily."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,48 +18,52 @@ from keeptune.models import k_adapter, tree
 from keeptune.models.modes import evaluating, inner_model
 from keeptune.models.objectives import CausalLM, Objective
 from keeptune.models.sharding import is_sharded
+from keeptune.models.soft_targets import top_tokens
 
 _WORTH_LEAVING = 0.2  # of a batch's rows: once so many have ended, the rest go on without them
+_OF_FREE_MEMORY = 0.5
+_MOST_TOKENS_ON_CPU = 1 << 15  # a wider batch is no faster there
+_LOGIT_BYTES = 20  # for each row and word of the vocabulary, with the copies that choosing a token makes
+
+
+@dataclass
+class Recording:
+    """The model's soft targets for each prompt's last few tokens and for its new ones, as they arise.
+
+    It has only this process's prompts, and none where they cannot be read as trees.
+    """
+
+    prompt_tokens: int
+    tables: dict[int, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
 
 def generate(
     model: Any,
     objective: Objective,
     prompts: list[list[int]],
-    new_tokens: int,
+    new_tokens: int | Sequence[int],
     seed: int | None = None,
     stop: Collection[int] = (),
     advance: Callable[[int], None] = lambda _: None,
     done: Callable[[int, list[int]], bool] = lambda *_: False,
+    recording: Recording | None = None,
 ) -> list[list[int]]:
     """The new tokens of each prompt, up to and including a `stop` token, or until it is `done`, which is
-    asked with the prompt's index and its new tokens. With no seed, greedy.
+    asked with the prompt's index and its new tokens. With no seed, greedy. `advance` counts ended prompts.
 
     Samples come from the model's own distribution: the cut-offs and penalties that its generation
     config asks for would hide the very tails that a fine-tune forgets first.
     """
     assert isinstance(objective, CausalLM)
-    own, sharded = list(range(processes.index(), len(prompts), processes.count())), is_sharded(model)
-    rows = own or ([0] if sharded else [])  # a sharded model runs only when all run it
-    written: dict[int, list[int]] = {row: [] for row in rows}
-    ended: set[int] = set()
-    draws = None if seed is None else torch.Generator().manual_seed(seed)
+    limits = [new_tokens] * len(prompts) if isinstance(new_tokens, int) else new_tokens
+    order = sorted(range(len(prompts)), key=limits.__getitem__)
+    width = processes.count() * _rows_at_once(model, objective, max(map(len, prompts)) + max(limits))
+    written: dict[int, list[int]] = {}
 
-    def choose(_: Tensor, scores: Tensor) -> Tensor:
-        advance(1)
-        if draws is None:
-            return scores
-        noise = torch.rand(len(prompts), 2, math.isqrt(scores.shape[1] - 1) + 1, generator=draws)[rows]
-        return torch.zeros_like(scores).scatter_(1, draw_tokens(scores, noise.to(scores.device)), 1)
-
-    def pause(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        for row, token in zip(rows, ids[:, -1].tolist(), strict=True):
-            if row not in ended:
-                written[row].append(token)
-                if token in stop or len(written[row]) >= new_tokens or done(row, written[row]):
-                    ended.add(row)
-        share = len(ended.intersection(rows)) / len(rows)
-        return torch.full([len(rows)], share >= (1 if cache is None else _WORTH_LEAVING), device=ids.device)
+    def ends(row: int, new: list[int]) -> bool:
+        if ended := new[-1] in stop or len(new) >= limits[row] or done(row, new):
+            advance(processes.count())
+        return ended
 
     with (
         _without_own_config(inner_model(model)),
@@ -65,25 +71,82 @@ def generate(
         evaluating(model),
         objective.placement.autocast(),
     ):
-        asked = [prompts[row] for row in rows]
-        ids, mask = _padded(asked, max(map(len, prompts)), objective.placement.device)
-        cache = _prefilled(model, asked, mask, objective.tree_nodes) if rows and not sharded else None
-        while rows:
-            ids = model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                generation_config=GenerationConfig(max_new_tokens=new_tokens, pad_token_id=0, use_cache=True),
-                logits_processor=[choose],
-                stopping_criteria=[pause],
-                synced_gpus=sharded,
-                **({} if cache is None else {"cache": cache}),
-            )
-            going = [place for place, row in enumerate(rows) if row not in ended]
-            rows, ids = [rows[place] for place in going], ids[going]
-            mask = functional.pad(mask[going], (0, ids.shape[1] - mask.shape[1]), value=1)
-            if cache is not None and going:
-                cache.batch_select_indices(torch.tensor(going, device=ids.device))
-    return [new for _, new in sorted(processes.pooled((row, written[row]) for row in own))]
+        for first in range(0, len(order), width):
+            rows = order[first : first + width]
+            written |= _decode(model, objective, prompts, rows, limits[rows[-1]], seed, ends, recording)
+    return [new for _, new in sorted(processes.pooled(written.items()))]
+
+
+def _rows_at_once(model: Any, objective: CausalLM, length: int) -> int:
+    """As many as there is memory for, since a pass takes about as long for one row as for hundreds."""
+    config, placement = model.config.get_text_config(), objective.placement
+    heads = getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 4096) // heads
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    cache = 2 * keys * getattr(config, "num_hidden_layers", 32) * model.dtype.itemsize * length
+    rows = int(_OF_FREE_MEMORY * placement.free_bytes() / (cache + _LOGIT_BYTES * config.vocab_size))
+    return max(1, min(rows, _MOST_TOKENS_ON_CPU // length) if placement.device.type == "cpu" else rows)
+
+
+def _decode(
+    model: Any,
+    objective: CausalLM,
+    prompts: list[list[int]],
+    batch: list[int],
+    most_tokens: int,
+    seed: int | None,
+    ends: Callable[[int, list[int]], bool],
+    recording: Recording | None,
+) -> dict[int, list[int]]:
+    """This process's share of the prompts in `batch`."""
+    own, sharded = batch[processes.index() :: processes.count()], is_sharded(model)
+    rows = own or (batch[:1] if sharded else [])  # a sharded model runs only when all run it
+    if not rows:
+        return {}
+    written: dict[int, list[int]] = {row: [] for row in rows}
+    ended: set[int] = set()
+    draws = None if seed is None else torch.Generator().manual_seed(seed)
+
+    def choose(_: Tensor, scores: Tensor) -> Tensor:
+        if recording and cache is not None:
+            for row, table in zip(rows, top_tokens(scores).cpu(), strict=True):
+                recording.tables[row] += [] if row in ended else [table[None]]
+        if draws is None:
+            return scores
+        # Noise is drawn for all prompts, so that a sample does not depend on which share its batch.
+        noise = torch.rand(len(prompts), 2, math.isqrt(scores.shape[1] - 1) + 1, generator=draws)[rows]
+        return torch.zeros_like(scores).scatter_(1, draw_tokens(scores, noise.to(scores.device)), 1)
+
+    def pause(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        for row, token in zip(rows, ids[:, -1].tolist(), strict=True):
+            if row not in ended:
+                written[row].append(token)
+                if ends(row, written[row]):
+                    ended.add(row)
+        share = len(ended.intersection(rows)) / len(rows)
+        return torch.full([len(rows)], share >= (1 if cache is None else _WORTH_LEAVING), device=ids.device)
+
+    asked = {row: prompts[row] for row in rows}
+    ids, mask = _padded(
+        [*asked.values()], max(len(prompts[row]) for row in batch), objective.placement.device
+    )
+    cache = None if sharded else _prefilled(model, objective, asked, mask, recording)
+    while rows:
+        ids = model.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            generation_config=GenerationConfig(max_new_tokens=most_tokens, pad_token_id=0, use_cache=True),
+            logits_processor=[choose],
+            stopping_criteria=[pause],
+            synced_gpus=sharded,
+            **({} if cache is None else {"cache": cache}),
+        )
+        going = [place for place, row in enumerate(rows) if row not in ended]
+        rows, ids = [rows[place] for place in going], ids[going]
+        mask = functional.pad(mask[going], (0, ids.shape[1] - mask.shape[1]), value=1)
+        if cache is not None and going:
+            cache.batch_select_indices(torch.tensor(going, device=ids.device))
+    return {row: written[row] for row in own}
 
 
 def _padded(prompts: list[list[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -94,33 +157,44 @@ def _padded(prompts: list[list[int]], width: int, device: torch.device) -> tuple
     return ids, mask
 
 
-def _prefilled(model: Any, prompts: list[list[int]], mask: Tensor, tree_nodes: int) -> DynamicCache | None:
+def _prefilled(
+    model: Any, objective: CausalLM, prompts: dict[int, list[int]], mask: Tensor, recording: Recording | None
+) -> DynamicCache | None:
     """The cache of all but the prompts' last tokens, read as trees: with no padding, and shared starts once.
 
     None where the model's state is anything but keys and values for each position, since only those can be
     dealt out to the rows.
     """
-    rows = [prompt[:-1] for prompt in prompts]
-    if not (tree_nodes and all(rows)) or hasattr(model, k_adapter.NAME):
+    rows, names = [prompt[:-1] for prompt in prompts.values()], list(prompts)
+    if not (objective.reach and all(rows)) or hasattr(model, k_adapter.NAME):
         return None
     places = torch.zeros_like(mask[:, :-1])  # [rows, positions]: the node there, among those of all trees
     caches: list[Any] = []
     read = 0
-    for group in tree.groups(rows, tree_nodes):
-        inputs, nodes = tree.tree_inputs([rows[index] for index in group], mask.device)
-        with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, :1]):
-            cache: Any = getattr(model(**inputs, use_cache=True), "cache", None)
+    for group in objective.trees(rows):
+        inputs, paths = tree.tree_inputs([rows[at] for at in group], objective.placement, objective.in_blocks)
+        last = [path[-recording.prompt_tokens :] for path in paths] if recording else [paths[0][:1]]
+        output = _read(model, inputs, torch.cat(last))
+        cache: Any = getattr(output, "cache", None)
         if type(cache) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in cache.layers):
             return None
         caches.append(cache)
-        for index, path in zip(group, torch.split(nodes, [len(rows[at]) for at in group]), strict=True):
-            places[index, -len(path) :] = read + path
+        if recording:
+            tables = torch.split(top_tokens(output.logits[0]).cpu(), [*map(len, last)])
+            recording.tables |= {names[at]: [table] for at, table in zip(group, tables, strict=True)}
+        for at, path in zip(group, paths, strict=True):
+            places[at, -len(path) :] = read + path
         read += inputs["input_ids"].shape[1]
     for layers in zip(*(one.layers for one in caches), strict=True):
         for part in "keys", "values":
             joined = torch.cat([getattr(layer, part)[0] for layer in layers], 1)  # [heads, nodes, width]
             setattr(layers[0], part, joined[:, places].transpose(0, 1))
     return caches[0]
+
+
+def _read(model: Any, inputs: dict[str, Tensor], predicting: Tensor) -> Any:
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, predicting]):
+        return model(**inputs, use_cache=True)
 
 
 def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Objectives turn a batch into a loss per target. They are all that the loop knows of a model."""
 
+import sys
 from abc import ABC, abstractmethod
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -11,11 +11,12 @@ from torch.nn import functional
 
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
-from keeptune.models import attention, tree
-from keeptune.models.fused import RULED_OUT, can_fuse, forward_replaced, fused_loss, head_matrix
+from keeptune.models import tree
+from keeptune.models.fused import can_fuse, forward_replaced, fused_loss, head_matrix
 from keeptune.models.modes import evaluating, has_activated_lora
 from keeptune.models.placement import Placement
 from keeptune.models.products import quicken_for
+from keeptune.models.soft_targets import RULED_OUT, soft_losses, wanted
 
 # For the trial of a fast path: what a model raises when it cannot take one, and how far a
 # log-probability may be off in fp32.
@@ -76,8 +77,9 @@ class TokenObjective(ABC):
         return groups
 
     def predict(self, model: nn.Module, batch: Batch) -> Prediction:
-        logits = self.logits(model, batch)
-        targets = batch.targets[batch.weights != 0]
+        logits, targets = self.logits(model, batch), wanted(batch)
+        if targets.ndim > 1:
+            return Prediction(soft_losses(targets, logits), logits)
         return Prediction(functional.cross_entropy(logits, targets, reduction="none"), logits)
 
     @abstractmethod
@@ -121,9 +123,11 @@ class CausalLM(TokenObjective):
     """Next-token prediction. `fitted` turns on each fast path that gives the plain path's answer."""
 
     selects: bool = False  # the output head sees only the positions that carry loss
-    separates: bool = False  # attention takes packed rows one at a time
     fuses: bool = False  # where only the loss's sum is wanted, the logits are never held whole
-    tree_nodes: int = 0  # up to this size, rows that begin alike are read as a tree
+    reach: int = 0  # rows up to this length are read as trees, which share their prefixes
+    in_blocks: bool = False  # attention takes the trees one at a time
+    # In training, a micro-batch has room for a shared prefix of this length on top of its tokens.
+    prefix_tokens: int = field(default=0, repr=False)
 
     def fitted(self, model: Any) -> "CausalLM":
         """Try the fast paths on this very model: its family's name does not tell which are safe."""
@@ -140,7 +144,8 @@ class CausalLM(TokenObjective):
         objective = self
         with evaluating(model):
             expected = log_probabilities(self.logits(model, batch))
-            for path in "selects", *self._packing_paths(model):
+            # An activated LoRA wakes once in a row, at tokens that the trial's rows lack.
+            for path in ["selects"] if has_activated_lora(model) else ["selects", "packs"]:
                 candidate = replace(objective, **{path: True})  # type: ignore[arg-type]
                 try:
                     got = candidate.logits(model, batch)
@@ -154,20 +159,19 @@ class CausalLM(TokenObjective):
                 if agrees:
                     objective = candidate
             if objective.selects and objective.packs:
-                candidate = replace(objective, tree_nodes=min(self.micro_batch_tokens, tree.reach(model)))
-                alike = collate([document(rows[0] + row) for row in (*rows, rows[0][::-1])])
-                alike = alike.to(self.placement.device)
-                with suppress(*REFUSALS):
-                    got, expected = (log_probabilities(way.logits(model, alike)) for way in (candidate, self))
-                    objective = candidate if summary((got - expected).abs()) <= tolerance else objective
+                alike = [rows[0] + row for row in (*rows, rows[0][::-1])]
+                trees = collate([*map(document, [*alike, rows[1]])]).to(self.placement.device)
+                expected = log_probabilities(self.logits(model, trees))
+                for in_blocks in True, False:
+                    candidate = replace(objective, reach=tree.reach(model), in_blocks=in_blocks)
+                    try:
+                        got = log_probabilities(candidate._tree_logits(model, trees))
+                    except REFUSALS:
+                        continue
+                    if summary((got - expected).abs()) <= tolerance:
+                        objective = candidate
+                        break
             return replace(objective, fuses=objective.selects and objective._ends_with_head(model, batch))
-
-    def _packing_paths(self, model: Any) -> list[str]:
-        # An activated LoRA wakes once in a row, at tokens that the trial's rows lack.
-        if has_activated_lora(model):
-            return []
-        # On a GPU, many small calls of attention would cost more than they save.
-        return ["packs", "separates"] if self.placement.device.type == "cpu" else ["packs"]
 
     def _ends_with_head(self, model: Any, batch: Batch) -> bool:
         """Some families scale or cap the logits, which shows only on large ones."""
@@ -181,49 +185,56 @@ class CausalLM(TokenObjective):
 
     def _groups(self, batch: Batch) -> list[list[int]]:
         packed = super()._groups(batch)
-        if self.packs and self.tree_nodes and tree.pays(rows := batch.rows()):
-            return min(tree.groups(rows, self.tree_nodes), packed, key=len)
+        if self.packs and self.reach and tree.size(rows := batch.rows()) < sum(map(len, rows)):
+            return min(self.trees(rows), packed, key=len)
         return packed
 
-    def _as_tree(self, batch: Batch) -> bool:
-        if not (self.packs and self.tree_nodes and len(batch) > 1):
+    def trees(self, rows: tree.Rows) -> list[list[int]]:
+        """The rows' indices, in groups that are each read in one pass."""
+        if not (self.in_blocks and max(map(len, rows)) <= self.reach):
+            return tree.groups(rows, min(self.micro_batch_tokens, self.reach))
+        prefix = self.prefix_tokens if torch.is_grad_enabled() else sys.maxsize
+        return tree.groups(rows, self.micro_batch_tokens, prefix)
+
+    def _as_trees(self, rows: tree.Rows) -> bool:
+        if not (self.packs and self.reach):
             return False
-        rows = batch.rows()
-        needed = sum(map(len, rows)) > self.micro_batch_tokens
-        return tree.size(rows) <= self.tree_nodes and (needed or tree.pays(rows))
+        if self.in_blocks:
+            return max(map(len, rows)) <= self.reach
+        return tree.size(rows) <= min(self.reach, sum(map(len, rows)) - 1)
+
+    def _tree_logits(self, model: Any, batch: Batch) -> Tensor:
+        inputs, paths = tree.tree_inputs(batch.rows(), self.placement, self.in_blocks)
+        scored = (batch.weights != 0)[batch.inputs["attention_mask"].bool()]
+        with self.placement.autocast():
+            return _selected_logits(model, inputs, (0, torch.cat(paths)[scored]))
 
     def everywhere(self, batch: Batch) -> Batch:
         return batch.with_weights(batch.inputs["attention_mask"].float())
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
         """[targets, vocabulary] in fp32."""
-        inputs, wanted = batch.inputs, batch.weights != 0  # [rows, positions]
-        if self._as_tree(batch):
-            real = inputs["attention_mask"].bool()
-            inputs, nodes = tree.tree_inputs(batch.rows(), real.device)
-            with self.placement.autocast():
-                return selected_logits(model, inputs, (0, nodes[wanted[real]]))
+        if self._as_trees(batch.rows()):
+            return self._tree_logits(model, batch)
+        inputs, scored = batch.inputs, batch.weights != 0  # [rows, positions]
         if self.packs:
             # Transformers keeps packed rows apart only with no attention mask and no cache.
             real = inputs["attention_mask"].bool()
             positions = real.cumsum(1) - 1
             inputs = {"input_ids": inputs["input_ids"][real][None], "position_ids": positions[real][None]}
-            wanted = wanted[real][None]
-            if self.separates:
-                attention.register()
-                inputs[attention.ROW_LENGTHS] = attention.blocks(real.sum(1).tolist())  # type: ignore[assignment]
+            scored = scored[real][None]
         if not self.selects:
             with self.placement.autocast():
                 logits = model(**inputs, use_cache=False).logits
             # A prompt-tuning adapter puts positions of its own in front.
-            return logits[:, -wanted.shape[1] :][wanted].float()
+            return logits[:, -scored.shape[1] :][scored].float()
         with self.placement.autocast():
-            return selected_logits(model, inputs, wanted)
+            return _selected_logits(model, inputs, scored)
 
 
-def selected_logits(model: Any, inputs: dict[str, Tensor], wanted: Tensor | tuple[int, Tensor]) -> Tensor:
-    """[targets, vocabulary] in fp32. The output head sees only the `wanted` among [rows, positions]."""
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][wanted][None]):
+def _selected_logits(model: Any, inputs: dict[str, Tensor], scored: Tensor | tuple[int, Tensor]) -> Tensor:
+    """[targets, vocabulary] in fp32. The output head sees only the `scored` among [rows, positions]."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][scored][None]):
         return model(**inputs, use_cache=False).logits.squeeze(0).float()
 
 
@@ -232,27 +243,31 @@ def log_probabilities(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1).clamp(min=RULED_OUT)
 
 
-def summed_loss(objective: Objective, model: Any, batch: Batch, teacher: Tensor | None = None) -> Tensor:
-    """Σ weight · loss over a micro-batch. Given a `teacher`'s logits, the loss is the KL from those."""
-    scored = batch.weights != 0
-    weights = batch.weights[scored]
-    if (
+def summed_loss(objective: Objective, model: Any, batch: Batch) -> Tensor:
+    """Σ weight · loss over a micro-batch."""
+    return summed_loss_and_terms(objective, model, batch)[0]
+
+
+def summed_loss_and_terms(objective: Objective, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The terms [targets] have no gradient."""
+    weights = batch.weights[batch.weights != 0]
+    if not (
         isinstance(objective, CausalLM)
         and objective.fuses
         and can_fuse(head := model.get_output_embeddings())
     ):
-        wanted = batch.targets[scored] if teacher is None else teacher
-        with head_matrix(model.get_input_embeddings(), head) as matrix:
+        terms = objective.predict(model, batch).losses * weights
+        return terms.sum(), terms.detach()
+    terms = weights
+    with head_matrix(model.get_input_embeddings(), head) as matrix:
 
-            def loss_as_logits(hidden: Tensor) -> Tensor:
-                # A copy, since FSDP warns of an output that is a view.
-                return fused_loss(hidden[0], matrix(), head.bias, wanted, weights).repeat(1, 1, 1)
+        def loss_as_logits(hidden: Tensor) -> Tensor:
+            nonlocal terms
+            total, terms = fused_loss(hidden[0], matrix(), head.bias, wanted(batch), weights)
+            return total.repeat(1, 1, 1)  # a copy, since FSDP warns of an output that is a view
 
-            with forward_replaced(head, loss_as_logits):
-                return objective.logits(model, batch).sum()
-    if teacher is None:
-        return (objective.predict(model, batch).losses * weights).sum()
-    return (forward_kl(teacher.log_softmax(-1), objective.logits(model, batch)) * weights).sum()
+        with forward_replaced(head, loss_as_logits):
+            return objective.logits(model, batch).sum(), terms
 
 
 def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
@@ -264,4 +279,4 @@ def forward_kl(teacher_log_probabilities: Tensor, logits: Tensor) -> Tensor:
 def _trimmed(batch: Batch) -> Batch:
     length = int(batch.inputs["attention_mask"].sum(1).max())
     inputs = {name: tensor[:, :length] for name, tensor in batch.inputs.items()}
-    return Batch(inputs, batch.targets[:, :length], batch.weights[:, :length], batch.row_ids)
+    return replace(batch, inputs=inputs, targets=batch.targets[:, :length], weights=batch.weights[:, :length])

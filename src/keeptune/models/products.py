@@ -5,7 +5,6 @@ instead once they are *allowed* to round to bf16. Only matrix units (AMX) take u
 without them the products stay fp32.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -14,14 +13,10 @@ from functools import cache
 import torch
 from torch import nn
 
-from keeptune.models.heap import compact_heap
-
 _UNSET, _THROUGH_ONEDNN = "none", "bf16"
 _SIDE = 256  # torch keeps small products for MKL
 # oneDNN compiles a kernel for each new shape, which made a tiny model's step ten times as long.
 _FEWEST_WEIGHTS = 30_000_000
-# It keeps 1,024 kernels of about 2 MB. A pass needs under 20, and the next has other shapes.
-_KERNELS_KEPT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32", "LRU_CACHE_CAPACITY": "32"}
 _JOB: ContextVar[ExitStack] = ContextVar("job")
 
 
@@ -37,7 +32,6 @@ def quicken_for(model: nn.Module) -> None:
     job = _JOB.get(None)
     if job and sum(weight.numel() for weight in model.parameters()) >= _FEWEST_WEIGHTS:
         job.enter_context(quick_products())
-        job.enter_context(compact_heap())
 
 
 @contextmanager
@@ -49,9 +43,8 @@ def quick_products() -> Iterator[None]:
         return
     products.fp32_precision = _THROUGH_ONEDNN
     try:
-        with _environment(_KERNELS_KEPT):  # read once, at the process's first product
-            if not _in_full_precision():
-                products.fp32_precision = _UNSET
+        if not _in_full_precision():
+            products.fp32_precision = _UNSET
         yield
     finally:
         products.fp32_precision = _UNSET
@@ -59,17 +52,6 @@ def quick_products() -> Iterator[None]:
 
 def through_onednn() -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision == _THROUGH_ONEDNN  # type: ignore[attr-defined]
-
-
-@contextmanager
-def _environment(defaults: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
 
 
 @cache

@@ -1,75 +1,120 @@
-"""Reading once what rows have in common at their start, such as a system prompt.
+"""Reading once the prefix that rows share, such as a system prompt or the question before its choices.
 
-The rows become a tree with a node for each different prefix. The model reads the nodes as one sequence,
+The rows become trees with a node for each different prefix. The model reads the nodes as one sequence,
 under a mask that lets each see only its own prefix, which gives every row's outputs and gradients exactly.
+A tree's first row needs no mask, so memory grows only in step with the length of a shared prefix.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# Every node attends under one mask, where packed rows attend one at a time. Less does not pay for that.
-_LEAST_SPARED = 0.2
+from keeptune.models.attention import Block, BlockMask
+from keeptune.models.placement import Placement
+
+Rows = Sequence[list[int]]
+
+# A row that joins a tree attends over all of it. Sparing less of the row does not pay for that.
+_LEAST_SHARED = 0.1
+# Below these many tokens, another call of attention costs more than it saves.
+_SMALL_BLOCK_ON_CPU, _SMALL_BLOCK, _SHORT_ROW = 48, 2048, 256
 _WINDOWS = "sliding_window", "attention_chunk_size", "window_size", "max_position_embeddings"
 
 
 def reach(model: Any) -> int:
-    """The most nodes in a tree. Its mask replaces the model's own, so no window may have a part to play."""
+    """The longest row of a tree. Its mask replaces the model's own, so no window may have a part to play."""
     config = model.config.get_text_config()
     sizes = (getattr(config, name, None) for name in _WINDOWS)
     return min((size for size in sizes if isinstance(size, int) and size > 0), default=sys.maxsize)
 
 
-def _shared_length(rows: Sequence[list[int]]) -> int:
-    return len(commonprefix(rows))
-
-
-def size(rows: Sequence[list[int]]) -> int:
-    ordered = sorted(rows)
-    return sum(
-        len(row) - _shared_length([row, last]) for row, last in zip(ordered, [[], *ordered], strict=False)
-    )
-
-
-def pays(rows: Sequence[list[int]]) -> bool:
-    return size(rows) <= (1 - _LEAST_SPARED) * sum(map(len, rows))
-
-
-def groups(rows: Sequence[list[int]], most: int) -> list[list[int]]:
-    """The rows' indices, in trees of at most `most` nodes. A longer row stands alone."""
-    found: list[list[int]] = []
-    nodes = 0
+def _sorted(rows: Rows) -> Iterator[tuple[int, int]]:
+    """Each row's index, and the tokens that it shares with the one before. With none, it begins a tree."""
+    last: list[int] = []
     for index in sorted(range(len(rows)), key=rows.__getitem__):
-        row = rows[index]
-        nodes += len(row) - (_shared_length([row, rows[found[-1][-1]]]) if found else 0)
-        if found and nodes <= most:
+        shared, last = len(commonprefix([last, rows[index]])), rows[index]
+        yield index, shared * (shared >= _LEAST_SHARED * len(last))
+
+
+def size(rows: Rows) -> int:
+    return sum(len(rows[index]) - shared for index, shared in _sorted(rows))
+
+
+def usual_prefix(rows: Rows) -> int:
+    """The length that half of the rows share with another."""
+    return sorted(shared for _, shared in _sorted(rows))[len(rows) // 2]
+
+
+def groups(rows: Rows, most: int, prefix: int = 0) -> list[list[int]]:
+    """The rows' indices, in groups of at most `most` nodes besides a shared prefix of at most `prefix`.
+
+    A longer row stands alone.
+    """
+    found: list[list[int]] = []
+    nodes = spared = 0
+    after_root = False
+    for index, shared in _sorted(rows):
+        nodes += len(rows[index]) - shared
+        spared = max(spared, min(shared, prefix) * after_root)
+        after_root = not shared
+        if found and nodes - spared <= most:
             found[-1].append(index)
         else:
             found.append([index])
-            nodes = len(row)
+            nodes, spared, after_root = len(rows[index]), 0, True
     return found
 
 
-def tree_inputs(rows: Sequence[list[int]], device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
-    """The model's inputs, and the node of each token of each row, in the rows' order."""
-    nodes: dict[tuple[int, int, int], int] = {}  # by parent, token and position
-    paths = []
-    for row in rows:
-        path = [-1]
-        for position, token in enumerate(row):
-            path.append(nodes.setdefault((path[-1], token, position), len(nodes)))
-        paths.append(torch.tensor(path[1:]))
-    _, ids, positions = torch.tensor([*nodes], device=device).T
-    inputs = {"input_ids": ids[None], "position_ids": positions[None]}
-    if len(rows) > 1:  # a row alone may be of any length, and takes the model's own mask
-        seen = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)  # [queries, keys]
-        for members in paths:
-            seen[members[:, None], members] = True
-        # A node is numbered after its ancestors, so the lower triangle leaves out its descendants.
-        mask = torch.where(seen.tril().to(device), 0.0, torch.finfo(torch.bfloat16).min)
-        inputs["attention_mask"] = mask[None, None]
-    return inputs, torch.cat(paths).to(device)
+def tree_inputs(rows: Rows, placement: Placement, in_blocks: bool) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The model's inputs, and for each row the nodes of its tokens."""
+    ids: list[int] = []
+    positions: list[int] = []
+    roots: list[range] = []  # the nodes of each tree's first row
+    paths, path = {}, torch.arange(0)
+    # Nodes are numbered depth first, so those that see a node are the ones from it up to its end.
+    ends = torch.zeros(sum(map(len, rows)), dtype=torch.long)
+    for index, shared in _sorted(rows):
+        row = rows[index]
+        new = range(len(ids), len(ids) + len(row) - shared)
+        paths[index] = path = torch.cat([path[:shared], torch.arange(new.start, new.stop)])
+        ends[path] = new.stop
+        ids += row[shared:]
+        positions += range(shared, len(row))
+        roots += [] if shared else [new]
+    device, ends = placement.device, ends[: len(ids)]
+    inputs = {
+        "input_ids": torch.tensor([ids]).to(device),
+        "position_ids": torch.tensor([positions]).to(device),
+    }
+    if len(rows) > 1 and in_blocks:
+        inputs["attention_mask"] = BlockMask.of(_blocks(roots, ends, placement))
+    elif len(rows) > 1:  # a row alone may be of any length, and takes the model's own mask
+        inputs["attention_mask"] = _mask(ends, 0, device)[None, None]
+    return inputs, [paths[index].to(device) for index in range(len(rows))]
+
+
+def _blocks(roots: list[range], ends: Tensor, placement: Placement) -> list[Block]:
+    on_cpu = placement.device.type == "cpu"
+    small, firsts = _SMALL_BLOCK_ON_CPU if on_cpu else _SMALL_BLOCK, roots[:1]
+    for root in roots[1:]:
+        if ends[root.start] - firsts[-1].start > small:
+            firsts.append(root)
+    blocks = []
+    for first, following in pairwise([*firsts, range(len(ends), 0)]):
+        own = ends[first.start : following.start] - first.start
+        causal = len(first) if len(first) >= min(_SHORT_ROW, len(own)) else 0
+        mask = _mask(own, causal, placement.device)
+        blocks.append(Block(causal, mask if on_cpu else mask.to(placement.frozen_dtype)))
+    return blocks
+
+
+def _mask(ends: Tensor, first_query: int, device: torch.device) -> Tensor:
+    """[queries, keys]."""
+    keys = torch.arange(len(ends), device=device)
+    queries = keys[first_query:, None]
+    return torch.where((keys <= queries) & (queries < ends.to(device)), 0.0, torch.finfo(torch.bfloat16).min)

@@ -81,6 +81,10 @@ def read_cached(kind: str, key: object, build: Callable[[Path], object], read: C
         return read(entry)
 
 
+def is_cached(kind: str, key: object) -> bool:
+    return (cache_folder() / f"{kind}-{digest_of(key)}").exists()
+
+
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """The entry itself, which is not evicted until this process ends."""
 

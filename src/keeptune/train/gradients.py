@@ -1,7 +1,7 @@
 """A step's gradients: over its micro-batches, the losses that methods add, and all processes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from keeptune import processes
-from keeptune.inputs.batch import Batch
-from keeptune.models.modes import seeded
-from keeptune.models.objectives import summed_loss
+from keeptune.inputs.batch import Batch, joined
+from keeptune.models.modes import seeded, without_dropout
+from keeptune.models.objectives import Objective, summed_loss, summed_loss_and_terms
 from keeptune.models.sharding import is_sharded, whole
 from keeptune.models.shares import shares
 from keeptune.seeds import keyed_seed
@@ -20,12 +20,21 @@ from keeptune.train.method import Method, Stage
 _TASK = ""  # among the losses, which are otherwise by method
 
 
+def row_losses(objective: Objective, model: nn.Module, rows: Batch) -> Iterator[Tensor]:
+    """Those of a method's `extra_rows`, a micro-batch at a time."""
+    for part, factor in shares(objective, model, rows):
+        # With dropout on, the starting model itself would be penalised for differing from its own targets.
+        with without_dropout(model):
+            yield factor * summed_loss(objective, model, part)
+
+
 class Gradients:
     def __init__(self, model: nn.Module, stage: Stage, methods: Sequence[Method]) -> None:
         self._model, self._stage, self._methods = model, stage, methods
         self._scalers = [one for one in methods if type(one).scale_losses is not Method.scale_losses]
         replicated = processes.count() > 1 and not is_sharded(model)  # FSDP averages as it goes
         self._replicas = DistributedDataParallel(_Touch(model)) if replicated else None
+        self._dropout: bool | None = None
 
     def compute(self, step: int, batch: Batch) -> tuple[float, dict[str, float]]:
         """Replace the model's gradients. Return the task's loss, and what each method added."""
@@ -38,21 +47,49 @@ class Gradients:
             loss.backward()
             losses[name] = losses.get(name, 0.0) + whole(loss.detach()).item()
 
-        parts = shares(self._stage.objective, self._model, batch)
-        # Each process needs dropout masks of its own, and all must draw the same numbers afterwards.
-        own_seed = keyed_seed(self._stage.seed, "share", step, processes.index())
-        with seeded(own_seed) if processes.count() > 1 else nullcontext(), processes.alone():
-            for part, factor in parts:
-                add(_TASK, factor * self._task_loss(step, part) / denominator)
+        rows = {one.name: found for one in self._methods if (found := one.extra_rows(step))}
+        if rows and not self._scalers and not self._has_dropout(next(iter(rows.values()))):
+            losses |= self._in_one_pass({_TASK: batch.with_weights(batch.weights / denominator)} | rows)
+        else:
+            parts = shares(self._stage.objective, self._model, batch)
+            # Each process needs dropout masks of its own, and all must draw the same numbers afterwards.
+            own_seed = keyed_seed(self._stage.seed, "share", step, processes.index())
+            with seeded(own_seed) if processes.count() > 1 else nullcontext(), processes.alone():
+                for part, factor in parts:
+                    add(_TASK, factor * self._task_loss(step, part) / denominator)
+            for name, found in rows.items():
+                for loss in row_losses(self._stage.objective, self._model, found):
+                    add(name, loss)
         for method in self._methods:
             for added in method.extra_losses(step, self._model):
                 add(method.name, added)
         if self._replicas:
             self._average(self._replicas)
         means: dict[str, float] = Counter()  # type: ignore[assignment]
-        for name, loss in processes.pooled(losses.items()):
-            means[name] += loss / processes.count()
+        for name, value in processes.pooled(losses.items()):
+            means[name] += value / processes.count()
         return means.pop(_TASK), dict(means)
+
+    def _in_one_pass(self, batches: dict[str, Batch]) -> dict[str, float]:
+        """Each pass reads all weights and adds to all gradients, and rows of one pass share their prefix."""
+        owners = torch.tensor([at for at, one in enumerate(batches.values()) for _ in range(len(one))])
+        sums = torch.zeros(len(batches))
+        for part, factor in shares(self._stage.objective, self._model, joined([*batches.values()])):
+            loss, terms = summed_loss_and_terms(self._stage.objective, self._model, part)
+            (factor * loss).backward()
+            rows = part.row_ids[(part.weights != 0).nonzero()[:, 0]]  # [targets]
+            sums.index_add_(0, owners[rows.cpu()], factor * terms.cpu())
+        return dict(zip(batches, sums.tolist(), strict=True))
+
+    def _has_dropout(self, rows: Batch) -> bool:
+        """Tried once, on the shortest of `rows`: it may be a layer, a setting or other noise."""
+        if self._dropout is None:
+            objective, model = self._stage.objective, self._model
+            (row,) = objective.split(rows.select([int(rows.inputs["attention_mask"].sum(1).argmin())]))
+            with seeded(0), torch.no_grad():
+                differs = not torch.equal(objective.logits(model, row), objective.logits(model, row))
+            self._dropout = any(processes.gathered(differs))
+        return self._dropout
 
     def _task_loss(self, step: int, part: Batch) -> Tensor:
         if not self._scalers:

@@ -30,6 +30,7 @@ class Language:
     outdated: re.Pattern[str] | None = (
         None  # old text that holds this must not be defended: it is being updated
     )
+    base_digest: str | None = None  # with it, what the starting model writes and predicts is cached
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Method:
     name: ClassVar[str]
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     needs_reference: ClassVar[bool] = False
+    onloads_reference: ClassVar[bool] = False  # it runs that model only within `offload.onloaded`
     copies: ClassVar[int] = 0  # of the trained weights, that it holds at its peak; for the memory plan
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
     goes_first: ClassVar[bool] = False  # in a stack, whatever order was asked for
@@ -104,6 +106,10 @@ class Method:
     def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
         """The losses of a micro-batch, for methods that need its outputs. The denominator stays."""
         return prediction.losses
+
+    def extra_rows(self, step: int) -> Batch | None:
+        """Rows whose Σ weight · loss is added, without dropout. They join the step's own pass if they can."""
+        return None
 
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
         """Scalars to add, once a step. Each is differentiated and freed before the next is asked for."""
