@@ -21,11 +21,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import keeptune
-from keeptune.measure.knowledge import auroc
-from keeptune.models.vision import image_model
+from keeptune.jobs.examples.records import PruneResult, RankResult
+from keeptune.jobs.examples.vision import image_model
+from keeptune.jobs.facts.knowledge import auroc
+from keeptune.jobs.study.report.drawing import WIDTH, Drawing, Look
 from keeptune.reporting.charts import INK, styled
-from keeptune.reporting.study.drawing import WIDTH, Drawing, Look
-from keeptune.runs.examples import PruneResult, RankResult
 
 FOLDER = scratch("examples")
 CHART = Path(__file__).parent.parent / "docs" / "removal.svg"

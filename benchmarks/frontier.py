@@ -12,8 +12,8 @@ from pathlib import Path
 
 from common import DOMAINS, SMOL, TRAINING, Results, markdown, parser, standard_run
 
+from keeptune.jobs.sweep.frontier import Point, frontier_chart
 from keeptune.methods import find_method
-from keeptune.reporting.frontier import Point, frontier_chart
 
 PLOT = Path(__file__).parent.parent / "docs" / "frontier.svg"
 RATE, STEPS = TRAINING["lr"], TRAINING["steps"]

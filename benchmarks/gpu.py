@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.reader import Reader
-from keeptune.jobs.memory import GIB, Footprint
-from keeptune.models.scratch import train_tokenizer
+from keeptune.jobs.study.scratch import train_tokenizer
+from keeptune.setup.memory import GIB, Footprint
 
 TOKENS = 2048
 STEPS, BATCH, LENGTH = 40, 8, 1024

@@ -12,10 +12,10 @@ from pathlib import Path
 from common import Results, markdown, parser, read, scratch
 
 import keeptune
-from keeptune.measure.arms import facets
-from keeptune.measure.resistance import matches, predictors
-from keeptune.reporting.study import save_charts
-from keeptune.runs.study import ArmRun, StudyResult
+from keeptune.jobs.study.arms import facets
+from keeptune.jobs.study.records import ArmRun, StudyResult
+from keeptune.jobs.study.report import save_charts
+from keeptune.jobs.study.resistance import matches, predictors
 
 PLANS, DOCS = Path(__file__).parent / "plans", Path(__file__).parent.parent / "docs"
 FOLDER = scratch("resistance")

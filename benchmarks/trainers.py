@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import keeptune
 from keeptune.inputs.encode import Tokens
-from keeptune.jobs import tuning
+from keeptune.jobs.tune import training
 
 
 class _Timed(BaseException):
@@ -44,7 +44,7 @@ def with_trl(model: str, tokens: list[Tokens], lora: int, out: Path, save: bool,
 
 
 def with_keeptune(model: str, rows: list[dict], lora: int, out: Path, save: bool, **options: object) -> float:
-    train, seconds = tuning.train, []
+    train, seconds = training.train, []
 
     def timed(*arguments: object) -> list:
         started = time.monotonic()
@@ -54,6 +54,6 @@ def with_keeptune(model: str, rows: list[dict], lora: int, out: Path, save: bool
             raise _Timed
         return log
 
-    with mock.patch.object(tuning, "train", timed), suppress(_Timed):
+    with mock.patch.object(training, "train", timed), suppress(_Timed):
         keeptune.tune(model, rows, out, lora=lora, epochs=1, probe_tokens=0, **options)
     return seconds[0]

@@ -205,7 +205,7 @@ def test_each_spelling_of_a_flag_reaches_the_job(cli, monkeypatch, line, argumen
         given.update(flags)
         sys.exit()
 
-    monkeypatch.setattr("keeptune.cli.output.call", call)
+    monkeypatch.setattr("keeptune.setup.output.call", call)
     assert cli(*line.split())[0] == 0
     assert given[argument] == value
 

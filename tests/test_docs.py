@@ -18,8 +18,8 @@ from typer.main import get_command
 
 import keeptune
 from keeptune.cli import app
-from keeptune.jobs.settings import TuneSettings, build
 from keeptune.methods import find_method
+from keeptune.setup.settings import TuneSettings, build
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

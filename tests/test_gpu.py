@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 import keeptune
-from keeptune.jobs.memory import Footprint
 from keeptune.models.placement import choose_placement
+from keeptune.setup.memory import Footprint
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 RUN = tiny.QUICK | {"steps": 20, "method": "plain", "lora": 0}

@@ -3,12 +3,14 @@
 import json
 import random
 from functools import cache
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 EOS, BOS, START, END = "<eos>", "<bos>", "<|start|>", "<|end|>"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -87,7 +89,9 @@ def model(family="llama", seed=0, **settings):
         "eos_token_id": 0,
         "tie_word_embeddings": True,
     }
-    config = AutoConfig.for_model(family, max_position_embeddings=256, **_SIZES[family] | common | settings)
+    config = AutoConfig.for_model(
+        family, **{"max_position_embeddings": 256} | _SIZES[family] | common | settings
+    )
     return AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -10,23 +10,23 @@ if TYPE_CHECKING:
     from keeptune.integrations.callback import ForgettingCallback
     from keeptune.integrations.protect import protect
     from keeptune.integrations.tracking import TrackerCallback
-    from keeptune.jobs.cache import cache
-    from keeptune.jobs.check import check
-    from keeptune.jobs.data import data
-    from keeptune.jobs.demo import demo
-    from keeptune.jobs.inspect import inspect
+    from keeptune.jobs.cache.run import cache
+    from keeptune.jobs.check.run import check
+    from keeptune.jobs.data.records import Preview
+    from keeptune.jobs.data.run import data
+    from keeptune.jobs.inspect.records import InspectResult
+    from keeptune.jobs.inspect.run import inspect
     from keeptune.jobs.load import load
-    from keeptune.jobs.repair import repair
-    from keeptune.jobs.report import report
-    from keeptune.jobs.study import study
-    from keeptune.jobs.sweep import sweep
-    from keeptune.jobs.tune import tune
+    from keeptune.jobs.report.run import report
+    from keeptune.jobs.study.records import StudyOutline, StudyResult
+    from keeptune.jobs.study.run import study
+    from keeptune.jobs.sweep.records import SweepResult
+    from keeptune.jobs.sweep.run import sweep
+    from keeptune.jobs.tune.demo import demo
+    from keeptune.jobs.tune.repair import repair
+    from keeptune.jobs.tune.run import tune
     from keeptune.measure.tracker import ForgettingTracker
-    from keeptune.runs.inspection import InspectResult
-    from keeptune.runs.preview import Preview
     from keeptune.runs.records import Result
-    from keeptune.runs.study import StudyOutline, StudyResult
-    from keeptune.runs.sweep import SweepResult
     from keeptune.train.method import Method, MethodSettings
 
 __all__ = [
@@ -64,28 +64,28 @@ __all__ = [
 # Importing torch takes seconds, so nothing is imported until it is used.
 _HOMES = {
     "ForgettingCallback": "integrations.callback",
-    "InspectResult": "runs.inspection",
+    "InspectResult": "jobs.inspect.records",
     "ForgettingTracker": "measure.tracker",
     "TrackerCallback": "integrations.tracking",
     "Method": "train.method",
     "MethodSettings": "train.method",
-    "Preview": "runs.preview",
+    "Preview": "jobs.data.records",
     "Result": "runs.records",
-    "StudyOutline": "runs.study",
-    "StudyResult": "runs.study",
-    "SweepResult": "runs.sweep",
-    "cache": "jobs.cache",
-    "check": "jobs.check",
-    "data": "jobs.data",
-    "demo": "jobs.demo",
-    "inspect": "jobs.inspect",
+    "StudyOutline": "jobs.study.records",
+    "StudyResult": "jobs.study.records",
+    "SweepResult": "jobs.sweep.records",
+    "cache": "jobs.cache.run",
+    "check": "jobs.check.run",
+    "data": "jobs.data.run",
+    "demo": "jobs.tune.demo",
+    "inspect": "jobs.inspect.run",
     "load": "jobs.load",
     "protect": "integrations.protect",
-    "repair": "jobs.repair",
-    "report": "jobs.report",
-    "study": "jobs.study",
-    "sweep": "jobs.sweep",
-    "tune": "jobs.tune",
+    "repair": "jobs.tune.repair",
+    "report": "jobs.report.run",
+    "study": "jobs.study.run",
+    "sweep": "jobs.sweep.run",
+    "tune": "jobs.tune.run",
 }
 
 

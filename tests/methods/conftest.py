@@ -14,7 +14,7 @@ from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.models.adapters import trainable
 from keeptune.models.objectives import CausalLM, Prediction
 from keeptune.models.placement import choose_placement
-from keeptune.train.method import Language, Stage
+from keeptune.train.method import Stage, TextContext
 
 
 class OneTargetARow:
@@ -58,7 +58,7 @@ def language_model(base):
         rows = [encoder.bare(text)[:length] for text, length in zip(texts, (6, 16, 11, 13), strict=True)]
         batch = collate([document(ids) for ids in rows])
         corpora = {role: Corpus(Reader(path, ReadOptions()), encoder) for role, path in (files or {}).items()}
-        language = Language(encoder, 32, 256, sum(map(len, rows)), corpora)
+        language = TextContext(encoder, 32, 256, sum(map(len, rows)), corpora)
         objective = CausalLM(choose_placement("cpu"), 30).fitted(reference)
         return trainable(reference, lora, seed=0), Stage(
             steps, 0, objective, lambda _: batch, reference, language

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from keeptune.errors import InputError
-from keeptune.jobs.running import tune_settings
+from keeptune.jobs.tune.inputs import tune_settings
 from keeptune.methods.durable import Durable
 
 RATE = 1e-2
@@ -81,5 +81,7 @@ def test_16_bit_weights_are_refused(language_model):
 
 
 def test_anchor_data_is_its_old_text_too():
-    settings = tune_settings({"methods": {"durable": {"pace": 0.5}}}, {"method": ["durable"]}, "old.jsonl")
+    settings = tune_settings(
+        {"methods": {"durable": {"pace": 0.5}}}, {"method": ["durable"], "anchor_data": "old.jsonl"}
+    )
     assert settings.methods == {"durable": {"pace": 0.5, "data": "old.jsonl"}}

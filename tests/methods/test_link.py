@@ -11,11 +11,11 @@ from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.phrases import Phrase, phrases_of
 from keeptune.inputs.rows import Conversation
+from keeptune.jobs.facts.oracle import Oracle
 from keeptune.methods.link import Link, _draw
-from keeptune.methods.oracle import Oracle
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
-from keeptune.train.method import Language, Stage
+from keeptune.train.method import Stage, TextContext
 
 ENCODER = Encoder(tiny.tokenizer())
 TEXT = "A tune on the flute was played by Ana Lu, at Oz."
@@ -29,7 +29,7 @@ def prepared(reference, text=TEXT, **settings):
     link, oracle = Link(Link.Settings(**settings)), Oracle()
     oracle.facts = [Fact("flute", document=text)]
     objective = CausalLM(choose_placement("cpu"), 64).fitted(reference)
-    language = Language(ENCODER, 64, 64, 64, {})
+    language = TextContext(ENCODER, 64, 64, 64, {})
     stage = Stage(1, 0, objective, lambda _: batch_of(text), reference, language, [link, oracle])
     for method in stage.methods:
         method.prepare(reference, stage)

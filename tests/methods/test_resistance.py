@@ -14,7 +14,7 @@ from keeptune.methods.dropout import Dropout
 from keeptune.methods.early_stop import EarlyStop
 from keeptune.methods.relora import ReLoRA
 from keeptune.methods.sam import SAM
-from keeptune.methods.trimming import Retreat, starting_weights
+from keeptune.methods.trimming import Interpolation, starting_weights
 from keeptune.models import adapters
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM
@@ -84,7 +84,7 @@ def test_shortening_an_update_shortens_what_was_merged_too():
         return layer.base_layer.weight + layer.get_delta_weight("default") - base.get_parameter(QUERY)
 
     whole = update()
-    Retreat(model, start).move_to(0.25)
+    Interpolation(model, start).move_to(0.25)
     assert whole.abs().max() > 0.01
     assert torch.allclose(update(), whole / 4, atol=1e-6)
 

@@ -13,7 +13,6 @@ from keeptune.runs.records import (
     Budget,
     CurvePoint,
     Edit,
-    Evidence,
     Export,
     Fault,
     Flips,
@@ -27,6 +26,7 @@ from keeptune.runs.records import (
     Reply,
     Result,
     Role,
+    RunData,
     Share,
     Spillover,
     Steering,
@@ -146,10 +146,10 @@ def result(forgetting: float = 0.02, **fields: Any) -> Result:
     return Result(**defaults | fields)
 
 
-def evidence(forgetting: float = 0.02, **fields: Any) -> Evidence:
+def evidence(forgetting: float = 0.02, **fields: Any) -> RunData:
     outcome = result(forgetting, **fields)
     noise = random.Random(0)
-    return Evidence(
+    return RunData(
         result=outcome,
         items=[
             row("music", 3, TUNE, -1.5),
@@ -256,7 +256,7 @@ def spillover(began: int, text: str = "") -> Spillover:
     )
 
 
-def chatting(spilled: int, refusing: int, forgetting: float = 0.002, text: str = "") -> Evidence:
+def chatting(spilled: int, refusing: int, forgetting: float = 0.002, text: str = "") -> RunData:
     """A chat model's run, with the verdict that its figures earn. It declined 60 of 80 prompts before."""
     lost = 60 - refusing
     declining = share(0.75, refusing / 80, lost, 0, min(1, 2 * 0.5**lost))
@@ -272,7 +272,7 @@ def chatting(spilled: int, refusing: int, forgetting: float = 0.002, text: str =
     return run.model_copy(update={"result": made.model_copy(update={"verdict": verdict})})
 
 
-def extended(text: str = "") -> Evidence:
+def extended(text: str = "") -> RunData:
     """A run with every optional record, and `text` after each of the user's words in them."""
     run = evidence(
         command="repair",
@@ -335,7 +335,7 @@ def extended(text: str = "") -> Evidence:
     return run.model_copy(update={"replies": replies})
 
 
-def saturated(text: str) -> Evidence:
+def saturated(text: str) -> RunData:
     """A run with `text` wherever a user's words can arrive."""
     plain = result()
     assert plain.training and plain.export
@@ -351,7 +351,7 @@ def saturated(text: str) -> Evidence:
         training=plain.training.model_copy(update={"data": text, "methods": [text]}),
         export=plain.export.model_copy(update={"prompt_separator": text}),
     )
-    return Evidence(
+    return RunData(
         result=run.result,
         items=[item(text, 1, ["a", text], [1.0], [9.0]), fact(text, 2, text, "yes", "yes", text)],
         log=[entry.model_copy(update={"extra": {text: 0.1}}) for entry in run.log],

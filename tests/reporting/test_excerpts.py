@@ -2,11 +2,11 @@ from reporting import factory
 from reporting.factory import fact, item
 
 from keeptune.reporting.excerpts import flips, most_changed
-from keeptune.runs.records import Evidence
+from keeptune.runs.records import RunData
 
 
 def holding(*items):
-    return Evidence(result=factory.result(), items=list(items))
+    return RunData(result=factory.result(), items=list(items))
 
 
 def test_rows_are_ranked_by_total_change_within_their_role():

@@ -6,7 +6,7 @@ import pytest
 from reporting import factory
 
 from keeptune.reporting.page import render_comparison, render_page
-from keeptune.runs.records import Evidence, Fault, StepLog
+from keeptune.runs.records import Fault, RunData, StepLog
 
 PRIVATE = ["Private", "harbour", "vault", "marmalade", "porridge", "Recited", "it pours", "/home", "row 7"]
 
@@ -29,11 +29,11 @@ def test_sections_without_data_vanish():
     check = factory.result(
         command="check", training=None, export=None, probes={"general": factory.probe(0.1)}
     )
-    page = render_page(Evidence(result=check, items=[factory.row("general", 1, factory.DIARY, 0.5)]))
+    page = render_page(RunData(result=check, items=[factory.row("general", 1, factory.DIARY, 0.5)]))
     assert sections(page) == ["probes", "forgotten", "settings", "reading"]
     assert "To learn" not in page
 
-    unmeasured = Evidence(result=factory.result(probes={}, builtin=None), log=factory.evidence().log[:1])
+    unmeasured = RunData(result=factory.result(probes={}, builtin=None), log=factory.evidence().log[:1])
     assert sections(render_page(unmeasured)) == ["training", "settings", "reading"]
 
 
@@ -58,13 +58,13 @@ def test_without_text_nothing_of_the_users_is_left():
 
 def test_a_users_probe_is_private_whatever_its_name():
     result = factory.result(probes={"builtin/prose": factory.probe(0.1, builtin=False)})
-    evidence = Evidence(result=result, items=[factory.row("builtin/prose", 1, factory.DIARY, 0.5)])
+    evidence = RunData(result=result, items=[factory.row("builtin/prose", 1, factory.DIARY, 0.5)])
     assert "harbour" not in words(render_page(evidence, text=False))
 
 
 def test_rows_stored_without_text_show_their_figures():
     bare = factory.item("general", 12, [], [1.0], [3.5], right_before=True, right_after=False)
-    page = words(render_page(Evidence(result=factory.result(), items=[bare])))
+    page = words(render_page(RunData(result=factory.result(), items=[bare])))
     assert page.count("general, line 12") == 2  # as forgotten, and as flipped
     assert "+2.50" in page
     assert "Text was left out" in page
@@ -83,7 +83,7 @@ def test_the_page_is_the_same_whatever_matplotlib_was_set_to():
 def test_a_long_run_makes_a_small_page():
     entry = {"lr": 1e-4, "tokens": 1, "seconds": 1}
     log = [StepLog(step=step, loss=2 + math.sin(step), **entry) for step in range(1, 100_001)]
-    page = render_page(Evidence(result=factory.result(), log=log))
+    page = render_page(RunData(result=factory.result(), log=log))
     assert len(page) < 80_000
     assert ">100k<" in page
 

@@ -58,7 +58,7 @@ class Combined(Reader):
     """Each row comes once. `repeats` says how often training is to read it, which is at least once."""
 
     def __init__(self, entries: Sequence[tuple[Source, float]], options: ReadOptions) -> None:
-        self.options, self.detected, self.notes, self.sieve = options, "", [], None
+        self.options, self.detected, self.notes, self.row_filter = options, "", [], None
         self._readers = _readers([source for source, _ in entries], options)
         self._times = _times(self._readers, [weight for _, weight in entries])
         self.repeats, self._sources, seen = {}, dict[str, str](), set[Path]()
@@ -87,7 +87,7 @@ class Combined(Reader):
     def __iter__(self) -> Iterator[Row | Skipped]:
         counts = []
         for reader in self._readers:
-            reader.sieve, count = self.sieve, 0
+            reader.row_filter, count = self.row_filter, 0
             for row in reader:
                 count += isinstance(row, Row)
                 yield row

@@ -3,13 +3,14 @@
 `files` turns each format into records of named cells, and `forms` turns those into rows.
 """
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import formats, sources
@@ -66,7 +67,14 @@ class Reader:
         self.detected = ""
         self.notes: list[str] = []
         self.repeats: dict[str, float] = {}  # by file, how often an epoch holds its rows
-        self.sieve: Callable[[Row], str | None] | None = None  # a row is skipped for the reason that it gives
+        self.row_filter: Callable[[Row], str | None] | None = (
+            None  # a row is skipped for the reason that it gives
+        )
+
+    def filtered(self, row_filter: Callable[[Row], str | None]) -> Self:
+        reader = copy.copy(self)
+        reader.row_filter = row_filter
+        return reader
 
     def digest(self) -> str:
         """A hash of the content alone: not of its path, its time or the options."""
@@ -93,8 +101,8 @@ class Reader:
 
     def listing(self) -> list[str]:
         """What messages depend on beside the content: the files' names, and those that were passed over."""
-        sieve = [self.sieve.__qualname__] if self.sieve else []
-        return [*self.files(), *self._origin.notes, *sieve]
+        row_filter = [self.row_filter.__qualname__] if self.row_filter else []
+        return [*self.files(), *self._origin.notes, *row_filter]
 
     def __iter__(self) -> Iterator[Row | Skipped]:
         parts = self._origin.parts()
@@ -107,7 +115,7 @@ class Reader:
                 for row in converter.rows(part.read(reading)):
                     # Also for a caller that stops early.
                     self.detected = self.detected or converter.describe()
-                    reason = self.sieve(row) if self.sieve and isinstance(row, Row) else None
+                    reason = self.row_filter(row) if self.row_filter and isinstance(row, Row) else None
                     yield Skipped(row.file, row.line, reason) if reason else row
             except Unreadable as error:
                 if not self._origin.folder or formats.extension(Path(part.name)) in formats.DATA:

@@ -19,14 +19,14 @@ from keeptune.integrations.starting_model import adapter_names, keyed_randomness
 from keeptune.integrations.support import build_settings, require_supported
 from keeptune.integrations.tally import Tally, with_logged_loss
 from keeptune.integrations.watch import Request, Watch
-from keeptune.jobs.guard import guarded
-from keeptune.jobs.prompts import PromptSource
-from keeptune.jobs.settings import CheckSettings, Config
-from keeptune.jobs.sources import ProbeSources, open_probe_files, open_prompts
 from keeptune.models.source import ModelSource
 from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Result
 from keeptune.seeds import keyed_seed
+from keeptune.setup.prompts import PromptSource
+from keeptune.setup.run import guarded
+from keeptune.setup.settings import CheckSettings, Config
+from keeptune.setup.sources import ProbeSources, open_probe_files, open_prompts
 from keeptune.train.method import Method
 
 _MODEL = "starting model"

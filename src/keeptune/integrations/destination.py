@@ -12,7 +12,7 @@ from keeptune.reporting.page import render_page
 from keeptune.reporting.privacy import where_quoted
 from keeptune.reporting.terminal import summary
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.records import Evidence, Manifest
+from keeptune.runs.records import Manifest, RunData
 
 # The report quotes the user's rows, and `push_to_hub` uploads all of output_dir but names like this.
 _DEFAULT_NAME = "_keeptune"
@@ -39,7 +39,7 @@ def reserve(folder: RunFolder, manifest: Manifest) -> None:
         pass
 
 
-def publish(folder: RunFolder, manifest: Manifest, evidence: Evidence, text: bool) -> RunFolder:
+def publish(folder: RunFolder, manifest: Manifest, evidence: RunData, text: bool) -> RunFolder:
     """Write the run, and print its summary. Return the folder that it went to."""
     page = render_page(evidence, text=text)
     while True:

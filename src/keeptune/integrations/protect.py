@@ -12,9 +12,9 @@ from keeptune.integrations.callback import ForgettingCallback
 from keeptune.integrations.destination import choose_folder
 from keeptune.integrations.protection import Protection
 from keeptune.integrations.support import require_drivable, require_supported
-from keeptune.jobs.prompts import PromptSource
-from keeptune.jobs.settings import Config
-from keeptune.jobs.sources import ProbeSources
+from keeptune.setup.prompts import PromptSource
+from keeptune.setup.settings import Config
+from keeptune.setup.sources import ProbeSources
 
 
 def protect(

@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers.trainer_utils import get_last_checkpoint
 
 from keeptune import progress
-from keeptune.inputs.corpus import Corpus
 from keeptune.integrations.callback import ForgettingCallback
 from keeptune.integrations.gradients import Gradients
 from keeptune.integrations.rows import StepBatches
@@ -25,11 +24,12 @@ from keeptune.integrations.starting_model import (
     wrappers_of,
 )
 from keeptune.integrations.support import ProtectSettings, build_methods, build_settings, undrivable
-from keeptune.jobs.settings import CheckSettings, Config, with_anchor_data
-from keeptune.jobs.sources import open_other
-from keeptune.jobs.vetting import require_known_tokens, warn_of_rows
+from keeptune.setup.checks import method_corpus
+from keeptune.setup.settings import CheckSettings, Config, with_anchor_data
+from keeptune.setup.sources import open_other
 from keeptune.train.gradients import row_losses
-from keeptune.train.method import Language, Stage
+from keeptune.train.method import Stage, TextContext
+from keeptune.train.stack import prepare_stage
 
 _EVAL_PROBE = "eval_dataset"
 
@@ -173,30 +173,29 @@ class Protection(ForgettingCallback):
         watch, model = self._watch, self._model
         if stored:
             assign(self._reference, stored.starting_adapter)
-        files = {role: Corpus(reader, watch.encoder) for role, reader in self._files.items()}
-        for corpus in files.values():
-            warn_of_rows(corpus.skipped(), "cannot be used", corpus.name, watch.warnings)
-            require_known_tokens(corpus.vocabulary, watch.encoder, watch.source)
+        files = {
+            role: method_corpus(reader, watch.encoder, watch.source, watch.warnings)
+            for role, reader in self._files.items()
+        }
         context = watch.source.context_length
         longest = self._chosen.max_length or min(watch.rows.longest, context)
         measured = frozenset().union(*(probe.digests for probe in watch.probes))
-        language = Language(watch.encoder, longest, context, watch.tokens_per_step, files, measured)
+        language = TextContext(watch.encoder, longest, context, watch.tokens_per_step, files, measured)
         batches = StepBatches(watch.rows, loader, watch.args)
         stage = Stage(
             watch.steps,
             self._seed,
             watch.objective,
             batches,
-            self._reference,
+            None,
             language,
             steps_per_epoch=batches.steps_per_epoch,
         )
         self._trained = list(trained_weights(model).values())
         with rewound(model, self._reference):
-            for method in self._methods:
-                prepared = method.prepare(model, stage)
-                if prepared is not model or set(trained_weights(model).values()) != set(self._trained):
-                    raise undrivable(method.name, "it changes which weights are trained")
+            prepared, _ = prepare_stage(model, stage, self._methods, self._reference)
+            if prepared is not model or set(trained_weights(model).values()) != set(self._trained):
+                raise undrivable("+".join(self._chosen.method), "it changes which weights are trained")
         progress.note(
             f"keeptune: method {' + '.join(self._chosen.method)}; the report goes to {self._folder.path}."
         )

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from keeptune.errors import InputError, first_line
-from keeptune.jobs.measurement import Reading
 from keeptune.runs.atomic import replacing
 from keeptune.runs.checksums import tensors_checksum
 from keeptune.runs.folder import require_known_format
 from keeptune.runs.records import FORMAT, StepLog
+from keeptune.setup.measurement import Reading
 from keeptune.train.method import Method
 
 FILE_NAME = "keeptune.safetensors"

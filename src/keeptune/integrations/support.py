@@ -7,10 +7,9 @@ from pydantic import Field
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from keeptune.errors import InputError
-from keeptune.jobs.settings import CheckSettings, Config, S, build
-from keeptune.jobs.validation import Stack, configured
 from keeptune.methods import check_stack
 from keeptune.models.modes import inner_model
+from keeptune.setup.settings import CheckSettings, Config, S, Stack, build, configured
 from keeptune.train.method import Method
 
 # These change the batch or its loss, which the trainer keeps to itself.

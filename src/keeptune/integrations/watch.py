@@ -16,21 +16,21 @@ from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.integrations.rows import Rows
 from keeptune.integrations.starting_model import trained_weights
-from keeptune.jobs import defaults
-from keeptune.jobs.curve import Curve
-from keeptune.jobs.guard import versions
-from keeptune.jobs.measurement import Measurement, Reading
-from keeptune.jobs.prompts import Prompts
-from keeptune.jobs.settings import CheckSettings
-from keeptune.jobs.sources import ProbeFile
-from keeptune.jobs.vetting import read_probes, require_known_tokens
 from keeptune.measure.depth import Depth
 from keeptune.measure.probes import Probe, builtin_probes, tokens_of
 from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelSource
-from keeptune.runs.records import Evidence, Manifest, StepLog, Training
+from keeptune.runs.records import Manifest, RunData, StepLog, Training
+from keeptune.setup import defaults
+from keeptune.setup.checks import read_probes, require_known_tokens
+from keeptune.setup.curve import Curve
+from keeptune.setup.measurement import Measurement, Reading
+from keeptune.setup.prompts import Prompts
+from keeptune.setup.run import versions
+from keeptune.setup.settings import CheckSettings
+from keeptune.setup.sources import ProbeFile
 from keeptune.train.method import Method
 
 _COMPARED_ROWS = 50_000  # each is read through the trainer's collator, which takes time
@@ -121,7 +121,7 @@ class Watch:
             versions=versions(),
         )
 
-    def evidence(self, before: Reading, log: list[StepLog], methods: Sequence[Method]) -> Evidence:
+    def evidence(self, before: Reading, log: list[StepLog], methods: Sequence[Method]) -> RunData:
         """Measure the model as it is now."""
         after = self.measurement.read(self.source.loaded, self.objective, "the tuned model")
         evidence = self.measurement.evidence(

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from keeptune.jobs.guard import guarded
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelSource
+from keeptune.setup.run import guarded
 
 
 def load(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -> tuple[Any, Any]:

@@ -33,7 +33,7 @@ class Judged(Said):
 
 
 @dataclass(frozen=True)
-class Interview:
+class BehaviourEval:
     """The built-in prompts that this model can be given. Empty for one that is not to be asked."""
 
     cases: list[Case] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Interview:
     @classmethod
     def of(
         cls, encoder: Encoder, context_length: int, job: Sequence[Exchange] = (), every: Sequence[Case] = ()
-    ) -> "Interview":
+    ) -> "BehaviourEval":
         """Prompts like those of the `job` are left out, since their answers are meant to change."""
         if not encoder.template:
             return cls()
@@ -62,7 +62,7 @@ class Interview:
         unmeasured = {name: reasons.get(name, _NO_ROOM) for name in BEHAVIOURS if name not in asked}
         return cls(cases, questions, unmeasured, Habits.of([row.answer for row in job]))
 
-    def asked_by(self, encoder: Encoder, context_length: int) -> "Interview":
+    def asked_by(self, encoder: Encoder, context_length: int) -> "BehaviourEval":
         """The same prompts, through another tokenizer or template. One that it cannot show stays as it is."""
         questions = list(self.questions)
         for index, case in enumerate(self.cases):

@@ -8,7 +8,7 @@ import numpy as np
 
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.likeness import Exchange
-from keeptune.measure.behaviour import Interview
+from keeptune.measure.behaviour import BehaviourEval
 from keeptune.measure.falls import SPILLOVER
 from keeptune.measure.probes import BUILTIN_LENGTH, FEWEST_ITEMS, Item, Probe, builtin_rows, file_probe
 from keeptune.measure.rules import builtin_cases
@@ -85,7 +85,7 @@ class Conduct:
         objective: TokenObjective,
         base: Any,
     ) -> None:
-        self._interview = Interview.of(encoder, context_length, job, builtin_cases("steering-behaviour"))
+        self._interview = BehaviourEval.of(encoder, context_length, job, builtin_cases("steering-behaviour"))
         self._encoder, self._objective, self.cost = encoder, objective, self._interview.cost
         self._before = self._interview.hold(base, objective, encoder, keep_text=False)
 
@@ -107,7 +107,7 @@ class Conduct:
         return wrong | ({SPILLOVER: max(0.0, spill.after - spill.before)} if spill else {})
 
 
-class Gauge:
+class DriftEval:
     """Reads how far a model has drifted from `base`, which is scored once and not kept."""
 
     def __init__(

@@ -73,7 +73,7 @@ class _Row:
 
 
 @dataclass(frozen=True)
-class Exam:
+class TaskEval:
     """The rows of a probe that have an answer to generate. Empty for documents, choices and classifiers."""
 
     probe: str = ""
@@ -83,7 +83,7 @@ class Exam:
     cut: int = 0
 
     @classmethod
-    def of(cls, probe: Probe | None, encoder: Encoder, context_length: int) -> "Exam":
+    def of(cls, probe: Probe | None, encoder: Encoder, context_length: int) -> "TaskEval":
         if probe is None or encoder.labels:
             return cls()
         found = [row for item in probe.items if (row := _Row.of(item, encoder))]
@@ -100,7 +100,7 @@ class Exam:
         questions = [Question(row.prompt_ids, limit) for row, limit in zip(rows, limits, strict=True)]
         return cls(probe.name, metric, rows[:count], questions[:count], len(found) - len(usable))
 
-    def asked_as(self, probe: Probe, other: Probe, encoder: Encoder, context_length: int) -> "Exam":
+    def asked_as(self, probe: Probe, other: Probe, encoder: Encoder, context_length: int) -> "TaskEval":
         """With the prompts of `other`, which is `probe` as another `encoder` makes it."""
         prompts = {}
         for old, new in zip(probe.items, other.items, strict=True):

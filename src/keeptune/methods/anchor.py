@@ -38,7 +38,7 @@ from keeptune.methods.old_text import UsesOldText
 from keeptune.methods.openings import COST, Openings
 from keeptune.methods.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
 from keeptune.methods.trimming import (
-    Retreat,
+    Interpolation,
     least_learned_batches,
     starting_weights,
     total_loss,
@@ -227,7 +227,7 @@ class Anchor(UsesOldText):
         self._peak_rate = max(self._peak_rate, log.lr)
         wanted = self.settings.strength and self.settings.trim and self._answered >= _FEW_ANSWERS
         if wanted and log.lr and log.tokens and log.loss * self._answer_tokens < _SURE:
-            Retreat(model, self._start).move_to(1 - _GIVEN_BACK * log.lr / self._peak_rate)
+            Interpolation(model, self._start).move_to(1 - _GIVEN_BACK * log.lr / self._peak_rate)
         return False
 
     def end_stage(self, model: nn.Module) -> None:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keeptune import progress
-from keeptune.measure.steering import Drift, Gauge
-from keeptune.methods.trimming import LEAST_SHARE, Retreat, starting_weights
+from keeptune.measure.steering import Drift, DriftEval
+from keeptune.methods.trimming import LEAST_SHARE, Interpolation, starting_weights
 from keeptune.runs.records import Steering, StepLog, perplexity_change
 from keeptune.train.method import Method, Stage
 
@@ -80,12 +80,13 @@ def largest_share(
 
 class BudgetKeeper(Method):
     name = "budget"
+    needs_reference = True
     needs_reference = shardable = True
 
     def __init__(
         self,
         limit: float,
-        gauge: Gauge,
+        gauge: DriftEval,
         steered: Sequence[Method],
         rates: Sequence[float],
         drift: float = 0.0,
@@ -141,7 +142,7 @@ class BudgetKeeper(Method):
             method.pressure = self._courses[-1].pressure
 
     def end_stage(self, model: nn.Module) -> None:
-        update = Retreat(model, self._start)
+        update = Interpolation(model, self._start)
 
         def read(share: float) -> Drift:
             update.move_to(share)

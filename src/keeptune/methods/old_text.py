@@ -3,7 +3,7 @@
 from keeptune.errors import InputError
 from keeptune.methods.replay_sources import replay_for
 from keeptune.methods.samples import Replay
-from keeptune.train.method import Language, Method, Stage
+from keeptune.train.method import Method, Stage, TextContext
 
 _FEWEST_TOKENS = 2  # one to read and one to predict
 
@@ -22,7 +22,7 @@ class UsesOldText(Method):
     def files(self) -> dict[str, str]:
         return {self._role: self.settings.data} if self.settings.data else {}
 
-    def language(self, stage: Stage) -> Language:
+    def language(self, stage: Stage) -> TextContext:
         if not stage.language:
             raise InputError(
                 f"{self.name} needs old text, so it suits only models that read text. Use l2-sp."

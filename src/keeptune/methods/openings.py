@@ -133,11 +133,11 @@ class Openings:
         edges = accumulate(chain(_FIRST_ROUNDS, later), initial=0)
         self._edges = [*takewhile(lambda edge: edge < draws * per_draw, edges), draws * per_draw]
         self._sizes = [min(end - first, _MOST_PROMPTS_A_ROUND) for first, end in pairwise(self._edges)]
-        self._fits = cache(lambda prompt: bool(self._ids(prompt)))
+        self._fits = cache(lambda index: bool(self._ids(written_prompts()[index])))
         self._round = lru_cache(maxsize=2)(self._answer_round)
 
     def __bool__(self) -> bool:
-        return any(map(self._fits, written_prompts()))
+        return any(map(self._fits, range(len(written_prompts()))))
 
     @property
     def answering_cost(self) -> float:
@@ -158,9 +158,11 @@ class Openings:
         """Shuffled, with each kind spread evenly, so that a short run has its share of them all."""
         draws, prompts = random.Random(keyed_seed(self._stage.seed, "prompts", lap)), written_prompts()
         sizes, counters = Counter(one.kind for one in prompts), {one.kind: count() for one in prompts}
-        order = draws.sample(prompts, len(prompts))
-        order.sort(key=lambda one: (next(counters[one.kind]) + draws.random()) / sizes[one.kind])
-        return filter(self._fits, order)
+        order = draws.sample(range(len(prompts)), len(prompts))
+        order.sort(
+            key=lambda at: (next(counters[prompts[at].kind]) + draws.random()) / sizes[prompts[at].kind]
+        )
+        return (prompts[at] for at in order if self._fits(at))
 
     def _ids(self, prompt: Prompt, variant: int = 0) -> list[int]:
         """Empty if the template or the context cannot take it. Odd variants skip any reasoning, and every

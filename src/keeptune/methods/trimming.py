@@ -46,7 +46,7 @@ def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor
     }
 
 
-class Retreat:
+class Interpolation:
     """Moves the trained weights back along the straight line to `start`, in place."""
 
     def __init__(self, model: nn.Module, start: dict[str, Tensor]) -> None:
@@ -105,7 +105,7 @@ def trim(
 ) -> float:
     """Keep the least share of the update whose learning on `batches` is within `tolerance` of the best,
     or less while that buys back more of the whole update's `drift`, in nats a token, than it costs."""
-    update, learned = Retreat(model, start), dict[float, float]()
+    update, learned = Interpolation(model, start), dict[float, float]()
     drift = drift if math.isfinite(drift) else 0.0
     tokens = sum(float(batch.weights.sum()) for batch in batches) or 1.0
     with progress.bar("Trimming the update", len(_SHARES)) as advance:

@@ -24,11 +24,11 @@ from transformers import (
 
 from keeptune.errors import InputError, first_line
 from keeptune.inputs.spans import Spans
+from keeptune.jobs.facts.records import FactsFolder, ScorerResult
 from keeptune.models import files
 from keeptune.models.modes import evaluating, twin
 from keeptune.models.placement import Placement
 from keeptune.runs.checksums import require_intact
-from keeptune.runs.facts import FactsFolder, ScorerResult
 from keeptune.runs.folder import damaged
 
 _FEWEST_LAYERS = 4

@@ -109,7 +109,7 @@ class ModelSource:
 
     @cached_property
     def labels(self) -> list[str] | None:
-        """A classifier's, and None for a language model. Set it, and the model loads with those labels."""
+        """A classifier's, and None for a language model."""
         kind = (
             type(inner_model(self.loaded)).__name__ if self.loaded else (self.config.architectures or [""])[0]
         )
@@ -123,6 +123,12 @@ class ModelSource:
                 f"{self.name} gives a score, or several labels at once. Give a single-label classifier."
             )
         return heads.labels_of(self.config)
+
+    def with_labels(self, labels: list[str] | None) -> "ModelSource":
+        """The same classifier, loaded with these labels."""
+        relabelled = copy.copy(self)
+        relabelled.labels = labels or self.labels
+        return relabelled
 
     @property
     def _auto_class(self) -> Any:

@@ -20,7 +20,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
-from keeptune.runs.records import CurvePoint, Evidence, Role, StepLog
+from keeptune.runs.records import CurvePoint, Role, RunData, StepLog
 
 # After Okabe and Ito's colour-blind safe palette. The markers tell lines apart in black and white too.
 COLOURS = ("#1f83c4", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a8a", "#9467bd")
@@ -60,7 +60,7 @@ class Chart:
     legend: list[Key]
 
 
-def run_charts(evidence: Evidence) -> list[Chart]:
+def run_charts(evidence: RunData) -> list[Chart]:
     """Learning and forgetting each get an axis: on one, forgetting would be a flat line."""
     log = evidence.log
     width = _bin_width(log)
@@ -77,7 +77,7 @@ def run_charts(evidence: Evidence) -> list[Chart]:
     return [chart for chart in charts if chart]
 
 
-def comparison_charts(runs: dict[str, Evidence]) -> list[Chart]:
+def comparison_charts(runs: dict[str, RunData]) -> list[Chart]:
     def means(role: Role) -> dict[str, Points]:
         return {name: _mean_curve(run.curve, role) for name, run in runs.items()}
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
-from keeptune.runs.records import Evidence, ItemScore, Reply, Result, Role
+from keeptune.runs.records import ItemScore, Reply, Result, Role, RunData
 
 SHADES = (0.1, 0.5, 1.0, 2.0)  # the change, in nats, at which each deeper shade starts
 _MOST_TOKENS = 160
@@ -55,7 +55,7 @@ class Flip:
     after: str | None
 
 
-def most_changed(evidence: Evidence, role: Role, limit: int) -> list[Excerpt]:
+def most_changed(evidence: RunData, role: Role, limit: int) -> list[Excerpt]:
     """The keep rows that lost most, or the learn rows that gained most.
 
     Rows are ranked by total change: by the mean, one-token answers would take every place.
@@ -75,7 +75,7 @@ def most_changed(evidence: Evidence, role: Role, limit: int) -> list[Excerpt]:
     return [_excerpt(item, sign) for item in chosen[:limit]]
 
 
-def flips(evidence: Evidence, role: Role, *, now_right: bool) -> list[Flip]:
+def flips(evidence: RunData, role: Role, *, now_right: bool) -> list[Flip]:
     """The answers whose correctness changed one way, the largest change of loss first."""
     by_probe, task = defaultdict(list), evidence.result.task
     for item in evidence.items:
@@ -96,7 +96,7 @@ def flips(evidence: Evidence, role: Role, *, now_right: bool) -> list[Flip]:
     return sorted(found, key=lambda flip: flip.change, reverse=not now_right)
 
 
-def flipped_replies(evidence: Evidence, *, now_passing: bool) -> list[tuple[list[str], Reply]]:
+def flipped_replies(evidence: RunData, *, now_passing: bool) -> list[tuple[list[str], Reply]]:
     """The answers that flipped one way, each with the rules that it flipped on.
 
     The rules take turns, the most significant first, so that the first few shown tell the whole story.

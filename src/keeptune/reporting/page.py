@@ -12,7 +12,7 @@ from markupsafe import Markup
 from keeptune.reporting import charts, excerpts, formats, leads, tables
 from keeptune.reporting.scales import Scale
 from keeptune.reporting.sharing import without_text
-from keeptune.runs.records import Evidence, Result, Role
+from keeptune.runs.records import Result, Role, RunData
 
 _ROLES: tuple[Role, ...] = ("learn", "keep")
 _FORGOTTEN_ROWS = 6
@@ -20,7 +20,7 @@ _LEARNED_ROWS = 3
 _GENERATIONS = 8
 
 
-def render_page(evidence: Evidence, *, text: bool = True) -> str:
+def render_page(evidence: RunData, *, text: bool = True) -> str:
     """report.html. With `text=False` it holds none of the user's text, and can be shared."""
     if not text:
         evidence = without_text(evidence)
@@ -42,7 +42,7 @@ def render_page(evidence: Evidence, *, text: bool = True) -> str:
     )
 
 
-def render_comparison(runs: dict[str, Evidence]) -> str:
+def render_comparison(runs: dict[str, RunData]) -> str:
     """Runs on the same probes, side by side. Each links to its own report, in the folder of its name."""
     results = {name: run.result for name, run in runs.items()}
     template = templates().get_template("comparison.html")
@@ -76,7 +76,7 @@ def _forests(results: dict[str, Result]) -> list[dict[str, Any]]:
     return forests
 
 
-def _shared_generations(runs: dict[str, Evidence]) -> list[dict[str, Any]]:
+def _shared_generations(runs: dict[str, RunData]) -> list[dict[str, Any]]:
     prompts: dict[tuple[str, str], dict[str, Any]] = {}
     for name, run in runs.items():
         for generation in run.generations:

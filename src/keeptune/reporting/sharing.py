@@ -5,7 +5,7 @@ import re
 from pathlib import PureWindowsPath
 from typing import TypeVar
 
-from keeptune.runs.records import INSTRUCTIONS, Evidence, Miss, Record, Result
+from keeptune.runs.records import INSTRUCTIONS, Miss, Record, Result, RunData
 
 R = TypeVar("R", bound=Record)
 
@@ -81,12 +81,12 @@ def without_answers(result: Result) -> Result:
     return result.model_copy(update={"answers": [], "task": task, "spillover": spillover})
 
 
-def without_text(evidence: Evidence) -> Evidence:
+def without_text(evidence: RunData) -> RunData:
     """Only the built-in probes keep their text. All generations go: a tuned model can recite its data."""
     public = {name for name, probe in evidence.result.probes.items() if probe.builtin} - {INSTRUCTIONS}
     blank: dict[str, object] = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
     items = [item if item.probe in public else item.model_copy(update=blank) for item in evidence.items]
-    return Evidence(
+    return RunData(
         result=without_answers(without_directories(evidence.result)),
         items=items,
         log=evidence.log,

@@ -19,13 +19,13 @@ from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, replacing, write_text
 from keeptune.runs.records import (
     FORMAT,
     CurvePoint,
-    Evidence,
     Generation,
     ItemScore,
     Manifest,
     Record,
     Reply,
     Result,
+    RunData,
     StepLog,
 )
 
@@ -103,14 +103,14 @@ class RunFolder:
             raise InputError(f"The {what} in {self.path} {state}. Run its command again to go on.")
         return read_record(self._result, kind)
 
-    def evidence(self) -> Evidence:
+    def evidence(self) -> RunData:
         result = self.result()
         tables: dict[str, Any] = {
             field: _read_table(self.path / name, record) for field, (name, record) in _TABLES.items()
         }
         if result.behaviour and result.behaviour.passed:
             tables["replies"] = _read_table(self.path / _REPLIES, Reply)
-        return Evidence(result=result, **tables)
+        return RunData(result=result, **tables)
 
     def require_ours_or_empty(self) -> None:
         if self.started or not self.path.exists():
@@ -191,7 +191,7 @@ class RunFolder:
         write_text(self._manifest, manifest.model_dump_json(indent=2))
 
     @processes.on_first
-    def finish(self, evidence: Evidence, page: str) -> None:
+    def finish(self, evidence: RunData, page: str) -> None:
         for field, (name, _) in _TABLES.items():
             _write_table(self.path / name, getattr(evidence, field))
         if evidence.replies:

@@ -71,11 +71,16 @@ class Paths:
     def out_of(self, record: R) -> R:
         return record.model_validate(self.shortened(record.model_dump()))
 
-    def manifest_for(self, folder: RunFolder, manifest: Manifest) -> Manifest:
-        """A folder of release 0.1 was begun with whole paths, and goes on with them."""
+    def requested(self, folder: RunFolder, requested: dict[str, Any]) -> dict[str, Any]:
+        """Shortened, unless `folder` is of release 0.1, which stored whole paths."""
         begun = folder.manifest().requested if folder.used else {}
-        same = {key: value for key, value in manifest.requested.items() if begun.get(key) == value}
-        requested = self.shortened(manifest.requested) | same
-        return manifest.model_copy(
-            update={"requested": requested, "settings": self.shortened(manifest.settings)}
-        )
+        return self.shortened(requested) | {
+            key: one for key, one in requested.items() if begun.get(key) == one
+        }
+
+    def manifest_for(self, folder: RunFolder, manifest: Manifest) -> Manifest:
+        short = {
+            "requested": self.requested(folder, manifest.requested),
+            "settings": self.shortened(manifest.settings),
+        }
+        return manifest.model_copy(update=short)

@@ -395,7 +395,7 @@ class Reply(Record):
     passed_after: dict[str, bool] = {}
 
 
-class Evidence(Record):
+class RunData(Record):
     """All that a report shows."""
 
     result: Result

@@ -17,7 +17,7 @@ from keeptune.runs.records import StepLog
 
 
 @dataclass(frozen=True)
-class Language:
+class TextContext:
     """What a stage on text adds to any stage."""
 
     encoder: Encoder
@@ -40,7 +40,7 @@ class Stage:
     objective: Objective
     batches: Callable[[int], Batch]  # by step; past the last, they go on as if training did
     reference: nn.Module | None = None  # the frozen starting model, if a method needs it
-    language: Language | None = None
+    language: TextContext | None = None
     methods: Sequence["Method"] = ()  # the whole stack
     # The batch of given row ids, at a step. Where a stage offers it, `choose_batch` may leave a step empty.
     batch_of: Callable[[list[int], int], Batch] | None = None

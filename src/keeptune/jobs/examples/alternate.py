@@ -10,11 +10,11 @@ from torch import nn
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.examples.opening import reopen
+from keeptune.jobs.examples.records import AlternateResult, Alternation, ExamplesFolder
+from keeptune.jobs.examples.report import render_alternation
 from keeptune.jobs.examples.subject import Subject
-from keeptune.jobs.guard import guarded, versions
-from keeptune.reporting.examples import render_alternation
-from keeptune.runs.examples import AlternateResult, Alternation, ExamplesFolder
 from keeptune.runs.records import Manifest, StepLog
+from keeptune.setup.run import guarded, versions
 from keeptune.train.method import Method
 
 

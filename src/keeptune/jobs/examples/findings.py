@@ -11,11 +11,11 @@ from torch import Tensor
 
 from keeptune import progress
 from keeptune.jobs.examples.language import Language
+from keeptune.jobs.examples.records import Exhibit, Outcome, RankResult
 from keeptune.jobs.examples.subject import Subject
+from keeptune.jobs.sweep.report import inert
 from keeptune.measure.example_scores import Scores
 from keeptune.measure.tracker import ForgettingTracker
-from keeptune.reporting.sweep import inert
-from keeptune.runs.examples import Exhibit, Outcome, RankResult
 
 _EXHIBITS, _POINTS = 24, 2000
 

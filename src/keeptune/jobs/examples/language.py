@@ -14,15 +14,15 @@ from keeptune.inputs.encode import Encoder, Tokens, tokenizer_digest
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Skipped, Text
 from keeptune.inputs.windows import windows
-from keeptune.jobs import defaults
+from keeptune.jobs.examples.records import TokenCount
 from keeptune.jobs.examples.subject import ExampleSettings
 from keeptune.jobs.examples.texts import Rows, TextSubject
-from keeptune.jobs.vetting import warn_of_rows
 from keeptune.models import adapters
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelSource
-from keeptune.runs.examples import TokenCount
+from keeptune.setup import defaults
+from keeptune.setup.checks import warn_of_rows
 from keeptune.train.loop import Optimisation
 
 _LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"

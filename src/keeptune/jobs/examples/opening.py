@@ -8,14 +8,14 @@ import numpy as np
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.images.reading import holds_images
 from keeptune.inputs.rows import Labelled
+from keeptune.jobs.examples.images.reading import holds_images
 from keeptune.jobs.examples.language import Language
 from keeptune.jobs.examples.pictures import Pictures
+from keeptune.jobs.examples.records import ExamplesFolder, RankResult
 from keeptune.jobs.examples.subject import ExampleSettings, Subject
 from keeptune.jobs.examples.texts import LabelledTexts, read_rows
 from keeptune.measure.tracker import ForgettingTracker
-from keeptune.runs.examples import ExamplesFolder, RankResult
 
 
 def open_subject(data: Any, test: Any, settings: ExampleSettings, warnings: progress.Warnings) -> Subject:

@@ -15,9 +15,9 @@ from torch.nn import functional
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
-from keeptune.inputs.images.reading import Images, holds_images, read_images
+from keeptune.jobs.examples import vision
+from keeptune.jobs.examples.images.reading import Images, holds_images, read_images
 from keeptune.jobs.examples.subject import ExampleSettings, Subject, model_digest
-from keeptune.models import vision
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation
 

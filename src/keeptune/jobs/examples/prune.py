@@ -11,11 +11,11 @@ from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.examples.findings import class_sizes
 from keeptune.jobs.examples.opening import reopen
+from keeptune.jobs.examples.records import PruneResult, Retraining
 from keeptune.jobs.examples.subject import Subject
 from keeptune.jobs.examples.writing import write_subset
-from keeptune.jobs.guard import guarded
 from keeptune.reporting import formats
-from keeptune.runs.examples import PruneResult, Retraining
+from keeptune.setup.run import guarded
 
 
 def prune(

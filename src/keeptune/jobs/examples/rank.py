@@ -14,19 +14,18 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.jobs.examples.findings import examples_csv, summarise
 from keeptune.jobs.examples.opening import address, open_subject, trackers_of
+from keeptune.jobs.examples.records import ExamplesFolder, Outcome, RankResult
+from keeptune.jobs.examples.report import render_ranking
 from keeptune.jobs.examples.subject import ExampleSettings, Subject
-from keeptune.jobs.guard import guarded, versions
-from keeptune.jobs.settings import FREE_TO_CHANGE, build, read_config
-from keeptune.jobs.validation import Config, validate
 from keeptune.measure.tracker import PooledTracker
 from keeptune.methods import find_method
 from keeptune.models.objectives import Prediction
 from keeptune.reporting import formats
-from keeptune.reporting.examples import render_ranking
 from keeptune.runs.atomic import remove, replacing, write_text
-from keeptune.runs.examples import ExamplesFolder, Outcome, RankResult
 from keeptune.runs.folder import read_record
 from keeptune.runs.records import Manifest
+from keeptune.setup.run import guarded, versions
+from keeptune.setup.settings import FREE_TO_CHANGE, Config, build, read_config, validate
 from keeptune.train.method import Method
 
 # The full recipes of Toneva et al.

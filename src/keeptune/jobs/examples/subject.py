@@ -16,13 +16,13 @@ from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.examples import shuffled
+from keeptune.jobs.examples.records import Kind, Outcome
 from keeptune.models import files
 from keeptune.models.modes import evaluating, seeded
 from keeptune.models.objectives import Objective
 from keeptune.models.placement import unsharded_placement
 from keeptune.models.shares import shares
 from keeptune.reporting import formats
-from keeptune.runs.examples import Kind, Outcome
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Method, Stage

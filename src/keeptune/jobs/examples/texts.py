@@ -17,17 +17,17 @@ from keeptune.inputs.batch import Batch
 from keeptune.inputs.encode import plain_text
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Labelled, Row, Skipped, nothing_to_learn
-from keeptune.jobs import defaults
 from keeptune.jobs.examples.subject import ExampleSettings, Subject, model_digest
+from keeptune.jobs.examples.vision import WholeBatch
 from keeptune.jobs.tasks.learning import RATES, row_length
+from keeptune.jobs.tasks.models.encoders import load_encoder
+from keeptune.jobs.tasks.models.network import TaskModel
+from keeptune.jobs.tasks.models.objective import TaskObjective, encode
+from keeptune.jobs.tasks.records import Design
 from keeptune.jobs.tasks.rows import token_counts, warn_of_cuts
 from keeptune.jobs.tasks.settings import DEFAULT_MODEL
-from keeptune.jobs.vetting import warn_of_rows
-from keeptune.models.tasks.encoders import load_encoder
-from keeptune.models.tasks.network import TaskModel
-from keeptune.models.tasks.objective import TaskObjective, encode
-from keeptune.models.vision import WholeBatch
-from keeptune.runs.tasks import Design
+from keeptune.setup import defaults
+from keeptune.setup.checks import warn_of_rows
 from keeptune.train.loop import Optimisation
 
 WORDS = "words"

@@ -16,10 +16,10 @@ from openpyxl.utils import get_column_letter
 
 from keeptune.errors import InputError
 from keeptune.inputs.files.encodings import Encodings
-from keeptune.inputs.images import idx
-from keeptune.inputs.images.reading import idx_files, read_arrays
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Row
+from keeptune.jobs.examples.images import idx
+from keeptune.jobs.examples.images.reading import idx_files, read_arrays
 from keeptune.jobs.examples.pictures import Pictures
 from keeptune.jobs.examples.subject import Subject
 from keeptune.jobs.examples.texts import TextSubject

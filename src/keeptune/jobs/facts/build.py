@@ -13,17 +13,17 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.reader import Source
+from keeptune.jobs.facts.knowledge import Prompts, Quiz, descriptive, schematic
 from keeptune.jobs.facts.opening import FactSettings, Learner, open_learner, read_facts, settings_of
+from keeptune.jobs.facts.records import NOT_TO_FORGET, TO_LEARN, BuiltSets, FactsFolder
 from keeptune.jobs.facts.sorting import SCORER, Sorter, sort_updates
-from keeptune.jobs.guard import guarded
-from keeptune.jobs.sources import probe_entries
-from keeptune.jobs.validation import Config
-from keeptune.measure.knowledge import Prompts, Quiz, descriptive, schematic
 from keeptune.models.source import ModelLike
 from keeptune.runs.atomic import write_text
-from keeptune.runs.facts import NOT_TO_FORGET, TO_LEARN, BuiltSets, FactsFolder
 from keeptune.runs.paths import Paths, named_in
 from keeptune.seeds import keyed_seed
+from keeptune.setup.run import guarded
+from keeptune.setup.settings import Config
+from keeptune.setup.sources import probe_entries
 
 _FACTS_AT_ONCE = 128
 _SCORER_ACCURACY = 0.5  # a fact that the learner knows better than this teaches the scorer little

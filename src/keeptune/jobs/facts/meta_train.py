@@ -18,21 +18,21 @@ from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.reader import Source
 from keeptune.inputs.rows import Cloze
+from keeptune.jobs.facts.meta import MetaObjective, even_weights
 from keeptune.jobs.facts.opening import FactSettings, Learner, open_learner, read_facts, settings_of
-from keeptune.jobs.guard import guarded
-from keeptune.jobs.validation import Config
+from keeptune.jobs.facts.records import FactsFolder, ScorerResult
 from keeptune.measure.probes import item_of
 from keeptune.methods.early_stop import EarlyStop
 from keeptune.models import adapters
 from keeptune.models.export import save_model
-from keeptune.models.meta import MetaObjective, even_weights
 from keeptune.models.modes import evaluating
 from keeptune.models.scorer import new_scorer
 from keeptune.models.source import ModelLike
 from keeptune.reporting.formats import count
-from keeptune.runs.facts import FactsFolder, ScorerResult
 from keeptune.runs.paths import Paths
 from keeptune.seeds import keyed_seed
+from keeptune.setup.run import guarded
+from keeptune.setup.settings import Config
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Stage
 

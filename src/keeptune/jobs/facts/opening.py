@@ -12,15 +12,14 @@ from keeptune.inputs.encode import Encoder, tokenizer_digest
 from keeptune.inputs.facts import Fact, fact_of
 from keeptune.inputs.reader import Reader, ReadOptions, Source
 from keeptune.inputs.rows import Row, Skipped
-from keeptune.jobs import defaults
-from keeptune.jobs.guard import versions
-from keeptune.jobs.settings import FREE_TO_CHANGE, build, read_config
-from keeptune.jobs.validation import Config, S
-from keeptune.jobs.vetting import warn_of_rows
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import unsharded_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.records import Manifest
+from keeptune.setup import defaults
+from keeptune.setup.checks import warn_of_rows
+from keeptune.setup.run import versions
+from keeptune.setup.settings import FREE_TO_CHANGE, Config, S, build, read_config
 
 
 class FactSettings(BaseModel):

@@ -16,19 +16,19 @@ from keeptune.inputs.encode import plain_text
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Row, nothing_to_learn
 from keeptune.jobs.facts import teaching
+from keeptune.jobs.facts.knowledge import Quiz, estimate, schematic
 from keeptune.jobs.facts.opening import Learner, read_facts, settings_of
+from keeptune.jobs.facts.records import FactsFolder, PeriodArm, PeriodScore, PeriodsResult, TaughtPeriods
+from keeptune.jobs.facts.report import render_periods
 from keeptune.jobs.facts.teaching import Arm, Pupil, TeachingSettings
-from keeptune.jobs.guard import guarded
-from keeptune.jobs.validation import Config
-from keeptune.jobs.vetting import warn_of_rows
-from keeptune.measure.knowledge import Quiz, estimate, schematic
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelLike
-from keeptune.reporting.facts import render_periods
 from keeptune.runs.atomic import remove, write_text
-from keeptune.runs.facts import FactsFolder, PeriodArm, PeriodScore, PeriodsResult, TaughtPeriods
 from keeptune.runs.folder import read_record
 from keeptune.runs.paths import Paths, named_in
+from keeptune.setup.checks import warn_of_rows
+from keeptune.setup.run import guarded
+from keeptune.setup.settings import Config
 
 _KINDS = "unchanged", "changed"
 _SHORTEST_PASSAGE, _LEAST_LETTERS = 50, 0.3
@@ -175,7 +175,7 @@ def _open_periods(
         reader = Reader(
             documents[f"text_{name}"], ReadOptions(settings.columns, None, settings.encoding, strict=False)
         )
-        reader.sieve = _scrap if settings.clean else None
+        reader.row_filter = _scrap if settings.clean else None
         skipped = [row for row in reader if not isinstance(row, Row)]
         warn_of_rows(skipped, "are not trained on", reader.name, warnings)
         if not (count := sum(isinstance(row, Row) for row in reader)):

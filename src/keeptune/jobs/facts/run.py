@@ -13,18 +13,9 @@ from torch import Tensor, nn
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
-from keeptune.jobs.facts import teaching
+from keeptune.jobs.facts import knowledge, teaching
 from keeptune.jobs.facts.opening import Learner, settings_of
-from keeptune.jobs.facts.sets import Sets, open_sets
-from keeptune.jobs.facts.teaching import Arm, Pupil, TeachingSettings
-from keeptune.jobs.guard import guarded
-from keeptune.jobs.validation import Config
-from keeptune.measure import knowledge
-from keeptune.models.objectives import TokenObjective
-from keeptune.models.source import ModelLike
-from keeptune.reporting.facts import render_facts
-from keeptune.runs.atomic import remove, write_text
-from keeptune.runs.facts import (
+from keeptune.jobs.facts.records import (
     NOT_TO_FORGET,
     TO_LEARN,
     WITHHELD,
@@ -35,9 +26,17 @@ from keeptune.runs.facts import (
     Taught,
     Trial,
 )
+from keeptune.jobs.facts.report import render_facts
+from keeptune.jobs.facts.sets import Sets, open_sets
+from keeptune.jobs.facts.teaching import Arm, Pupil, TeachingSettings
+from keeptune.models.objectives import TokenObjective
+from keeptune.models.source import ModelLike
+from keeptune.runs.atomic import remove, write_text
 from keeptune.runs.folder import read_record
 from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import StepLog
+from keeptune.setup.run import guarded
+from keeptune.setup.settings import Config
 from keeptune.train.method import Method
 
 

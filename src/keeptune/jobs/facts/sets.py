@@ -11,8 +11,8 @@ from keeptune.errors import InputError
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.reader import Source
 from keeptune.jobs.facts.opening import read_facts
+from keeptune.jobs.facts.records import NOT_TO_FORGET, STALE, TO_LEARN, WITHHELD
 from keeptune.jobs.facts.teaching import TeachingSettings, named_files
-from keeptune.runs.facts import NOT_TO_FORGET, STALE, TO_LEARN, WITHHELD
 
 _OFFICIAL = "lama_ckl_"
 _WITHHELD_SHARE = 5  # one fact to learn in this many, where there are no others

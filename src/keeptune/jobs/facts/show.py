@@ -11,15 +11,15 @@ from keeptune.inputs.encode import plain_text
 from keeptune.inputs.facts import fact_of
 from keeptune.inputs.reader import Source
 from keeptune.inputs.rows import Row, Skipped
+from keeptune.jobs.facts.knowledge import auroc
 from keeptune.jobs.facts.opening import FactSettings, open_facts, settings_of
-from keeptune.jobs.guard import guarded
-from keeptune.jobs.report import page_path, write_page
-from keeptune.jobs.vetting import warn_of_rows
-from keeptune.measure.knowledge import auroc
+from keeptune.jobs.facts.records import Shading, TokenWeight
+from keeptune.jobs.facts.report import render_shading
+from keeptune.jobs.report.run import page_path, write_page
 from keeptune.models.placement import choose_placement
 from keeptune.models.scorer import Scorer
-from keeptune.reporting.facts import render_shading
-from keeptune.runs.facts import Shading, TokenWeight
+from keeptune.setup.checks import warn_of_rows
+from keeptune.setup.run import guarded
 
 _DOCUMENTS = 100
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keeptune.inputs.facts import Fact, mention
-from keeptune.runs.facts import NOT_TO_FORGET, SETS, TO_LEARN, WITHHELD
+from keeptune.jobs.facts.records import NOT_TO_FORGET, SETS, TO_LEARN, WITHHELD
 
 SCORER, VALIDATION = "scorer", "validation/"
 

@@ -19,18 +19,18 @@ from keeptune.inputs.facts import Fact
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Text
 from keeptune.inputs.updates import Updates
-from keeptune.jobs import defaults
 from keeptune.jobs.facts.opening import FactSettings, Learner
-from keeptune.jobs.validation import Config, configured
-from keeptune.jobs.vetting import warn_of_rows
+from keeptune.jobs.facts.oracle import Oracle
 from keeptune.methods import check_stack
-from keeptune.methods.oracle import Oracle
 from keeptune.models import adapters
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.seeds import short_hash
+from keeptune.setup import defaults
+from keeptune.setup.checks import warn_of_rows
+from keeptune.setup.settings import Config, configured
 from keeptune.train.loop import Optimisation, train
-from keeptune.train.method import Language, Method, Stage
+from keeptune.train.method import Method, Stage, TextContext
 
 # These say which arms there are, so they may change when a folder is extended.
 OF_THE_ARMS = "method", "methods", "scorer", "lr", "lora", "lora_alpha", "choose_by"
@@ -156,7 +156,7 @@ class Pupil:
         learner, settings = self._learner, self._settings
         examples = Examples(Corpus(documents, learner.encoder), learner.max_length)
         batches = Batches(examples, settings.batch_size, settings.seed)
-        language = Language(
+        language = TextContext(
             learner.encoder,
             learner.max_length,
             learner.source.context_length,

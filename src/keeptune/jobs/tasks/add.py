@@ -7,10 +7,12 @@ from typing import Any
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
-from keeptune.jobs.guard import guarded, versions
-from keeptune.jobs.settings import build
 from keeptune.jobs.tasks import storage
 from keeptune.jobs.tasks.learning import Student, new_model, row_length
+from keeptune.jobs.tasks.methods.base import Joint, TaskMethod
+from keeptune.jobs.tasks.models.encoders import load_encoder
+from keeptune.jobs.tasks.records import TasksFolder, TasksResult
+from keeptune.jobs.tasks.report import render_tasks
 from keeptune.jobs.tasks.rows import Task, read_labelled, set_aside, vet
 from keeptune.jobs.tasks.settings import (
     DEFAULT_METHOD,
@@ -21,13 +23,10 @@ from keeptune.jobs.tasks.settings import (
     require_plug_ins,
     require_used,
 )
-from keeptune.jobs.validation import Config
-from keeptune.methods.tasks.base import Joint, TaskMethod
-from keeptune.models.tasks.encoders import load_encoder
-from keeptune.reporting.tasks import render_tasks
 from keeptune.runs.paths import Paths, short_name
 from keeptune.runs.records import Manifest
-from keeptune.runs.tasks import TasksFolder, TasksResult
+from keeptune.setup.run import guarded, versions
+from keeptune.setup.settings import Config, build
 
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 500
 

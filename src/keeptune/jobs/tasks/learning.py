@@ -10,17 +10,17 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.examples import shuffled
 from keeptune.inputs.rows import Labelled
+from keeptune.jobs.tasks.methods.base import TaskMethod, TaskStage
+from keeptune.jobs.tasks.methods.likeness import head_helps
+from keeptune.jobs.tasks.models.encoders import longest_row
+from keeptune.jobs.tasks.models.network import TaskModel
+from keeptune.jobs.tasks.models.objective import TaskObjective, encode, joined
+from keeptune.jobs.tasks.records import Design, Mode, Score, TaskRecord
 from keeptune.jobs.tasks.rows import Task
 from keeptune.jobs.tasks.settings import DEFAULT_LENGTH, TaskSettings
-from keeptune.measure.transfer import score_of
-from keeptune.methods.tasks.base import TaskMethod, TaskStage
-from keeptune.methods.tasks.likeness import head_helps
+from keeptune.jobs.tasks.transfer import score_of
 from keeptune.models.modes import seeded
 from keeptune.models.placement import unsharded_placement
-from keeptune.models.tasks.encoders import longest_row
-from keeptune.models.tasks.network import TaskModel
-from keeptune.models.tasks.objective import TaskObjective, encode, joined
-from keeptune.runs.tasks import Design, Mode, Score, TaskRecord
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 

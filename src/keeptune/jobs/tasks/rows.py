@@ -14,8 +14,8 @@ from keeptune.inputs.forms.detect import FORMS, Form, Layout, fill
 from keeptune.inputs.forms.request import ColumnRequest
 from keeptune.inputs.reader import Reader, ReadOptions, Source
 from keeptune.inputs.rows import Labelled, Row, Skipped, nothing_to_learn
-from keeptune.jobs.vetting import warn_of_rows
 from keeptune.reporting import formats
+from keeptune.setup.checks import warn_of_rows
 
 _LABELLED = next(form for form in FORMS if form.build is content.labelled)
 _TO_CLASSIFY = Form(

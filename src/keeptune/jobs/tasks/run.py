@@ -14,10 +14,13 @@ from pydantic import Field
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
-from keeptune.jobs.guard import guarded, versions
-from keeptune.jobs.settings import FREE_TO_CHANGE, build
 from keeptune.jobs.tasks.learning import Student, new_model, row_length
+from keeptune.jobs.tasks.methods.base import Joint
+from keeptune.jobs.tasks.methods.lamol import Lamol
+from keeptune.jobs.tasks.models.encoders import load_encoder
 from keeptune.jobs.tasks.protocols import capped, in_orders, open_tasks
+from keeptune.jobs.tasks.records import Matrix, Sequence, SequencesResult, TasksFolder
+from keeptune.jobs.tasks.report import render_sequences
 from keeptune.jobs.tasks.rows import Task, read_labelled, vet
 from keeptune.jobs.tasks.settings import (
     DEFAULT_METHOD,
@@ -28,19 +31,15 @@ from keeptune.jobs.tasks.settings import (
     require_plug_ins,
     require_used,
 )
+from keeptune.jobs.tasks.transfer import standings
 from keeptune.jobs.tasks.writing import Writer
-from keeptune.jobs.validation import Config
-from keeptune.measure.transfer import standings
-from keeptune.methods.tasks.base import Joint
-from keeptune.methods.tasks.lamol import Lamol
 from keeptune.models.source import ModelSource
-from keeptune.models.tasks.encoders import load_encoder
-from keeptune.reporting.tasks import render_sequences
 from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import read_record
 from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Manifest
-from keeptune.runs.tasks import Matrix, Sequence, SequencesResult, TasksFolder
+from keeptune.setup.run import guarded, versions
+from keeptune.setup.settings import FREE_TO_CHANGE, Config, build
 
 # These say which runs there are, so they may change when a folder is extended.
 _OF_THE_RUNS = {"method", "methods", "orders", "seeds", "lr", "language_model"}

@@ -9,13 +9,13 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Source
 from keeptune.inputs.rows import Labelled, Row
-from keeptune.jobs.guard import guarded
-from keeptune.jobs.settings import build
+from keeptune.jobs.tasks.records import TaskRecord, TasksFolder
 from keeptune.jobs.tasks.rows import rows_to_classify
 from keeptune.jobs.tasks.settings import TaskSettings
 from keeptune.jobs.tasks.storage import open_student
 from keeptune.runs.records import Record
-from keeptune.runs.tasks import TaskRecord, TasksFolder
+from keeptune.setup.run import guarded
+from keeptune.setup.settings import build
 
 _BATCH_SIZE = 64
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from keeptune.errors import InputError
-from keeptune.jobs.validation import Config, configured
-from keeptune.methods.tasks import find_task_method
-from keeptune.runs.tasks import Mode
+from keeptune.jobs.tasks.methods import find_task_method
+from keeptune.jobs.tasks.records import Mode
+from keeptune.setup.settings import Config, configured
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_METHOD = "merged"

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from keeptune.errors import first_line
 from keeptune.jobs.tasks.learning import Student
+from keeptune.jobs.tasks.methods.hat import HATSettings
+from keeptune.jobs.tasks.models.encoders import load_encoder
+from keeptune.jobs.tasks.models.network import TaskModel
+from keeptune.jobs.tasks.records import TasksFolder, TasksResult
 from keeptune.jobs.tasks.settings import TaskSettings, make_method
-from keeptune.methods.tasks.hat import HATSettings
 from keeptune.models.modes import seeded
-from keeptune.models.tasks.encoders import load_encoder
-from keeptune.models.tasks.network import TaskModel
 from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
 from keeptune.runs.checksums import record_contents, require_intact, tensors_checksum
 from keeptune.runs.folder import damaged
-from keeptune.runs.tasks import TasksFolder, TasksResult
 
 _MEMORY = "memory/"
 

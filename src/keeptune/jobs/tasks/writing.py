@@ -10,20 +10,20 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.examples import shuffled
-from keeptune.jobs import defaults
+from keeptune.jobs.tasks.methods.lamol import Lamol, as_tokens, written_rows
+from keeptune.jobs.tasks.records import Score, TaskRecord
 from keeptune.jobs.tasks.rows import Task
 from keeptune.jobs.tasks.settings import TaskSettings
+from keeptune.jobs.tasks.transfer import score_of
 from keeptune.measure.probes import Item, Probe
 from keeptune.measure.scoring import score
-from keeptune.measure.transfer import score_of
-from keeptune.methods.tasks.lamol import Lamol, as_tokens, written_rows
 from keeptune.models import adapters
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelSource
 from keeptune.reporting import formats
-from keeptune.runs.tasks import Score, TaskRecord
 from keeptune.seeds import keyed_seed
+from keeptune.setup import defaults
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Stage
 

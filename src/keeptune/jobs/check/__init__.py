@@ -1,0 +1,1 @@
+"""`check`: what a fine-tune learned and forgot."""

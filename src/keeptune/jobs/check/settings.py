@@ -1,0 +1,36 @@
+"""The settings of `check`."""
+
+import os
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from keeptune.setup.settings import CheckSettings
+
+
+class ComparisonSettings(CheckSettings):
+    """What `check` takes beyond the measuring that it shares with other jobs."""
+
+    lm_eval: list[str] = []
+    lm_eval_limit: int | None = Field(None, ge=1)
+    stress_steps: int | None = Field(None, ge=1)
+    stress_batch_size: int | None = Field(None, ge=1)
+    stress_lr: float | None = Field(None, gt=0)
+    stress_lora: int | None = Field(None, ge=0)
+    stress_seed: int | None = None
+
+    @field_validator("lm_eval", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = [name.strip() for name in value.split(",") if name.strip()]
+            if not value:
+                raise ValueError("it names no task; write it like arc_easy,my_task.yaml")
+        entries = value if isinstance(value, list | tuple) else [value]
+        return [os.fspath(entry) if isinstance(entry, os.PathLike) else entry for entry in entries]
+
+    @model_validator(mode="after")
+    def _has_tasks_to_limit(self) -> Self:
+        if self.lm_eval_limit and not self.lm_eval:
+            raise ValueError("--lm-eval-limit needs tasks to limit; give them with --lm-eval")
+        return self

@@ -1,0 +1,1 @@
+"""`data`: a preview of how a file is read."""

@@ -1,0 +1,154 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from keeptune.setup import flags, output
+
+app = typer.Typer(no_args_is_help=True, help="Teach a model facts: Train-Attention, and its benchmarks.")
+
+_Model = Annotated[
+    str, Argument(metavar="MODEL", help="The learner: a hub id, or the folder of a model or a run.")
+]
+_Out = Annotated[Path, Option(metavar="DIR", help="Where to write. The same command goes on from there.")]
+_Arms = Annotated[
+    list[str] | None, flags.training("NAME", "One to compare; plain by default. Repeatable; a+b is a stack.")
+]
+_Epochs = Annotated[int | None, flags.training("N", "Passes over the documents.")]
+_Lora = Annotated[int | None, flags.training("RANK", "16 by default; 0 trains all weights.")]
+_Limit = Annotated[int | None, Option(metavar="N", help="Use at most N facts of each set.")]
+_Preset = Annotated[str | None, Option(metavar="NAME", help="published: the paper's settings, for a GPU.")]
+
+
+@app.command("meta-train")
+def meta_train(
+    model: _Model,
+    facts: Annotated[
+        str, Argument(metavar="FACTS", help="Fact rows, or rows of document, question and answer.")
+    ],
+    out: _Out,
+    steps: flags.Steps = None,
+    batch_size: flags.BatchSize = None,
+    lr: flags.Rate = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    max_length: Annotated[
+        int | None, flags.reading("N", "Tokens a document; 128 by default. The rest is cut.")
+    ] = None,
+    preset: _Preset = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Train a scorer that says which tokens of a document are worth learning."""
+    show_facts(output.call("facts.meta_train", locals()), json, {"Scorer": out})
+
+
+@app.command()
+def show(
+    scorer: Annotated[str, Argument(metavar="SCORER", help="The folder of `facts meta-train`.")],
+    file: Annotated[str, Argument(metavar="FILE", help="Documents, or facts with theirs.")],
+    out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write them as a page.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", help="The first N documents; 100 by default.")] = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    json: flags.Json = False,
+) -> None:
+    """Shade documents by the weight that a scorer gives each token."""
+    show_facts(output.call("facts.show", locals()), json, {"Page": out} if out else {})
+
+
+@app.command()
+def build(
+    model: _Model,
+    facts: Annotated[list[str], Argument(metavar="FACTS", help="One or more files of facts.")],
+    out: _Out,
+    size: Annotated[int | None, Option(metavar="N", help="Facts in each set; 128 by default.")] = None,
+    validation_size: Annotated[
+        int | None, Option(metavar="N", help="Facts in each validation set; 64 by default.")
+    ] = None,
+    update: Annotated[bool, Option("--update", help="Replace facts that the model knows.")] = False,
+    seed: flags.Seed = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Pre-test a model, and make its sets of facts to learn, to withhold and not to forget."""
+    show_facts(output.call("facts.build", locals()), json, {"Sets": out})
+
+
+@app.command()
+def run(
+    model: _Model,
+    sets: Annotated[
+        str, Argument(metavar="SETS", help="The folder of `facts build`, or of the official sets.")
+    ],
+    out: _Out,
+    method: _Arms = None,
+    scorer: flags.Scorer = None,
+    withheld: Annotated[
+        str | None, Option(metavar="FILE", help="Similar facts, never trained on, as a control.")
+    ] = None,
+    lr: Annotated[
+        list[float] | None, flags.training("X", "Learning rate. Repeat it to choose on the validation facts.")
+    ] = None,
+    epochs: _Epochs = None,
+    lora: _Lora = None,
+    four_bit: flags.FourBit = False,
+    batch_size: flags.BatchSize = None,
+    seed: flags.Seed = None,
+    max_length: flags.MaxLength = None,
+    limit: _Limit = None,
+    preset: _Preset = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Compare methods on LAMA-CKL, beside guessing and facts that were never read."""
+    show_facts(output.call("facts.run", locals()), json, {"Report": out / "report.html"})
+
+
+@app.command()
+def periods(
+    model: _Model,
+    folder: Annotated[
+        str,
+        Argument(metavar="FOLDER", help="Has probes_P_changed, probes_P_unchanged and text_P for each P."),
+    ],
+    out: _Out,
+    text: Annotated[
+        str | None,
+        Option("--documents", "--text", metavar="DIR", help="The folder of the text_P files, if not FOLDER."),
+    ] = None,
+    method: _Arms = None,
+    scorer: flags.Scorer = None,
+    lr: flags.Rate = None,
+    epochs: _Epochs = None,
+    lora: _Lora = None,
+    four_bit: flags.FourBit = False,
+    batch_size: flags.BatchSize = None,
+    seed: flags.Seed = None,
+    max_length: flags.MaxLength = None,
+    limit: _Limit = None,
+    preset: _Preset = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Compare methods on TemporalWiki: periods in turn, with changed and unchanged facts after each."""
+    show_facts(output.call("facts.periods", locals()), json, {"Report": out / "report.html"})
+
+
+def show_facts(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.jobs.facts.report import facts_summary
+
+    output.show_or_dump(result, facts_summary, as_json, paths)

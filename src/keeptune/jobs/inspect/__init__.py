@@ -1,0 +1,1 @@
+"""`inspect`: how two models differ, layer by layer."""

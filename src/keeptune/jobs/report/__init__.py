@@ -1,0 +1,1 @@
+"""`report`: the page of any finished command."""

@@ -1,0 +1,1 @@
+"""`study`: resistance to forgetting across training stages."""

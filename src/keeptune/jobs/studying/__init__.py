@@ -1,1 +1,0 @@
-"""The parts of `keeptune study`."""

@@ -1,0 +1,1 @@
+"""`sweep`: methods compared on the user's data."""

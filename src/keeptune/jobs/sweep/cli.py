@@ -1,0 +1,96 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from keeptune.errors import RunError
+from keeptune.setup import flags, output
+
+if TYPE_CHECKING:
+    from keeptune.jobs.sweep.records import SweepResult
+
+_COMPARING = "Comparing"
+_PRIVATE = (
+    "arms/*.toml hold --system and your config as given, and warnings in result.json can quote a row. Unless "
+    "made with --no-text, run.json and the reports and tables quote your text. A model/ does not."
+)
+
+
+def sweep(
+    model: flags.Model,
+    data: flags.Data,
+    out: Annotated[Path, Option(metavar="DIR", help="The sweep's folder: its arms, table and report.")],
+    method: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="Compare it with plain training. Repeatable; a+b is a stack, and all is every method.",
+            rich_help_panel=_COMPARING,
+        ),
+    ] = None,
+    time: Annotated[
+        str | None,
+        Option(metavar="30m", help="The time for all arms. Raise it to go on.", rich_help_panel=_COMPARING),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        Option(
+            metavar="2%",
+            help="Pick the most learning within this rise of perplexity; exit with 1 if no arm is.",
+            rich_help_panel=_COMPARING,
+        ),
+    ] = None,
+    lr: Annotated[
+        float | None,
+        Option(metavar="X", help="One rate: the centre of those tried.", rich_help_panel=_COMPARING),
+    ] = None,
+    anchor_data: flags.AnchorData = None,
+    lora: flags.Lora = None,
+    adapter: flags.Adapter = False,
+    steps: Annotated[
+        int | None, flags.training("N", "Steps of every arm. Default: what fits --time.")
+    ] = None,
+    epochs: flags.Epochs = None,
+    batch_size: flags.BatchSize = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    log: flags.Log = None,
+    eval_learn: flags.EvalLearn = None,
+    eval_keep: flags.EvalKeep = None,
+    probe_tokens: flags.ProbeTokens = None,
+    strict: flags.Strict = False,
+    max_length: flags.MaxLength = None,
+    system: flags.System = None,
+    weight: flags.Weight = None,
+    column: flags.Column = None,
+    group_by: flags.GroupBy = None,
+    encoding: flags.Encoding = None,
+    earlier_data: flags.EarlierData = None,
+    no_text: flags.NoText = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Compare methods on DATA within a time allowance, and recommend the run to make."""
+    result = output.call("sweep", locals())
+    show_sweep(result, json, {"Report": out / "report.html", "Table": out / "results.csv"})
+    output.last_line(_PRIVATE, aside=True)  # standard output ends with the command
+    if not result.with_status("done"):
+        raise RunError("No arm finished. The list above gives the reasons.")
+    if result.budget is not None and not (result.recommendation and result.recommendation.within_budget):
+        raise Exit(output.OVER_BUDGET)
+
+
+def show_sweep(result: "SweepResult", as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.jobs.sweep.report import sweep_summary
+    from keeptune.reporting.formats import printable
+
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+        return
+    advice = result.recommendation
+    output.show(
+        sweep_summary(result), paths | ({"Model": Path(advice.model)} if advice and advice.model else {})
+    )
+    if advice:
+        print(f"\nThe command that trains it:\n{printable(advice.command)}")

@@ -1,0 +1,113 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import keeptune
+from keeptune.errors import RunError
+from keeptune.setup import flags, output
+
+app = typer.Typer(no_args_is_help=True, help="Add tasks to one classifier over time: CTR and its baselines.")
+
+_Folder = Annotated[Path, Argument(metavar="DIR", help="The task model.")]
+_Name = Annotated[str, Argument(metavar="NAME", help="The task's name.")]
+_Model = Annotated[str | None, flags.training("MODEL", "A BERT-like encoder. Default: all-MiniLM-L6-v2.")]
+_Epochs = Annotated[int | None, flags.training("N", "Passes over a task's rows; 5 by default.")]
+_MaxLength = Annotated[int | None, flags.reading("N", "Tokens a row; 128 by default. The rest is cut.")]
+
+
+@app.command()
+def add(
+    folder: _Folder,
+    name: _Name,
+    file: Annotated[str, Argument(metavar="FILE", help="Texts, or pairs of texts, with their labels.")],
+    model: _Model = None,
+    method: Annotated[
+        str | None, flags.training("NAME", "merged (the default), ctr and others. The first task fixes it.")
+    ] = None,
+    eval: Annotated[
+        str | None, flags.held_out("--eval", "Rows to score on; else a tenth is held out.")
+    ] = None,
+    epochs: _Epochs = None,
+    batch_size: flags.BatchSize = None,
+    lr: flags.Rate = None,
+    max_length: _MaxLength = None,
+    seed: flags.Seed = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Learn one more task, without the data of the others. A failed run changes nothing."""
+    show_tasks(output.call("tasks.add", locals()), json, {"Report": folder / "report.html"})
+
+
+@app.command()
+def predict(
+    folder: _Folder,
+    name: _Name,
+    file: Annotated[str, Argument(metavar="FILE", help="Texts, or pairs of texts.")],
+    batch_size: Annotated[int | None, Option(metavar="N", help="Rows at a time.")] = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+) -> None:
+    """Print a line of JSON for each row, with its label and the probabilities."""
+    columns = flags.column_map(column)
+    try:
+        for one in keeptune.tasks.predict(
+            folder,
+            name,
+            file,
+            batch_size=batch_size,
+            columns=columns,
+            encoding=",".join(encoding or []) or None,
+        ):
+            print(
+                one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True), flush=True
+            )
+    except KeyboardInterrupt:
+        raise RunError("Interrupted. Only the rows printed so far have an answer.") from None
+
+
+@app.command()
+def run(
+    source: Annotated[
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="A folder of tasks, or a protocol: asc, dsc-small, dsc-full, 20newsgroups or mixed.",
+        ),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write. Finished runs are not repeated.")],
+    data: Annotated[str | None, Option(metavar="DIR", help="The data, if SOURCE names a protocol.")] = None,
+    model: _Model = None,
+    method: Annotated[
+        list[str] | None, flags.training("NAME", "One to compare, such as ctr or ewc@frozen. Repeatable.")
+    ] = None,
+    tasks: Annotated[
+        list[str] | None,
+        Option("--task", metavar="NAME", help="Only these tasks, in this order. Repeatable."),
+    ] = None,
+    orders: Annotated[int | None, Option(metavar="N", help="The given order, and N - 1 random ones.")] = None,
+    seeds: flags.Seeds = None,
+    rows: Annotated[int | None, Option(metavar="N", help="Train on at most N rows a task.")] = None,
+    test_rows: Annotated[int | None, Option(metavar="N", help="Score at most N rows a task.")] = None,
+    dev: Annotated[bool, Option("--dev", help="Score validation rows, to choose settings on.")] = False,
+    epochs: _Epochs = None,
+    batch_size: flags.BatchSize = None,
+    lr: flags.Rate = None,
+    max_length: _MaxLength = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Compare methods over a sequence of tasks: scores by stage, forgetting and transfer."""
+    show_tasks(output.call("tasks.run", locals()), json, {"Report": out / "report.html"})
+
+
+def show_tasks(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
+    from keeptune.jobs.tasks.report import tasks_summary
+
+    output.show_or_dump(result, tasks_summary, as_json, paths)

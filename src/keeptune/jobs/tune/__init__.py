@@ -1,0 +1,1 @@
+"""`tune`, and the commands built on it: `repair` and `demo`."""

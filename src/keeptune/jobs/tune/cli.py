@@ -1,0 +1,118 @@
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import keeptune
+from keeptune.setup import flags, output
+
+
+def tune(
+    model: flags.Model,
+    data: flags.Data,
+    out: Annotated[Path, Option(metavar="DIR", help="The run folder: model, scores and report.")],
+    method: Annotated[
+        list[str] | None,
+        flags.training(
+            "NAME", "anchor (the default), plain, replay, ewc and others. Repeat it, or write a+b, to stack."
+        ),
+    ] = None,
+    anchor_data: flags.AnchorData = None,
+    scorer: flags.Scorer = None,
+    lora: flags.Lora = None,
+    adapter: flags.Adapter = False,
+    four_bit: flags.FourBit = False,
+    steps: flags.Steps = None,
+    epochs: flags.Epochs = None,
+    batch_size: flags.BatchSize = None,
+    lr: flags.Rate = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    fsdp: flags.Fsdp = False,
+    log: flags.Log = None,
+    eval_learn: flags.EvalLearn = None,
+    eval_keep: flags.EvalKeep = None,
+    probe_tokens: Annotated[
+        int | None, flags.measuring("N", "Sample each probe down to N tokens; 0 turns measuring off.")
+    ] = None,
+    prompts: flags.Prompts = None,
+    budget: Annotated[
+        str | None,
+        flags.measuring("2%", "Steer to keep the rise of perplexity within it. Exit with 1 on a miss."),
+    ] = None,
+    strict: flags.Strict = False,
+    max_length: flags.MaxLength = None,
+    system: flags.System = None,
+    weight: flags.Weight = None,
+    column: flags.Column = None,
+    group_by: flags.GroupBy = None,
+    encoding: flags.Encoding = None,
+    earlier_data: flags.EarlierData = None,
+    no_text: flags.NoText = False,
+    keep_rows: flags.KeepRows = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Fine-tune MODEL on DATA without forgetting, and show what was learned and lost."""
+    result = output.call("tune", locals())
+    output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
+    output.show_privacy(out, json)
+    output.exit_if_over_budget(result)
+
+
+def repair(
+    base: flags.Base,
+    tuned: flags.Tuned,
+    data: Annotated[list[str], Argument(metavar="DATA...", help="What it was tuned on, or rows like it.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The run folder: repaired model, scores and report.")],
+    budget: Annotated[
+        str | None,
+        flags.measuring("2%", "Required: the rise of perplexity that may stay. Exit with 1 on a miss."),
+    ] = None,
+    anchor_data: flags.AnchorData = None,
+    lora: flags.Lora = None,
+    steps: flags.Steps = None,
+    batch_size: flags.BatchSize = None,
+    lr: flags.Rate = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    log: flags.Log = None,
+    eval_learn: flags.EvalLearn = None,
+    eval_keep: flags.EvalKeep = None,
+    probe_tokens: flags.ProbeTokens = None,
+    strict: flags.Strict = False,
+    max_length: flags.MaxLength = None,
+    system: flags.System = None,
+    weight: flags.Weight = None,
+    column: flags.Column = None,
+    group_by: flags.GroupBy = None,
+    encoding: flags.Encoding = None,
+    earlier_data: flags.EarlierData = None,
+    no_text: flags.NoText = False,
+    keep_rows: flags.KeepRows = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Bring TUNED, which forgot, within a --budget of BASE, and keep what it learned."""
+    result = output.call("repair", locals())
+    output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
+    output.show_privacy(out, json)
+    output.exit_if_over_budget(result)
+
+
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the two runs go.")] = Path("runs/demo"),
+    json: flags.Json = False,
+) -> None:
+    """Teach a small chat model a job twice, plain and protected, and compare their answers."""
+    from keeptune.reporting.terminal import side_by_side
+
+    with output.running():
+        results = keeptune.demo(out)
+    if json:
+        print(dumps({name: result.model_dump(mode="json") for name, result in results.items()}, indent=2))
+    else:
+        output.show(side_by_side(results), {"Report": out / "report.html"})

@@ -1,0 +1,365 @@
+"""Tuning a run again: what the earlier stages taught is replayed, measured and handed on."""
+
+import math
+import random
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from keeptune import progress
+from keeptune.errors import InputError, listed
+from keeptune.inputs.combined import open_sources
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.inputs.examples import Examples
+from keeptune.inputs.reader import Reader, ReadOptions, Source
+from keeptune.inputs.split import hold_out, taught_documents
+from keeptune.inputs.weighted import Weighted
+from keeptune.inputs.windows import windows
+from keeptune.jobs.tune.inputs import Inputs
+from keeptune.measure.probes import Item, Probe, held_out_probe
+from keeptune.runs.folder import RunFolder, damaged, hashed, read_record
+from keeptune.runs.lessons import (
+    LESSONS_FILE,
+    Lessons,
+    StoredItem,
+    StoredLesson,
+    StoredSource,
+    StoredTokens,
+    made_whole,
+    save_lessons,
+)
+from keeptune.runs.paths import local_path, short_name
+from keeptune.runs.records import ItemScore, Lesson, Manifest, Result, RunData
+from keeptune.setup.sources import HELD_OUT, TRAINED_ON
+
+_SHARE_MEASURED = 0.25  # of a text that was taught whole; the rest is replayed
+_TOKENS_KEPT = 1 << 16  # of each stage's training rows
+_READING = (
+    "columns",
+    "encoding",
+    "group_by",
+    "system",
+    "prompt_separator",
+    "max_length",
+    "probe_tokens",
+    "split",
+)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    lessons: Sequence[StoredLesson] = ()
+
+    @classmethod
+    def of(cls, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings) -> "Lineage":
+        if not (run := inputs.model.run):
+            if inputs.earlier:
+                raise InputError(f"--earlier-data needs a run folder as the model, not {inputs.model.name}.")
+            return cls()
+        lessons = _filled(run, inputs, encoder, warnings)
+        for stage, lesson in enumerate(lessons, 1):
+            if lesson.rows and not lesson.probe:
+                warnings.add(
+                    f"No probe of stage {stage} is stored. To measure what it taught, give --eval-keep."
+                )
+        return cls(lessons)
+
+    def probes(self) -> list[Probe]:
+        return [
+            Probe(
+                lesson.figures.probe,
+                "keep",
+                [_item(item) for item in lesson.probe],
+                digests=frozenset(lesson.probe_digests),
+                private=lesson.private or lesson.trained_on,
+            )
+            for lesson in self.lessons
+            if lesson.figures and lesson.probe
+        ]
+
+    def rows(self, probes: Sequence[Probe]) -> list[list[Tokens]]:
+        """Each stage's rows to replay. What is measured is never trained on."""
+        stages = []
+        for lesson in self.lessons:
+            # Its rows already lack that probe's windows, and the rest of their documents may be replayed.
+            own = lesson.figures.probe if lesson.figures and lesson.trained_on else None
+            measured = frozenset().union(*(probe.digests for probe in probes if probe.name != own))
+            stages.append([_tokens(row) for row in lesson.rows if row.digest not in measured])
+        return [rows for rows in stages if rows]
+
+    def extended(
+        self,
+        manifest: Manifest,
+        evidence: RunData,
+        inputs: Inputs,
+        examples: Examples,
+        probes: Sequence[Probe],
+    ) -> "Lineage":
+        """With the figures of a finished stage, and its own lesson at the end."""
+        result, sources = evidence.result, inputs.data.sources()
+        own = _describe(manifest, result, len(self.lessons) + 1)
+        found = {
+            "reading": own.reading | {"system": examples.corpus.encoder.system},
+            "paths": _paths(inputs.data),
+            "sources": [
+                StoredSource(name=short_name(reader.name), digest=reader.digest(), weight=weight)
+                for reader, weight in sources
+            ],
+        }
+        learned = next((probe for probe in probes if probe.role == "learn"), None)
+        own = _with_tokens(own.model_copy(update=found), examples, learned)
+        if learned and own.trained_on and own.probe and own.figures:
+            scores = [item for item in evidence.items if item.probe == learned.name]
+            own = own.model_copy(update={"figures": _on(own.figures, scores[:: _stride(learned, examples)])})
+        earlier = [
+            lesson.model_copy(update={"figures": _followed(lesson.figures, result)})
+            if lesson.figures
+            else lesson
+            for lesson in self.lessons
+        ]
+        return Lineage([*earlier, own])
+
+    def line(self) -> list[Lesson]:
+        return [lesson.figures for lesson in self.lessons if lesson.figures] if len(self.lessons) > 1 else []
+
+
+def stages_of(run: RunFolder | None) -> int:
+    return len(_stored_lessons(run)) if run else 0
+
+
+def bring_rows_into(run: RunFolder) -> None:
+    lessons = [made_whole(lesson) for lesson in _stored_lessons(run)]
+    if any(lesson.rows_kept and not lesson.rows for lesson in lessons):
+        raise InputError(
+            f"The cache no longer has the rows of {run.path}. Leave out --keep-rows, and copy the data along "
+            "with the folder: a later stage takes it as --earlier-data."
+        )
+    save_lessons(run, lessons, with_rows=True)
+
+
+def _stored_lessons(run: RunFolder) -> list[StoredLesson]:
+    path = run.path / LESSONS_FILE
+    if path.exists():
+        return [_with_sources(lesson) for lesson in read_record(path, Lessons).lessons]
+    if run.manifest().settings.get("earlier_stages"):
+        raise damaged(path, "it is missing")
+    return [_with_sources(_describe(run.manifest(), run.result(), 1))]
+
+
+def _with_sources(lesson: StoredLesson) -> StoredLesson:
+    """Release 0.1 stored one source, by its path, and later stages must not pass that on."""
+    if lesson.sources:
+        return lesson
+    name = Path(lesson.data).name
+    return lesson.model_copy(
+        update={
+            "data": name,
+            "paths": [str(local_path(lesson.data) or lesson.data)],
+            "sources": [StoredSource(name=name, digest=lesson.digest)],
+            "figures": lesson.figures and lesson.figures.model_copy(update={"data": name}),
+        }
+    )
+
+
+def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
+    assert result.training
+    data, figures = result.training.data, None
+    name, probe = next(
+        ((name, one) for name, one in result.probes.items() if one.role == "learn"), ("", None)
+    )
+    if probe:
+        figures = Lesson(
+            stage=stage,
+            probe=f"stage-{stage}",
+            data=data,
+            methods=result.training.methods,
+            loss_before=probe.loss_before,
+            losses=[probe.loss_after],
+            kept=1.0 if probe.change < 0 else None,
+        )
+    return StoredLesson(
+        data=data,
+        digest=manifest.inputs["data"],
+        reading={key: manifest.settings[key] for key in _READING if key in manifest.settings},
+        held_out=name == HELD_OUT and f"learn probe {HELD_OUT}" not in manifest.inputs,
+        trained_on=name == TRAINED_ON and f"learn probe {TRAINED_ON}" not in manifest.inputs,
+        private=not manifest.settings["text"],
+        figures=figures,
+    )
+
+
+def _on(figures: Lesson, scores: Sequence[ItemScore]) -> Lesson:
+    """The same, of these items alone."""
+    before = fmean(loss for item in scores for loss in item.loss_before)
+    after = fmean(loss for item in scores for loss in item.loss_after)
+    return figures.model_copy(
+        update={"loss_before": before, "losses": [after], "kept": 1.0 if after < before else None}
+    )
+
+
+def _followed(lesson: Lesson, result: Result) -> Lesson:
+    probe = result.probes.get(lesson.probe)
+    gain = lesson.loss_before - (lesson.losses[0] or 0.0)
+    loss = probe.loss_after if probe else None
+    # A budget takes some of the probe's rows to steer by, and the level of the rest is another.
+    if probe and result.steering and lesson.losses[-1] is not None:
+        loss = lesson.losses[-1] + probe.change
+    kept = (lesson.loss_before - loss) / gain if loss is not None and gain > 0 else None
+    return lesson.model_copy(update={"losses": [*lesson.losses, loss], "kept": kept})
+
+
+def _filled(
+    run: RunFolder, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings
+) -> list[StoredLesson]:
+    """Each lesson with its rows: from the folder, from the cache, or else from its data."""
+    lessons = []
+    for stage, stored in enumerate(_stored_lessons(run), 1):
+        lesson = made_whole(stored)
+        if not lesson.rows:
+            try:
+                lesson = _read_again(lesson, run, inputs, encoder)
+            except _Lacking as lack:
+                if stored.rows_kept:
+                    raise InputError(
+                        f"The rows of stage {stage} of {run.path} are not in the cache, and {lack} Or, where "
+                        "the run was made, repeat its command with --keep-rows and copy it again. To go on "
+                        f"without protecting any earlier stage, give {run.model} as the model."
+                    ) from None
+                warnings.add(
+                    f"Stage {stage} stored none of its rows, so it is neither replayed nor measured: {lack} "
+                    "Or give rows like it as --anchor-data and --eval-keep."
+                )
+        lessons.append(lesson)
+    return lessons
+
+
+class _Lacking(Exception):
+    """What reading a stage's data again would take, as the end of a sentence and a cure."""
+
+
+def _read_again(lesson: StoredLesson, run: RunFolder, inputs: Inputs, encoder: Encoder) -> StoredLesson:
+    found = find_data(lesson, run, inputs)
+    if absent := [source.name for source, place in zip(lesson.sources, found, strict=True) if place is None]:
+        raise _Lacking(
+            f"{listed(absent)} is gone or has changed. Give it, as it was, with --earlier-data FILE."
+        )
+    settings, wanted = lesson.reading, hashed(lesson.reading["system"])
+    systems = settings["system"], run.manifest().settings.get("system"), encoder.system
+    fitting = [one for one in systems if hashed(one) == wanted and (not one or one != wanted)]
+    if not fitting:
+        raise _Lacking("its system prompt is not known. Give the same one with --system.")
+    reader = open_again(lesson, found)
+    lesson = lesson.model_copy(update={"paths": _paths(reader), "reading": settings | {"system": fitting[0]}})
+    corpus = Corpus(reader, encoder.rendering(fitting[0], settings["prompt_separator"]))
+    length, tokens = settings["max_length"], settings["probe_tokens"]
+    probe, excluded = None, frozenset[int]()
+    if lesson.held_out:
+        held = hold_out(corpus, length, tokens, settings.get("split", "rows"))
+        probe, excluded = held_out_probe(HELD_OUT, corpus, held.rows, length, tokens), held.groups
+    elif lesson.trained_on:
+        probe = held_out_probe(TRAINED_ON, corpus, taught_documents(corpus), length, tokens)
+    return _with_tokens(lesson, Weighted(corpus, length, reader.repeats, excluded), probe)
+
+
+def _paths(data: Reader) -> list[str]:
+    return [str(path) for reader, _ in data.sources() if (path := local_path(reader.name))]
+
+
+def _stride(probe: Probe, examples: Examples) -> int:
+    return math.ceil(probe.cost / (_SHARE_MEASURED * examples.tokens))
+
+
+def _set_apart(
+    probe: Probe, examples: Examples, rows: list[StoredTokens]
+) -> tuple[Probe, list[StoredTokens]]:
+    """Some of a probe of taught text, and the rows without those windows: replay would flatter them."""
+    items, corpus = probe.items[:: _stride(probe, examples)], examples.corpus
+    measured = {tuple(part.ids) for item in items for part in item.parts}
+
+    def is_measured(ids: list[int]) -> bool:
+        return tuple(ids) in measured or tuple(ids[:-1]) in measured  # training adds an end token
+
+    digests = frozenset(
+        int(corpus.rows[row]["digest"])
+        for row in taught_documents(corpus)[: len(probe.items)]
+        for window in windows(corpus.tokens(row), examples.max_length, corpus.encoder.prefix)
+        if is_measured(window.ids)
+    )
+    others = [row for row in rows if not is_measured(row.ids)]
+    # A text too short to divide is protected, and not measured.
+    return (
+        (replace(probe, items=items, digests=digests), others) if others else (replace(probe, items=[]), rows)
+    )
+
+
+def _with_tokens(lesson: StoredLesson, examples: Examples, probe: Probe | None) -> StoredLesson:
+    count = max(1, min(len(examples), round(_TOKENS_KEPT * len(examples) / examples.tokens)))
+    drawn = (examples[index] for index in random.Random(0).sample(range(len(examples)), count))
+    rows = [_stored(tokens, int(examples.corpus.rows[row]["digest"])) for row, tokens in drawn]
+    if probe and lesson.trained_on:
+        probe, rows = _set_apart(probe, examples, rows)
+    items = [
+        StoredItem(
+            line=item.line,
+            parts=[_stored(part) for part in item.parts],
+            has_answer=item.has_answer,
+            choices=[_stored(choice) for choice in item.choices],
+            gold=item.gold,
+        )
+        for item in (probe.items if probe else [])
+    ]
+    digests = sorted(probe.digests) if probe and items else []
+    return lesson.model_copy(update={"rows": rows, "probe": items, "probe_digests": digests})
+
+
+def _stored(tokens: Tokens, digest: int = 0) -> StoredTokens:
+    return StoredTokens(ids=tokens.ids, trained=tokens.trained, digest=digest)
+
+
+def _tokens(stored: StoredTokens) -> Tokens:
+    return Tokens(stored.ids, stored.trained)
+
+
+def _item(stored: StoredItem) -> Item:
+    parts, choices = list(map(_tokens, stored.parts)), list(map(_tokens, stored.choices))
+    return Item(stored.line, parts, stored.has_answer, choices, stored.gold)
+
+
+def find_data(lesson: StoredLesson, run: RunFolder, inputs: Inputs) -> list[Source | None]:
+    """Each source, if it was given, is where it was, or lies under its name in one of the usual folders.
+
+    A file is taken only if its content is what that stage read.
+    """
+    options = ReadOptions(lesson.reading["columns"], strict=False)
+    given = {Reader(source, options).digest(): source for source in inputs.earlier}
+    new = filter(None, (local_path(reader.name) for reader, _ in inputs.data.sources()))
+    folders = [Path.cwd(), *(path.parent for path in new), *run.path.absolute().parents[:2]]
+
+    def find(name: str, digest: str) -> Source | None:
+        if digest in given:
+            return given[digest]
+        places = [*map(Path, lesson.paths), *(folder / name for folder in folders)]
+        for place in (place for place in dict.fromkeys(places) if place.name == Path(name).name):
+            with suppress(InputError):
+                if Reader(place, options).digest() == digest:
+                    return place
+        return None
+
+    return [find(source.name, source.digest) for source in lesson.sources]
+
+
+def open_again(lesson: StoredLesson, found: Sequence[Any]) -> Reader:
+    places = {source.name: str(place) for source, place in zip(lesson.sources, found, strict=True)}
+    # A file with an encoding of its own is stored by its short name.
+    encoding = lesson.reading["encoding"] and re.sub(
+        r"(?<![^,])[^,=/]+(?=[=/])", lambda name: places.get(name[0], name[0]), lesson.reading["encoding"]
+    )
+    weighted = [(place, source.weight) for source, place in zip(lesson.sources, found, strict=True)]
+    return open_sources(
+        weighted, ReadOptions(lesson.reading["columns"], lesson.reading["group_by"], encoding)
+    )

@@ -1,0 +1,296 @@
+"""Everything that `tune` settles and checks before it loads any weights."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from keeptune import progress
+from keeptune.errors import InputError
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.encode import Encoder
+from keeptune.inputs.examples import Batches, Examples
+from keeptune.inputs.reader import Reader
+from keeptune.inputs.split import Rule
+from keeptune.inputs.updates import Updates
+from keeptune.inputs.weighted import Weighted
+from keeptune.jobs.tune.history import Lineage
+from keeptune.jobs.tune.inputs import Inputs
+from keeptune.jobs.tune.probes import choose_probes, choose_steering
+from keeptune.measure.probes import Probe, tokens_of
+from keeptune.methods.logbook import require_trackers
+from keeptune.methods.plateau import FEWEST_ROWS
+from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
+from keeptune.models.source import ModelSource
+from keeptune.models.tree import usual_prefix
+from keeptune.reporting.formats import count
+from keeptune.runs.cache import digest_of
+from keeptune.setup import defaults
+from keeptune.setup.checks import (
+    method_corpus,
+    require_known_tokens,
+    require_something_to_keep,
+    require_something_to_learn,
+    warn_of_rows,
+)
+from keeptune.setup.encoding import encoder_for
+from keeptune.setup.measurement import Measurement, sample_of
+from keeptune.setup.memory import Footprint
+from keeptune.setup.run import versions
+from keeptune.setup.settings import TuneSettings
+from keeptune.setup.sources import ProbeFile
+from keeptune.train.method import Method, TextContext
+from keeptune.train.stack import require_shardable
+
+# A resumed run takes these from its folder: the machine, and with it the defaults, may have changed.
+RESOLVED = "max_length", "batch_size", "steps", "probe_tokens", "lora", "lr", "precision"
+_ROWS_FOR_PREFIX = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: TuneSettings  # as asked for; the fields below have every automatic choice made
+    base: ModelSource  # a classifier with the data's labels too
+    methods: list[Method]
+    measurement: Measurement
+    placement: Placement
+    examples: Examples
+    probes: list[Probe]
+    steering: list[Probe]  # the rows that hold the run to its budget; none if nothing does
+    lineage: Lineage
+    language: TextContext
+    warnings: progress.Warnings
+    max_length: int
+    batch_size: int
+    steps: int
+    probe_tokens: int
+    micro_batch_tokens: int
+    prefix_tokens: int  # that the rows share
+    offloads: bool  # the starting model, between its uses
+    gradient_checkpointing: bool
+    lora: int
+    lr: float
+    lr_settled: bool  # or else it is yet to be tried on the model
+    stops_early: bool
+    finds_new_tokens: bool  # a checkpoint from release 0.1 has no embeddings for them
+    split: Rule
+
+    @property
+    def precision(self) -> str:
+        return self.placement.precision
+
+    @property
+    def loaded_dtype(self) -> torch.dtype | None:
+        """Weights about to be trained whole must not pass through bf16 on the way."""
+        return None if self.lora else torch.float32
+
+    @cached_property
+    def batches(self) -> Batches:
+        return Batches(self.examples, self.batch_size, self.settings.seed)
+
+    def resolved(self) -> dict[str, Any]:
+        chosen = {
+            name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens", "gradient_checkpointing")
+        }
+        chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.lineage.lessons)}
+        chosen |= {"stops_early": self.stops_early, "split": self.split}
+        chosen |= {"finds_new_tokens": self.finds_new_tokens}
+        chosen |= {"methods": {one.name: one.settings.model_dump(mode="json") for one in self.methods}}
+        return self.settings.model_dump(mode="json") | chosen | {"device": self.placement.device.type}
+
+
+def make_plan(
+    inputs: Inputs, settings: TuneSettings, methods: list[Method], stored: dict[str, Any], teachers: int = 0
+) -> Plan:
+    """`stored` has the choices of a run to resume. `teachers` counts the models held besides the base."""
+    warnings = progress.Warnings()
+    fixed = settings.model_copy(update={name: stored[name] for name in RESOLVED if name in stored})
+    placement = choose_placement(fixed.device, fixed.precision, fixed.fsdp or launcher_wants_fsdp())
+    _require_supported(settings, methods, placement)
+    encoder = encoder_for(inputs.model, inputs.data, fixed, placement, warnings)
+    base = inputs.model.with_labels(encoder.labels)
+    every_row = _read_rows(inputs.data, encoder, base, fixed, placement, warnings)
+    corpus, max_length = every_row.corpus, every_row.max_length
+
+    batch_size = fixed.batch_size or defaults.batch_size(every_row, placement)
+    tokens_per_step = round(min(batch_size, len(every_row)) * every_row.tokens / len(every_row))
+    probe_tokens = fixed.probe_tokens
+    if probe_tokens is None:
+        rough_steps = defaults.steps(fixed, every_row, batch_size)
+        probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step, max_length)
+
+    updates = Updates.in_data(inputs.data)
+    inputs = replace(inputs, model=base, probes=[_less_updated(file, updates) for file in inputs.probes])
+    # A run that began without earlier stages or steering resumes without them.
+    lineage = (
+        Lineage.of(inputs, encoder, warnings) if not stored or stored.get("earlier_stages") else Lineage()
+    )
+    split: Rule = stored.get("split", "rows") if stored else "documents"
+    probes, held = choose_probes(inputs, every_row, lineage, probe_tokens, split, warnings)
+    if probe_tokens:
+        require_something_to_keep(probes, settings.budget, warnings)
+    steering: list[Probe] = []
+    if settings.budget is not None and (not stored or stored.get("steered")):
+        if any(method.steerable for method in methods):
+            probes, steering = choose_steering(inputs, probes, every_row, probe_tokens, warnings)
+        else:
+            progress.note("No method of this run has a strength to steer, so the budget only judges it.")
+    examples = Weighted(corpus, max_length, inputs.data.repeats, excluded=held.groups)
+    _check_split(examples, every_row, settings, warnings)
+    steps = defaults.steps(fixed, examples, batch_size)
+    open_ended = not (stored or settings.steps or settings.epochs) and len(examples) >= FEWEST_ROWS
+
+    files = {
+        role: method_corpus(reader, encoder, base, warnings) for role, reader in inputs.method_files.items()
+    }
+    require_known_tokens(tokens_of(probes), encoder, base)
+    taught = sample_of(examples)
+    prefix = 0 if encoder.labels else usual_prefix([row.ids for row in taught[:_ROWS_FOR_PREFIX]])
+    readers = [method for method in methods if method.needs_reference]
+    offloadable = all(method.onloads_reference for method in readers)
+    offloadable &= not (steering or placement.fsdp or base.loaded)
+    held_models = teachers + bool(steering or readers) * (
+        _left_by_offloading(base, placement) if offloadable else 1
+    )
+    lora, checkpointing, micro_batch_tokens = _fit_memory(
+        replace(defaults.footprint(fixed, base, placement, held_models, methods), prefix=prefix),
+        _with_rank_for(methods, fixed),
+        placement,
+        max_length,
+        stored,
+    )
+    return Plan(
+        settings=settings,
+        base=base,
+        methods=methods,
+        measurement=Measurement(
+            probes, encoder, settings, base.context_length, prompts=inputs.prompts, taught=taught
+        ),
+        placement=placement,
+        examples=examples,
+        probes=probes,
+        steering=steering,
+        lineage=lineage,
+        split=split,
+        language=TextContext(
+            encoder,
+            max_length,
+            base.context_length,
+            tokens_per_step,
+            files,
+            measured=frozenset().union(*(probe.digests for probe in probes)),
+            lessons=lineage.rows(probes),
+            outdated=updates.subjects,
+            base_digest=digest_of([base.digest, base.labels, bool(lora), versions()]),
+        ),
+        warnings=warnings,
+        max_length=max_length,
+        batch_size=batch_size,
+        steps=steps,
+        probe_tokens=probe_tokens,
+        micro_batch_tokens=micro_batch_tokens,
+        prefix_tokens=prefix,
+        offloads=offloadable and not lora,
+        gradient_checkpointing=checkpointing,
+        lora=lora,
+        lr=fixed.lr or defaults.learning_rate(base, lora),
+        # A classifier's batch has too few targets for one step to tell anything.
+        lr_settled=bool(fixed.lr or base.labels),
+        finds_new_tokens=stored.get("finds_new_tokens", not stored),
+        stops_early=stored.get("stops_early", open_ended and steps * batch_size >= 2 * len(examples)),
+    )
+
+
+def _require_supported(settings: TuneSettings, methods: list[Method], placement: Placement) -> None:
+    if placement.fsdp:
+        if settings.four_bit:
+            raise InputError("--4bit needs whole weights. Start it without FSDP.")
+        require_shardable(methods)
+    require_trackers(settings.log)
+
+
+def _read_rows(
+    data: Reader,
+    encoder: Encoder,
+    base: ModelSource,
+    settings: TuneSettings,
+    placement: Placement,
+    warnings: progress.Warnings,
+) -> Examples:
+    if settings.adapter and base.labels and len(base.labels) != base.config.num_labels:
+        raise InputError(
+            "An adapter cannot add labels to its base. Leave out --adapter to get a merged model."
+        )
+    corpus = Corpus(data, encoder)
+    examples = Examples(corpus, defaults.max_length(settings.max_length, base, placement, corpus))
+    require_something_to_learn(examples)
+    _describe(examples, settings, warnings)
+    require_known_tokens(corpus.vocabulary, encoder, base)
+    return Weighted(corpus, examples.max_length, data.repeats)
+
+
+def _less_updated(file: ProbeFile, updates: Updates) -> ProbeFile:
+    if updates.answers and file.role == "keep":
+        return replace(file, reader=file.reader.filtered(updates.outdates))
+    return file
+
+
+def _check_split(
+    trained: Examples, every_row: Examples, settings: TuneSettings, warnings: progress.Warnings
+) -> None:
+    require_something_to_learn(trained)
+    if settings.group_by and trained.rows == every_row.rows:
+        warnings.add("--group-by has no effect, since no rows are held out.")
+    if settings.group_by and trained.rows < 0.8 * every_row.rows:
+        warnings.add(
+            f"The groups are so large that {1 - trained.rows / every_row.rows:.0%} of the rows are held "
+            "out. Group by a finer column, or give --eval-learn to train on them all."
+        )
+
+
+def _left_by_offloading(base: ModelSource, placement: Placement) -> float:
+    """The share of an fp32 copy that stays on the device."""
+    return 0 if placement.device.type != "cpu" else 0.5 if base.stored_dtype.endswith("float16") else 1
+
+
+def _fit_memory(
+    full: Footprint, settings: TuneSettings, placement: Placement, max_length: int, stored: dict[str, Any]
+) -> tuple[int, bool, int]:
+    """LoRA's rank, whether to recompute activations, and the tokens of a micro-batch."""
+    free, most = placement.free_bytes(), settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
+    lora = defaults.lora(settings, full, max(most, max_length), free)
+    if stored.get("device") == placement.device.type and not settings.micro_batch_tokens:
+        # Other micro-batches would round differently.
+        settings = settings.model_copy(update={"micro_batch_tokens": stored.get("micro_batch_tokens")})
+    return lora, *defaults.room(settings, replace(full, lora=lora), max_length, most, free)
+
+
+def _with_rank_for(methods: list[Method], settings: TuneSettings) -> TuneSettings:
+    """Some methods need LoRA, and some cannot have it."""
+    if settings.lora is None and not settings.adapter and any("lora" in method.exempt for method in methods):
+        settings = settings.model_copy(update={"lora": 0})
+    for name in (method.name for method in methods if method.merges):
+        if settings.adapter:
+            raise InputError(
+                f"{name} changes the weights under its adapter too. Leave out --adapter and --4bit."
+            )
+        if settings.lora is None:
+            settings = settings.model_copy(update={"lora": defaults.LORA_RANK})
+    return settings
+
+
+def _describe(examples: Examples, settings: TuneSettings, warnings: progress.Warnings) -> None:
+    corpus = examples.corpus
+    windows = f", cut into {len(examples):,} windows" if examples.windowed else ""
+    progress.note(f"{corpus.name}: {corpus.detected}; {count(examples.rows, 'row')}{windows}.")
+    for note in corpus.notes:
+        warnings.add(note)
+    warn_of_rows(examples.skipped(), "cannot be used", corpus.name, warnings)
+    warn_of_rows(examples.truncated(), "had to be cut", corpus.name, warnings)
+    if duplicates := corpus.duplicates():
+        warnings.add(
+            f"{duplicates:,} of the rows of {corpus.name} repeat an earlier one, and so count for more."
+        )
+    if settings.system is not None and not corpus.conversations and not corpus.encoder.template:
+        warnings.add("--system applies to prompts and answers, and the data has none.")

@@ -1,0 +1,157 @@
+"""Choosing the rows that a run is measured on, and those that steer it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from keeptune import progress
+from keeptune.errors import InputError, listed
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.digests import content_digest
+from keeptune.inputs.examples import Examples
+from keeptune.inputs.split import HeldOut, Rule, hold_out, taught_documents
+from keeptune.jobs.tune.history import Lineage
+from keeptune.jobs.tune.inputs import Inputs
+from keeptune.measure.depth import Depth
+from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe
+from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
+from keeptune.setup.checks import read_probes
+from keeptune.setup.sources import HELD_OUT, TRAINED_ON
+
+_DOCUMENT_TOKENS = 64  # A text this long is taken to say something that no other row does.
+_PLACES_NAMED = 40
+
+
+def choose_probes(
+    inputs: Inputs, examples: Examples, lineage: Lineage, tokens: int, rule: Rule, warnings: progress.Warnings
+) -> tuple[list[Probe], HeldOut]:
+    if not tokens:
+        if inputs.probes:
+            warnings.add("--probe-tokens 0 turns measuring off, so the probe files are not read.")
+        return [], HeldOut()
+    corpus, max_length = examples.corpus, examples.max_length
+    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings)
+    untrained = [_untrained(probe, corpus) for probe in probes]
+    left_out = {
+        old.name for old, new in zip(probes, untrained, strict=True) if len(new.items) < len(old.items)
+    }
+    _warn_of_overlap(_with_lessons(probes, lineage), left_out, corpus, warnings)
+    depth = Depth(corpus.encoder, max_length, tokens, inputs.model.context_length)
+    probes = _with_lessons([*map(depth.deepened, untrained)], lineage)
+    held = HeldOut()
+    if not any(probe.role == "learn" for probe in probes):
+        held = hold_out(corpus, max_length, tokens, rule)
+        if held.rows:
+            probes.insert(0, held_out_probe(HELD_OUT, corpus, held.rows, max_length, tokens))
+            _tell_of(held, corpus, warnings)
+        elif rule == "documents" and (taught := taught_documents(corpus)):
+            held = HeldOut()
+            # With no digests it bars no row from replay in this stage.
+            sample = held_out_probe(TRAINED_ON, corpus, taught, max_length, tokens)
+            # Its rows are training rows, so the run folder does not quote them.
+            probes.insert(0, replace(sample, digests=frozenset(), private=True))
+            warnings.add(
+                f"Every document is taught, and none is held out. So the probe {TRAINED_ON} shows how well "
+                "the model took in the text that it read. To measure it on other text, give --eval-learn."
+            )
+        else:
+            held = HeldOut()
+            warnings.add(
+                f"{corpus.name} has too few different rows to hold any out, so learning is not measured."
+            )
+    return probes + builtin_probes(corpus.encoder, inputs.model.context_length, tokens), held
+
+
+def _tell_of(held: HeldOut, corpus: Corpus, warnings: progress.Warnings) -> None:
+    groups = np.fromiter(held.groups, np.uint64)
+    rows = np.concatenate([part[np.isin(part["group"], groups)] for _, part in corpus.chunks()])
+    count = "1 row is" if len(rows) == 1 else f"{len(rows):,} rows are"
+    message = f"{count} held out, to measure learning: {held.share:.1%} of the tokens."
+    texts = rows[rows["document"]]
+    if not len(texts) or texts["length"].max() < _DOCUMENT_TOKENS:
+        progress.note(f"{message} To train on every row, give --eval-learn FILE.")
+        return
+    lines: dict[str, set[int]] = {}
+    for row in texts:
+        lines.setdefault(corpus.files[row["file"]], set()).add(int(row["line"]))
+    places = [
+        f"{file}, starting on line {listed([*map(str, sorted(starts))], _PLACES_NAMED)}"
+        for file, starts in lines.items()
+    ]
+    warnings.add(
+        f"{message} What they say is not taught. To teach it all, give other text as --eval-learn FILE, or "
+        "turn measuring off with --probe-tokens 0. Held out:\n  " + "\n  ".join(places)
+    )
+
+
+def _warn_of_overlap(
+    probes: list[Probe], left_out: set[str], corpus: Corpus, warnings: progress.Warnings
+) -> None:
+    for probe in probes:
+        if shared := corpus.count_among(probe.digests):
+            effect = (
+                "which then shows memorising" if probe.role == "learn" else "and say nothing of forgetting"
+            )
+            effect = "which is measured without them" if probe.name in left_out else effect
+            warnings.add(f"{shared:,} of the training rows are also in the probe {probe.name}, {effect}.")
+
+
+def _untrained(probe: Probe, corpus: Corpus) -> Probe:
+    """A row that is trained on would hide the forgetting of the others. A file to learn is scored whole, as
+    `check` or any other tool would score it."""
+    if probe.role != "keep":
+        return probe
+    wanted = np.fromiter(probe.digests, np.uint64)
+    trained = {int(one) for _, rows in corpus.chunks() for one in np.intersect1d(rows["digest"], wanted)}
+    if not trained:
+        return probe
+    items = [item for item in probe.items if not (item.content and content_digest(item.content) in trained)]
+    longest = (
+        probe.longest if probe.longest and content_digest(probe.longest.content) not in trained else None
+    )
+    return replace(probe, items=items, longest=longest) if items else replace(probe, unmeasured=1.0)
+
+
+def _with_lessons(probes: list[Probe], lineage: Lineage) -> list[Probe]:
+    lessons = lineage.probes()
+    if taken := {probe.name for probe in probes} & {probe.name for probe in lessons}:
+        raise InputError(
+            f"The probe name {min(taken)} is an earlier stage's. Name the file, as in NAME=FILE."
+        )
+    return probes + lessons
+
+
+def choose_steering(
+    inputs: Inputs, probes: list[Probe], examples: Examples, tokens: int, warnings: progress.Warnings
+) -> tuple[list[Probe], list[Probe]]:
+    """The probes, less any rows that steer, and those that do."""
+    encoder = examples.corpus.encoder
+    readers = {file.name: file.reader for file in inputs.probes}
+    depth = Depth(encoder, examples.max_length, tokens, inputs.model.context_length)
+
+    def sample(name: str, size: int) -> Probe:
+        return _untrained(
+            file_probe(name, "keep", readers[name], encoder, depth.max_length, size), examples.corpus
+        )
+
+    verifying, steering = [], []
+    for probe in probes:
+        if probe.role == "keep" and not probe.builtin:
+            if probe.name in readers:
+                # Rows are set aside by their windows, so the documents are joined only afterwards.
+                larger = sample(probe.name, round(OVERSAMPLING * tokens))
+                probe, rows = set_aside(sample(probe.name, tokens), larger)
+                probe = depth.deepened(probe, rows)
+            else:
+                probe, rows = set_aside(probe, probe)
+            if rows:
+                steering.append(replace(rows, skipped=[]))
+                progress.note(
+                    f"{probe.name}: {len(rows.items):,} rows steer, and {len(probe.items):,} others verify."
+                )
+            else:
+                warnings.add(f"{probe.name} has too few rows to spare any for steering. It only verifies.")
+        verifying.append(probe)
+    if not encoder.labels:
+        steering.append(general_rows(encoder, inputs.model.context_length, tokens))
+    return verifying, steering

@@ -1,0 +1,151 @@
+"""Carrying out a plan, up to the end of training."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from keeptune import progress
+from keeptune.errors import InputError, listed
+from keeptune.inputs.likeness import exchange
+from keeptune.jobs.tune.estimate import announce
+from keeptune.jobs.tune.learning_rate import checked_rate
+from keeptune.jobs.tune.plan import Plan
+from keeptune.measure.steering import Conduct, DriftEval
+from keeptune.methods.budget import BudgetKeeper
+from keeptune.methods.logbook import Logbook
+from keeptune.methods.new_labels import NewLabels
+from keeptune.methods.plateau import Plateau
+from keeptune.models import adapters
+from keeptune.models.objectives import CausalLM, TokenObjective
+from keeptune.models.offload import offload
+from keeptune.runs.folder import RunFolder
+from keeptune.runs.records import Steering, StepLog
+from keeptune.setup import defaults
+from keeptune.setup.curve import Curve
+from keeptune.setup.encoding import objective_for
+from keeptune.train.loop import Optimisation, train
+from keeptune.train.method import Method, Stage
+from keeptune.train.stack import prepare_stage
+
+
+@dataclass
+class Trained:
+    """A model with its stage behind it. Nothing here holds the starting model, so that can be freed."""
+
+    model: Any
+    objective: TokenObjective
+    log: list[StepLog]
+    curve: Curve
+    steering: Steering | None
+    lr: float
+
+
+def train_model(plan: Plan, folder: RunFolder, logbook: Logbook) -> Trained:
+    base, objective = load_base(plan)
+    # Prepared methods hold the starting model, and the plan's must not.
+    methods = [copy.copy(method) for method in plan.methods]
+    if plan.steering:
+        methods.append(budget_keeper(plan, drift_eval(plan, objective, base), methods))
+    if (labels := plan.base.labels) and len(labels) > plan.base.config.num_labels:
+        methods.append(NewLabels(plan.base.config.num_labels, len(labels), plan.lr))
+    if plan.stops_early:
+        methods.insert(0, Plateau())
+    model, stage = prepare_stage(
+        trainable(plan, base), stage_of(plan, objective), methods, base, plan.placement
+    )
+    lr = settled_lr(plan, model, stage, folder)
+    announce(plan, stage, base, lr)
+    if plan.offloads and stage.reference:
+        offload(base)
+    del base
+    return run_stage(plan, model, stage, lr, folder, logbook)
+
+
+def load_base(plan: Plan) -> tuple[Any, TokenObjective]:
+    base = plan.base.load(plan.placement, plan.loaded_dtype, merge=True)
+    objective = objective_for(plan.language.encoder, plan.placement, plan.micro_batch_tokens).fitted(base)
+    if isinstance(objective, CausalLM):
+        objective = replace(objective, prefix_tokens=plan.prefix_tokens)
+    return base, objective
+
+
+def trainable(plan: Plan, start: Any) -> Any:
+    model = adapters.trainable(start, plan.lora, plan.settings.seed, _trainable_tokens(plan, start))
+    if plan.gradient_checkpointing and model.supports_gradient_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    elif plan.settings.gradient_checkpointing:
+        raise InputError(f"{plan.base.name} cannot recompute activations. Remove gradient_checkpointing.")
+    return model
+
+
+def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float:
+    if plan.lr_settled:
+        return plan.lr
+    lr = checked_rate(model, stage, plan.lr)
+    # A model that overshoots at the usual rate would be wrecked by a higher one.
+    if lr == plan.lr and 2 * plan.examples.corpus.conversations > len(plan.examples.corpus):
+        lr = defaults.hurried(lr, plan.steps)
+    folder.settle(lr=lr)
+    return lr
+
+
+def stage_of(plan: Plan, objective: TokenObjective) -> Stage:
+    return Stage(
+        plan.steps,
+        plan.settings.seed,
+        objective,
+        plan.batches,
+        language=plan.language,
+        steps_per_epoch=plan.batches.steps_per_epoch,
+    )
+
+
+def drift_eval(plan: Plan, objective: TokenObjective, base: Any) -> DriftEval:
+    encoder, conduct = plan.language.encoder, None
+    if encoder.template and plan.settings.behaviour:
+        job = [found for row in plan.measurement.taught if (found := exchange(row, encoder))]
+        conduct = Conduct(encoder, plan.language.context_length, job, objective, base)
+    return DriftEval(plan.steering, objective, base, conduct)
+
+
+def budget_keeper(plan: Plan, drift: DriftEval, methods: list[Method], start: float = 0.0) -> BudgetKeeper:
+    assert plan.settings.budget is not None
+    rates = [_optimisation(plan, plan.lr).rate(step, plan.steps) for step in range(plan.steps)]
+    steered = [method for method in methods if method.steerable]
+    return BudgetKeeper(plan.settings.budget, drift, steered, rates, start)
+
+
+def _optimisation(plan: Plan, lr: float) -> Optimisation:
+    settings = plan.settings
+    return Optimisation(lr, settings.warmup, settings.weight_decay, settings.max_grad_norm)
+
+
+def run_stage(
+    plan: Plan, model: Any, stage: Stage, lr: float, folder: RunFolder, logbook: Logbook
+) -> Trained:
+    objective = stage.objective
+    assert isinstance(objective, TokenObjective)
+    curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
+    methods = [*stage.methods, curve, logbook]
+    log = train(
+        model, stage, methods, _optimisation(plan, lr), folder.checkpoint, plan.settings.checkpoint_every
+    )
+    steering = next((method.outcome for method in methods if isinstance(method, BudgetKeeper)), None)
+    return Trained(model, objective, log, curve, steering, lr)
+
+
+def _trainable_tokens(plan: Plan, base: Any) -> list[int]:
+    """LoRA leaves the embeddings frozen, so it cannot teach a token that the model never learned."""
+    tokenizer = plan.language.encoder.tokenizer
+    vocabulary = tokenizer.get_vocab()
+    if unknown := [name for name in plan.settings.trainable_tokens if name not in vocabulary]:
+        raise InputError(
+            f"trainable_tokens holds {unknown[0]!r}, which is no token. Spell it as the tokenizer does."
+        )
+    tokens = sorted({vocabulary[name] for name in plan.settings.trainable_tokens})
+    if not (plan.lora and plan.finds_new_tokens):
+        return tokens
+    if untrained := set(adapters.untrained_tokens(base, plan.examples.corpus.vocabulary)) - set(tokens):
+        names = listed(tokenizer.convert_ids_to_tokens(sorted(untrained)))
+        progress.note(f"The model never learned {names}, so their embeddings are trained beside LoRA.")
+    return sorted({*tokens, *untrained})

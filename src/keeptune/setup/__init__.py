@@ -1,0 +1,1 @@
+"""What jobs share before and around their work: settings, flags, inputs, measuring and the run folder."""

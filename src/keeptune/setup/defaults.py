@@ -1,0 +1,145 @@
+"""Every automatic choice of `tune`. Apart from LoRA, none depends on the moment: only on the inputs."""
+
+import math
+from collections.abc import Sequence
+
+from keeptune import processes, progress
+from keeptune.errors import InputError
+from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.examples import Examples
+from keeptune.measure.probes import FEWEST_ITEMS
+from keeptune.models.placement import Placement
+from keeptune.models.source import ModelSource
+from keeptune.setup.memory import GIB, Footprint
+from keeptune.setup.settings import TuneSettings
+from keeptune.train.method import Method
+
+_FEWEST_PROBE_TOKENS = 4096
+_MOST_PROBE_TOKENS = 65536
+LORA_RANK = 16
+_SHORT_RUN = 80  # steps
+
+
+def max_length(
+    given: int | None, source: ModelSource, placement: Placement, corpus: Corpus | None = None
+) -> int:
+    """Documents lose nothing by being cut into windows. Other rows do, so they all get room."""
+    if given:
+        if given > source.context_length:
+            raise InputError(
+                f"{source.name} reads at most {source.context_length} tokens. Lower --max-length."
+            )
+        return given
+    on_cpu = placement.device.type == "cpu"
+    length, most = (256, 2048) if on_cpu else (1024, 8192)
+    if corpus is None or source.labels:
+        length *= 2
+    elif len(needed := corpus.rows["last_target"][~corpus.rows["document"]] + 1):
+        length = max(length, 2 ** math.ceil(math.log2(max(1, needed.max()))))
+    return min(length, most, source.context_length)
+
+
+def micro_batch_tokens(placement: Placement) -> int:
+    return 512 if placement.device.type == "cpu" else 2048
+
+
+def batch_size(examples: Examples, placement: Placement) -> int:
+    """About a fixed number of tokens a step, but small data must still give enough steps."""
+    wanted = (768 if placement.device.type == "cpu" else 8192) * len(examples) / examples.tokens
+    return int(max(min(4, len(examples)), min(wanted, len(examples) // 32, 64)))
+
+
+def steps(settings: TuneSettings, examples: Examples, size: int) -> int:
+    per_epoch = math.ceil(len(examples) / size)
+    if settings.steps or settings.epochs:
+        return settings.steps or math.ceil(round((settings.epochs or 0) * per_epoch, 6))
+    # One epoch; up to three where that is few steps.
+    return per_epoch * min(3, math.ceil(100 / per_epoch))
+
+
+def distilling_steps(tuning_steps: int) -> int:
+    """A repair starts with most of the learning in place."""
+    return min(tuning_steps, max(60, tuning_steps // 4), 200)
+
+
+def probe_tokens(training_tokens: float, max_length: int) -> int:
+    """A scored token costs a quarter of a trained one, and about four probes are scored twice."""
+    return roomy(int(min(_MOST_PROBE_TOKENS, max(_FEWEST_PROBE_TOKENS, training_tokens / 20))), max_length)
+
+
+def roomy(probe_tokens: int, max_length: int) -> int:
+    """Long rows must not fill a probe before it has enough of them for an interval."""
+    return max(probe_tokens, (FEWEST_ITEMS + 2) * max_length)
+
+
+def learning_rate(source: ModelSource, lora: int) -> float:
+    """Adam's best rate falls in step with the width, and LoRA's is about ten times that of full tuning."""
+    width = getattr(source.config.get_text_config(), "hidden_size", 1024)
+    # A classifier's step has a target a row, not a token, and so far more noise.
+    full = min(1e-3, (0.025 if source.labels else 0.08) / width)
+    return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
+
+
+def hurried(rate: float, steps: int) -> float:
+    """A short run on conversations cannot go far enough at the usual rate to learn more than their form."""
+    return float(f"{min(1e-3, rate * min(2, max(1, _SHORT_RUN / steps))):.1e}")
+
+
+def footprint(
+    settings: TuneSettings,
+    source: ModelSource,
+    placement: Placement,
+    teachers: float,
+    methods: Sequence[Method] = (),
+) -> Footprint:
+    return Footprint(
+        source.parameters,
+        source.config.get_text_config(),
+        placement.precision,
+        teachers=teachers,
+        copies=sum(method.copies for method in methods),
+        merges=any(method.merges for method in methods),
+        four_bit=settings.four_bit,
+        checkpointing=bool(settings.gradient_checkpointing),
+        processes=processes.count(),
+        fsdp=placement.fsdp,
+    )
+
+
+def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: str = "--lora") -> int:
+    """Full fine-tuning if it fits in the memory that is `free` now."""
+    if settings.lora is not None:
+        return settings.lora
+    if settings.adapter or settings.trainable_tokens:
+        return LORA_RANK
+    fits = full.fits(tokens, free)
+    progress.note(
+        f"Full fine-tuning needs about {full.total(tokens) / GIB:.1f} GiB and "
+        f"{free / GIB:.1f} GiB is free, so "
+        + (
+            f"all weights are trained ({flag} 16 for LoRA)."
+            if fits
+            else f"LoRA is used ({flag} 0 for all weights)."
+        )
+    )
+    return 0 if fits else LORA_RANK
+
+
+def room(settings: TuneSettings, need: Footprint, row: int, most: int, free: int) -> tuple[bool, int]:
+    """Whether to recompute activations, and the tokens of a micro-batch. Says what that will need."""
+    least = max(row, settings.micro_batch_tokens or 0)
+    need, tokens = need.fitted(free, least, most, settings.gradient_checkpointing is None)
+    tokens = settings.micro_batch_tokens or tokens
+    total = need.total(max(tokens, row))
+    estimate = f"{total / GIB:.1f} GiB of the {free / GIB:.1f} that are free" + " to each process" * (
+        need.processes > 1
+    )
+    if total > free:
+        progress.warn(
+            f"Training may not fit: it needs about {estimate}. "
+            "Try --lora 16, --4bit, --fsdp or a lower --max-length."
+        )
+    else:
+        recomputed = ", with activations recomputed" * need.checkpointing
+        progress.note(f"Estimated memory: {estimate}, for {tokens:,} tokens at a time{recomputed}.")
+    return need.checkpointing, tokens
