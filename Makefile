@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow lint
 
 install: $(READY)
 
@@ -16,7 +17,10 @@ demo: $(READY)
 	$(BIN)/keeptune demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow and not real_model'
+
+test-slow: $(READY)
+	$(PYTEST) -m 'slow or real_model'
 
 lint: $(READY)
 	$(BIN)/ruff check

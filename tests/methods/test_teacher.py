@@ -79,6 +79,7 @@ def test_the_task_keeps_its_dropout_and_replay_has_none():
     assert held == held_again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "tokens", "prompts"), [(256, 192, 6), (4096, 2048, 64)])
 def test_a_thousand_steps_take_the_starting_model_under_three_passes_each(
     monkeypatch, length, tokens, prompts

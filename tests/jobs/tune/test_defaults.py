@@ -10,7 +10,7 @@ from stopping import interrupted
 
 import keeptune
 from keeptune.inputs.batch import Batch
-from keeptune.jobs.tune import training
+from keeptune.jobs.tune import estimate, training
 from keeptune.jobs.tune.learning_rate import checked_rate
 from keeptune.methods.plateau import is_flat
 from keeptune.models.objectives import Prediction
@@ -87,7 +87,7 @@ def test_a_rate_that_the_trial_lowered_is_not_raised_again(tmp_path, monkeypatch
 
 
 def test_a_long_run_reads_every_row_and_says_how_to_shorten_it(tmp_path, monkeypatch, capsys, seen, base):
-    monkeypatch.setattr(training, "_PATIENT_SECONDS", 1e-9)
+    monkeypatch.setattr(estimate, "_PATIENT_SECONDS", 1e-9)
     monkeypatch.setattr("keeptune.models.source.ModelSource.parameters", 10**10)
     keeptune.tune(
         base, [{"text": text} for text in tiny.invoices(220)], tmp_path, lora=0, batch_size=2, **PLAIN
