@@ -5,8 +5,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from keeptune.jobs.study.scratch import SMALLEST_VOCABULARY
-from keeptune.methods.logbook import Tracker
-from keeptune.setup.settings import Stack
+from keeptune.setup.settings import Stack, Tracker
 from keeptune.train.loop import Decay
 
 
