@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import random
 import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -122,8 +123,17 @@ def standard_run(data: Path, model: str, domain: str, split: str = "test", **opt
     }
 
 
+def measured_commit() -> str:
+    """Of the checkout that keeptune is imported from."""
+    command = "git", "-C", Path(keeptune.__file__).parent, "rev-parse", "--short", "HEAD"
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or keeptune.__version__
+
+
+COMMIT = measured_commit()  # read at once: the checkout may move on while a benchmark runs
+
+
 class Results(list):
-    """results/NAME.json: a line for each finished case, with its figures."""
+    """results/NAME.json: a line for each finished case, with its figures and the commit that it ran on."""
 
     def __init__(self, name: str) -> None:
         self.path = Path(__file__).parent / "results" / f"{name}.json"
@@ -145,7 +155,10 @@ class Results(list):
             if not self.having(**case) and arguments.only in " ".join(map(str, case.values()))
         ]
         for case, figures in _finished(wanted, partial(run, arguments.data), arguments.workers):
-            self[:] = [*self._stored(), case | figures]  # another process may have added its own
+            self[:] = [
+                *self._stored(),
+                case | figures | {"commit": COMMIT},
+            ]  # another process may have added its own
             print(json.dumps(self[-1]), flush=True)
             self.path.write_text("[\n" + ",\n".join(map(json.dumps, self)) + "\n]\n")
 

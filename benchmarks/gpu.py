@@ -79,9 +79,7 @@ def made_up() -> tuple[str, list[dict], list[Tokens]]:
     corpus = Corpus(Reader(rows), encoder)
     tokens = [corpus.tokens(row) for row in range(len(corpus))]
     # The first use of the GPU's libraries is slow, and must count against neither trainer.
-    with_keeptune(
-        str(base), rows[:BATCH], 0, scratch("gpu warm-up"), False, method="plain", max_length=LENGTH
-    )
+    with_keeptune(str(base), rows[:BATCH], 0, scratch("gpu warm-up"), method="plain", max_length=LENGTH)
     return str(base), rows, tokens
 
 
@@ -91,7 +89,7 @@ def run(_: Path, trainer: str, way: str, at_once: int, checkpointing: bool) -> d
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    given = {"out": out, "save": False, "max_length": LENGTH} | own
+    given = {"out": out, "max_length": LENGTH} | own
     if trainer == "trl":
         sizes = {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": BATCH // at_once}
         seconds, need = with_trl(base, tokens, gradient_checkpointing=checkpointing, **given | sizes), None

@@ -20,7 +20,7 @@ class _Timed(BaseException):
     """Ends a run whose model is not wanted."""
 
 
-def with_trl(model: str, tokens: list[Tokens], lora: int, out: Path, save: bool, **settings: object) -> float:
+def with_trl(model: str, tokens: list[Tokens], lora: int, out: Path, **settings: object) -> float:
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
@@ -37,22 +37,17 @@ def with_trl(model: str, tokens: list[Tokens], lora: int, out: Path, save: bool,
     )
     started = time.monotonic()
     trainer.train()
-    seconds = time.monotonic() - started
-    if save:
-        trainer.save_model(out / "model")
-    return seconds
+    return time.monotonic() - started
 
 
-def with_keeptune(model: str, rows: list[dict], lora: int, out: Path, save: bool, **options: object) -> float:
+def with_keeptune(model: str, rows: list[dict], lora: int, out: Path, **options: object) -> float:
     train, seconds = training.train, []
 
-    def timed(*arguments: object) -> list:
+    def timed(*arguments: object) -> None:
         started = time.monotonic()
-        log = train(*arguments[:4])  # with no checkpoint, as TRL has none
+        train(*arguments[:4])  # with no checkpoint, as TRL has none
         seconds.append(time.monotonic() - started)
-        if not save:
-            raise _Timed
-        return log
+        raise _Timed
 
     with mock.patch.object(training, "train", timed), suppress(_Timed):
         keeptune.tune(model, rows, out, lora=lora, epochs=1, probe_tokens=0, **options)
