@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import shutil
@@ -7,26 +8,77 @@ import sysconfig
 
 import pytest
 import tiny
+from typer.main import get_command
 
 import keeptune
+from keeptune.cli import app
+from keeptune.setup.output import function
 
-FLAGS = ["--steps", 4, "--batch-size", 4, "--max-length", 32, "--lr", 3e-3, "--probe-tokens", 300]
+pytestmark = pytest.mark.usefixtures("no_charts")
+FLAGS = ["--steps", 2, "--batch-size", 4, "--max-length", 32, "--lr", 3e-3]
+UNMEASURED = [*FLAGS, "--probe-tokens", 0]
 
 
-def imports_of(*arguments):
+def run_alone(*arguments, **environment):
+    """What a new process prints, and the modules that it imports."""
     command = [sys.executable, "-X", "importtime", "-m", "keeptune", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=True)
+    return done.stdout, {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
-def test_help_and_a_preview_without_a_model_import_nothing_slow(new_file):
-    assert "keeptune.cli" in (imported := imports_of("--help"))
-    assert not imported & {"torch", "transformers", "numpy", "pydantic"}
-    assert not imports_of("data", new_file) & {"torch", "transformers", "matplotlib"}
+def commands(group, path=()):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, (*path, name))
+        else:
+            yield ".".join([*path, name]).replace("-", "_"), command
+
+
+COMMANDS = dict(commands(get_command(app)))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_flags_are_its_functions_arguments(name):
+    renamed = {"column": "columns", "no_text": "text"}
+    flags = {
+        renamed.get(flag.name, flag.name): flag
+        for flag in COMMANDS[name].params
+        if flag.name not in ("json", "weight")  # a weight goes with its file, inside the data
+    }
+    arguments = dict(inspect.signature(function(name)).parameters)
+    for python_only in ["tokenizer", *["model"] * (name == "demo")]:
+        arguments.pop(python_only, None)
+    assert flags.keys() == arguments.keys()
+    for key, flag in flags.items():
+        default = arguments[key].default
+        if flag.required:
+            continue
+        assert default is not inspect.Parameter.empty, key
+        if flag.name == "no_text":
+            assert default in (None, True)
+        elif flag.default not in (None, False):
+            assert str(flag.default) == str(default), key
+
+
+def test_help_imports_nothing_slow():
+    _, imported = run_alone("--help")
+    assert "keeptune.cli" in imported
+    assert not imported & {"torch", "transformers", "numpy", "pydantic", "matplotlib"}
 
 
 def test_tune_prints_json_alone_and_the_same_as_it_stores(cli, tmp_path, base, new_file, old_file):
-    command = "tune", base, new_file, "--out", tmp_path, "--eval-keep", old_file, *FLAGS
+    command = (
+        "tune",
+        base,
+        new_file,
+        "--out",
+        tmp_path,
+        "--eval-keep",
+        old_file,
+        *FLAGS,
+        "--probe-tokens",
+        100,
+    )
     code, out, errors = cli(*command, "--json")
     result = json.loads(out)
     assert (code, result) == (0, json.loads((tmp_path / "result.json").read_text()))
@@ -42,16 +94,17 @@ def test_tune_prints_json_alone_and_the_same_as_it_stores(cli, tmp_path, base, n
 
 
 def test_a_budget_makes_check_a_gate(cli, base, forgetful, old_file):
-    code, out, _ = cli("check", base, forgetful, "--eval-keep", old_file, "--budget", "2%", "--json")
+    measuring = "--eval-keep", old_file, "--probe-tokens", 600
+    code, out, _ = cli("check", base, forgetful, *measuring, "--budget", "2%", "--json")
     assert (code, json.loads(out)["budget"]["outcome"]) == (1, "over")
-    assert cli("check", base, forgetful, "--eval-keep", old_file)[0] == 0
-    assert cli("check", base, base, "--budget", "2%")[0] == 0
+    assert cli("check", base, forgetful, *measuring)[0] == 0
+    assert cli("check", base, base, *measuring, "--budget", "2%")[0] == 0
 
 
 def test_a_config_file_is_read_and_flags_win(cli, tmp_path, base, new_file):
     config = tmp_path / "rare.toml"
     config.write_text("lr = 0.5\nweight_decay = 0.1\n[methods.anchor]\nstrength = 3\n")
-    assert cli("tune", base, new_file, "--out", tmp_path / "run", "--config", config, *FLAGS)[0] == 0
+    assert cli("tune", base, new_file, "--out", tmp_path / "run", "--config", config, *UNMEASURED)[0] == 0
     stored = json.loads((tmp_path / "run" / "run.json").read_text())["settings"]
     assert (stored["lr"], stored["weight_decay"], stored["methods"]["anchor"]["strength"]) == (3e-3, 0.1, 3)
 
@@ -81,7 +134,7 @@ def test_bad_input_exits_with_2_and_a_failed_run_with_3(cli, tmp_path, base, new
         (("not a valid id", new_file), 2, "No model at"),
         ((tmp_path, new_file), 2, "no config.json"),
         ((base, new_file, "--column", "prompt"), 2, "ROLE=NAME"),
-        ((base, new_file, *FLAGS, "--lr", 1e30), 3, "not finite"),
+        ((base, new_file, *UNMEASURED, "--method", "plain", "--steps", 4, "--lr", 1e30), 3, "not finite"),
     ]:
         code, out, errors = cli("tune", *arguments, "--out", tmp_path / "run")
         assert (code, out) == (expected, "")
@@ -134,11 +187,9 @@ def test_data_needs_no_model_and_survives_an_ascii_terminal(cli, tickets):
     preview = json.loads(cli("data", *tickets, "--json")[1])
     assert (preview["rows"], preview["duplicates"], preview["examples"][3]["text"]) == (5, 1, "Café\nNA")
     path = tiny.write_rows(tickets[0].with_name("one.jsonl"), ["Café 東京"])
-    command = [sys.executable, "-m", "keeptune", "data", path]
-    done = subprocess.run(
-        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, check=True
-    )
-    assert rb"Caf\xe9" in done.stdout
+    printed, imported = run_alone("data", path, PYTHONIOENCODING="ascii")
+    assert r"Caf\xe9" in printed
+    assert not imported & {"torch", "transformers", "matplotlib"}
 
 
 def test_every_prompt_and_answer_form_renders_the_same(cli, tmp_path, chat):

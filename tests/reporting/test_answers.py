@@ -1,27 +1,18 @@
 """The task score and spill-over: the verdict on them, and how they lead each report."""
 
-import io
-
 import pytest
 from reporting import factory
-from rich.console import Console
+from reporting.reading import printed, squeezed
 
 from keeptune.measure.falls import Shares
 from keeptune.measure.verdict import judge
 from keeptune.reporting import leads
 from keeptune.reporting.card import model_card
-from keeptune.reporting.page import render_comparison, render_page
-from keeptune.reporting.terminal import side_by_side, summary
+from keeptune.reporting.run import render_comparison, render_page, side_by_side, summary
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 SPILLING, SOUND = factory.chatting(spilled=120, refusing=20), factory.chatting(spilled=1, refusing=59)
 F1 = {"metric": "f1", "flips": None, "p_value": None}
-
-
-def printed(renderable):
-    console = Console(file=io.StringIO(), width=80, force_terminal=False)
-    console.print(renderable)
-    return " ".join(console.file.getvalue().split())
 
 
 def verdict(shares, methods=("anchor",), limit=None):
@@ -81,7 +72,7 @@ def test_the_worst_significant_loss_leads(spilled, refusing, forgetting, lead):
 
 
 def test_the_answers_come_before_any_loss():
-    output = printed(summary(SPILLING.result))
+    output = squeezed(printed(summary(SPILLING.result)))
     parts = [
         "Task 0% -> 95% exactly right on music",
         "Spill-over 0% -> 75%",
@@ -108,7 +99,7 @@ def test_a_shared_page_has_lines_and_figures_alone():
 
 def test_a_comparison_begins_with_the_figures_and_every_models_answers():
     runs = {"plain": SPILLING, "anchor": SOUND}
-    output = printed(side_by_side({name: run.result for name, run in runs.items()}))
+    output = squeezed(printed(side_by_side({name: run.result for name, run in runs.items()})))
     parts = [
         "Task 0% -> 95% 0% -> 95%",
         "Spill-over 0% -> 75% 0.0% -> 0.6%",

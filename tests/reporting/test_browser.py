@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from reporting import factory
 
-from keeptune.reporting.page import render_comparison, render_page
+from keeptune.reporting.run import render_comparison, render_page
 from keeptune.runs.records import Budget
 
 MARKUP = (
@@ -42,11 +42,15 @@ def browser():
         chromium.close()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def tab(browser):
-    context = browser.new_context(offline=True)
-    yield context.new_page()
-    context.close()
+    return browser.new_context(offline=True).new_page()
+
+
+@pytest.fixture(scope="module")
+def page():
+    """Of an ordinary run, with a budget."""
+    return render_page(factory.evidence(budget=Budget(limit=0.05, outcome="within", passed=True, reasons=[])))
 
 
 @pytest.fixture
@@ -54,6 +58,7 @@ def show(tab, tmp_path):
     def open_file(html):
         path = tmp_path / "report.html"
         path.write_text(html, encoding="utf-8")
+        tab.set_viewport_size({"width": 1280, "height": 720})
         tab.goto(path.as_uri())
 
     return open_file
@@ -96,7 +101,7 @@ def test_markup_in_users_text_is_shown_and_does_nothing(kind, tab, show):
 def test_the_optional_sections_keep_markup_as_text_and_fit_any_width(tab, show):
     show(re.sub(r"<meta http-equiv[^>]+>", "", render_page(factory.extended(MARKUP))))
     assert tab.locator("script, img, iframe").count() == 0
-    for place in ".steering", "#repair", "#line", "#now-failing", "#lm-eval", "#prompts .answers":
+    for place in "#verdict .notes", "#repair", "#line", "#now-failing", "#lm-eval", "#prompts .answers":
         assert MARKUP in tab.locator(place).first.inner_text(), place
     show(render_page(factory.extended("W" * 300)))
     for width in 320, 700, 1280:
@@ -104,27 +109,26 @@ def test_the_optional_sections_keep_markup_as_text_and_fit_any_width(tab, show):
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_the_policy_would_stop_a_script_and_stops_nothing_of_ours(tab, show):
+def test_the_policy_would_stop_a_script_and_stops_nothing_of_ours(tab, show, page):
     messages = []
     tab.on("console", lambda message: messages.append(message.text))
-    html = render_page(factory.evidence())
-    show(html)
+    show(page)
     assert messages == []
-    show(html.replace("<main>", "<main><script>window.ran = 1</script>"))
+    show(page.replace("<main>", "<main><script>window.ran = 1</script>"))
     assert tab.evaluate("window.ran") is None
 
 
 @pytest.mark.parametrize("kind", PAGES)
-def test_nothing_overflows_at_any_width(kind, tab, show):
-    for run in factory.evidence(), factory.saturated("W" * 300):
-        show(PAGES[kind](run))
+def test_nothing_overflows_at_any_width(kind, tab, show, page):
+    for html in PAGES[kind](factory.saturated("W" * 300)), *[page] * (kind == "report"):
+        show(html)
         for width in 320, 375, 700, 880, 1280:
             tab.set_viewport_size({"width": width, "height": 800})
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_small_forgetting_is_readable_beside_large_learning(tab, show):
-    show(render_page(factory.evidence(budget=Budget(limit=0.05, outcome="within", passed=True, reasons=[]))))
+def test_small_forgetting_is_readable_beside_large_learning(tab, show, page):
+    show(page)
     general = tab.locator("#to-keep tbody", has_text="general")
     zero, dot, limit = (middle(general.locator(mark)) for mark in (".zero", ".dot", ".limit"))
     assert dot - zero > 30
@@ -133,8 +137,8 @@ def test_small_forgetting_is_readable_beside_large_learning(tab, show):
     assert tab.locator("#to-keep tbody:has(.limit) bdi").all_inner_texts() == ["general", "all built-in"]
 
 
-def test_tokens_are_shaded_and_carry_their_figures(tab, show):
-    show(render_page(factory.evidence()))
+def test_tokens_are_shaded_and_carry_their_figures(tab, show, page):
+    show(page)
     assert tab.locator("#learned .tokens").inner_text() == factory.TUNE
     token = tab.locator("#forgotten [title]", has_text="Canberra")
     assert token.get_attribute("title") == "loss 0.50 → 2.50 (+2.00)"
@@ -144,7 +148,7 @@ def test_tokens_are_shaded_and_carry_their_figures(tab, show):
     assert token.evaluate(colour) == swatches[-1]
 
 
-def test_flips_say_what_the_model_now_says(tab, show):
-    show(render_page(factory.evidence()))
+def test_flips_say_what_the_model_now_says(tab, show, page):
+    show(page)
     assert tab.locator("#lost dd.bad").all_inner_texts() == ["Sydney", "a line break", "porridge"]
     assert tab.locator("#gained dd").all_inner_texts() == ["the", "Jupiter"]

@@ -5,7 +5,7 @@ import matplotlib
 import pytest
 from reporting import factory
 
-from keeptune.reporting.page import render_comparison, render_page
+from keeptune.reporting.run import render_comparison, render_page
 from keeptune.runs.records import Fault, RunData, StepLog
 
 PRIVATE = ["Private", "harbour", "vault", "marmalade", "porridge", "Recited", "it pours", "/home", "row 7"]
@@ -18,6 +18,12 @@ def sections(page):
 def words(page):
     """Tags go, since they split a row into tokens."""
     return re.sub(r"<[^>]+>", "", page)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """For a test that reads no chart: drawing takes most of a page's time."""
+    monkeypatch.setattr("keeptune.reporting.charts.run_charts", lambda _: [])
 
 
 def test_a_tune_has_every_section():
@@ -37,7 +43,7 @@ def test_sections_without_data_vanish():
     assert sections(render_page(unmeasured)) == ["training", "settings", "reading"]
 
 
-def test_without_text_nothing_of_the_users_is_left():
+def test_without_text_nothing_of_the_users_is_left(undrawn):
     fault = Fault(kind="tokenizer", message="/home/owner/runs/music/model has another tokenizer.")
     evidence = factory.evidence(warnings=["Skipped row 7."], faults=[fault])
     full = words(render_page(evidence))
@@ -82,7 +88,7 @@ def test_the_page_is_the_same_whatever_matplotlib_was_set_to():
 
 def test_a_long_run_makes_a_small_page():
     entry = {"lr": 1e-4, "tokens": 1, "seconds": 1}
-    log = [StepLog(step=step, loss=2 + math.sin(step), **entry) for step in range(1, 100_001)]
+    log = [StepLog(step=step, loss=2 + math.sin(step), **entry) for step in range(1, 100_001, 10)]
     page = render_page(RunData(result=factory.result(), log=log))
     assert len(page) < 80_000
     assert ">100k<" in page

@@ -1,32 +1,20 @@
 """The records that only some runs have, in the terminal, the page and the model card."""
 
-import io
 import re
 
-from reporting import factory
-from rich.console import Console
+import pytest
+from reporting import factory, reading
+from reporting.reading import squeezed, words
 
 from keeptune.reporting.card import model_card
-from keeptune.reporting.page import render_page
-from keeptune.reporting.terminal import summary
+from keeptune.reporting.run import render_page, summary
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = factory.extended()
 
 
-def printed(result, width=80, **options):
-    console = Console(file=io.StringIO(), width=width, force_terminal=False)
-    console.print(summary(result, **options))
-    return console.file.getvalue()
-
-
-def squeezed(text):
-    return " ".join(text.split())
-
-
-def section(page, name):
-    return squeezed(
-        re.sub(r"<[^>]+>", " ", page.partition(f'<section id="{name}">')[2].partition("</section>")[0])
-    )
+def printed(result, **options):
+    return reading.printed(summary(result, **options))
 
 
 def test_the_terminal_gives_each_in_brief():
@@ -35,7 +23,8 @@ def test_the_terminal_gives_each_in_brief():
     parts = [
         "quiz 40 acc 50% -> 25% 11 1 0.0063",
         "wiki has no right/wrong metric and is not judged: bits_per_byte 1.25 -> 1.5.",
-        "format 75%->75%, json 83%->17%. Mean length 30.0 -> 21.5 tokens, a change of -8.5 [-11.0, -6.0].",
+        "format 16 75% -> 75% 1 1 1 json 12 83% -> 17% 8 0 0.0078",
+        "Mean length 30.0 -> 21.5 tokens, a change of -8.5 [-11.0, -6.0].",
         "Not measured: tools, since the chat template takes no tools.",
         "by LiNeS. 88% of its learning is kept.",
         "perplexity on general was +35.0% and is now +2.0%",
@@ -46,12 +35,12 @@ def test_the_terminal_gives_each_in_brief():
     assert "\npart" not in output
 
 
-def test_a_lessons_losses_stand_under_their_stages():
+def test_a_stages_losses_stand_under_their_stages():
     lines = {line.split()[0]: line for line in printed(RUN.result).splitlines() if line.strip()}
     assert squeezed(lines["sums"]) == "sums 3.000 1.000 1.200 90%"
     assert squeezed(lines["tunes"]) == "tunes 2.000 2.500 no gain"
     assert (
-        lines["tunes"].index("2.500") == lines["sums"].index("1.200") == lines["Lesson"].index("Stage 2") + 2
+        lines["tunes"].index("2.500") == lines["sums"].index("1.200") == lines["Taught"].index("Stage 2") + 2
     )
 
 
@@ -65,13 +54,13 @@ def test_the_terminal_shows_answers_only_when_asked_and_as_text():
 
 
 def test_the_page_sets_the_broken_model_beside_the_repaired():
-    text = section(render_page(RUN), "repair")
+    text = words(render_page(RUN), "repair")
     assert "general To keep +0.300 [+0.290, +0.310] +35.0% +0.020 [+0.014, +0.026] +2.0%" in text
     assert "scale 0.5 70% +1.0% LiNeS 90% +2.0% chosen" in text
 
 
 def test_the_page_shows_the_answers_that_flipped_the_significant_first():
-    text = section(render_page(RUN), "behaviour")
+    text = words(render_page(RUN), "behaviour")
     parts = [
         "12 83% → 17% 8 0 0.0078",
         "Passed → failed",
@@ -85,7 +74,7 @@ def test_the_page_shows_the_answers_that_flipped_the_significant_first():
 
 
 def test_the_page_lists_every_task_and_its_flipped_documents():
-    text = section(render_page(RUN), "lm-eval")
+    text = words(render_page(RUN), "lm-eval")
     for part in "part Part of quiz 9 acc", "wiki 5 no right/wrong metric", "Right → wrong: 3, 8.":
         assert part in text
 

@@ -1,1 +1,1 @@
-"""From the records of a run to a terminal summary, an HTML page and a model card."""
+"""One report model with its renderers, and the report and model card of a run."""

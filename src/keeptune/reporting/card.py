@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 
 from keeptune.reporting import formats, leads, tables
-from keeptune.reporting.privacy import without_file_names
-from keeptune.reporting.sharing import is_hub_id, without_directories
+from keeptune.reporting.blocks import Cell, Column, Table
+from keeptune.reporting.privacy import is_hub_id, without_directories, without_file_names
 from keeptune.runs.records import Result
 
 # Whatever opens markup, HTML, maths or a table cell, and the colon that makes an address a link.
@@ -32,9 +32,7 @@ def model_card(result: Result, files: Collection[str] = ()) -> str:
         *_history(result),
         *_behaviour(result),
         "## Training",
-        _table(
-            [["Setting", "Value"], *([label, _escape(value)] for label, value in formats.settings(result))]
-        ),
+        _table(Table(["Setting", "Value"], formats.settings(result))),
         *_usage(result, hub_base, adapter),
     ]
     return "\n\n".join(parts) + "\n"
@@ -66,7 +64,7 @@ def _measurements(result: Result) -> list[str]:
         )
     if result.steering:
         sentences.append(tables.steering(result.steering))
-    rows = [["Probe", "Role", "Rows", "Loss", "Change [95% interval]", "Perplexity", "Accuracy"]]
+    rows: list[list[str | Cell]] = []
     for name, probe in probes:
         answers = ""
         if accuracy := probe.accuracy:
@@ -76,21 +74,20 @@ def _measurements(result: Result) -> list[str]:
             )
         rows.append(
             [
-                _escape(name),
+                name,
                 probe.role,
                 f"{probe.items:,}{' (thin evidence)' if probe.thin else ''}",
                 f"{probe.loss_before:.3f} → {probe.loss_after:.3f}",
-                f"{formats.signed(probe.change)} {formats.interval(probe)}",
+                Cell(formats.signed(probe.change), aside=formats.interval(probe)),
                 formats.percent(probe.perplexity_change),
                 answers,
             ]
         )
-    if not any(probe.accuracy for _, probe in probes):
-        rows = [row[:-1] for row in rows]
+    scored = Column("Accuracy", when=any(probe.accuracy for _, probe in probes))
     return [
         heading,
         "\n".join(f"- {_escape(sentence)}" for sentence in sentences if sentence),
-        _table(rows),
+        _table(Table(["Probe", "Role", "Rows", "Loss", "Change [95% interval]", "Perplexity", scored], rows)),
         "Loss is in nats per token. A change is after minus before, so"
         " learning is negative and forgetting is positive. Intervals are a paired bootstrap over rows."
         " Abilities that no probe covers were not measured.",
@@ -102,7 +99,7 @@ def _history(result: Result) -> list[str]:
     if result.repair:
         parts += ["## Repair", _escape(" ".join(tables.repair_notes(result, result.repair)))]
     if result.line:
-        parts += ["## Loss on what each stage taught", _shared_table(tables.lessons(result.line))]
+        parts += ["## Loss on what each stage taught", _table(tables.lessons(result.line))]
     return parts
 
 
@@ -113,14 +110,9 @@ def _behaviour(result: Result) -> list[str]:
         "## Behaviour",
         "Short greedy answers to keeptune's built-in prompts, scored by rule, before and after."
         " The p-value is from an exact McNemar test.",
-        *([_shared_table(tables.behaviour(behaviour))] if behaviour.passed else []),
+        *([_table(tables.behaviour(behaviour))] if behaviour.passed else []),
         _escape(" ".join(tables.behaviour_notes(behaviour)).replace(" -> ", " → ")),
     ]
-
-
-def _shared_table(table: tables.Table) -> str:
-    rows = [[f"{line.name} ({line.note})" if line.note else line.name, *line.cells] for line in table.lines]
-    return _table([[_escape(cell.replace(" -> ", " → ")) for cell in row] for row in [table.headings, *rows]])
 
 
 def _classifies(result: Result) -> bool:
@@ -160,9 +152,19 @@ def _python(lines: list[str]) -> str:
     return "\n".join(["```python", *lines, "```"])
 
 
-def _table(rows: list[list[str]]) -> str:
-    heading, *body = rows
-    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *body])
+def _table(table: Table) -> str:
+    columns, rows = table.shown("page")
+    lines = [
+        [column.heading for column in columns],
+        ["---"] * len(columns),
+        *([_cell(cell) for cell in cells] for _, cells in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(cell: Cell) -> str:
+    text = (f"{cell.text} ({cell.note})" if cell.note else cell.text).replace(" -> ", " → ")
+    return f"{_escape(text)} {cell.aside}" if cell.aside else _escape(text)
 
 
 def _escape(text: str) -> str:

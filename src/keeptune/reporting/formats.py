@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 from keeptune.progress import duration
@@ -19,8 +19,10 @@ from keeptune.runs.records import (
     Training,
 )
 
+ROLES: tuple[Role, ...] = ("learn", "keep")
 POOLED = "all built-in"
 METRICS = {"exact": "exactly right", "f1": "token F1"}
+ROUNDING = 1e-9  # means of equal scores can differ by this much
 
 Tone = Literal["good", "bad", "unsure", "flat"]
 
@@ -30,6 +32,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def typeset(text: str) -> str:
+    """For the page: arrows, minus signs, and the sign that ends a factor."""
+    text = re.sub(r"(?<![^\s\[])-(?=\d)", "−", text.replace(" -> ", " → "))
+    return re.sub(r"^(>?\d+)x$", r"\1×", text)
 
 
 def signed(value: float, digits: int = 3) -> str:
@@ -49,23 +57,51 @@ def percent(change: float) -> str:
     return f"{signed(100 * change, 1)}%"
 
 
+def points(share: float) -> str:
+    """A score out of 100."""
+    return signed(100 * share, 1).removeprefix("+")
+
+
+def bracketed(ends: Iterable[float] | None, write: Callable[[float], str] = signed) -> str:
+    return "[{}, {}]".format(*map(write, ends)) if ends else ""
+
+
+def wider_side(value: float, ends: Iterable[float]) -> float:
+    """Of an interval, for where both its ends do not fit."""
+    return max(abs(end - value) for end in ends)
+
+
 def interval(probe: ProbeResult) -> str:
     if probe.items < 2:
         return "[one row]"  # resampling one row gives a point, which would read as certainty
-    low, high = probe.change_interval
-    return f"[{signed(low)}, {signed(high)}]"
+    return bracketed(probe.change_interval)
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def those_that_apply(sentences: Mapping[str, object]) -> list[str]:
+    return [sentence for sentence, applies in sentences.items() if applies]
+
+
+def undominated(pairs: Sequence[tuple[float, float]]) -> list[bool]:
+    """For each (learning, forgetting): is no other pair as good on both, and better on one?"""
+    return [
+        not any(other != pair and other[0] >= pair[0] and other[1] <= pair[1] for other in pairs)
+        for pair in pairs
+    ]
+
+
+def interval_tone(ends: Sequence[float] | None) -> Tone:
+    """Of a figure where higher is better: a colour only if its interval excludes zero."""
+    return "flat" if not ends else "good" if ends[0] > 0 else "bad" if ends[1] < 0 else "flat"
+
+
 def tone(probe: ProbeResult) -> Tone:
     """Only a change that the evidence supports earns a colour."""
     low, high = probe.change_interval
-    if probe.thin:
-        return "flat"
-    return "bad" if low > 0 else "good" if high < 0 else "flat"
+    return "flat" if probe.thin else interval_tone((-high, -low))
 
 
 def share_change(share: Accuracy | Share | Spillover | TaskScore) -> str:
@@ -140,7 +176,7 @@ def aligned_probes(results: list[Result]) -> list[tuple[str, list[ProbeResult | 
 
 
 def _rows_read(training: Training) -> str:
-    """Where the run did not count them, its steps tell."""
+    """If the run did not count them, they are estimated from its steps."""
     drawn = training.steps * training.batch_size
     epochs = drawn / max(1, training.rows) if training.epochs is None else training.epochs
     if epochs >= 1:

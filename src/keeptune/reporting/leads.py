@@ -21,7 +21,7 @@ class Lead:
 
 
 def learning(result: Result) -> Lead | None:
-    """Perplexity leads only where there are no answers to mark."""
+    """The task score, or perplexity if there are no answers to score."""
     if task := result.task:
         label = f"{formats.METRICS[task.metric]} on {task.probe}{_thin(task.thin)}"
         return Lead(formats.share_change(task), label, formats.task_tone(task))
@@ -30,7 +30,7 @@ def learning(result: Result) -> Lead | None:
 
 
 def forgetting(result: Result) -> Lead | None:
-    """Of a model that forgot, the worst loss.
+    """The worst loss, if the model forgot.
 
     A rise of perplexity is weighed as the share of their probability that the true tokens lost.
     """

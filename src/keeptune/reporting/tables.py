@@ -1,14 +1,24 @@
-"""The plain tables and sentences that the terminal, the page and the model card share. All are ASCII."""
-
-from dataclasses import dataclass
+"""The tables and sentences of a run, which its report and its model card share. All are ASCII."""
 
 from keeptune.reporting import formats
-from keeptune.reporting.formats import Tone
-from keeptune.reporting.sharing import base_name
+from keeptune.reporting.blocks import (
+    Cell,
+    Column,
+    Content,
+    Notice,
+    Paragraph,
+    Row,
+    Table,
+    in_terminal,
+    marked,
+    on_page,
+)
+from keeptune.reporting.privacy import base_name
 from keeptune.runs.records import (
     BEHAVIOURS,
     Accuracy,
     Behaviour,
+    Fault,
     Lesson,
     ProbeResult,
     Repair,
@@ -20,29 +30,72 @@ from keeptune.runs.records import (
     TaskScore,
 )
 
-NO_MARKS = "no right/wrong metric"
+_NO_METRIC = "no right/wrong metric"
 _MOST_FIELDS = 12
 
 
-@dataclass(frozen=True)
-class Line:
-    name: str
-    cells: list[str]
-    tone: Tone = "flat"
-    note: str = ""  # small print under the name
+def faults(found: list[Fault]) -> Content:
+    grave = formats.grave(found)
+    title = (
+        "Check the pipeline before trusting these figures"
+        if grave
+        else "The two differ in more than their weights"
+    )
+    items = [marked("<b>{}.</b> {}", fault.kind.capitalize(), fault.message) for fault in found]
+    lines = [
+        Paragraph(fault.message, "FAULT", tone="bad")
+        if fault in grave
+        else Paragraph(fault.message, "Differs")
+        for fault in found
+    ]
+    return [on_page(Notice(title, "", items, "bad" if grave else "unsure", css="faults")), in_terminal(lines)]
 
 
-@dataclass(frozen=True)
-class Table:
-    headings: list[str]
-    lines: list[Line]
+def probes(named: list[tuple[str, ProbeResult]]) -> Table:
+    rows = []
+    for name, probe in named:
+        flips = probe.accuracy.flips if probe.accuracy else None
+        cells: list[str | Cell] = [
+            name + "*" * probe.thin,
+            f"{probe.loss_before:.3f} -> {probe.loss_after:.3f}",
+            Cell(formats.signed(probe.change), formats.tone(probe), dim=f" {formats.interval(probe)}"),
+            Cell(formats.percent(probe.perplexity_change), formats.tone(probe)),
+            f"{flips.right_to_wrong}/{flips.wrong_to_right}" if flips else "",
+        ]
+        rows.append(Row(cells, style="chosen" if probe.role == "learn" else ""))
+    answered = any(probe.accuracy for _, probe in named)
+    return Table(["Probe", "Loss", "Change [95% interval]", "PPL", Column("Flips", when=answered)], rows)
+
+
+def compared_probes(results: dict[str, Result]) -> Table:
+    """Two whole intervals do not fit beside each other in 80 columns, so each is given as a margin."""
+
+    def figures(probe: ProbeResult | None) -> list[str | Cell]:
+        if probe is None:
+            return ["-", ""]
+        margin = formats.wider_side(probe.change, probe.change_interval)
+        spread = f" +/-{margin:.3f}" if probe.items > 1 else " (one row)"
+        return [
+            Cell(formats.signed(probe.change), formats.tone(probe), dim=spread),
+            Cell(formats.percent(probe.perplexity_change), formats.tone(probe)),
+        ]
+
+    rows, role = [], None
+    for name, each in formats.aligned_probes(list(results.values())):
+        present = [probe for probe in each if probe]
+        if present[0].role != role:
+            role = present[0].role
+            rows.append(Row([f"To {role}"], style="group"))
+        thin = any(probe.thin for probe in present)
+        rows.append(Row([f"  {name}{'*' * thin}", *(cell for probe in each for cell in figures(probe))]))
+    return Table(["Change of loss", *(heading for name in results for heading in (name, "PPL"))], rows)
 
 
 def fields(task: TaskScore) -> Table:
     """Those most often wrong come first."""
     named = sorted(task.fields.items(), key=lambda entry: (entry[1].after - 1) * entry[1].items)
     shares = [*named[:_MOST_FIELDS], *([("all fields", task.all_fields)] if task.all_fields else [])]
-    lines = [Line(name, [f"{share.items:,}", formats.share_change(share)]) for name, share in shares]
+    lines = [[name, f"{share.items:,}", formats.share_change(share)] for name, share in shares]
     return Table(["JSON field", "Values", "Right"], lines)
 
 
@@ -56,17 +109,15 @@ def score_notes(task: TaskScore) -> list[str]:
     return notes
 
 
-def wrong_title(task: TaskScore) -> str:
-    return "Still wrong" if task.metric == "exact" else "Lowest scores"
-
-
 def behaviour(measured: Behaviour) -> Table:
     lines = [
-        Line(
-            name,
-            [f"{measured.prompts[name]:,}", *_share(share)],
+        Row(
+            [
+                Cell(name, note=f"Answers that {BEHAVIOURS.get(name, 'pass')}"),
+                f"{measured.prompts[name]:,}",
+                *_share(share),
+            ],
             formats.share_tone(share),
-            f"Answers that {BEHAVIOURS.get(name, 'pass')}",
         )
         for name, share in measured.passed.items()
     ]
@@ -90,11 +141,14 @@ def behaviour_notes(measured: Behaviour) -> list[str]:
 def tasks(results: dict[str, TaskResult], *, parts: bool) -> Table:
     """With `parts`, the tasks of a group follow it."""
     lines = [
-        Line(
-            name,
-            [f"{task.documents:,}", task.metric or NO_MARKS, *_share(task.accuracy)],
+        Row(
+            [
+                Cell(name, note=f"Part of {task.group}" if task.group else ""),
+                f"{task.documents:,}",
+                task.metric or _NO_METRIC,
+                *_share(task.accuracy),
+            ],
             formats.share_tone(task.accuracy) if task.accuracy and not task.group else "flat",
-            f"Part of {task.group}" if task.group else "",
         )
         for name, task in results.items()
         if parts or not task.group
@@ -108,7 +162,7 @@ def task_notes(results: dict[str, TaskResult]) -> list[str]:
     for name, task in results.items():
         if task.accuracy is None:
             figures = ", ".join(f"{key} {old:.4g} -> {new:.4g}" for key, (old, new) in task.metrics.items())
-            notes.append(f"{name} has {NO_MARKS} and is not judged{': ' if figures else ''}{figures}.")
+            notes.append(f"{name} has {_NO_METRIC} and is not judged{': ' if figures else ''}{figures}.")
     return notes
 
 
@@ -134,7 +188,7 @@ def steering(steered: Steering) -> str:
     if steered.pressure:
         parts.append(f"the protection ended at {steered.pressure[-1][1]:.3g} times its strength")
     if steered.rate and steered.rate[-1][1] < 1:
-        parts.append(f"the rate ended at {steered.rate[-1][1]:.0%} of its schedule")
+        parts.append(f"the learning rate ended at {steered.rate[-1][1]:.0%} of its schedule")
     parts.append(
         "the whole update was kept" if steered.share == 1 else f"{steered.share:.0%} of the update was kept"
     )
@@ -172,8 +226,8 @@ def repair_probes(result: Result, repair: Repair) -> Table:
             formats.percent(probe.perplexity_change),
         ]
 
-    lines = [
-        Line(name, [*cells(broken), *cells(repaired)], note=f"To {known.role}")
+    lines: list[list[str | Cell]] = [
+        [Cell(name, note=f"To {known.role}"), *cells(broken), *cells(repaired)]
         for name, (broken, repaired) in formats.aligned_probes([_broken(result, repair), result])
         if (known := broken or repaired)
     ]
@@ -188,9 +242,8 @@ def _broken(result: Result, repair: Repair) -> Result:
 
 def edits(repair: Repair) -> Table:
     lines = [
-        Line(
-            edit.name,
-            [f"{edit.learning:.0%}", formats.percent(edit.drift), "chosen" if edit.chosen else ""],
+        Row(
+            [edit.name, f"{edit.learning:.0%}", formats.percent(edit.drift), "chosen" if edit.chosen else ""],
             "good" if edit.chosen else "flat",
         )
         for edit in repair.edits
@@ -198,21 +251,20 @@ def edits(repair: Repair) -> Table:
     return Table(["Edit", "Learning kept", "Largest rise of perplexity", ""], lines)
 
 
-def survival(result: Result, stress: Stress) -> list[Table]:
-    """The losses, and then the accuracies if any probe has answers."""
+def survival(result: Result, stress: Stress) -> tuple[Table, Table]:
+    """The losses, and the accuracies of any probes that have answers."""
     losses, accuracies = [], []
     for name, probe in stress.probes.items():
         figures = [f"{loss:.3f}" for loss in (probe.loss_base, probe.loss_tuned, probe.loss_stressed)]
-        losses.append(Line(name, [*figures, _surviving(probe, result.probes[name].thin)]))
+        losses.append([name, *figures, _surviving(probe, result.probes[name].thin)])
         if answers := probe.accuracy:
             figures = [f"{share:.1%}" for share in (probe.accuracy_base, answers.before, answers.after)]
-            accuracies.append(Line(name, [*figures, *_share(answers)[1:]]))
+            accuracies.append([name, *figures, *_share(answers)[1:]])
     models = ["Base", "Tuned", "Stressed"]
-    both = [
+    return (
         Table(["Loss under stress", *models, "Gain left [95% interval]"], losses),
         Table(["Accuracy under stress", *models, "Lost", "Gained", "p"], accuracies),
-    ]
-    return [table for table in both if table.lines]
+    )
 
 
 def _surviving(probe: Survival, thin: bool) -> str:
@@ -227,8 +279,8 @@ def stress_notes(stress: Stress) -> list[str]:
     run, held = stress.training, stress.held_out
     notes = [
         f"A copy of the tuned model was trained plainly on {base_name(run.data)}: "
-        f"{formats.count(run.steps, 'step')} of {formats.count(run.batch_size, 'row')} at rate {run.lr:g}, "
-        f"{f'LoRA of rank {run.lora}' if run.lora else 'all weights'}."
+        f"{formats.count(run.steps, 'step')} of {formats.count(run.batch_size, 'row')} "
+        f"at learning rate {run.lr:g}, {f'LoRA of rank {run.lora}' if run.lora else 'all weights'}."
     ]
     if held is None:
         return [*notes, "What it learned there was not measured: no rows could be held out."]
@@ -249,22 +301,21 @@ def _share_kept(lesson: Lesson) -> str:
 
 
 def lessons(line: list[Lesson]) -> Table:
-    """Every lesson's losses end at the last stage, so the later ones start further right."""
+    """Each stage's losses end at the last stage, so the later ones start further right."""
     stages = max(len(lesson.losses) for lesson in line)
     first = line[0].stage
     lines = [
-        Line(
-            lesson.probe,
+        Row(
             [
+                Cell(lesson.probe, note=f"{lesson.data}, with {' + '.join(lesson.methods) or 'plain'}"),
                 f"{lesson.loss_before:.3f}",
                 *[""] * (stages - len(lesson.losses)),
                 *("-" if loss is None else f"{loss:.3f}" for loss in lesson.losses),
                 _share_kept(lesson),
-            ],
-            note=f"{lesson.data}, with {' + '.join(lesson.methods) or 'plain'}",
+            ]
         )
         for lesson in line
     ]
     return Table(
-        ["Lesson", "Before", *(f"Stage {first + stage}" for stage in range(stages)), "Gain kept"], lines
+        ["Taught", "Before", *(f"Stage {first + stage}" for stage in range(stages)), "Gain kept"], lines
     )

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from keeptune.errors import InputError
 
-_READING, _MEASURING = "Reading the data", "Measuring"
+_READING, _MEASURING, _TRAINING = "Reading the data", "Measuring", "Training"
 
 
 def measuring(metavar: str, text: str) -> Any:
@@ -16,6 +16,14 @@ def measuring(metavar: str, text: str) -> Any:
 
 def reading(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, rich_help_panel=_READING)
+
+
+def training(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel=_TRAINING)
+
+
+def _switch(name: str, text: str) -> Any:
+    return Option(name, help=text, rich_help_panel=_TRAINING)
 
 
 def held_out(flag: str, text: str) -> Any:
@@ -65,6 +73,25 @@ Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Rare settings.
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]
 
+AnchorData = Annotated[str | None, training("FILE", "Your old text, in place of the model's samples.")]
+Lora = Annotated[
+    int | None, training("RANK", "0 trains all weights. Default: 0 if that fits in memory, else 16.")
+]
+Adapter = Annotated[bool, _switch("--adapter", "Save the LoRA adapter, not a merged model.")]
+Steps = Annotated[int | None, training("N", "Optimiser steps.")]
+Epochs = Annotated[float | None, training("N", "Passes over DATA.")]
+BatchSize = Annotated[int | None, training("N", "Rows a step.")]
+LearningRate = Annotated[float | None, training("X", "Learning rate: the peak, where it has a schedule.")]
+Seed = Annotated[int | None, training("N", "Random seed; 0 by default.")]
+Seeds = Annotated[int | None, training("N", "How many seeds to run.")]
+CheckpointEvery = Annotated[int | None, training("STEPS", "Save this often. Default: every five minutes.")]
+Scorer = Annotated[
+    str | None, training("DIR", "For --method train-attention: the folder of `facts meta-train`.")
+]
+FourBit = Annotated[bool, _switch("--4bit", "QLoRA: hold the base in 4 bits, with bitsandbytes.")]
+Log = Annotated[list[str] | None, training("NAME", "Also log to tensorboard, wandb or mlflow. Repeatable.")]
+Fsdp = Annotated[bool, _switch("--fsdp", "Under a launcher: divide the weights between the processes.")]
+
 
 def pairs(entries: list[str] | None, flag: str, form: str) -> dict[str, str]:
     found: dict[str, str] = {}
@@ -98,31 +125,3 @@ def weighted(files: list[str], entries: list[str]) -> list[tuple[str, float]]:
 
 def column_map(entries: list[str] | None) -> dict[str, str] | None:
     return pairs(entries, "--column", "ROLE=NAME, like prompt=Ticket") or None
-
-
-def training(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="Training")
-
-
-def _switch(name: str, text: str) -> Any:
-    return Option(name, help=text, rich_help_panel="Training")
-
-
-AnchorData = Annotated[str | None, training("FILE", "Your old text, in place of the model's samples.")]
-Lora = Annotated[
-    int | None, training("RANK", "0 trains all weights. Default: 0 if that fits in memory, else 16.")
-]
-Adapter = Annotated[bool, _switch("--adapter", "Save the LoRA adapter, not a merged model.")]
-Steps = Annotated[int | None, training("N", "Optimiser steps.")]
-Epochs = Annotated[float | None, training("N", "Passes over DATA.")]
-BatchSize = Annotated[int | None, training("N", "Rows a step.")]
-Rate = Annotated[float | None, training("X", "Learning rate: the peak, where it has a schedule.")]
-Seed = Annotated[int | None, training("N", "Random seed; 0 by default.")]
-Seeds = Annotated[int | None, training("N", "How many seeds to run.")]
-CheckpointEvery = Annotated[int | None, training("STEPS", "Save this often. Default: every five minutes.")]
-Scorer = Annotated[
-    str | None, training("DIR", "For --method train-attention: the folder of `facts meta-train`.")
-]
-FourBit = Annotated[bool, _switch("--4bit", "QLoRA: hold the base in 4 bits, with bitsandbytes.")]
-Log = Annotated[list[str] | None, training("NAME", "Also log to tensorboard, wandb or mlflow. Repeatable.")]
-Fsdp = Annotated[bool, _switch("--fsdp", "Under a launcher: divide the weights between the processes.")]

@@ -1,42 +1,54 @@
-"""Printing results on standard output, and ending as they say."""
+"""What the commands share: calling a job with their flags, printing its result, and the exit code."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
-import keeptune
 from keeptune import processes
 from keeptune.errors import RunError
 from keeptune.setup.flags import column_map, weighted
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
-
+    from keeptune.reporting.report import Report
     from keeptune.runs.records import Result
 
 OVER_BUDGET = 1
 
 
-@contextmanager
-def running() -> Iterator[None]:
-    """Around a job: whatever a library prints must not mix with the result."""
-    try:
-        with redirect_stdout(sys.stderr), processes.together():
-            yield
-    except KeyboardInterrupt:
-        raise RunError(
-            "Interrupted. The same command goes on from the last checkpoint, if there is one."
-        ) from None
+def run(job: str, flags: dict[str, Any], paths: dict[str, Path]) -> Any:
+    """Call a job such as "facts.run", and print its result by the `build_report` in its folder."""
+    result = call(job, flags)
+    build_report = import_module(f"keeptune.jobs.{job.partition('.')[0]}.report").build_report
+    show(result, build_report, flags["json"], paths)
+    return result
 
 
 def call(job: str, flags: dict[str, Any]) -> Any:
-    """Run a function whose arguments are a command's flags. One not given must not override the config."""
+    """Whatever a library prints meanwhile goes to standard error, so that it cannot mix with the result."""
+    given = arguments(flags)
+    try:
+        with redirect_stdout(sys.stderr), processes.together():
+            return function(job)(**given)
+    except KeyboardInterrupt:
+        raise RunError(
+            "Interrupted. The same command resumes from the last checkpoint, if there is one."
+        ) from None
+
+
+def function(job: str) -> Callable[..., Any]:
+    """The public function of that name. Only now is its module imported, so that --help stays quick."""
+    return attrgetter(job)(import_module("keeptune"))
+
+
+def arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """A command's flags as its function's arguments. One that was not given must not override the config."""
     given = {
         key: value for key, value in flags.items() if value is not False and value != [] and key != "json"
     }
@@ -49,51 +61,43 @@ def call(job: str, flags: dict[str, Any]) -> Any:
         given["encoding"] = ",".join(given["encoding"])
     if given.pop("no_text", False):
         given["text"] = False
-    with running():
-        return attrgetter(job)(keeptune)(**given)
+    return given
 
 
-def show(body: "RenderableType", paths: dict[str, Path]) -> None:
+def show(result: Any, build_report: Callable[[Any], "Report"], as_json: bool, paths: dict[str, Path]) -> None:
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))
+        return
     from rich.console import Console
 
     from keeptune.progress import literal
+    from keeptune.reporting.formats import printable
 
-    console = Console(highlight=False)
+    report, console = build_report(result), Console(highlight=False)
     console.print()
-    console.print(body)
-    for label, path in paths.items():
+    console.print(report)
+    for label, path in (paths | report.paths).items():
         console.print(literal(f"{label:<9}{path}"), soft_wrap=True)
+    if report.postscript:
+        print(f"\n{printable(report.postscript)}")
 
 
-def show_or_dump(
-    result: Any, summary: Callable[[Any], "RenderableType"], as_json: bool, paths: dict[str, Path]
-) -> None:
-    if as_json:
-        print(result.model_dump_json(indent=2, ensure_ascii=True))
-    else:
-        show(summary(result), paths)
-
-
-def show_result(result: "Result", as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.reporting.terminal import summary
-
-    # With no page to read them in, the answers to --prompts are printed.
-    show_or_dump(result, partial(summary, answers=not paths), as_json, paths)
-
-
-def show_privacy(run: Path, as_json: bool) -> None:
+def end_run(result: "Result", as_json: bool, out: Path | None, **paths: Path) -> None:
+    """Print the result of `tune`, `check` or `repair`, and exit with 1 if it is over its budget."""
     from keeptune.reporting.privacy import where_quoted
+    from keeptune.reporting.run import summary
     from keeptune.runs.folder import RunFolder
 
-    last_line(where_quoted(RunFolder(run)), as_json)
-
-
-def last_line(privacy: str, aside: bool) -> None:
-    """`aside` is for where a program reads standard output."""
-    if not processes.launched_index():
-        print(f"{'Private':<9}{privacy}", file=sys.stderr if aside else sys.stdout)
-
-
-def exit_if_over_budget(result: "Result") -> None:
+    if out:
+        show(result, summary, as_json, paths | {"Report": out / "report.html"})
+        say_privacy(where_quoted(RunFolder(out)), aside=as_json)
+    else:  # with no page to read them in, the answers to --prompts are printed
+        show(result, partial(summary, answers=True), as_json, paths)
     if result.budget and not result.budget.passed:
         raise typer.Exit(OVER_BUDGET)
+
+
+def say_privacy(sentence: str, *, aside: bool) -> None:
+    """With `aside` it goes to standard error, because a program reads standard output."""
+    if not processes.launched_index():
+        print(f"{'Private':<9}{sentence}", file=sys.stderr if aside else sys.stdout)

@@ -1,16 +1,17 @@
 """The pages and summaries of the `examples` commands, from results built by hand."""
 
-import io
 import math
 import random
 import re
 from xml.etree import ElementTree
 
 import pytest
-from markupsafe import Markup, escape
+from markupsafe import escape
 from matplotlib.colors import to_hex
-from rich.console import Console
+from reporting import reading
+from reporting.reading import squeezed, words
 
+from keeptune.jobs.examples import charts
 from keeptune.jobs.examples.records import (
     AlternateResult,
     Alternation,
@@ -20,14 +21,7 @@ from keeptune.jobs.examples.records import (
     RankResult,
     TokenCount,
 )
-from keeptune.jobs.examples.report import (
-    alternation,
-    examples_summary,
-    plots,
-    render_alternation,
-    render_ranking,
-    save_alternation,
-)
+from keeptune.jobs.examples.report import build_report, render_alternation, render_ranking
 
 MARKUP = '"></table><script>[bold]{{ 7 * 7 }}乐'
 WARNING = "Some rows cannot be used."
@@ -92,16 +86,9 @@ def alternated(turns=4, **changes):
 
 
 def printed(result):
-    console = Console(file=io.StringIO(), width=80)
-    console.print(examples_summary(result))
-    shown = console.file.getvalue()
+    shown = reading.printed(build_report(result))
     assert WARNING not in shown and "…" not in shown
-    return " ".join(shown.split())
-
-
-def words(page, section=None):
-    part = re.search(f'<section id="{section}">.*?</section>', page, re.DOTALL)[0] if section else page
-    return Markup(part.replace("><", "> <")).striptags()
+    return squeezed(shown)
 
 
 def test_a_ranking_gives_its_figures_with_their_seeds_and_epochs():
@@ -145,7 +132,7 @@ def test_a_language_model_has_tokens_and_a_loss_but_no_labels():
     page, summary = render_ranking(result), printed(result)
     assert r"␣a↵⇥\xa0 2 8 0.25" in words(page, "tokens")
     assert r"' a\n\t\xa0' (2)" in summary
-    for shown in words(page[page.index("<main>") :]), summary:
+    for shown in words(page), summary:
         assert "The hardest rows" in shown and "Test loss is 0.910" in shown and "per token" in shown
         assert "label" not in shown.lower()
 
@@ -166,17 +153,17 @@ def test_users_text_stays_text_and_can_be_left_out():
 
 
 def test_long_tails_are_grouped_without_losing_a_row():
-    assert plots.bars([9, 4, 0, 1]) == (1, [4, 0, 1])
-    assert plots.bars([9, *[1] * 100]) == (3, [3] * 33 + [1])
-    assert plots.bands([0, 0]) == [(0, 0)]
-    assert plots.bands([0, 1, 1, 1, 1, 1, 7]) == [(0, 0), (1, 1), (2, 7)]
-    assert plots.bands([*range(10)]) == [(0, 0), (1, 3), (4, 6), (7, 9)]
+    assert charts.bars([9, 4, 0, 1]) == (1, [4, 0, 1])
+    assert charts.bars([9, *[1] * 100]) == (3, [3] * 33 + [1])
+    assert charts.bands([0, 0]) == [(0, 0)]
+    assert charts.bands([0, 1, 1, 1, 1, 1, 7]) == [(0, 0), (1, 1), (2, 7)]
+    assert charts.bands([*range(10)]) == [(0, 0), (1, 3), (4, 6), (7, 9)]
 
 
 def test_the_data_map_draws_every_row_in_a_small_file():
     draw = random.Random(0)
     rows = [(draw.random() / 2, draw.random(), draw.randrange(30)) for _ in range(2000)]
-    svg = str(plots.data_map(ranked(data_map=[*rows, (math.nan, math.nan, 0)])).svg)
+    svg = str(charts.data_map(ranked(data_map=[*rows, (math.nan, math.nan, 0)])).svg)
     dots = re.findall(r'<path d="([^"]*)"[^>]*stroke-linecap: round', svg)
     assert [len(dots), sum(path.count("M") for path in dots)] == [4, 2000]
     assert len(svg) < 80_000
@@ -219,7 +206,7 @@ def test_idle_losses_leave_out_the_wait_for_a_first_turn():
 
 
 def test_the_turns_are_shaded_like_the_half_in_training():
-    for axes in alternation.curves(alternated()).figure.axes:
+    for axes in charts.alternation(alternated()).figure.axes:
         assert [(patch.get_x(), patch.get_width()) for patch in axes.patches] == [
             (0, 2),
             (2, 2),
@@ -232,7 +219,7 @@ def test_the_turns_are_shaded_like_the_half_in_training():
 
 
 def test_the_saved_chart_stands_alone(tmp_path):
-    svg = save_alternation(alternated(), tmp_path / "new" / "turns.svg").read_text(encoding="utf-8")
+    svg = charts.alternation(alternated()).save(tmp_path / "new" / "turns.svg").read_text(encoding="utf-8")
     text = " ".join(ElementTree.fromstring(svg).itertext())
-    assert all(part in text for part in ("Random halves", "never forgotten", "50 rows each"))
+    assert all(part in text for part in ("Random halves", "never forgotten", "own rows"))
     assert "currentColor" not in svg

@@ -1,14 +1,16 @@
 """The pages and summaries of the `facts` commands, from results built by hand."""
 
-import io
 import math
 import re
 from xml.etree import ElementTree
 
 import pytest
 from markupsafe import Markup, escape
-from rich.console import Console
+from reporting import reading
+from reporting.reading import squeezed, words
 
+from keeptune.jobs.facts import findings
+from keeptune.jobs.facts.charts import curves, save_curves
 from keeptune.jobs.facts.records import (
     BuiltSets,
     Estimate,
@@ -24,16 +26,7 @@ from keeptune.jobs.facts.records import (
     TokenWeight,
     Trial,
 )
-from keeptune.jobs.facts.report import (
-    facts_summary,
-    findings,
-    render_facts,
-    render_periods,
-    render_shading,
-    save_curves,
-)
-from keeptune.jobs.facts.report.curves import curves
-from keeptune.jobs.facts.report.shading import documents
+from keeptune.jobs.facts.report import build_report, documents, render_facts, render_periods, render_shading
 
 MARKUP = "</svg><script>$\\x$[bold]{{ 7 * 7 }}乐"
 STACK = "train-attention+k-adapter+mix-review+recadam+anchor"
@@ -117,25 +110,19 @@ def shading(text, spans, answer=None, copies=1, **fields):
 
 
 def printed(result):
-    console = Console(file=io.StringIO(), width=80, color_system=None)
-    console.print(facts_summary(result))
-    text = console.file.getvalue()
+    text = reading.printed(build_report(result))
     assert "…" not in text, "a column was cut"
     assert WARNING not in text
     return text
 
 
 def said(result):
-    return " ".join(printed(result).split())
-
-
-def read(html):
-    return Markup(html[html.index("<main>") :].replace("><", "> <").replace("<small", " <small")).striptags()
+    return squeezed(printed(result))
 
 
 def test_the_controls_stand_beside_the_papers_table():
     result = run(arm())
-    terminal, page = said(result), read(render_facts(result))
+    terminal, page = said(result), words(render_facts(result))
     assert "Method Top Acc Epoch NF Acc Total Withheld Gain guessing 0.300 +/-0.05" in terminal
     assert "plain 0.600 1 0.900 1.500 0.250 +0.300 +/-0.05 +/-0.05 +/-0.05 [+0.250,+0.350]" in terminal
     assert "0.600 [0.550, 0.650] 1 0.900 [0.850, 0.950] 1.500 0.250 [0.200, 0.300] +0.300 [+0.250," in page
@@ -156,7 +143,7 @@ def test_the_headline_rests_on_the_validated_epoch():
     )
     assert "steady 0.500 2 0.800 1.300 0.100 +0.350" in said(result).split("At the validated epoch")[1]
     assert "steady: 0.001, chosen from 0.0003, 0.001." in said(result)
-    assert re.search(r"lucky 0\.0003 .* chosen 0\.001 ", read(render_facts(result)))
+    assert re.search(r"lucky 0\.0003 .* chosen 0\.001 ", words(render_facts(result)))
 
 
 def test_no_gain_is_claimed_without_evidence():
@@ -181,10 +168,10 @@ def test_top_acc_is_judged_against_guessing():
 
 def test_an_update_speaks_of_new_stale_and_neighbouring_answers():
     result = run(arm(STACK, stale=True, validated=2))
-    terminal, page = said(result), read(render_facts(result))
+    terminal, page = said(result), words(render_facts(result))
     assert "Method New Epoch Stale Neighbours Withheld Gain" in terminal
     assert "train-attention+ 0.600 1 0.600 0.900 0.250 +0.300 k-adapter+" in terminal
-    assert "Stale answers: lower is better" in page
+    assert "Stale answers: lower is better" in render_facts(result)
     for text in terminal, page:
         assert "stale ones from 1.000 to 0.200 and neighbouring ones from 1.000 to 0.800" in text
         assert not re.search("NF Acc|Top Acc|not to forget", text)
@@ -213,7 +200,7 @@ def test_a_dozen_arms_with_any_names_stay_text(tmp_path):
 
 def test_periods_give_loss_and_perplexity_with_the_untrained_model_first():
     result = periods({"plain": (3.0, 4.0), STACK: (1.0, 2.0), "broken": (math.nan, 900.0)})
-    terminal, page = said(result), read(render_periods(result))
+    terminal, page = said(result), words(render_periods(result))
     assert (
         "Period 0910 untrained 5.000+/-0.05 7.000+/-0.05 6.000 148.4 1,097 403.4 "
         "plain 3.000+/-0.05 4.000+/-0.05 3.500 20.1 54.6 33.1"

@@ -7,12 +7,13 @@ import re
 from xml.etree import ElementTree
 
 import pytest
-from markupsafe import Markup
-from rich.console import Console
+from reporting.reading import printed, words
 from scipy import stats
 
 from keeptune.jobs.inspect.records import Inspection
+from keeptune.jobs.study import findings
 from keeptune.jobs.study.arms import arms, facets, names, over_seeds
+from keeptune.jobs.study.charts import curves, mixture, save_charts
 from keeptune.jobs.study.records import (
     ArmOutline,
     ArmRun,
@@ -22,16 +23,7 @@ from keeptune.jobs.study.records import (
     StudyResult,
     TracePoint,
 )
-from keeptune.jobs.study.report import (
-    findings,
-    outline_summary,
-    render_study,
-    results_csv,
-    save_charts,
-    study_summary,
-)
-from keeptune.jobs.study.report.curves import curves
-from keeptune.jobs.study.report.plots import mixture, on_frontier
+from keeptune.jobs.study.report import build_report, render_study, results_csv
 from keeptune.jobs.study.resistance import matches, predictors, spearman
 
 MARKUP = "</svg><script>$\\x$[bold]{{ 7 * 7 }}乐"
@@ -79,16 +71,6 @@ def facet(*runs):
 
 def seeds(values, losses, **options):
     return [run(values, loss, seed, **options) for seed, loss in enumerate(losses)]
-
-
-def shown(renderable):
-    console = Console(file=io.StringIO(), width=80)
-    console.print(renderable)
-    return console.file.getvalue()
-
-
-def words(html):
-    return Markup(re.sub(r"(?s)<(style|svg).*?</\1>", "", html).replace("<td", " <td")).striptags()
 
 
 def test_an_arm_has_student_intervals_and_the_tokens_seen_once_taught():
@@ -216,7 +198,7 @@ def test_relora_is_not_judged_on_too_little(relora, why):
 def test_the_frontier_holds_the_arms_that_none_beats_on_both():
     points = [(3.0, 3.9), (4.0, 3.5), (4.1, 3.6), (3.5, 3.7)]
     found = facet(*(run({"n": n}, kept, later=later) for n, (kept, later) in enumerate(points)))
-    assert [arm.name for arm in on_frontier(found)] == ["n=1", "n=3", "n=0"]
+    assert [arm.name for arm in findings.on_frontier(found)] == ["n=1", "n=3", "n=0"]
 
 
 def lines(axes):
@@ -266,11 +248,11 @@ def test_arms_with_different_probes_are_reported_apart_and_names_stay_text(tmp_p
     )
     html = render_study(result)
     assert "<script" not in html and MARKUP in words(html)
-    assert "2 mix=1 best frontier 2.000 3.000accuracy 25.0% 3.500accuracy 25.0% 1.1k 1" in words(html)
+    assert "2 mix=1 best frontier 2.000 3.000 accuracy 25.0% 3.500 accuracy 25.0% 1.1k 1" in words(html)
     assert "With one seed there are no intervals" in html
     ids = re.findall(r'<g id="([^"]+)', html)
     assert len(ids) == len(set(ids))
-    assert "[bold]" in shown(study_summary(result))
+    assert "[bold]" in printed(build_report(result))
 
     paths = save_charts(result, tmp_path / "new")
     assert [path.stem for path in paths] == ["mixture-1", "frontier-1", "curves-1", "curves-2"]
@@ -298,8 +280,10 @@ ODD = {
 
 
 @pytest.mark.parametrize("sentence", ODD)
-def test_the_page_and_the_terminal_agree_on_studies_of_any_shape(sentence):
-    output = shown(study_summary(ODD[sentence]))
+def test_the_page_and_the_terminal_agree_on_studies_of_any_shape(sentence, monkeypatch):
+    # The charts are still drawn, but writing them as SVG is slow and is tested above.
+    monkeypatch.setattr("keeptune.reporting.charts.Drawing.svg", "")
+    output = printed(build_report(ODD[sentence]))
     assert output.isascii()
     for text in words(render_study(ODD[sentence])), " ".join(output.split()):
         assert sentence in text
@@ -310,6 +294,6 @@ def test_the_outline_gives_arms_tokens_and_time():
     planned = [ArmOutline(values={"mix": mix}, tokens=[9000, 1000 - 1000 * mix, 50]) for mix in (0, 1)]
     left = {"stages": 15, "stages_left": 4, "tokens_left": 12_000, "seconds_left": 600}
     outline = StudyOutline(title="[b]t", parameters=612_345, seeds=[0, 1, 2], arms=planned, **left)
-    text = " ".join(shown(outline_summary(outline)).split())
+    text = " ".join(printed(build_report(outline)).split())
     for part in "[b]t", "mix=1 9,000 skipped 50 9,050", "2 arms x 3 seeds", "4 of 15", "About 10 min":
         assert part in text

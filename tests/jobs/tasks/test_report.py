@@ -1,14 +1,15 @@
 """The pages and summaries of the `tasks` commands, from results built by hand."""
 
-import io
 import re
 
 import pytest
 from markupsafe import Markup, escape
-from rich.console import Console
+from reporting import reading
+from reporting.reading import squeezed
 
+from keeptune.jobs.tasks import findings
 from keeptune.jobs.tasks.records import Design, Score, Sequence, SequencesResult, TaskRecord, TasksResult
-from keeptune.jobs.tasks.report import findings, render_sequences, render_tasks, tasks_summary
+from keeptune.jobs.tasks.report import build_report, render_sequences, render_tasks
 from keeptune.jobs.tasks.transfer import standings
 
 MARKUP = "</table><script>[bold]{{ 7 * 7 }}乐"
@@ -64,16 +65,14 @@ def course(*runs, dev=False, **changes):
 
 
 def printed(result):
-    console = Console(file=io.StringIO(), width=80, color_system=None)
-    console.print(tasks_summary(result))
-    text = console.file.getvalue()
+    text = reading.printed(build_report(result))
     assert "…" not in text, "a column was cut"
     assert WARNING not in text
     return text
 
 
 def said(result):
-    return " ".join(printed(result).split())
+    return squeezed(printed(result))
 
 
 def page(result, text=True):

@@ -5,9 +5,8 @@ from typer import Option
 from keeptune.setup import flags, output
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
-
     from keeptune.jobs.cache.run import CacheUse
+    from keeptune.reporting.report import Report
 
 
 def cache(
@@ -19,16 +18,18 @@ def cache(
     json: flags.Json = False,
 ) -> None:
     """Show where the cache is and how large, or clear it."""
-    output.show_or_dump(output.call("cache", locals()), _summary, json, {})
+    output.show(output.call("cache", locals()), _report, json, {})
 
 
-def _summary(use: "CacheUse") -> "RenderableType":
+def _report(use: "CacheUse") -> "Report":
     from rich.filesize import decimal
 
-    from keeptune.progress import literal
+    from keeptune.reporting.blocks import Pairs
+    from keeptune.reporting.report import Report
 
-    return literal(
-        f"Folder   {use.folder}\n"
-        f"Cached   {decimal(use.size)}, of at most {decimal(use.limit)} (KEEPTUNE_CACHE_GB)\n"
-        f"Kept     {decimal(use.kept_size)} of rows and paths for later stages, which --clear spares"
-    )
+    rows = [
+        ("Folder", use.folder),
+        ("Cached", f"{decimal(use.size)}, of at most {decimal(use.limit)} (KEEPTUNE_CACHE_GB)"),
+        ("Kept", f"{decimal(use.kept_size)} of rows and paths for later stages, which --clear spares"),
+    ]
+    return Report("", body=Pairs(rows))

@@ -51,7 +51,4 @@ def check(
 ) -> None:
     """Show what TUNED forgot of BASE. With --budget, it is a gate for CI."""
     result = output.call("check", locals() | {"lm_eval": ",".join(lm_eval) if lm_eval else None})
-    output.show_result(result, json, {"Report": out / "report.html"} if out else {})
-    if out:
-        output.show_privacy(out, json)
-    output.exit_if_over_budget(result)
+    output.end_run(result, json, out)

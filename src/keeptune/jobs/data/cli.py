@@ -23,7 +23,4 @@ def data(
     json: flags.Json = False,
 ) -> None:
     """Preview what would be trained on, and list each row that is skipped or cut."""
-    preview = output.call("data", locals())
-    from keeptune.jobs.data.report import preview_summary
-
-    output.show_or_dump(preview, preview_summary, json, {})
+    output.run("data", locals(), {})

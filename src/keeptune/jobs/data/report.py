@@ -1,11 +1,12 @@
 """The preview of a data file, for the terminal."""
 
-from rich.console import Group, RenderableType
 from rich.text import Text
 
 from keeptune.jobs.data.records import Example, Preview, fair_share
 from keeptune.progress import literal
+from keeptune.reporting.blocks import Content, Heading, Paragraph, table_key
 from keeptune.reporting.formats import count
+from keeptune.reporting.report import Report
 
 _EXAMPLES = 3
 _MOST_CHARACTERS = 1200
@@ -13,47 +14,42 @@ _MOST_CHARACTERS = 1200
 _OPEN, _CLOSE = "[[", "]]"
 
 
-def preview_summary(preview: Preview) -> RenderableType:
+def build_report(preview: Preview) -> Report:
     lengths, repeat = preview.lengths, "repeats" if preview.duplicates == 1 else "repeat"
-    lines = [
-        literal(f"{preview.file}: {preview.detected}", "bold"),
-        Text(f"{count(preview.rows, 'usable row')}; {preview.duplicates:,} {repeat} an earlier one."),
-        Text(
+    lead = [
+        Paragraph(f"{count(preview.rows, 'usable row')}; {preview.duplicates:,} {repeat} an earlier one."),
+        Paragraph(
             f"Length in {lengths.unit}: shortest {lengths.shortest:,}, median {lengths.median:,}, "
             f"longest {lengths.longest:,}, {lengths.total:,} in all."
         ),
     ]
     if preview.windows and preview.windows > preview.rows:
-        lines.append(
-            Text(
-                f"Long documents are cut: {preview.windows:,} windows of at most {preview.max_length} tokens."
-            )
-        )
-    for name, shared in preview.overlap.items():
-        lines.append(
-            literal(f"Also in the probe {name}: {count(shared, 'row')}.", "yellow" if shared else "")
-        )
-    lines += [literal(note, "yellow") for note in preview.notes]
+        windows = f"{preview.windows:,} windows of at most {preview.max_length} tokens"
+        lead.append(Paragraph(f"Long documents are cut: {windows}."))
+    lead += [
+        Paragraph(f"Also in the probe {name}: {count(shared, 'row')}.", tone="unsure" if shared else "flat")
+        for name, shared in preview.overlap.items()
+    ]
+    lead += [Paragraph(note, tone="unsure") for note in preview.notes]
+
+    body: list[Content] = []
     for fate, rows in ("Skipped", preview.skipped), ("Truncated", preview.truncated):
         if rows:
-            lines.append(Text(f"\n{fate}: {count(len(rows), 'row')}", "bold yellow"))
+            body.append(Paragraph(f"{fate}: {count(len(rows), 'row')}", style="headline", tone="unsure"))
         for row in rows:
             where = "" if row.file == preview.file else f"{row.file}, "
-            lines.append(literal(f"  {where}line {row.line}: {row.reason}"))
+            body.append(Paragraph(f"  {where}line {row.line}: {row.reason}"))
     for example in fair_share(preview.examples, _EXAMPLES):
         where = f"{example.file}, line" if example.file else "Line"
-        lines += [Text(), literal(f"{where} {example.line}", "bold"), _marked(example)]
+        body += [Heading(f"{where} {example.line}"), _marked(example)]
         if example.rejected is not None:
-            lines.append(Text("Rejected, and not trained: ", "dim") + _shortened(example.rejected))
-    if preview.max_length:
-        lines.append(
-            Text(f"\nTokens between {_OPEN} and {_CLOSE} carry loss. --json gives more examples.", "dim")
-        )
-    else:
-        lines.append(
-            Text("\nAdd --model to see its template, its tokens and which of them carry loss.", "dim")
-        )
-    return Group(*lines)
+            body.append(Text("Rejected, and not trained: ", "dim") + _shortened(example.rejected))
+    key = (
+        f"Tokens between {_OPEN} and {_CLOSE} carry loss. --json gives more examples."
+        if preview.max_length
+        else "Add --model to see its template, its tokens and which of them carry loss."
+    )
+    return Report(f"{preview.file}: {preview.detected}", lead, [body, table_key(f"\n{key}")])
 
 
 def _marked(example: Example) -> Text:

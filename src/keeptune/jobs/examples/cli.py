@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -29,7 +29,7 @@ def rank(
     epochs: Annotated[int | None, flags.training("N", "Passes over DATA; at least 2.")] = None,
     seeds: flags.Seeds = None,
     batch_size: flags.BatchSize = None,
-    lr: flags.Rate = None,
+    lr: flags.LearningRate = None,
     eval: _Eval = None,
     preset: Annotated[
         str | None, Option(metavar="NAME", help="The paper's settings: mnist, permuted-mnist or cifar10.")
@@ -44,8 +44,7 @@ def rank(
     json: flags.Json = False,
 ) -> None:
     """Train on DATA, and rank its rows by how often they are forgotten."""
-    result = output.call("examples.rank", locals())
-    show_examples(result, json, {"Table": out / "examples.csv", "Report": out / "report.html"})
+    output.run("examples.rank", locals(), {"Table": out / "examples.csv", "Report": out / "report.html"})
 
 
 @app.command()
@@ -62,7 +61,7 @@ def prune(
     json: flags.Json = False,
 ) -> None:
     """Write the data without its least forgotten rows, in the form that it came in."""
-    show_examples(output.call("examples.prune", locals()), json, {"Data": out})
+    output.run("examples.prune", locals(), {"Data": out})
 
 
 @app.command()
@@ -76,10 +75,4 @@ def alternate(
     json: flags.Json = False,
 ) -> None:
     """Train on two halves in turn: random ones, and then halves split by forgetting."""
-    show_examples(output.call("examples.alternate", locals()), json, {"Report": out / "report.html"})
-
-
-def show_examples(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.jobs.examples.report import examples_summary
-
-    output.show_or_dump(result, examples_summary, as_json, paths)
+    output.run("examples.alternate", locals(), {"Report": out / "report.html"})

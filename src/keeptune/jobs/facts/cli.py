@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -11,7 +11,7 @@ app = typer.Typer(no_args_is_help=True, help="Teach a model facts: Train-Attenti
 _Model = Annotated[
     str, Argument(metavar="MODEL", help="The learner: a hub id, or the folder of a model or a run.")
 ]
-_Out = Annotated[Path, Option(metavar="DIR", help="Where to write. The same command goes on from there.")]
+_Out = Annotated[Path, Option(metavar="DIR", help="Where to write. The same command resumes.")]
 _Arms = Annotated[
     list[str] | None, flags.training("NAME", "One to compare; plain by default. Repeatable; a+b is a stack.")
 ]
@@ -30,7 +30,7 @@ def meta_train(
     out: _Out,
     steps: flags.Steps = None,
     batch_size: flags.BatchSize = None,
-    lr: flags.Rate = None,
+    lr: flags.LearningRate = None,
     seed: flags.Seed = None,
     checkpoint_every: flags.CheckpointEvery = None,
     max_length: Annotated[
@@ -44,7 +44,7 @@ def meta_train(
     json: flags.Json = False,
 ) -> None:
     """Train a scorer that says which tokens of a document are worth learning."""
-    show_facts(output.call("facts.meta_train", locals()), json, {"Scorer": out})
+    output.run("facts.meta_train", locals(), {"Scorer": out})
 
 
 @app.command()
@@ -58,7 +58,7 @@ def show(
     json: flags.Json = False,
 ) -> None:
     """Shade documents by the weight that a scorer gives each token."""
-    show_facts(output.call("facts.show", locals()), json, {"Page": out} if out else {})
+    output.run("facts.show", locals(), {"Page": out} if out else {})
 
 
 @app.command()
@@ -79,7 +79,7 @@ def build(
     json: flags.Json = False,
 ) -> None:
     """Pre-test a model, and make its sets of facts to learn, to withhold and not to forget."""
-    show_facts(output.call("facts.build", locals()), json, {"Sets": out})
+    output.run("facts.build", locals(), {"Sets": out})
 
 
 @app.command()
@@ -112,7 +112,7 @@ def run(
     json: flags.Json = False,
 ) -> None:
     """Compare methods on LAMA-CKL, beside guessing and facts that were never read."""
-    show_facts(output.call("facts.run", locals()), json, {"Report": out / "report.html"})
+    output.run("facts.run", locals(), {"Report": out / "report.html"})
 
 
 @app.command()
@@ -129,7 +129,7 @@ def periods(
     ] = None,
     method: _Arms = None,
     scorer: flags.Scorer = None,
-    lr: flags.Rate = None,
+    lr: flags.LearningRate = None,
     epochs: _Epochs = None,
     lora: _Lora = None,
     four_bit: flags.FourBit = False,
@@ -145,10 +145,4 @@ def periods(
     json: flags.Json = False,
 ) -> None:
     """Compare methods on TemporalWiki: periods in turn, with changed and unchanged facts after each."""
-    show_facts(output.call("facts.periods", locals()), json, {"Report": out / "report.html"})
-
-
-def show_facts(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.jobs.facts.report import facts_summary
-
-    output.show_or_dump(result, facts_summary, as_json, paths)
+    output.run("facts.periods", locals(), {"Report": out / "report.html"})

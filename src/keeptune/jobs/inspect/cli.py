@@ -1,12 +1,9 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from keeptune.setup import flags, output
-
-if TYPE_CHECKING:
-    from keeptune.jobs.inspect.records import InspectResult
 
 
 def inspect(
@@ -26,11 +23,4 @@ def inspect(
     json: flags.Json = False,
 ) -> None:
     """Show, layer by layer, how TUNED differs from BASE and where it stores what it learned."""
-    result = output.call("inspect", locals())
-    show_inspection(result, json, {"Report": out / "report.html"} if out else {})
-
-
-def show_inspection(result: "InspectResult", as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.jobs.inspect.report import inspection_summary
-
-    output.show_or_dump(result, inspection_summary, as_json, paths)
+    output.run("inspect", locals(), {"Report": out / "report.html"} if out else {})

@@ -1,17 +1,41 @@
-"""An inspection as a page, and in the terminal."""
+"""An inspection's report, with a chart of each figure against depth."""
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 from statistics import fmean
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
-from keeptune.jobs.inspect.records import FIGURES, InspectResult, MatrixUpdate
-from keeptune.jobs.inspect.report_charts import layer_charts, storage_chart
-from keeptune.reporting import formats
-from keeptune.reporting.page import templates
-from keeptune.reporting.sharing import base_name, model_name
-from keeptune.reporting.terminal import bare_table, labelled, safe_text, spaced
+from keeptune.jobs.inspect.records import FIGURES, Figures, InspectResult, MatrixUpdate
+from keeptune.reporting.blocks import (
+    Box,
+    Column,
+    Content,
+    Figure,
+    Notice,
+    Pairs,
+    Paragraph,
+    Section,
+    Table,
+    in_terminal,
+    marked,
+    on_page,
+    table_key,
+)
+from keeptune.reporting.charts import (
+    COLOURS,
+    HALF_AXES,
+    HALF_WIDTH,
+    Key,
+    Look,
+    drawing,
+    round_ticks,
+    signed_tick,
+    zero_line,
+)
+from keeptune.reporting.formats import count, typeset
+from keeptune.reporting.privacy import base_name, model_name
+from keeptune.reporting.report import Report
+from keeptune.reporting.tables import faults
 
 # Each column's figure, its heading on the page, and its heading in 80 columns.
 _COLUMNS = [
@@ -32,42 +56,74 @@ _KEY = (
     "Outside is the embeddings, the final norm and the head."
 )
 _NO_CHANGE = 5e-5  # of loss: less than the figures show
+_LOOKS = Look(COLOURS[7], "o"), Look(COLOURS[6], "s")  # not blue or orange, which mean better and worse
+_SMALLEST_SPAN = 0.002  # of an axis, so that rounding noise stays flat
+_FROM_ZERO = {"update_norm", "effective_rank", "intruders", "activation_shift", "attention_shift"}
+
+
+def _sides(name: str) -> dict[str, str]:
+    return {"after": f"{name}_after", "before": f"{name}_before"}
+
+
+# By section: each chart's title, its caption, and the figure of each of its lines.
+_CHARTS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
+    "The update": [
+        ("Size", "Relative to the layer’s weights before.", {"": "update_norm"}),
+        (
+            "Rank",
+            "Mean over the layer’s changed matrices.",
+            {"effective": "effective_rank", "stable": "stable_rank"},
+        ),
+        ("Intruder dimensions", "Summed over the layer’s matrices, ten at most in each.", {"": "intruders"}),
+    ],
+    "Hidden states": [
+        ("Similarity", "CKA of each layer’s output. 1 is the same geometry.", {"": "cka"}),
+        ("Shift", "Relative change of each layer’s output.", {"": "activation_shift"}),
+        ("Typical activation", "Root mean square.", _sides("activation_rms")),
+        ("Largest activation", "In absolute value.", _sides("activation_peak")),
+    ],
+    "Attention and neurons": [
+        ("Attention entropy", "In nats. Lower is more focused.", _sides("attention_entropy")),
+        ("Attention shift", "The share of attention that moved.", {"": "attention_shift"}),
+        ("Attention on the first token", "As a share of all attention.", _sides("first_token_attention")),
+        ("Knowledge entropy", "In nats. Lower relies on fewer MLP neurons.", _sides("knowledge_entropy")),
+    ],
+}
 
 
 def render_inspection(result: InspectResult, *, text: bool = True) -> str:
-    """report.html. With `text=False` it holds none of the user's text or directories."""
+    return build_report(result, text=text).html()
+
+
+def build_report(result: InspectResult, *, text: bool = True) -> Report:
+    """With `text=False` it holds none of the user's text or directories."""
     result = result if text else _without_text(result)
-    template = templates().get_template("inspection.html")
-    return template.render(
-        result=result,
-        headline=_headline(result),
-        measured=_measured(result),
-        text_left_out=not text,
-        summary=_summary(result),
-        storage=storage_chart(result.layers),
-        outside=_shown("revert_loss", result.outside.get("revert_loss")),
-        sections=layer_charts(result.layers),
-        matrices=_matrix_rows(result.matrices),
-        headings=[heading for _, heading, _ in _COLUMNS],
-        layers=_layer_rows(result),
-    )
-
-
-def inspection_summary(result: InspectResult) -> RenderableType:
-    table = bare_table()
-    for heading in "Layer", *(heading for _, _, heading in _COLUMNS):
-        table.add_column(heading, justify="right", overflow="fold")
-    for row in _layer_rows(result):
-        table.add_row(*row)
-    remarks = [(Text("FAULT", "red"), safe_text(fault.message, "red")) for fault in result.faults]
-    remarks += [(Text("Note"), safe_text(note)) for note in result.notes]
-    return spaced(
-        [
-            Group(table, Text(_KEY, "dim")),
-            labelled([(Text(label), Text(value)) for label, value in _summary(result)]),
-            Group(safe_text(_headline(result), "bold"), safe_text(_measured(result))),
-            *([labelled(remarks)] if remarks else []),
-        ]
+    whole = Pairs([(label, _shown(name, result.summary.get(name))) for name, label in FIGURES.items()])
+    left_out = Paragraph("The owner’s text and paths were left out of this page.")
+    return Report(
+        _headline(result),
+        lead=[
+            Paragraph(_measured(result)),
+            faults(result.faults),
+            Notice("", items=result.notes, label="Note"),
+            None if text else on_page(left_out),
+        ],
+        body=[
+            on_page(
+                lambda: _storage(result),
+                Section("The whole model", whole, id="summary"),
+                lambda: _chart_sections(result.layers),
+                _matrices(result.matrices),
+            ),
+            _layers(result),
+            in_terminal(whole),
+        ],
+        command="inspect",
+        subject=[result.before, "→", result.after],
+        warnings=result.warnings,
+        warnings_about="about the data",
+        template="jobs/inspect/report.jinja",
+        headline_last=True,
     )
 
 
@@ -94,7 +150,7 @@ def _headline(result: InspectResult) -> str:
 
 def _measured(result: InspectResult) -> str:
     before, after = _shown("loss", result.loss_before), _shown("loss", result.loss_after)
-    size = f"{formats.count(result.items, 'row')}, {formats.count(result.tokens, 'token')}"
+    size = f"{count(result.items, 'row')}, {count(result.tokens, 'token')}"
     return f"Loss {before} -> {after} on {result.data or 'the built-in prose'} ({size})."
 
 
@@ -102,18 +158,17 @@ def _shown(name: str, value: float | None) -> str:
     return "n/a" if value is None else format(value, _FORMS.get(name, ".4f" if abs(value) < 1 else ".3f"))
 
 
-def _summary(result: InspectResult) -> list[tuple[str, str]]:
-    return [(label, _shown(name, result.summary.get(name))) for name, label in FIGURES.items()]
-
-
-def _layer_rows(result: InspectResult) -> list[list[str]]:
-    return [
+def _layers(result: InspectResult) -> Section:
+    rows = [
         [str(label), *(_shown(name, figures[name]) if name in figures else "" for name, _, _ in _COLUMNS)]
         for label, figures in [*enumerate(result.layers), ("outside", result.outside)]
     ]
+    table = Table(["Layer", *(Column(heading, short) for _, heading, short in _COLUMNS)], rows)
+    intro = "Layers count from 0, as in the names of the weights. Entropies are those after."
+    return Section("Layer by layer", [table, table_key(_KEY)], intro, "layers")
 
 
-def _matrix_rows(matrices: list[MatrixUpdate]) -> list[list[str]]:
+def _matrices(matrices: list[MatrixUpdate]) -> Section:
     """A row for each kind of matrix, over the layers where it changed."""
     kinds = defaultdict(list)
     for matrix in matrices:
@@ -123,7 +178,7 @@ def _matrix_rows(matrices: list[MatrixUpdate]) -> list[list[str]]:
         values = [value for matrix in group if (value := getattr(matrix, name)) is not None]
         return _shown(name, fmean(values) if values else None)
 
-    return [
+    rows = [
         [
             kind,
             str(len(group)),
@@ -133,6 +188,64 @@ def _matrix_rows(matrices: list[MatrixUpdate]) -> list[list[str]]:
         ]
         for kind, group in kinds.items()
     ]
+    headings = ["Layers changed", "Update size", "Effective rank", "Stable rank", "Full rank", "Intruders"]
+    intro = "Means over the layers where that matrix changed. Intruders are summed."
+    return Section("Matrix by matrix", Table(["Matrix", *headings], rows), intro, "matrices")
+
+
+def _storage(result: InspectResult) -> Section:
+    caption = "Change of loss when that layer alone is put back. Higher stores more."
+    intro = marked(
+        "Layers work together, so these changes need not add up to the whole. Reverting what is outside the "
+        "layers (the embeddings, the final norm and the head) changes the loss by <b>{}</b>.",
+        typeset(_shown("revert_loss", result.outside.get("revert_loss"))),
+    )
+    chart = _chart("Loss with each layer reverted", caption, {"": "revert_loss"}, result.layers, wide=True)
+    title = "Where the domain is stored" if result.data else "Where general text is affected"
+    return Section(title, chart, intro, "storage")
+
+
+def _chart_sections(layers: list[Figures]) -> Content:
+    return [
+        Section(title, Box("pair charts", [_chart(*chart, layers) for chart in charts]))
+        for title, charts in _CHARTS.items()
+    ]
+
+
+def _chart(
+    title: str, caption: str, lines: Mapping[str, str], layers: list[Figures], *, wide: bool = False
+) -> Figure | None:
+    if all(layer.get(figure) is None for figure in lines.values() for layer in layers):
+        return None
+    counts = "intruders" in lines.values()
+    if counts and not any(layer.get("intruders") for layer in layers):
+        caption = f"None in any layer. {caption}"
+    with drawing(title, caption, 2.8 if wide else 2.6, width=9.0 if wide else HALF_WIDTH) as chart:
+        axes = chart.figure.add_axes((0.08, 0.16, 0.91, 0.81) if wide else HALF_AXES)
+        for order, (label, key) in enumerate(lines.items()):
+            look = _LOOKS[order]
+            values = [math.nan if (value := layer.get(key)) is None else value for layer in layers]
+            if wide or counts:
+                axes.bar(range(len(layers)), values, color=look.colour, width=0.7, zorder=2)
+            else:
+                axes.plot(values, color=look.colour, lw=1.5, marker=look.marker, ms=3, zorder=3 - order)
+            if label:
+                chart.legend.append(Key(label, look))
+        low, high = axes.get_ylim()
+        if _FROM_ZERO.intersection(lines.values()):
+            axes.set_ylim(0, max(1.05 * high, 1 if counts else _SMALLEST_SPAN))
+        elif high - low < _SMALLEST_SPAN:
+            start = high - _SMALLEST_SPAN if low > _SMALLEST_SPAN else low  # CKA must not seem to pass 1
+            axes.set_ylim(start, start + _SMALLEST_SPAN)
+        axes.ticklabel_format(axis="y", useOffset=False, style="plain")
+        if wide:
+            zero_line(axes)
+            axes.yaxis.set_major_formatter(signed_tick)
+        axes.set(xlim=(-0.6, len(layers) - 0.4), xlabel="layer")
+        axes.xaxis.set_major_locator(round_ticks(16 if wide else 8, integer=True, least=1))
+        axes.yaxis.set_major_locator(round_ticks(5, integer=counts))
+        axes.grid(axis="y")
+    return Figure(chart)
 
 
 def _without_text(result: InspectResult) -> InspectResult:

@@ -1,51 +1,41 @@
-"""`keeptune report`: the page of a finished command, from its stored figures and with no model."""
+"""`keeptune report`: the report of a finished command, from its stored figures and with no model."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from keeptune.errors import InputError
+from keeptune.jobs.examples import report as examples
 from keeptune.jobs.examples.records import AlternateResult, RankResult
-from keeptune.jobs.examples.report import render_alternation, render_ranking
+from keeptune.jobs.facts import report as facts
 from keeptune.jobs.facts.records import FactsFolder, FactsResult, PeriodsResult
-from keeptune.jobs.facts.report import render_facts, render_periods
+from keeptune.jobs.inspect import report as inspect
 from keeptune.jobs.inspect.records import InspectionFolder
-from keeptune.jobs.inspect.report import render_inspection
-from keeptune.jobs.study.records import StudyFolder, StudyResult
-from keeptune.jobs.study.report import render_study
+from keeptune.jobs.study import report as study
+from keeptune.jobs.study.records import StudyFolder
+from keeptune.jobs.sweep import report as sweep
 from keeptune.jobs.sweep.records import SweepFolder, SweepResult
-from keeptune.jobs.sweep.report import render_sweep
+from keeptune.jobs.tasks import report as tasks
 from keeptune.jobs.tasks.records import SequencesResult, TasksFolder
-from keeptune.jobs.tasks.report import render_sequences, render_tasks
-from keeptune.reporting.page import render_page
-from keeptune.reporting.sharing import without_answers
-from keeptune.runs.atomic import write_text
+from keeptune.reporting.privacy import without_answers
+from keeptune.reporting.report import Report, page_path, write_page
+from keeptune.reporting.run import run_report, summary
 from keeptune.runs.folder import ResultFolder, RunFolder
 from keeptune.runs.records import RunData
 
-# How to read a folder, and how to render what it holds.
-_Kind = tuple[Callable[[Path], Any], Callable[..., str]]
-
-
-def _study_page(study: StudyResult, text: bool) -> str:
-    """It holds no text of any row, but paths and warnings can give a private name away."""
-    private = {"model": "The model", "data": dict.fromkeys(study.data, "left out"), "warnings": []}
-    return render_study(study if text else study.model_copy(update=private))
-
-
-_RUN: _Kind = lambda path: RunFolder(path).evidence(), render_page
-_OTHERS: dict[str | None, _Kind] = {
-    "sweep": (lambda path: SweepFolder(path).stored(), render_sweep),
-    "tasks add": (lambda path: TasksFolder(path).tasks(), render_tasks),
-    "tasks run": (lambda path: TasksFolder(path).read(SequencesResult), render_sequences),
-    "examples rank": (lambda path: ResultFolder(path).read(RankResult), render_ranking),
-    "examples alternate": (lambda path: ResultFolder(path).read(AlternateResult), render_alternation),
-    "inspect": (lambda path: InspectionFolder(path).inspection(), render_inspection),
-    "study": (lambda path: StudyFolder(path).study(), _study_page),
-    "facts run": (lambda path: FactsFolder(path).read(FactsResult), render_facts),
-    "facts periods": (lambda path: FactsFolder(path).read(PeriodsResult), render_periods),
+# By command: how to read its folder, and how to build the report. Any other folder is a run's.
+_KINDS: dict[str | None, tuple[Callable[[Path], Any], Callable[..., Report]]] = {
+    "sweep": (lambda path: SweepFolder(path).stored(), sweep.build_report),
+    "inspect": (lambda path: InspectionFolder(path).inspection(), inspect.build_report),
+    "study": (lambda path: StudyFolder(path).study(), study.build_report),
+    "facts run": (lambda path: FactsFolder(path).read(FactsResult), facts.build_report),
+    "facts periods": (lambda path: FactsFolder(path).read(PeriodsResult), facts.build_report),
+    "tasks add": (lambda path: TasksFolder(path).tasks(), tasks.build_report),
+    "tasks run": (lambda path: TasksFolder(path).read(SequencesResult), tasks.build_report),
+    "examples rank": (lambda path: ResultFolder(path).read(RankResult), examples.build_report),
+    "examples alternate": (lambda path: ResultFolder(path).read(AlternateResult), examples.build_report),
 }
+_RUN = lambda path: RunFolder(path).evidence(), run_report
 
 
 def report(
@@ -53,12 +43,12 @@ def report(
 ) -> Any:
     """Write a folder's page again, to `out` or else to its report.html, and return its command's result."""
     folder = RunFolder(run)
-    read, render = _OTHERS.get(folder.manifest().command if folder.started else None, _RUN)
+    read, build = _KINDS.get(folder.manifest().command if folder.started else None, _RUN)
     stored = read(folder.path)
     page = page_path(folder.report if out is None else out)
     # The user's wish at the time of the run still holds.
     text = text and folder.manifest().settings.get("text", True)
-    write_page(page, render(stored, text=text))
+    write_page(page, build(stored, text=text).html())
     if isinstance(stored, SweepResult):
         return SweepFolder(run).sweep()
     if not isinstance(stored, RunData):
@@ -66,19 +56,6 @@ def report(
     return stored.result if text else without_answers(stored.result)
 
 
-def page_path(out: str | os.PathLike[str]) -> Path:
-    page = Path(out).expanduser()
-    if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
-        raise InputError(
-            f"--out is the page to write, so it cannot be {page}. Give a name that ends in .html."
-        )
-    return page
-
-
-def write_page(page: Path, html: str) -> None:
-    try:
-        write_text(page, html)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {page}: {error.strerror}. Choose another place with --out."
-        ) from error
+def report_of(result: Any) -> Report:
+    """For the terminal, from what `report` returned."""
+    return _KINDS[result.command][1](result) if result.command in _KINDS else summary(result)

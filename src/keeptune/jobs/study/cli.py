@@ -1,15 +1,11 @@
 import tomllib
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-import keeptune
 from keeptune.setup import flags, output
-
-if TYPE_CHECKING:
-    from keeptune.jobs.study.records import StudyOutline, StudyResult
 
 
 def study(
@@ -44,28 +40,12 @@ def study(
     json: flags.Json = False,
 ) -> None:
     """Train through several stages, over a grid of settings and seeds, and see what each arm retains."""
-    with output.running():
-        result = keeptune.study(
-            plan,
-            out,
-            data=flags.pairs(data, "--data", "NAME=FILE"),
-            values={name: _choices(text) for name, text in flags.pairs(values, "--set", "NAME=A,B").items()},
-            seeds=seeds,
-            preset=preset,
-            dry_run=dry_run,
-            fsdp=fsdp,
-            log=log,
-        )
+    given = locals() | {
+        "data": flags.pairs(data, "--data", "NAME=FILE"),
+        "values": {name: _choices(text) for name, text in flags.pairs(values, "--set", "NAME=A,B").items()},
+    }
     paths = {"Report": out / "report.html", "Table": out / "results.csv"} if out and not dry_run else {}
-    show_study(result, json, paths)
-
-
-def show_study(result: "StudyResult | StudyOutline", as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.jobs.study.records import StudyResult
-    from keeptune.jobs.study.report import outline_summary, study_summary
-
-    summary = study_summary if isinstance(result, StudyResult) else outline_summary
-    output.show_or_dump(result, summary, as_json, paths)
+    output.run("study", given, paths)
 
 
 def _choices(text: str) -> list[Any]:

@@ -1,19 +1,19 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from keeptune.errors import RunError
 from keeptune.setup import flags, output
 
-if TYPE_CHECKING:
-    from keeptune.jobs.sweep.records import SweepResult
-
-_COMPARING = "Comparing"
 _PRIVATE = (
     "arms/*.toml hold --system and your config as given, and warnings in result.json can quote a row. Unless "
     "made with --no-text, run.json and the reports and tables quote your text. A model/ does not."
 )
+
+
+def _comparing(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="Comparing")
 
 
 def sweep(
@@ -22,28 +22,16 @@ def sweep(
     out: Annotated[Path, Option(metavar="DIR", help="The sweep's folder: its arms, table and report.")],
     method: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME",
-            help="Compare it with plain training. Repeatable; a+b is a stack, and all is every method.",
-            rich_help_panel=_COMPARING,
+        _comparing(
+            "NAME", "Compare it with plain training. Repeatable; a+b is a stack, and all is every method."
         ),
     ] = None,
-    time: Annotated[
-        str | None,
-        Option(metavar="30m", help="The time for all arms. Raise it to go on.", rich_help_panel=_COMPARING),
-    ] = None,
+    time: Annotated[str | None, _comparing("30m", "The time for all arms. Raise it to run more.")] = None,
     budget: Annotated[
         str | None,
-        Option(
-            metavar="2%",
-            help="Pick the most learning within this rise of perplexity; exit with 1 if no arm is.",
-            rich_help_panel=_COMPARING,
-        ),
+        _comparing("2%", "Pick the most learning within this rise of perplexity; exit with 1 if no arm is."),
     ] = None,
-    lr: Annotated[
-        float | None,
-        Option(metavar="X", help="One rate: the centre of those tried.", rich_help_panel=_COMPARING),
-    ] = None,
+    lr: Annotated[float | None, _comparing("X", "One learning rate: the centre of those tried.")] = None,
     anchor_data: flags.AnchorData = None,
     lora: flags.Lora = None,
     adapter: flags.Adapter = False,
@@ -72,25 +60,9 @@ def sweep(
     json: flags.Json = False,
 ) -> None:
     """Compare methods on DATA within a time allowance, and recommend the run to make."""
-    result = output.call("sweep", locals())
-    show_sweep(result, json, {"Report": out / "report.html", "Table": out / "results.csv"})
-    output.last_line(_PRIVATE, aside=True)  # standard output ends with the command
+    result = output.run("sweep", locals(), {"Report": out / "report.html", "Table": out / "results.csv"})
+    output.say_privacy(_PRIVATE, aside=True)  # standard output ends with the command
     if not result.with_status("done"):
         raise RunError("No arm finished. The list above gives the reasons.")
     if result.budget is not None and not (result.recommendation and result.recommendation.within_budget):
         raise Exit(output.OVER_BUDGET)
-
-
-def show_sweep(result: "SweepResult", as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.jobs.sweep.report import sweep_summary
-    from keeptune.reporting.formats import printable
-
-    if as_json:
-        print(result.model_dump_json(indent=2, ensure_ascii=True))
-        return
-    advice = result.recommendation
-    output.show(
-        sweep_summary(result), paths | ({"Model": Path(advice.model)} if advice and advice.model else {})
-    )
-    if advice:
-        print(f"\nThe command that trains it:\n{printable(advice.command)}")

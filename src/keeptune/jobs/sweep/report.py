@@ -1,20 +1,31 @@
-"""A sweep as a page, as a table for spreadsheets, and in the terminal."""
+"""A sweep's report, and its table for spreadsheets."""
 
-import csv
-import io
+from pathlib import Path
 from urllib.parse import quote
-
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
 
 from keeptune.jobs.sweep.frontier import Point, frontier_chart
 from keeptune.jobs.sweep.records import ARMS, Arm, Estimate, SweepResult, gains
 from keeptune.progress import duration
-from keeptune.reporting import formats
-from keeptune.reporting.page import templates
-from keeptune.reporting.sharing import base_name, model_name
-from keeptune.reporting.terminal import bare_table, labelled, safe_text, spaced
+from keeptune.reporting.blocks import (
+    Cell,
+    Column,
+    Content,
+    Heading,
+    Notice,
+    Paragraph,
+    Row,
+    Section,
+    Table,
+    chart_section,
+    in_terminal,
+    marked,
+    on_page,
+    settings_section,
+    table_key,
+)
+from keeptune.reporting.formats import METRICS, Tone, bracketed, count, percent, signed, wider_side
+from keeptune.reporting.privacy import base_name, model_name
+from keeptune.reporting.report import Report, to_csv
 from keeptune.runs.records import Metric, perplexity_change
 
 _COLUMNS = [
@@ -23,79 +34,51 @@ _COLUMNS = [
     *("seconds", "frontier", "budget", "recommended", "error"),
     *("task_metric", "task_score", "spillover"),
 ]
-_FORMULA_STARTS = "=", "+", "-", "@"
-_KEY = (
-    "Learned is the fall of loss and forgot the rise, in nats per token, each with the wider side of its 95% "
-    "interval; PPL is the rise of perplexity. * is on the frontier, > is recommended."
-)
-_TASK_KEY = (
-    "Task is the score after training, as % {metric}. Forgot is the rise of loss, in nats per token, with "
-    "the wider side of its 95% interval; PPL is the rise of perplexity. "
-    "* is on the frontier, > is recommended."
-)
-_SPILL_KEY = " Spill is the share of unrelated prompts that get the job's kind of answer."
+_BUDGET_TONES: dict[str, Tone] = {"within": "good", "over": "bad", "inconclusive": "unsure"}
 
 
 def render_sweep(sweep: SweepResult, *, text: bool = True) -> str:
-    """report.html. With `text=False` it holds none of the user's text or directories."""
+    return build_report(sweep, text=text).html()
+
+
+def build_report(sweep: SweepResult, *, text: bool = True) -> Report:
+    """With `text=False` it holds none of the user's text or directories."""
     sweep = sweep if text else _without_text(sweep)
-    learned, metric = gains(sweep.arms), _metric(sweep)
-    points = [
-        Point(arm.name, arm.method, new.value, new.interval, old.value, old.interval, arm.seconds)
-        for arm in sweep.arms
-        if (new := learned.get(arm.name)) and (old := arm.forgetting)
-    ]
-    chosen = sweep.recommendation.arm if sweep.recommendation else None
-    template = templates().get_template("sweep.html")
-    return template.render(
-        sweep=sweep,
-        headline=_headline(sweep),
-        text_left_out=not text,
-        chart=frontier_chart(points, budget=sweep.budget, chosen=chosen, metric=metric) if points else None,
-        metric=metric,
-        spilled=_spilled(sweep),
-        ranked=_ranked(sweep),
-        waiting=_waiting(sweep),
-        links={arm.name: f"{ARMS}/{quote(arm.name, safe='')}/report.html" for arm in sweep.arms},
-        settings=_settings(sweep),
-        duration=duration,
-        perplexity_change=perplexity_change,
+    advice, metric = sweep.recommendation, next((gain.metric for gain in gains(sweep.arms).values()), None)
+    notes = Notice("", items=sweep.notes, label="Note")
+    left_out = Paragraph("The owner’s text and paths were left out of this page, and with them the command.")
+    return Report(
+        _headline(sweep),
+        lead=[_advice(sweep), on_page(notes, None if text else left_out)],
+        body=[
+            on_page(lambda: _frontier(sweep, metric)),
+            _arms(sweep, metric),
+            _missing(sweep),
+            in_terminal(notes),
+            settings_section("The same in every arm", _settings(sweep)),
+        ],
+        command="sweep",
+        subject=[sweep.base, "on", sweep.data],
+        warnings=sweep.warnings,
+        warnings_about="about the data",
+        headline_last=True,
+        paths={"Model": Path(advice.model)} if advice and advice.model else {},
+        postscript=f"The command that trains it:\n{advice.command}" if advice else "",
     )
 
 
 def results_csv(sweep: SweepResult, *, text: bool = True) -> str:
     """A row for every arm, whatever became of it."""
     sweep = sweep if text else _without_text(sweep)
-    buffer = io.StringIO()
-    writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerow(_COLUMNS)
-    for arm in sweep.arms:
+
+    def row(arm: Arm) -> list[object]:
         cells: list[object] = [arm.name, arm.method, arm.lr, arm.setting, arm.status]
         for estimate in arm.learning, arm.forgetting:
             cells += [estimate.value, *estimate.interval, estimate.probe] if estimate else [None] * 4
         cells += [round(arm.seconds, 1), arm.frontier, arm.budget, arm == sweep.recommended, arm.error]
-        cells += [arm.task and arm.task.metric, arm.score, arm.spillover]
-        writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
-    return buffer.getvalue()
+        return [*cells, arm.task and arm.task.metric, arm.score, arm.spillover]
 
-
-def sweep_summary(sweep: SweepResult) -> RenderableType:
-    """All but the command, which must be printed unwrapped to be copied."""
-    blocks: list[RenderableType] = []
-    if sweep.with_status("done"):
-        key = _TASK_KEY.format(metric=formats.METRICS[metric]) if (metric := _metric(sweep)) else _KEY
-        blocks.append(Group(_arm_table(sweep), Text(key + _SPILL_KEY * _spilled(sweep), "dim")))
-    lines = [("Failed", f"{arm.label}: {arm.error}") for arm in sweep.with_status("failed")]
-    if waiting := _waiting(sweep):
-        counts = ", ".join(f"{len(arms)} of {method}" for method, arms in waiting.items())
-        lines.append(("Not run", f"{counts}. The report and the table name each."))
-    lines += [("Note", note) for note in sweep.notes]
-    if lines:
-        blocks.append(sentences(lines))
-    blocks.append(safe_text(_headline(sweep), "bold"))
-    if advice := sweep.recommendation:
-        blocks.append(sentences([("Why", advice.reason), *(("But", caveat) for caveat in advice.caveats)]))
-    return spaced(blocks)
+    return to_csv(_COLUMNS, map(row, sweep.arms))
 
 
 def _headline(sweep: SweepResult) -> str:
@@ -108,24 +91,123 @@ def _headline(sweep: SweepResult) -> str:
     return f"Use {arm.label}."
 
 
-def _ranked(sweep: SweepResult) -> list[Arm]:
+def _advice(sweep: SweepResult) -> Content:
+    if not (advice := sweep.recommendation):
+        return None
+    command = on_page(
+        Heading("The command that trains it"),
+        Paragraph(advice.command, style="command"),
+        Paragraph(
+            marked(
+                "Paths may be cut to their last part here. <code>keeptune report</code> prints them whole "
+                "where the sweep ran."
+            )
+        ),
+    )
+    return [
+        Notice("Why", advice.reason, tone="bad" if advice.within_budget is False else "good"),
+        Notice("But", items=advice.caveats, tone="unsure"),
+        command if advice.command else None,
+    ]
+
+
+def _frontier(sweep: SweepResult, metric: Metric | None) -> Content:
+    learned, advice = gains(sweep.arms), sweep.recommendation
+    points = [
+        Point(arm.name, arm.method, new.value, new.interval, old.value, old.interval, arm.seconds)
+        for arm in sweep.arms
+        if (new := learned.get(arm.name)) and (old := arm.forgetting)
+    ]
+    if not points:
+        return None
+    chosen = advice.arm if advice else None
+    return chart_section(frontier_chart(points, budget=sweep.budget, chosen=chosen, metric=metric))
+
+
+def _arms(sweep: SweepResult, metric: Metric | None) -> Content:
     learned = {name: gain.value for name, gain in gains(sweep.arms).items()}
-    return sorted(sweep.with_status("done"), key=lambda arm: -learned.get(arm.name, 0))
+    ranked = sorted(sweep.with_status("done"), key=lambda arm: -learned.get(arm.name, 0))
+    if not (rows := [row for arm in ranked if (row := _row(arm, arm == sweep.recommended, metric))]):
+        return None
+    spilled = any(arm.spillover is not None for arm in sweep.arms)
+    columns: list[str | Column] = [
+        "Arm",
+        Column("Task score", "Task") if metric else Column("Learning", "Learned"),
+        Column("Spill-over", "Spill", when=spilled),
+        Column("Forgetting", "Forgot"),
+        Column("Perplexity", "PPL"),
+        "Time",
+        Column("Budget", when=sweep.budget is not None),
+    ]
+    if metric:
+        score = f"% {METRICS[metric]}"
+        learning = (
+            f"The task score is {score} on the probe to learn, with the interval of its rise in points."
+        )
+        key = f"Task is the score after training, as {score}. Forgot is the rise of loss, in nats per token,"
+    else:
+        learning = "Learning is the fall of loss on the probe to learn."
+        key = "Learned is the fall of loss and forgot the rise, in nats per token, each"
+    spill = " is the share of unrelated prompts that get the job's kind of answer."
+    intro = (
+        f"An arm is one ordinary run, and links to its own report. {learning}"
+        f"{f' Spill-over{spill}' * spilled} "
+        "Forgetting is the rise of loss on whichever lost most of the keep files and the built-in set. "
+        "Time is the whole arm’s, with sampling, saving and measuring."
+    )
+    key += (
+        " with the wider side of its 95% interval; PPL is the rise of perplexity. * is on the frontier, "
+        f"> is recommended.{f' Spill{spill}' * spilled}"
+    )
+    return Section("Arm by arm", [Table(columns, rows), table_key(key)], intro, "arms")
 
 
-def _metric(sweep: SweepResult) -> Metric | None:
-    return next((gain.metric for gain in gains(sweep.arms).values()), None)
+def _row(arm: Arm, chosen: bool, metric: Metric | None) -> Row | None:
+    if not (arm.learning and arm.forgetting):
+        return None
+    learning = _change(arm.learning)
+    if metric and arm.task:
+        rise = bracketed(arm.task.interval, lambda end: signed(100 * end, 0))
+        learning = Cell(f"{arm.score:.0%}", strong=True, note=rise + " thin" * arm.task.thin)
+    tags = ["recommended"] * chosen + ["frontier"] * arm.frontier
+    link = f"{ARMS}/{quote(arm.name, safe='')}/report.html"
+    budget = arm.budget or ""
+    cells: list[str | Cell] = [
+        Cell(arm.method, note=arm.setting, tags=tags, link=link, short=arm.label),
+        learning,
+        Cell("-" if arm.spillover is None else f"{arm.spillover:.0%}", strong=True),
+        _change(arm.forgetting),
+        Cell(percent(perplexity_change(arm.forgetting.value)), note=f"on {arm.forgetting.probe}"),
+        duration(arm.seconds),
+        Cell(budget, _BUDGET_TONES.get(budget), short=budget.replace("inconclusive", "unsure")),
+    ]
+    return Row(cells, style="chosen" if chosen else "", marks=">" * chosen + "*" * arm.frontier)
 
 
-def _spilled(sweep: SweepResult) -> bool:
-    return any(arm.spillover is not None for arm in sweep.arms)
+def _change(estimate: Estimate) -> Cell:
+    return Cell(
+        signed(estimate.value),
+        strong=True,
+        note=bracketed(estimate.interval) + " thin" * estimate.thin,
+        short=f"{estimate.value:.3f}",
+        dim=f"+/-{wider_side(estimate.value, estimate.interval):.3f}",
+    )
 
 
-def _waiting(sweep: SweepResult) -> dict[str, list[str]]:
-    settings: dict[str, list[str]] = {}
+def _missing(sweep: SweepResult) -> Section:
+    waiting: dict[str, list[str]] = {}
     for arm in sweep.with_status("not run"):
-        settings.setdefault(arm.method, []).append(arm.setting)
-    return settings
+        waiting.setdefault(arm.method, []).append(arm.setting)
+    named = [marked("<b><bdi>{}</bdi></b> {}", method, "; ".join(arms)) for method, arms in waiting.items()]
+    counts = ", ".join(f"{len(arms)} of {method}" for method, arms in waiting.items())
+    content = [
+        Notice(
+            "Failed", items=[f"{arm.label}: {arm.error}" for arm in sweep.with_status("failed")], tone="bad"
+        ),
+        on_page(Notice("Not run in the time", items=named)),
+        in_terminal(Paragraph(counts and f"{counts}. The report and the table name each.", "Not run")),
+    ]
+    return Section("Arms with no result", content, id="missing")
 
 
 def _settings(sweep: SweepResult) -> list[tuple[str, str]]:
@@ -134,65 +216,11 @@ def _settings(sweep: SweepResult) -> list[tuple[str, str]]:
         ("Base model", sweep.base),
         ("Data", sweep.data),
         ("Weights trained", f"LoRA, rank {shared.lora}" if shared.lora else "all"),
-        ("Steps", f"{shared.steps:,}, of {formats.count(shared.batch_size, 'row')} each"),
-        ("Length limit", formats.count(shared.max_length, "token")),
-        ("Centre rate", f"{shared.lr:g}"),
+        ("Steps", f"{shared.steps:,}, of {count(shared.batch_size, 'row')} each"),
+        ("Length limit", count(shared.max_length, "token")),
+        ("Learning rate", f"centred on {shared.lr:g}"),
         ("Time", f"{duration(sweep.seconds)} of the {duration(sweep.allowance)} allowed"),
     ]
-
-
-def _arm_table(sweep: SweepResult) -> Table:
-    table = bare_table()
-    table.add_column("", no_wrap=True)
-    table.add_column("Arm", overflow="fold")
-    judged, metric, spilled = sweep.budget is not None, _metric(sweep), _spilled(sweep)
-    for heading in [
-        "Task" if metric else "Learned",
-        *["Spill"] * spilled,
-        "Forgot",
-        "PPL",
-        "Time",
-        *(["Budget"] if judged else []),
-    ]:
-        table.add_column(heading, justify="right", overflow="fold")
-    for arm in _ranked(sweep):
-        if not (arm.learning and arm.forgetting):
-            continue
-        chosen = arm == sweep.recommended
-        table.add_row(
-            Text(">" * chosen + "*" * arm.frontier, justify="right"),
-            safe_text(arm.label),
-            Text(f"{arm.score:.0%}") if metric else _with_margin(arm.learning),
-            *[Text("-" if arm.spillover is None else f"{arm.spillover:.0%}")] * spilled,
-            _with_margin(arm.forgetting),
-            Text(formats.percent(perplexity_change(arm.forgetting.value))),
-            Text(duration(arm.seconds)),
-            *([Text("unsure" if arm.budget == "inconclusive" else arm.budget or "")] if judged else []),
-            style="bold" if chosen else "",
-        )
-    return table
-
-
-def _with_margin(estimate: Estimate) -> Text:
-    margin = max(abs(end - estimate.value) for end in estimate.interval)
-    return Text.assemble(f"{estimate.value:.3f}", (f"+/-{margin:.3f}", "dim"))
-
-
-def sentences(lines: list[tuple[str, str]]) -> Table:
-    """A label is set once over the sentences that share it."""
-    before = ["", *(label for label, _ in lines)]
-    return labelled(
-        [
-            (Text("" if label == last else label), safe_text(sentence))
-            for last, (label, sentence) in zip(before, lines, strict=False)
-        ]
-    )
-
-
-def inert(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    cell = formats.printable(cell)
-    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
 
 def _without_text(sweep: SweepResult) -> SweepResult:

@@ -1,10 +1,9 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-import keeptune
 from keeptune.errors import RunError
 from keeptune.setup import flags, output
 
@@ -31,7 +30,7 @@ def add(
     ] = None,
     epochs: _Epochs = None,
     batch_size: flags.BatchSize = None,
-    lr: flags.Rate = None,
+    lr: flags.LearningRate = None,
     max_length: _MaxLength = None,
     seed: flags.Seed = None,
     column: flags.Column = None,
@@ -40,7 +39,7 @@ def add(
     json: flags.Json = False,
 ) -> None:
     """Learn one more task, without the data of the others. A failed run changes nothing."""
-    show_tasks(output.call("tasks.add", locals()), json, {"Report": folder / "report.html"})
+    output.run("tasks.add", locals(), {"Report": folder / "report.html"})
 
 
 @app.command()
@@ -53,19 +52,11 @@ def predict(
     encoding: flags.Encoding = None,
 ) -> None:
     """Print a line of JSON for each row, with its label and the probabilities."""
-    columns = flags.column_map(column)
+    given = output.arguments(locals())
     try:
-        for one in keeptune.tasks.predict(
-            folder,
-            name,
-            file,
-            batch_size=batch_size,
-            columns=columns,
-            encoding=",".join(encoding or []) or None,
-        ):
-            print(
-                one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True), flush=True
-            )
+        for one in output.function("tasks.predict")(**given):
+            line = one.model_dump_json(exclude=None if one.error else {"error"}, ensure_ascii=True)
+            print(line, flush=True)
     except KeyboardInterrupt:
         raise RunError("Interrupted. Only the rows printed so far have an answer.") from None
 
@@ -96,7 +87,7 @@ def run(
     dev: Annotated[bool, Option("--dev", help="Score validation rows, to choose settings on.")] = False,
     epochs: _Epochs = None,
     batch_size: flags.BatchSize = None,
-    lr: flags.Rate = None,
+    lr: flags.LearningRate = None,
     max_length: _MaxLength = None,
     column: flags.Column = None,
     encoding: flags.Encoding = None,
@@ -104,10 +95,4 @@ def run(
     json: flags.Json = False,
 ) -> None:
     """Compare methods over a sequence of tasks: scores by stage, forgetting and transfer."""
-    show_tasks(output.call("tasks.run", locals()), json, {"Report": out / "report.html"})
-
-
-def show_tasks(result: Any, as_json: bool, paths: dict[str, Path]) -> None:
-    from keeptune.jobs.tasks.report import tasks_summary
-
-    output.show_or_dump(result, tasks_summary, as_json, paths)
+    output.run("tasks.run", locals(), {"Report": out / "report.html"})

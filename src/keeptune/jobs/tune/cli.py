@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import keeptune
 from keeptune.setup import flags, output
 
 
@@ -26,7 +25,7 @@ def tune(
     steps: flags.Steps = None,
     epochs: flags.Epochs = None,
     batch_size: flags.BatchSize = None,
-    lr: flags.Rate = None,
+    lr: flags.LearningRate = None,
     seed: flags.Seed = None,
     checkpoint_every: flags.CheckpointEvery = None,
     fsdp: flags.Fsdp = False,
@@ -56,10 +55,7 @@ def tune(
     json: flags.Json = False,
 ) -> None:
     """Fine-tune MODEL on DATA without forgetting, and show what was learned and lost."""
-    result = output.call("tune", locals())
-    output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
-    output.show_privacy(out, json)
-    output.exit_if_over_budget(result)
+    output.end_run(output.call("tune", locals()), json, out, Model=out / "model")
 
 
 def repair(
@@ -75,7 +71,7 @@ def repair(
     lora: flags.Lora = None,
     steps: flags.Steps = None,
     batch_size: flags.BatchSize = None,
-    lr: flags.Rate = None,
+    lr: flags.LearningRate = None,
     seed: flags.Seed = None,
     checkpoint_every: flags.CheckpointEvery = None,
     log: flags.Log = None,
@@ -97,10 +93,7 @@ def repair(
     json: flags.Json = False,
 ) -> None:
     """Bring TUNED, which forgot, within a --budget of BASE, and keep what it learned."""
-    result = output.call("repair", locals())
-    output.show_result(result, json, {"Model": out / "model", "Report": out / "report.html"})
-    output.show_privacy(out, json)
-    output.exit_if_over_budget(result)
+    output.end_run(output.call("repair", locals()), json, out, Model=out / "model")
 
 
 def demo(
@@ -108,11 +101,10 @@ def demo(
     json: flags.Json = False,
 ) -> None:
     """Teach a small chat model a job twice, plain and protected, and compare their answers."""
-    from keeptune.reporting.terminal import side_by_side
-
-    with output.running():
-        results = keeptune.demo(out)
+    results = output.call("demo", locals())
     if json:
         print(dumps({name: result.model_dump(mode="json") for name, result in results.items()}, indent=2))
-    else:
-        output.show(side_by_side(results), {"Report": out / "report.html"})
+        return
+    from keeptune.reporting.run import side_by_side
+
+    output.show(results, side_by_side, json, {"Report": out / "report.html"})
