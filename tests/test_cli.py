@@ -8,6 +8,7 @@ import sysconfig
 
 import pytest
 import tiny
+from reporting import factory
 from typer.main import get_command
 
 import keeptune
@@ -214,6 +215,7 @@ def test_nothing_left_to_learn_is_an_error(cli, tmp_path, base):
     assert "long.jsonl, line 1" in errors
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_installed_completion_completes_commands_and_flags(tmp_path):
     script = r"""
@@ -259,6 +261,14 @@ def test_each_spelling_of_a_flag_reaches_the_job(cli, monkeypatch, line, argumen
     monkeypatch.setattr("keeptune.setup.output.call", call)
     assert cli(*line.split())[0] == 0
     assert given[argument] == value
+
+
+def test_the_demo_prints_its_runs_side_by_side(cli, monkeypatch):
+    results = {"plain": factory.result(0.3), "anchor": factory.result()}
+    monkeypatch.setattr("keeptune.setup.output.call", lambda *_: results)
+    code, out, _ = cli("demo")
+    assert code == 0 and "plain and anchor, side by side" in out and "report.html" in out
+    assert json.loads(cli("demo", "--json")[1]).keys() == results.keys()
 
 
 def test_an_interrupted_prediction_exits_as_any_interrupted_run(cli, monkeypatch):
