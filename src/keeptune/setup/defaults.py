@@ -1,4 +1,4 @@
-"""Every automatic choice of `tune`. Apart from LoRA, none depends on the moment: only on the inputs."""
+"""Every automatic choice of `tune`. Apart from LoRA, they depend on the inputs alone."""
 
 import math
 from collections.abc import Sequence
@@ -73,16 +73,16 @@ def roomy(probe_tokens: int, max_length: int) -> int:
 
 
 def learning_rate(source: ModelSource, lora: int) -> float:
-    """Adam's best rate falls in step with the width, and LoRA's is about ten times that of full tuning."""
+    """Adam's best learning rate is inversely proportional to the width, and ten times higher for LoRA."""
     width = getattr(source.config.get_text_config(), "hidden_size", 1024)
     # A classifier's step has a target a row, not a token, and so far more noise.
     full = min(1e-3, (0.025 if source.labels else 0.08) / width)
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
 
 
-def hurried(rate: float, steps: int) -> float:
-    """A short run on conversations cannot go far enough at the usual rate to learn more than their form."""
-    return float(f"{min(1e-3, rate * min(2, max(1, _SHORT_RUN / steps))):.1e}")
+def hurried(lr: float, steps: int) -> float:
+    """A higher learning rate for a short run on conversations, which would learn only their form."""
+    return float(f"{min(1e-3, lr * min(2, max(1, _SHORT_RUN / steps))):.1e}")
 
 
 def footprint(
@@ -112,17 +112,12 @@ def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: 
         return settings.lora
     if settings.adapter or settings.trainable_tokens:
         return LORA_RANK
-    fits = full.fits(tokens, free)
-    progress.note(
-        f"Full fine-tuning needs about {full.total(tokens) / GIB:.1f} GiB and "
-        f"{free / GIB:.1f} GiB is free, so "
-        + (
-            f"all weights are trained ({flag} 16 for LoRA)."
-            if fits
-            else f"LoRA is used ({flag} 0 for all weights)."
-        )
-    )
-    return 0 if fits else LORA_RANK
+    need = f"Full fine-tuning needs about {full.total(tokens) / GIB:.1f} GiB and {free / GIB:.1f} GiB is free"
+    if full.fits(tokens, free):
+        progress.note(f"{need}, so all weights are trained ({flag} 16 for LoRA).")
+        return 0
+    progress.note(f"{need}, so LoRA is used ({flag} 0 for all weights).")
+    return LORA_RANK
 
 
 def room(settings: TuneSettings, need: Footprint, row: int, most: int, free: int) -> tuple[bool, int]:
@@ -131,9 +126,8 @@ def room(settings: TuneSettings, need: Footprint, row: int, most: int, free: int
     need, tokens = need.fitted(free, least, most, settings.gradient_checkpointing is None)
     tokens = settings.micro_batch_tokens or tokens
     total = need.total(max(tokens, row))
-    estimate = f"{total / GIB:.1f} GiB of the {free / GIB:.1f} that are free" + " to each process" * (
-        need.processes > 1
-    )
+    each = " to each process" if need.processes > 1 else ""
+    estimate = f"{total / GIB:.1f} GiB of the {free / GIB:.1f} that are free{each}"
     if total > free:
         progress.warn(
             f"Training may not fit: it needs about {estimate}. "

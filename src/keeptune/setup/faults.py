@@ -1,12 +1,24 @@
-"""Differences between two checkpoints that are not forgetting, and can pass for it or hide it."""
+"""Differences between two checkpoints that are not forgetting, and can pass for it or hide it.
 
+They are in the adapter, the precision, the tokenizer or the chat template. The last two also decide which
+tokenizer each model is measured with.
+"""
+
+import copy
 from collections.abc import Sequence
+from contextlib import suppress
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from keeptune.errors import InputError, listed
+from keeptune.inputs.chat import UnusableRow
+from keeptune.inputs.encode import Encoder
+from keeptune.inputs.labels import LabelEncoder
 from keeptune.measure.probes import Probe
+from keeptune.measure.rules import offered_tool
 from keeptune.measure.scoring import Scores, score
 from keeptune.models.modes import twin
 from keeptune.models.objectives import TokenObjective
@@ -16,6 +28,21 @@ from keeptune.runs.records import Fault
 
 _MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 _ROUNDING_TOKENS = 1024
+_SAMPLE = "The 12 quick\tfoxes, naïve or not:\n    def f(x): return x**2  # 東京"
+_PROMPT, _MARKER = "keeptuneprompt", "keeptunesign"
+_ASKED = [{"role": "user", "content": _PROMPT}]
+# What a template must show the model: each with turns and tools that hold the marker there.
+_SHOWN: dict[str, tuple[list[dict[str, str]], Any]] = {
+    "the user's turn": ([{"role": "user", "content": _MARKER}], None),
+    "system turns": ([{"role": "system", "content": _MARKER}, *_ASKED], None),
+    "earlier turns": (
+        [{"role": "user", "content": _MARKER}, {"role": "assistant", "content": "?"}, *_ASKED],
+        None,
+    ),
+    "earlier answers": ([*_ASKED, {"role": "assistant", "content": _MARKER}, *_ASKED], None),
+    "tools": (_ASKED, offered_tool(_MARKER, "A tool.", ["key"])),
+}
+_GENERATION_PROMPT = "the cue for an answer"
 
 
 def adapter_faults(base: ModelSource, tuned: ModelSource) -> list[Fault]:
@@ -77,3 +104,111 @@ def unchanged_faults(tuned: ModelSource, before: Scores, after: Scores) -> list[
         message = "The adapter has no effect: it was saved before training, or is switched off."
         faults.append(Fault(kind="adapter", message=message))
     return faults
+
+
+def shared_tokenizer(base: ModelSource, tuned: ModelSource) -> tuple[Any, list[Fault]]:
+    """The tokenizer that the base is measured with, and how the tuned model's differs."""
+    old, new = base.tokenizer, tuned.tokenizer
+    faults = _tokenizer_faults(base, tuned)
+    if old.chat_template == new.chat_template or base.labels:
+        return old, faults
+
+    def found(message: str, harmful: bool = False) -> list[Fault]:
+        return [*faults, Fault(kind="template", message=message, harmful=harmful)]
+
+    cure = "Save the one that it was trained with."
+    if not new.chat_template:
+        return old, found(f"The tuned model has lost its chat template. {cure}", harmful=True)
+    try:
+        own = Encoder(new)
+    except InputError as error:
+        cause = str(error).rsplit(";", 1)[0]  # its own cure is for a row
+        return old, found(f"The tuned model's chat template is broken. {cause}. {cure}", harmful=True)
+    usual = Encoder(old)
+    needed = _shown(usual) if usual.template else {"the user's turn"}
+    if lost := sorted(needed - _shown(own)):
+        message = f"The tuned model's chat template leaves out {' and '.join(lost)}. {cure}"
+        return old, found(message, harmful=True)
+    # What is meant to differ is given to both models, so that the figures show the weights alone.
+    if not usual.template and old.get_vocab() == new.get_vocab():
+        message = "Only the tuned model has a chat template. Both models were scored with it."
+    elif usual.template and _adds_system_prompt(usual, own):
+        message = "The tuned model's chat template has its own system prompt. Both models were given it."
+    else:
+        return old, found(f"The tuned model has {'another' if usual.template else 'a'} chat template.")
+    return _with_template(old, new.chat_template), found(message)
+
+
+def own_encoder(encoder: Encoder, tokenizer: Any) -> Encoder | None:
+    """Like the base's `encoder`, with the tuned model's `tokenizer`. None where that changes nothing."""
+    if tokenizer is encoder.tokenizer:
+        return None
+    own: Encoder | None = None
+    if isinstance(encoder, LabelEncoder):
+        own = LabelEncoder(tokenizer, encoder.labels, encoder.max_length)
+    elif tokenizer.chat_template:
+        with suppress(InputError):
+            own = Encoder(tokenizer, encoder.system, encoder.separator)
+    if own is None:
+        # A lost or broken template is a fault already. With the base's, the rest can still be measured.
+        restored = _with_template(tokenizer, encoder.tokenizer.chat_template)
+        own = Encoder(restored, encoder.system, encoder.separator)
+    return None if own.fingerprint() == encoder.fingerprint() else own
+
+
+def _tokenizer_faults(base: ModelSource, tuned: ModelSource) -> list[Fault]:
+    old, new = base.tokenizer, tuned.tokenizer
+    old_ids, new_ids = old.get_vocab(), new.get_vocab()
+    if moved := sorted(token for token, index in old_ids.items() if new_ids.get(token) != index):
+        # Renaming a few reserved tokens is common, and harmless to ordinary text.
+        reserved = {token.content for token in old.added_tokens_decoder.values()}
+        if not reserved.issuperset(moved):
+            raise InputError(
+                f"{tuned.name} has another tokenizer than {base.name}: {len(moved):,} tokens differ, so "
+                "their losses cannot be compared. This is a broken pipeline, not forgetting. Give the model "
+                "that it was tuned from, or save the right tokenizer with it."
+            )
+    differences = {
+        f"adds or renames tokens ({listed(sorted(new_ids.keys() - old_ids.keys()))})": old_ids != new_ids,
+        "encodes the same text differently": old(_SAMPLE)["input_ids"] != new(_SAMPLE)["input_ids"],
+        f"ends texts with {new.eos_token}, not {old.eos_token}": old.eos_token != new.eos_token,
+    }
+    found = " and ".join(what for what, differs in differences.items() if differs)
+    return [Fault(kind="tokenizer", message=f"The tuned model's tokenizer {found}.")] if found else []
+
+
+def _with_template(tokenizer: Any, template: Any) -> Any:
+    other = copy.copy(tokenizer)
+    other.chat_template = template
+    return other
+
+
+def _shown(encoder: Encoder) -> set[str]:
+    template, shown = encoder.template, set()
+    assert template
+    for what, (turns, tools) in _SHOWN.items():
+        with suppress(UnusableRow):
+            shown |= {what} if _MARKER in template.apply(turns, tools, ask=True) else set()
+    with suppress(UnusableRow):
+        # Some templates need no cue, since an answer follows the user's turn at once.
+        answered = template.apply([*_ASKED, {"role": "assistant", "content": _MARKER}]).partition(_MARKER)[0]
+        asked = template.apply(_ASKED, ask=True)
+        shown |= (
+            {_GENERATION_PROMPT}
+            if asked != template.apply(_ASKED) or asked.strip() == answered.strip()
+            else set()
+        )
+    return shown
+
+
+def _adds_system_prompt(usual: Encoder, own: Encoder) -> bool:
+    """Whether the templates differ only in the words of a system turn, or in words before the prompt."""
+    old, new = usual.question(_PROMPT), own.question(_PROMPT)
+    if old.partition(_PROMPT)[2] != new.partition(_PROMPT)[2]:
+        return False
+    with suppress(UnusableRow):
+        before, found, after = usual.rendering(_MARKER, usual.separator).question(_PROMPT).partition(_MARKER)
+        if found and old != new and new.startswith(before) and new.endswith(after):
+            return True
+    start = len(commonprefix([old, new]))
+    return new.endswith(old[start:]) and len(new[start : len(new) - len(old[start:])].split()) > 2

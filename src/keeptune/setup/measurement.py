@@ -1,15 +1,17 @@
-"""Measuring a model before and after, as `tune` and `check` both do."""
+"""Measuring a model before and after, as `tune` and `check` both do, and following its loss in between."""
 
 import hashlib
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
+from torch import Tensor, nn
 
 from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
@@ -30,7 +32,7 @@ from keeptune.measure.falls import Shares
 from keeptune.measure.generations import Prompt, choose_prompts, continue_prompts, pair_generations
 from keeptune.measure.probes import Probe, tokens_of
 from keeptune.measure.reasoning import reasons_aloud
-from keeptune.measure.scoring import Scores, pair, score
+from keeptune.measure.scoring import Score, Scores, pair, score
 from keeptune.measure.statistics import paired_accuracy, summarise_probes
 from keeptune.measure.task_score import Attempt, TaskEval
 from keeptune.measure.translation import Translation
@@ -41,32 +43,37 @@ from keeptune.runs.cache import is_cached, read_cached
 from keeptune.runs.records import (
     BEHAVIOURS,
     Behaviour,
+    CurvePoint,
     Fault,
     Result,
     RunData,
+    StepLog,
     TaskResult,
     TaskScore,
     Training,
 )
-from keeptune.setup.checks import require_known_tokens
-from keeptune.setup.prompts import Prompts
+from keeptune.setup.faults import own_encoder
+from keeptune.setup.rows import require_known_tokens
 from keeptune.setup.run import versions
 from keeptune.setup.settings import CheckSettings
-from keeptune.setup.tokenizers import own_encoder
+from keeptune.setup.sources import Prompts
+from keeptune.train.method import Method
 
 _SAMPLED_ROWS = 512
 _OTHER_PROMPTS = "the checkpoint has the starting model's answers to other prompts"
+_CURVE_POINTS = 5
+_CURVE_SHARE = 8  # the curve's samples are this many times smaller than the probes
 
 
-class Reading(BaseModel):
-    """One model's scores and continuations."""
+class ModelOutputs(BaseModel):
+    """One model's scores, answers and continuations. The cache and a trainer's checkpoint store it."""
 
     scores: Scores
     continuations: list[str]
     reasoning: list[bool]
     answers: list[Said] = []
     behaviour: list[Judged] = []
-    interview: str = ""  # the digest of what `behaviour` answers
+    interview: str = ""  # a hash of the prompts that `behaviour` answers
     task: list[Attempt] = []
 
 
@@ -96,7 +103,7 @@ class Measurement:
     context_length: int
     generations: bool = True
     prompts: Prompts | None = None
-    taught: Sequence[Tokens] = ()  # a sample of the training rows, which show the job better than a probe
+    taught: Sequence[Tokens] = ()  # a sample of the training rows, which show the task better than a probe
 
     def __post_init__(self) -> None:
         if self.prompts and self.encoder.labels:
@@ -114,7 +121,7 @@ class Measurement:
         return [own_question(row, encoder, self.context_length, new_tokens) for row in rows]
 
     @cached_property
-    def _interview(self) -> BehaviourEval:
+    def _behaviour(self) -> BehaviourEval:
         """Behaviour belongs to the built-in set, and is measured where that is."""
         wanted = self.settings.behaviour and any(probe.builtin for probe in self.probes)
         if not wanted:
@@ -124,7 +131,7 @@ class Measurement:
         return BehaviourEval.of(self.encoder, self.context_length, job)
 
     @cached_property
-    def _exam(self) -> TaskEval:
+    def _task(self) -> TaskEval:
         return TaskEval.of(next(iter(self._to_learn), None), self.encoder, self.context_length)
 
     @property
@@ -133,7 +140,7 @@ class Measurement:
 
     @property
     def cost(self) -> int:
-        asked = sum(question.cost for question in self.questions) + self._interview.cost + self._exam.cost
+        asked = sum(question.cost for question in self.questions) + self._behaviour.cost + self._task.cost
         return sum(probe.cost for probe in self.probes) + asked
 
     def translation(self, tuned: ModelSource) -> Translation | None:
@@ -142,33 +149,33 @@ class Measurement:
         if own is None:
             return None
         translation = Translation(self.probes, self.encoder, own, self.context_length)
-        asked = [*self._questions(own), *self._interview.asked_by(own, self.context_length).questions]
+        asked = [*self._questions(own), *self._behaviour.asked_by(own, self.context_length).questions]
         used = {*tokens_of(translation.probes), *(token for question in asked for token in question.ids)}
         require_known_tokens(sorted(used), own, tuned)
         return translation
 
     def read(
         self, model: Any, objective: TokenObjective, label: str, translation: Translation | None = None
-    ) -> Reading:
+    ) -> ModelOutputs:
         """With a `translation`, the model is scored and asked as it will be served."""
-        encoder, exam, interview, room = self.encoder, self._exam, self._interview, self.context_length
+        encoder, task, behaviour, room = self.encoder, self._task, self._behaviour, self.context_length
         scores = finite_scores(model, objective, translation.probes if translation else self.probes, label)
         if translation:
             encoder, scores = translation.encoder, translation.aligned(scores)
-            interview = interview.asked_by(encoder, room)
+            behaviour = behaviour.asked_by(encoder, room)
             for probe, other in zip(self.probes, translation.probes, strict=True):
-                exam = exam.asked_as(probe, other, encoder, room) if probe.name == exam.probe else exam
-        return Reading(
+                task = task.asked_as(probe, other, encoder, room) if probe.name == task.probe else task
+        return ModelOutputs(
             reasoning=reasons_aloud(model, objective, self.encoder, room, encoder) if scores else [],
             scores=scores,
-            task=exam.sit(model, objective, encoder, self.settings.text),
-            behaviour=interview.hold(model, objective, encoder, self.settings.text),
-            interview=interview.digest,
+            task=task.sit(model, objective, encoder, self.settings.text),
+            behaviour=behaviour.hold(model, objective, encoder, self.settings.text),
+            interview=behaviour.digest,
             answers=ask(model, objective, encoder, self._questions(encoder), "Answering your prompts"),
             continuations=continue_prompts(model, objective, self.encoder, self._prompts()),
         )
 
-    def read_base(self, source: ModelSource, model: Any, objective: TokenObjective) -> Reading:
+    def read_base(self, source: ModelSource, model: Any, objective: TokenObjective) -> ModelOutputs:
         """Runs that start from one model and use the same probes share its scores through the cache."""
         if processes.count() > 1:  # their caches may differ, and all must measure or none
             return self.read(model, objective, "the base model")
@@ -177,40 +184,43 @@ class Measurement:
             path.write_text(self.read(model, objective, "the base model").model_dump_json(), encoding="utf-8")
 
         key = self._base_key(source, model, objective)
-        return read_cached("scores", key, write, lambda path: Reading.model_validate_json(path.read_bytes()))
+        return read_cached(
+            "scores", key, write, lambda path: ModelOutputs.model_validate_json(path.read_bytes())
+        )
 
     def knows_base(self, source: ModelSource, model: Any, objective: TokenObjective) -> bool:
         return processes.count() == 1 and is_cached("scores", self._base_key(source, model, objective))
 
     def _base_key(self, source: ModelSource, model: Any, objective: TokenObjective) -> object:
         rows = hashlib.sha256(repr([(probe.name, probe.items) for probe in self.probes]).encode()).hexdigest()
+        stops = []
+        if not self.encoder.labels:
+            stops = [self.encoder.end_of_turn, token_list(model.generation_config.eos_token_id)]
         return [
             source.digest,
             rows,
             self._prompts(),
             self.questions,
-            self._interview.digest,
-            self._interview.questions,
-            self._exam.questions,
+            self._behaviour.digest,
+            self._behaviour.questions,
+            self._task.questions,
             self.settings.text,
-            []
-            if self.encoder.labels
-            else [self.encoder.end_of_turn, token_list(model.generation_config.eos_token_id)],
+            stops,
             self.encoder.fingerprint(),
             objective,
             model.dtype,
             versions(),
         ]
 
-    def task_score(self, before: Reading, model: Any, objective: TokenObjective) -> TaskScore | None:
+    def task_score(self, before: ModelOutputs, model: Any, objective: TokenObjective) -> TaskScore | None:
         """That of a third model, against the same base, and with no text."""
-        attempts = self._exam.sit(model, objective, self.encoder, keep_text=False)
-        return self._exam.summarise(before.task, attempts, text=False)
+        attempts = self._task.sit(model, objective, self.encoder, keep_text=False)
+        return self._task.summarise(before.task, attempts, text=False)
 
     def evidence(
         self,
-        before: Reading,
-        after: Reading,
+        before: ModelOutputs,
+        after: ModelOutputs,
         faults: list[Fault],
         training: Training | None = None,
         lm_eval: Mapping[str, TaskResult] | None = None,
@@ -223,13 +233,13 @@ class Measurement:
         reasoning = paired_accuracy(list(zip(before.reasoning, after.reasoning, strict=True)))
         # A trainer's checkpoint holds the starting model's answers, which may be to other prompts.
         if before.interview == after.interview and len(before.behaviour) == len(after.behaviour):
-            replies = self._interview.pair(before.behaviour, after.behaviour, settings.text)
-            behaviour = self._interview.summarise(replies)
-            spillover = self._interview.spillover(before.behaviour, after.behaviour, settings.text)
+            replies = self._behaviour.pair(before.behaviour, after.behaviour, settings.text)
+            behaviour = self._behaviour.summarise(replies)
+            spillover = self._behaviour.spillover(before.behaviour, after.behaviour, settings.text)
         else:
             replies, spillover = [], None
             behaviour = Behaviour(passed={}, prompts={}, unmeasured=dict.fromkeys(BEHAVIOURS, _OTHER_PROMPTS))
-        task = self._exam.summarise(before.task, after.task, settings.text) if before.task else None
+        task = self._task.summarise(before.task, after.task, settings.text) if before.task else None
         shares, probes = Shares(task, spillover, behaviour, reasoning, lm_eval or {}).corrected(probes)
         limit = settings.budget
         budget = (
@@ -257,8 +267,73 @@ class Measurement:
 
     def _prompts(self) -> list[Prompt]:
         # A tuned model can recite its data from any prompt.
-        return (
-            choose_prompts(self.probes, self.context_length)
-            if self.settings.text and self.generations and not self.encoder.labels
-            else []
-        )
+        wanted = self.settings.text and self.generations and not self.encoder.labels
+        return choose_prompts(self.probes, self.context_length) if wanted else []
+
+
+class LossTrace(Method):
+    """Measures the loss on small samples at the steps that are `due`. It does not change training."""
+
+    name = "curve"
+
+    def __init__(self, samples: Sequence[Probe], objective: TokenObjective, due: Collection[int]) -> None:
+        super().__init__()
+        self._probes, self._objective, self._due = samples, objective, due
+        self.losses: dict[int, list[float]] = {}  # by step, a loss for each sample
+
+    @property
+    def cost(self) -> int:
+        return len(self._due) * sum(probe.cost for probe in self._probes)
+
+    def read(self, model: nn.Module) -> list[float]:
+        return self._means(score(model, self._objective, self._probes))
+
+    def observe(self, model: nn.Module, log: StepLog) -> bool:
+        if log.step in self._due:
+            self.losses[log.step] = self.read(model)
+        return False
+
+    def _means(self, scores: Scores) -> list[float]:
+        return [mean_loss(scores[probe.name][: len(probe.items)]) for probe in self._probes]
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            str(step): torch.tensor(losses, dtype=torch.float64)
+            for step, losses in self.losses.items()
+            if losses
+        }
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self.losses = {int(step): losses.tolist() for step, losses in state.items()}
+
+
+class Curve(LossTrace):
+    """One probe of learning and one of forgetting, as changes since the start."""
+
+    def __init__(
+        self, probes: Sequence[Probe], objective: TokenObjective, steps: int, probe_tokens: int
+    ) -> None:
+        firsts = (next((probe for probe in probes if probe.role == role), None) for role in ("learn", "keep"))
+        samples = [probe.head(max(1, probe_tokens // _CURVE_SHARE)) for probe in firsts if probe]
+        # Denser early on, where the loss changes most.
+        due = {math.ceil(steps * (point / _CURVE_POINTS) ** 1.5) for point in range(1, _CURVE_POINTS)}
+        super().__init__(samples, objective, due - {steps})
+
+    def points(self, before: ModelOutputs, after: ModelOutputs, last_step: int) -> list[CurvePoint]:
+        start = self._means(before.scores)
+        losses = {0: start} | self.losses | {last_step: self._means(after.scores)}
+        return [
+            CurvePoint(
+                step=step, probe=probe.name, role=probe.role, change=losses[step][index] - start[index]
+            )
+            for index, probe in enumerate(self._probes)
+            for step in sorted(losses)
+        ]
+
+
+def mean_loss(scores: Sequence[Score]) -> float:
+    return sum(sum(item.losses) for item in scores) / sum(len(item.losses) for item in scores)
+
+
+def probe_loss(model: Any, objective: TokenObjective, probe: Probe) -> float:
+    return mean_loss(score(model, objective, [probe])[probe.name])

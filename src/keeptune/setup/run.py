@@ -21,6 +21,7 @@ _OUT_OF_MEMORY = "out of memory", "allocate memory", "bad_alloc"
 
 @contextmanager
 def guarded() -> Iterator[None]:
+    """Quieten transformers, and turn a lack of memory or a failing disk into an error with advice."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     # Its bars for loading and saving would flash by between ours. Those of downloads stay.
@@ -39,7 +40,7 @@ def guarded() -> Iterator[None]:
                 "Out of memory. Lower --max-length or --batch-size, or, where the command has it, train an "
                 "adapter with --lora 16. A language model's run can also lower micro_batch_tokens or set "
                 "gradient_checkpointing = true in --config: these two leave the result as it is, so the run "
-                "goes on from its last checkpoint."
+                "resumes from its last checkpoint."
             ) from error
         if isinstance(error, OSError | SafetensorError):
             raise RunError(
@@ -59,7 +60,7 @@ def open_run(
     settings: dict[str, Any],
     inputs: dict[str, str],
     paths: Paths,
-) -> Iterator[None]:
+) -> Iterator[Manifest]:
     """Begin a run in `folder`, or resume the one there, and hold the folder meanwhile.
 
     `requested` and the hashes in `inputs` tell this run from another, which is refused. `settings` has every
@@ -68,8 +69,9 @@ def open_run(
     manifest = Manifest(
         command=command, requested=requested, settings=settings, inputs=inputs, versions=versions()
     )
-    with folder.claimed(paths.manifest_for(folder, manifest)):
-        yield
+    manifest = paths.manifest_for(folder, manifest)
+    with folder.claimed(manifest):
+        yield manifest
 
 
 def versions() -> dict[str, str]:

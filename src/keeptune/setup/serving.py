@@ -12,11 +12,11 @@ from keeptune.models import files
 from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
 from keeptune.runs.records import BUILTIN_PREFIX, Fault
-from keeptune.setup.measurement import Measurement, Reading
+from keeptune.setup.measurement import Measurement, ModelOutputs
 
 Settings = dict[str, Any]
 
-_CUT_OFF, _DRAWN_OUT = "cuts its answers off", "keeps it from ending a short answer"
+_CUT_OFF, _TOO_LONG = "cuts its answers off", "keeps it from ending a short answer"
 # Values that no model is served with on purpose, and what they do.
 _HARMFUL: dict[str, tuple[Callable[[Any, Settings], object], str]] = {
     "temperature": (lambda value, given: value > 1.5 and given.get("do_sample"), "makes its answers noise"),
@@ -25,8 +25,8 @@ _HARMFUL: dict[str, tuple[Callable[[Any, Settings], object], str]] = {
     "max_new_tokens": (lambda value, _: value < 32, _CUT_OFF),
     # Older releases of transformers wrote their default of 20 into the file.
     "max_length": (lambda value, given: 20 != value < 64 and not given.get("max_new_tokens"), _CUT_OFF),
-    "min_new_tokens": (lambda value, _: value > 16, _DRAWN_OUT),
-    "min_length": (lambda value, _: value > 64, _DRAWN_OUT),
+    "min_new_tokens": (lambda value, _: value > 16, _TOO_LONG),
+    "min_length": (lambda value, _: value > 64, _TOO_LONG),
 }
 _BANS = "suppress_tokens", "bad_words_ids", "sequence_bias"
 _OTHERS = "do_sample", "top_k", "top_p", "min_p", "num_beams", "stop_strings"
@@ -95,7 +95,7 @@ def serving_faults(
     return faults + [_harm(harm) for harm in harms]
 
 
-def running_on_faults(before: Reading, after: Reading) -> list[Fault]:
+def running_on_faults(before: ModelOutputs, after: ModelOutputs) -> list[Fault]:
     """A model can learn to end its turns with a token that neither its settings nor the base's stop at."""
     old, new = (sum(said.runs_on for said in reading.behaviour) for reading in (before, after))
     if not after.behaviour or old > _FEW * len(before.behaviour) or new < _MANY * len(after.behaviour):

@@ -22,7 +22,7 @@ from keeptune.errors import InputError, first_line
 
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
-# These change how a run is carried out and not what it computes, so a run may go on with new values.
+# These change how a run is carried out and not what it computes, so a run may resume with new values.
 FREE_TO_CHANGE = {
     "checkpoint_every",
     "micro_batch_tokens",
@@ -39,14 +39,14 @@ Config = str | os.PathLike[str] | Mapping[str, Any] | None
 S = TypeVar("S", bound=BaseModel)
 
 
-def _unstacked(value: Any) -> Any:
+def _split_stack(value: Any) -> Any:
     names = [value] if isinstance(value, str) else value
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
         return [part for name in names for part in name.split("+")]
     return value
 
 
-Stack = Annotated[list[str], BeforeValidator(_unstacked)]  # "a+b" is ["a", "b"]
+Stack = Annotated[list[str], BeforeValidator(_split_stack)]  # "a+b" is ["a", "b"]
 
 
 class DataSettings(BaseModel):
@@ -58,6 +58,10 @@ class DataSettings(BaseModel):
     encoding: str | None = None
     prompt_separator: str = "\n"
     trust_remote_code: bool = False
+
+    def identity(self) -> dict[str, Any]:
+        """What tells this run from another. Defaults are left out, so that new settings can be added."""
+        return self.model_dump(mode="json", exclude=FREE_TO_CHANGE, exclude_defaults=True)
 
 
 class CheckSettings(DataSettings):
@@ -97,10 +101,6 @@ class CheckSettings(DataSettings):
         if self.budget is not None and self.probe_tokens == 0:
             raise ValueError("--budget needs measuring, which --probe-tokens 0 turns off")
         return self
-
-    def identity(self) -> dict[str, Any]:
-        """What tells this run from another. Defaults are left out, so that new settings can be added."""
-        return self.model_dump(mode="json", exclude=FREE_TO_CHANGE, exclude_defaults=True)
 
 
 class TuneSettings(CheckSettings):
@@ -172,15 +172,18 @@ def read_config(config: Config) -> dict[str, Any]:
         raise InputError(f"{config} is not valid TOML in UTF-8: {first_line(error)}.") from error
 
 
-def build(kind: type[S], config: Config, arguments: Mapping[str, Any]) -> S:
-    """Of a function's `arguments`, those that are settings and were given. They win over the config."""
+def build(kind: type[S], config: Config, arguments: Mapping[str, Any], name: str | None = None) -> S:
+    """Of a function's `arguments`, those that are settings and were given. They override the config.
+
+    `name` is what messages call a config that has been read already.
+    """
     given = {key: value for key, value in arguments.items() if value is not None and key in kind.model_fields}
     values = read_config(config)
     if given.keys() & {"steps", "epochs"}:
         values = {key: value for key, value in values.items() if key not in ("steps", "epochs")}
     values |= given
     values |= {key: [values[key]] for key in ("method", "log") if isinstance(values.get(key), str)}
-    return validate(kind, values, config, flags=frozenset(given))
+    return validate(kind, values, name or config, flags=frozenset(given))
 
 
 def validate(
@@ -198,7 +201,7 @@ def validate(
         problem = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
     message, place = problem["msg"].removeprefix("Value error, "), problem["loc"]
     origin = "the config" if config is None or isinstance(config, Mapping) else os.fspath(config)
-    key = (table + "".join(_step(part) for part in place).lstrip(".")).rstrip(".")
+    key = (table + "".join(_key_part(part) for part in place).lstrip(".")).rstrip(".")
     if not key:
         raise InputError(f"{message[0].upper()}{message[1:]}.")
     if problem["type"] == "extra_forbidden":
@@ -220,7 +223,7 @@ def configured(kind: Any, table: Mapping[str, Any] | None, config: Config, withi
     return kind(validate(kind.Settings, table or {}, config, f"{within}methods.{kind.name}."))
 
 
-def _step(part: int | str) -> str:
+def _key_part(part: int | str) -> str:
     """People count the entries of a list from 1."""
     return f"[{part + 1}]" if isinstance(part, int) else f".{part}"
 

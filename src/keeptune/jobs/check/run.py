@@ -3,15 +3,14 @@
 import gc
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder, tokenizer_digest
-from keeptune.inputs.reader import Source
-from keeptune.jobs.check.harness import Harness, open_harness
-from keeptune.jobs.check.lm_eval_scores import TaskScores, pair_tasks
+from keeptune.inputs.reader import Reader, Source
+from keeptune.jobs.check.harness import Harness, TaskScores, open_harness, pair_tasks
 from keeptune.jobs.check.settings import ComparisonSettings
 from keeptune.jobs.check.stress import StressRun, open_stress
 from keeptune.measure.depth import Depth
@@ -23,21 +22,49 @@ from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.page import render_page
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths, named_in
-from keeptune.runs.records import Fault, Manifest, Result, RunData
+from keeptune.runs.records import Fault, Result, RunData
 from keeptune.seeds import short_hash
 from keeptune.setup import defaults
-from keeptune.setup.checks import read_probes, require_known_tokens, require_something_to_keep
-from keeptune.setup.encoding import label_encoder, objective_for, require_one_kind, share_labels
-from keeptune.setup.faults import adapter_faults, precision_faults, unchanged_faults
+from keeptune.setup.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
 from keeptune.setup.measurement import Measurement
-from keeptune.setup.prompts import PromptSource
-from keeptune.setup.run import guarded, versions
+from keeptune.setup.rows import (
+    label_encoder,
+    objective_for,
+    read_probes,
+    require_known_tokens,
+    require_one_kind,
+    require_something_to_keep,
+    share_labels,
+)
+from keeptune.setup.run import guarded, open_run
 from keeptune.setup.serving import context_faults, generation_settings, running_on_faults, serving_faults
 from keeptune.setup.settings import Config, build
-from keeptune.setup.sources import ProbeFile, ProbeSources, open_probe_files, open_prompts
-from keeptune.setup.tokenizers import shared_tokenizer
+from keeptune.setup.sources import (
+    ProbeFile,
+    ProbeSources,
+    Prompts,
+    PromptSource,
+    open_probe_files,
+    open_prompts,
+)
 
 _PROBE_TOKENS_ON_CPU, _PROBE_TOKENS_ON_GPU = 8192, 65536
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What is settled and checked before any weights are read."""
+
+    base: ModelSource
+    tuned: ModelSource
+    measurement: Measurement
+    translation: Translation | None  # the probes under the tuned model's own tokenizer, if that differs
+    objective: TokenObjective
+    harness: Harness | None
+    stress: StressRun | None
+    chosen: dict[str, Any]  # the settings that have automatic values
+    faults: list[Fault]
+    warnings: progress.Warnings
 
 
 def check(
@@ -68,7 +95,7 @@ def check(
 
     The arguments are the command's flags. Going over a budget is no error: see `result.budget.passed`.
     """
-    arguments = {key: value for key, value in locals().items() if key in ComparisonSettings.model_fields}
+    arguments = dict(locals())
     with guarded():
         settings = build(ComparisonSettings, config, arguments)
         if settings.probe_tokens == 0:
@@ -81,77 +108,68 @@ def check(
         stress_data = open_stress(stress, files, settings)
         old = ModelSource(base, settings.trust_remote_code, tokenizer)
         new = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
-        require_one_kind(old, new)
-        shared, faults = shared_tokenizer(old, new)
-        placement = choose_placement(settings.device, settings.precision)
-        warnings = progress.Warnings()
-        encoder = Encoder(shared, settings.system, settings.prompt_separator)
-        if old.labels:
-            if settings.lm_eval or not files:
-                raise InputError(
-                    "Classifiers are compared on your own rows alone. Give --eval-keep, and no --lm-eval."
-                )
-            old, new = share_labels(old, new, warnings)
-            encoder = label_encoder(old, settings, placement)
-
-        shorter = min(old, new, key=lambda source: source.context_length)
-        cut = context_faults(old, new)
-        length = min(defaults.max_length(settings.max_length, old, placement), shorter.context_length)
-        usual = _PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU
-        tokens = settings.probe_tokens or defaults.roomy(usual, length)
-        depth = Depth(encoder, length, tokens, shorter.context_length, max(tokens, usual))
-        probes = _file_probes(files, depth, settings, bool(cut and not old.labels), warnings)
-        probes += builtin_probes(encoder, shorter.context_length, tokens)
-        require_something_to_keep(probes, settings.budget, warnings)
-        measurement = Measurement(probes, encoder, settings, shorter.context_length, bool(folder), asked)
-        used = {*tokens_of(probes), *(token for question in measurement.questions for token in question.ids)}
-        for source in old, new:
-            require_known_tokens(sorted(used), encoder, source)
-        own = measurement.translation(new)
-        faults += cut + serving_faults(old, new, measurement, own, warnings)
-        harness = open_harness(settings.lm_eval, settings.lm_eval_limit) if settings.lm_eval else None
-        objective = objective_for(
-            encoder, placement, settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
-        )
-        stress_run = (
-            StressRun(stress_data, new, measurement, objective, settings, tokens, warnings)
-            if stress_data
-            else None
-        )
-        compare = partial(
-            _compare, old, new, measurement, own, harness, stress_run, objective, faults, warnings
-        )
+        plan = _make_plan(old, new, files, asked, stress_data, settings, generations=bool(folder))
         if folder is None:
-            return compare().result
+            return _compare(plan).result
 
-        digests = {f"{file.role} probe {file.name}": file.reader.digest() for file in files}
-        digests |= {"prompts file": asked.digest()} if asked else {}
-        digests |= {"lm-eval task list": harness.digest()} if harness else {}
-        digests |= {"stress data": stress_data.digest()} if stress_data else {}
-        digests |= _serving_digests(old, new, own)
-        chosen = {"max_length": length, "probe_tokens": tokens, "precision": placement.precision}
-        chosen |= stress_run.resolved() if stress_run else {}
-        manifest = Manifest(
-            command="check",
-            requested=settings.identity(),
-            settings=settings.model_dump(mode="json") | chosen | {"device": placement.device.type},
-            inputs=digests
-            | {"base model": old.digest, "tuned model": new.digest}
-            | {
-                "base tokenizer": tokenizer_digest(old.tokenizer),
-                "tuned tokenizer": tokenizer_digest(new.tokenizer),
-            },
-            versions=versions(),
-        )
-        readers = filter(None, [*(file.reader for file in files), stress_data])
-        names = [*old.names, *new.names, *(reader.name for reader in readers)]
-        paths = Paths([*names, *settings.lm_eval, *named_in(settings.model_dump())])
-        with folder.claimed(paths.manifest_for(folder, manifest)):
+        readers = {f"{file.role} probe {file.name}": file.reader for file in files}
+        readers |= {"stress data": stress_data} if stress_data else {}
+        digests = {role: reader.digest() for role, reader in readers.items()} | _digests(plan)
+        resolved = settings.model_dump(mode="json") | plan.chosen
+        names = [*old.names, *new.names, *(reader.name for reader in readers.values())]
+        paths = Paths([*names, *settings.lm_eval, *named_in(resolved)])
+        with open_run(folder, "check", settings.identity(), resolved, digests, paths):
             if not folder.finished:
-                evidence = compare()
-                evidence = evidence.model_copy(update={"result": paths.out_of(evidence.result)})
-                folder.finish(evidence, render_page(evidence, text=settings.text))
+                run = _compare(plan)
+                run = run.model_copy(update={"result": paths.out_of(run.result)})
+                folder.finish(run, render_page(run, text=settings.text))
             return folder.result()
+
+
+def _make_plan(
+    old: ModelSource,
+    new: ModelSource,
+    files: list[ProbeFile],
+    prompts: Prompts | None,
+    stress_data: Reader | None,
+    settings: ComparisonSettings,
+    generations: bool,
+) -> _Plan:
+    require_one_kind(old, new)
+    tokenizer, faults = shared_tokenizer(old, new)
+    placement, warnings = choose_placement(settings.device, settings.precision), progress.Warnings()
+    encoder = Encoder(tokenizer, settings.system, settings.prompt_separator)
+    if old.labels:
+        if settings.lm_eval or not files:
+            raise InputError(
+                "Classifiers are compared on your own rows alone. Give --eval-keep, and no --lm-eval."
+            )
+        old, new = share_labels(old, new, warnings)
+        encoder = label_encoder(old, settings, placement)
+
+    context, cut = min(old.context_length, new.context_length), context_faults(old, new)
+    length = min(defaults.max_length(settings.max_length, old, placement), context)
+    usual = _PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU
+    tokens = settings.probe_tokens or defaults.roomy(usual, length)
+    depth = Depth(encoder, length, tokens, context, max(tokens, usual))
+    probes = _file_probes(files, depth, settings, bool(cut and not old.labels), warnings)
+    probes += builtin_probes(encoder, context, tokens)
+    require_something_to_keep(probes, settings.budget, warnings)
+    measurement = Measurement(probes, encoder, settings, context, generations, prompts)
+    used = {*tokens_of(probes), *(token for question in measurement.questions for token in question.ids)}
+    for source in old, new:
+        require_known_tokens(sorted(used), encoder, source)
+
+    translation = measurement.translation(new)
+    faults += cut + serving_faults(old, new, measurement, translation, warnings)
+    harness = open_harness(settings.lm_eval, settings.lm_eval_limit) if settings.lm_eval else None
+    objective, stress = objective_for(encoder, placement, settings.micro_batch_tokens), None
+    chosen: dict[str, Any] = {"max_length": length, "probe_tokens": tokens}
+    chosen |= {"precision": placement.precision, "device": placement.device.type}
+    if stress_data:
+        stress = StressRun(stress_data, new, measurement, objective, settings, tokens, warnings)
+        chosen |= stress.resolved()
+    return _Plan(old, new, measurement, translation, objective, harness, stress, chosen, faults, warnings)
 
 
 def _file_probes(
@@ -173,59 +191,60 @@ def _file_probes(
     return [*map(depth.deepened, probes)]
 
 
-def _serving_digests(base: ModelSource, tuned: ModelSource, own: Translation | None) -> dict[str, str]:
+def _digests(plan: _Plan) -> dict[str, str]:
     """A finished folder must not answer for a model whose files have been changed since."""
-    old, new = generation_settings(base), generation_settings(tuned)
-    digests = {"change of generation settings": short_hash([old, new])} if old != new else {}
-    return digests | ({"tuned tokenizer's rules": short_hash(own.encoder.fingerprint())} if own else {})
+    digests: dict[str, str] = {}
+    for side, source in ("base", plan.base), ("tuned", plan.tuned):
+        digests |= {f"{side} model": source.digest, f"{side} tokenizer": tokenizer_digest(source.tokenizer)}
+    if (old := generation_settings(plan.base)) != (new := generation_settings(plan.tuned)):
+        digests["change of generation settings"] = short_hash([old, new])
+    if plan.translation:
+        digests["tuned tokenizer's rules"] = short_hash(plan.translation.encoder.fingerprint())
+    if plan.measurement.prompts:
+        digests["prompts file"] = plan.measurement.prompts.digest()
+    if plan.harness:
+        digests["lm-eval task list"] = plan.harness.digest()
+    return digests
 
 
-def _compare(
-    base: ModelSource,
-    tuned: ModelSource,
-    measurement: Measurement,
-    own: Translation | None,
-    harness: Harness | None,
-    stress_run: StressRun | None,
-    objective: TokenObjective,
-    faults: list[Fault],
-    warnings: progress.Warnings,
-) -> RunData:
+def _compare(plan: _Plan) -> RunData:
     """One model in memory at a time; the tuned one first, since that is the one that may not load."""
-
-    def run_tasks(model: Any, encoder: Encoder, label: str) -> dict[str, TaskScores]:
-        if harness is None:
-            return {}
-        return harness.run(model, encoder.tokenizer, objective.placement, measurement.context_length, label)
-
+    base, tuned, measurement, placement = plan.base, plan.tuned, plan.measurement, plan.objective.placement
     # Training needs the most memory, so if it fails it should do so before the measuring.
-    stressed = stress_run.run() if stress_run else None
+    stressed = plan.stress.run() if plan.stress else None
     gc.collect()
-    model = tuned.load(objective.placement)
-    after = measurement.read(model, objective.fitted(model), "the tuned model", own)
-    tasks_after = run_tasks(model, own.encoder if own else measurement.encoder, "the tuned model")
+    model = tuned.load(placement)
+    after = measurement.read(model, plan.objective.fitted(model), "the tuned model", plan.translation)
+    tasks_after = _run_tasks(plan, model, (plan.translation or measurement).encoder, "the tuned model")
     del model
     gc.collect()
-    model = base.load(objective.placement)
-    objective = objective.fitted(model)
+
+    model = base.load(placement)
+    objective = plan.objective.fitted(model)
     before = measurement.read_base(base, model, objective)
-    tasks_before = run_tasks(model, measurement.encoder, "the base model")
-    tasks = pair_tasks(tasks_before, tasks_after, harness.groups if harness else {})
+    tasks_before = _run_tasks(plan, model, measurement.encoder, "the base model")
     faults = [
-        *faults,
+        *plan.faults,
         *running_on_faults(before, after),
         *adapter_faults(base, tuned),
-        *precision_faults(base, tuned, model, objective, measurement.probes, before.scores, warnings),
+        *precision_faults(base, tuned, model, objective, measurement.probes, before.scores, plan.warnings),
         *unchanged_faults(tuned, before.scores, after.scores),
     ]
-    evidence = measurement.evidence(
+    run = measurement.evidence(
         before,
         after,
         faults,
-        lm_eval=tasks,
+        lm_eval=pair_tasks(tasks_before, tasks_after, plan.harness.groups if plan.harness else {}),
         command="check",
         base=base.address,
         tuned=tuned.address,
-        warnings=warnings,
+        warnings=plan.warnings,
     )
-    return stressed.added_to(evidence, after.scores, measurement.encoder) if stressed else evidence
+    return stressed.added_to(run, after.scores, measurement.encoder) if stressed else run
+
+
+def _run_tasks(plan: _Plan, model: Any, encoder: Encoder, label: str) -> dict[str, TaskScores]:
+    if plan.harness is None:
+        return {}
+    context = plan.measurement.context_length
+    return plan.harness.run(model, encoder.tokenizer, plan.objective.placement, context, label)

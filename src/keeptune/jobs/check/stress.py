@@ -26,12 +26,13 @@ from keeptune.models.source import ModelSource
 from keeptune.reporting.formats import count
 from keeptune.runs.records import ItemScore, ProbeResult, RunData, Stress, Training
 from keeptune.setup import defaults
-from keeptune.setup.checks import require_known_tokens, require_something_to_learn, warn_of_rows
 from keeptune.setup.measurement import Measurement, finite_scores
+from keeptune.setup.rows import require_known_tokens, require_something_to_learn, warn_of_file, warn_of_rows
 from keeptune.setup.settings import TuneSettings
 from keeptune.setup.sources import HELD_OUT, ProbeFile, open_other
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Stage
+from keeptune.train.stack import prepare_stage
 
 _STEPS = 30
 
@@ -51,15 +52,15 @@ def open_stress(source: Source | None, files: list[ProbeFile], settings: Compari
 
 
 @dataclass(frozen=True)
-class Stressed:
-    """What is left of the copy: its scores."""
+class StressScores:
+    """The scores of the trained copy, which is then freed."""
 
     training: Training
     held_out: ProbeResult | None
     probes: list[Probe]
     scores: Scores
 
-    def added_to(self, evidence: RunData, tuned: Scores, encoder: Encoder) -> RunData:
+    def added_to(self, run: RunData, tuned: Scores, encoder: Encoder) -> RunData:
         later = iter(pair(self.probes, tuned, self.scores, encoder, text=False))
 
         def extended(item: ItemScore) -> ItemScore:
@@ -67,11 +68,11 @@ class Stressed:
             update = {"loss_stressed": again.loss_after, "right_stressed": again.right_after}
             return item.model_copy(update=update)
 
-        items = [extended(item) if item.probe in self.scores else item for item in evidence.items]
+        items = [extended(item) if item.probe in self.scores else item for item in run.items]
         probes = {name: survival([item for item in items if item.probe == name]) for name in self.scores}
         stress = Stress(training=self.training, held_out=self.held_out, probes=probes)
-        result = evidence.result.model_copy(update={"stress": stress})
-        return evidence.model_copy(update={"result": result, "items": items})
+        result = run.result.model_copy(update={"stress": stress})
+        return run.model_copy(update={"result": result, "items": items})
 
 
 class StressRun:
@@ -112,7 +113,7 @@ class StressRun:
             "stress_seed": self._seed,
         }
 
-    def run(self) -> Stressed:
+    def run(self) -> StressScores:
         placement, examples, held = self._objective.placement, self._examples, self._held
         # Weights about to be trained whole must not pass through bf16 on the way.
         model = self._tuned.load(placement, None if self._lora else torch.float32, merge=True)
@@ -122,11 +123,12 @@ class StressRun:
         trained = f"LoRA of rank {self._lora}" if self._lora else "all weights"
         progress.note(
             f"Stressing a copy of the tuned model: {count(self._steps, 'step')} of "
-            f"{count(self._batch_size, 'row')} at rate {self._lr:g}, training {trained}."
+            f"{count(self._batch_size, 'row')} at learning rate {self._lr:g}, training {trained}."
         )
         stage = Stage(self._steps, self._seed, objective, Batches(examples, self._batch_size, self._seed))
+        model, stage = prepare_stage(model, stage, [])
         try:
-            log = train(model, stage, [], Optimisation(self._lr))
+            log = train(model, stage, stage.methods, Optimisation(self._lr))
             after = finite_scores(model, objective, held, "the stressed copy")
             scores = finite_scores(model, objective, self._probes, "the stressed copy")
         except RunError as error:
@@ -156,7 +158,7 @@ class StressRun:
                 f"The stress run did not measurably learn {training.data}, and a run that learns nothing "
                 "may erase nothing. Raise --stress-steps, change stress_lr in --config, or give other data."
             )
-        return Stressed(training, held_out, self._probes, scores)
+        return StressScores(training, held_out, self._probes, scores)
 
 
 def _require_trainable(tuned: ModelSource) -> None:
@@ -174,9 +176,7 @@ def _split(
     everything = Examples(corpus, length)
     require_something_to_learn(everything)
     progress.note(f"Stress data {corpus.name}: {corpus.detected}; {count(everything.rows, 'row')}.")
-    for note in corpus.notes:
-        warnings.add(note)
-    warn_of_rows(everything.skipped(), "cannot be used", corpus.name, warnings)
+    warn_of_file(corpus, everything.skipped(), "cannot be used", warnings)
     warn_of_rows(everything.truncated(), "had to be cut", corpus.name, warnings)
 
     measured = frozenset[int]().union(*(probe.digests for probe in probes))

@@ -39,8 +39,7 @@ def data(
     config: Config = None,
 ) -> Preview:
     """Read `file` as `tune` would. Given a model, also show its tokens, and which of them carry loss."""
-    arguments = {key: value for key, value in locals().items() if key in TuneSettings.model_fields}
-    settings = build(TuneSettings, config, arguments)
+    settings = build(TuneSettings, config, locals())
     reader = open_data(file, settings, settings.group_by)
     probes = {
         probe.name: frozenset(content_digest(row.content) for row in probe.reader if isinstance(row, Row))
@@ -75,7 +74,7 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
                 examples.append(_example(row, source, text))
     if not examples:
         raise nothing_to_learn(reader.name, next(iter(skipped), None))
-    # Sorted where they lie: twelve bytes a row is all that this holds.
+    # Sorted in place, so that this holds only twelve bytes a row.
     sorted_digests, sorted_lengths = np.asarray(digests), np.asarray(lengths)
     sorted_digests.sort()
     sorted_lengths.sort()

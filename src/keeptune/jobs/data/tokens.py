@@ -18,8 +18,7 @@ from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.progress import Warnings
 from keeptune.setup import defaults
-from keeptune.setup.checks import require_known_tokens, require_something_to_learn
-from keeptune.setup.encoding import encoder_for
+from keeptune.setup.rows import encoder_for, require_known_tokens, require_something_to_learn
 from keeptune.setup.run import guarded
 from keeptune.setup.settings import TuneSettings
 

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from keeptune.inputs.batch import Batch
-from keeptune.jobs.inspect.anatomy import attentions_of, blocks_of, down_projection_of
 from keeptune.jobs.inspect.records import Figures
-from keeptune.jobs.inspect.similarity import cka
-from keeptune.jobs.inspect.spectra import entropy
+from keeptune.jobs.inspect.weights import attentions_of, blocks_of, down_projection_of, entropy
 from keeptune.models.placement import Placement
 from keeptune.seeds import keyed_seed
 
@@ -25,10 +23,12 @@ from keeptune.seeds import keyed_seed
 _CKA_TOKENS = 2048
 _QUERIES_A_ROW = 128
 _SIDES = "before", "after"
+_CKA_MINIBATCH = 256
+_FEWEST_CKA_TOKENS = 4  # the estimator divides by n - 3
 
 
 @dataclass
-class _Reading:
+class _Activations:
     """One block of one model on one micro-batch. A part that the block does not have stays None."""
 
     kept: Tensor  # [rows, positions]
@@ -54,7 +54,7 @@ class _Reading:
             self.neurons = (sizes * shares[..., None]).sum((0, 1)).cpu().double()
 
 
-class _Tally:
+class _Totals:
     """One block of both models, over the micro-batches so far."""
 
     def __init__(self, sample_size: int) -> None:
@@ -64,7 +64,7 @@ class _Tally:
         self.sample: dict[str, Tensor] = {}
         self.sample_size = sample_size
 
-    def add(self, old: _Reading, new: _Reading, places: Tensor) -> None:
+    def add(self, old: _Activations, new: _Activations, places: Tensor) -> None:
         if old.states is not None and new.states is not None:
             self._add_states(old.states, new.states, places)
         if old.attention is not None and new.attention is not None:
@@ -121,13 +121,9 @@ def compare_activations(
     before: Any, after: Any, batches: Sequence[Batch], placement: Placement, advance: Callable[[int], None]
 ) -> list[Figures]:
     """The figures of each block. Both models must use eager attention, or they give no weights."""
-    lengths = {
-        row: length
-        for batch in batches
-        for row, length in zip(
-            batch.row_ids.tolist(), batch.inputs["attention_mask"].sum(1).tolist(), strict=True
-        )
-    }
+    lengths: dict[int, int] = {}
+    for batch in batches:
+        lengths |= zip(batch.row_ids.tolist(), batch.inputs["attention_mask"].sum(1).tolist(), strict=True)
     # Each token gets a place in one shuffle of the whole probe, so CKA's minibatches mix the documents.
     rows = sorted(lengths)
     counts = [lengths[row] - 1 for row in rows]
@@ -135,31 +131,61 @@ def compare_activations(
     places = dict(zip(rows, torch.split(shuffle, counts), strict=True))
     stride = math.ceil(max(counts) / _QUERIES_A_ROW)
 
-    tallies = [_Tally(min(_CKA_TOKENS, len(shuffle))) for _ in blocks_of(after)]
+    totals = [_Totals(min(_CKA_TOKENS, len(shuffle))) for _ in blocks_of(after)]
     for batch in batches:
-        readings = [_read(model, batch, stride, placement) for model in (before, after)]
+        recorded = [_record(model, batch, stride, placement) for model in (before, after)]
         here = torch.cat([places[row] for row in batch.row_ids.tolist()])
-        for tally, old, new in zip(tallies, *readings, strict=True):
-            tally.add(old, new, here)
+        for total, old, new in zip(totals, *recorded, strict=True):
+            total.add(old, new, here)
         advance(1)
-    return [tally.figures() for tally in tallies]
+    return [total.figures() for total in totals]
 
 
-def _read(model: Any, batch: Batch, stride: int, placement: Placement) -> list[_Reading]:
+def _record(model: Any, batch: Batch, stride: int, placement: Placement) -> list[_Activations]:
     """Hooks, since `output_attentions` would hold every layer's whole attention at once."""
     mask = batch.inputs["attention_mask"].bool()
     positions = torch.arange(mask.shape[1], device=mask.device)
     kept = mask & (positions > 0)
     queries = kept & (positions % stride == 0)
-    readings = []
+    recorded = []
     with ExitStack() as hooks, placement.autocast():
         for block in blocks_of(model):
-            reading = _Reading(kept, queries)
-            hooks.enter_context(block.register_forward_hook(reading.on_block))
+            activations = _Activations(kept, queries)
+            hooks.enter_context(block.register_forward_hook(activations.on_block))
             for attention in attentions_of(block):
-                hooks.enter_context(attention.register_forward_hook(reading.on_attention))
+                hooks.enter_context(attention.register_forward_hook(activations.on_attention))
             if (down := down_projection_of(block)) is not None:
-                hooks.enter_context(down.register_forward_pre_hook(reading.on_down_projection))
-            readings.append(reading)
+                hooks.enter_context(down.register_forward_pre_hook(activations.on_down_projection))
+            recorded.append(activations)
         model.base_model(**batch.inputs, use_cache=False)
-    return readings
+    return recorded
+
+
+def cka(first: Tensor, second: Tensor) -> float | None:
+    """Linear centred kernel alignment, from the unbiased estimator of HSIC, summed over minibatches.
+
+    Each argument is [tokens, width], with the tokens in random order.
+    """
+    if len(first) < _FEWEST_CKA_TOKENS:
+        return None
+    parts = math.ceil(len(first) / _CKA_MINIBATCH)
+    across = within_first = within_second = 0.0
+    for x, y in zip(first.tensor_split(parts), second.tensor_split(parts), strict=True):
+        one, other = _kernel(x), _kernel(y)
+        across += _hsic(one, other)
+        within_first += _hsic(one, one)
+        within_second += _hsic(other, other)
+    return across / math.sqrt(within_first * within_second) if min(within_first, within_second) > 0 else None
+
+
+def _kernel(states: Tensor) -> Tensor:
+    # The estimate does not depend on the mean, but a large one would cancel away its digits.
+    centred = states.double() - states.double().mean(0)
+    return (centred @ centred.T).fill_diagonal_(0)
+
+
+def _hsic(one: Tensor, other: Tensor) -> float:
+    n = len(one)
+    totals = one.sum() * other.sum() / ((n - 1) * (n - 2))
+    rows = 2 * one.sum(0) @ other.sum(0) / (n - 2)
+    return float((one * other).sum() + totals - rows) / (n * (n - 3))

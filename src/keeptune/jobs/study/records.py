@@ -13,7 +13,7 @@ COMMAND = "study"
 
 
 class Standing(Record):
-    """One model on one probe."""
+    """One model's scores on one probe."""
 
     loss: float  # on the test rows, in nats per token
     validation_loss: float | None = None  # on other held-out rows: stop and choose by this one
@@ -30,7 +30,7 @@ class TracePoint(Record):
 
 
 class Work(Record):
-    """What training a stage came to."""
+    """How much a stage trained, and its losses on the way."""
 
     steps: int = 0
     tokens: dict[str, int] = {}  # by data set, up to the weights that were kept

@@ -1,5 +1,6 @@
 """`keeptune study`: a plan of several stages, over a grid of settings and seeds."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +8,9 @@ from typing import Any
 from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
 from keeptune.inputs.reader import Source
-from keeptune.jobs.study.grid import Arm, plan_arms
-from keeptune.jobs.study.material import Material
-from keeptune.jobs.study.outline import seconds_for
-from keeptune.jobs.study.reading import PlanSource, plan_name, read_plan
+from keeptune.jobs.study.evaluation import StudyEval
+from keeptune.jobs.study.inputs import StudyInputs, naming_plan_keys
+from keeptune.jobs.study.plan import ArmPlan, PlanSource, plan_arms, plan_name, read_plan
 from keeptune.jobs.study.records import (
     COMMAND,
     ArmOutline,
@@ -21,20 +21,19 @@ from keeptune.jobs.study.records import (
     StudyResult,
 )
 from keeptune.jobs.study.report import render_study, results_csv
-from keeptune.jobs.study.results import Examiner
-from keeptune.jobs.study.schema import StudyPlan
-from keeptune.jobs.study.training import train_stage
-from keeptune.jobs.study.tree import Node, grow
-from keeptune.jobs.study.wording import in_plan_terms
-from keeptune.reporting import formats
+from keeptune.jobs.study.stages import (
+    StudyStage,
+    estimate_seconds,
+    plan_stages,
+    train_stage,
+)
+from keeptune.reporting.formats import count
 from keeptune.runs.atomic import write_text
 from keeptune.runs.paths import Paths, texts_in
-from keeptune.runs.records import Manifest
-from keeptune.setup.run import guarded, versions
-from keeptune.setup.settings import validate
+from keeptune.setup.run import guarded, open_run
 from keeptune.train.loop import Diverged
 
-Runs = Sequence[tuple[Arm, list[Node]]]
+Runs = Sequence[tuple[ArmPlan, list[StudyStage]]]
 
 
 def study(
@@ -55,16 +54,10 @@ def study(
     already holds are not trained again. With `dry_run` nothing is trained or written, and the outline is
     returned. Raises InputError or RunError.
     """
-    with in_plan_terms(), guarded(), processes.together():
-        name, read = plan_name(plan), read_plan(plan, preset)
-        flags = {"fsdp": fsdp, "log": [log] if isinstance(log, str) else log}
-        if flags := {key: value for key, value in flags.items() if value}:
-            read = validate(
-                StudyPlan, read.model_dump(exclude_unset=True) | flags, name, flags=frozenset(flags)
-            )
-        arms = plan_arms(read, values or {}, name)
-        if seeds is not None and seeds < 1:
-            raise InputError(f"--seeds cannot be {seeds}: it is how many seeds to run. Give 1 or more.")
+    with naming_plan_keys(), guarded(), processes.together():
+        settings = read_plan(plan, preset, seeds=seeds, fsdp=fsdp or None, log=log or None)
+        name, data, values = plan_name(plan), dict(data or {}), dict(values or {})
+        arms = plan_arms(settings, values, name)
         if out is None and not dry_run:
             raise InputError("A study needs a folder. Add --out DIR, or --dry-run to see what it would do.")
         folder = None if out is None else StudyFolder(out)
@@ -72,117 +65,107 @@ def study(
             folder.require_ours_or_empty()
         if folder and folder.used:
             folder.require_same_run(COMMAND, {}, {})
-        material = Material(read, name, arms, data or {}, folder.tokenizers if folder else None, dry_run)
+        inputs = StudyInputs(settings, name, arms, data, folder.tokenizers if folder else None, dry_run)
         # Every arm has one seed before any has two.
-        runs = [(arm, grow(arm, seed, material)) for seed in range(seeds or read.seeds) for arm in arms]
-        outline = _outline(runs, material, folder)
+        runs = [(arm, plan_stages(arm, seed, inputs)) for seed in range(settings.seeds) for arm in arms]
+        outline = _outline(runs, inputs, folder.stored_keys() if folder else set())
         if dry_run or folder is None:
             return outline
-        settings = {
-            "plan": read.model_dump(mode="json"),
-            "values": dict(values or {}),
-            "seeds": outline.seeds,
-        }
-        manifest = Manifest(command=COMMAND, requested={}, settings=settings, inputs={}, versions=versions())
-        paths = Paths([name, *texts_in(settings), *(data or {}).values(), *material.sources.values()])
-        manifest = paths.manifest_for(folder, manifest)
-        with folder.claimed(manifest):
+
+        chosen = {"plan": settings.model_dump(mode="json"), "values": values, "seeds": outline.seeds}
+        paths = Paths([name, *texts_in(chosen), *data.values(), *inputs.sources.values()])
+        # Any plan may extend the folder, so nothing tells one study from another.
+        with open_run(folder, COMMAND, {}, chosen, {}, paths) as manifest:
             folder.describe(manifest)
-            material.origin.keep_tokenizer(folder.tokenizers)
-            return _conduct(runs, material, folder, outline, paths)
+            inputs.model.save_tokenizer(folder.tokenizers)
+            result = _train_and_measure(runs, inputs, folder, outline, paths)
+            write_text(folder.report, render_study(result))
+            return result
 
 
-def _outline(runs: Runs, material: Material, folder: StudyFolder | None) -> StudyOutline:
-    def tokens(node: Node) -> int:
-        return node.stage.epochs * node.blocks * (material.plan.max_length - 1)
+def _outline(runs: Runs, inputs: StudyInputs, stored: set[str]) -> StudyOutline:
+    def tokens(stage: StudyStage) -> int:
+        return stage.settings.epochs * stage.blocks_per_epoch * inputs.plan.stride
 
-    distinct = {node.key: node for _, nodes in runs for node in nodes if node.draws}
-    left = [node for node in distinct.values() if not (folder and _stored(node, folder))]
+    distinct = {stage.key: stage for _, stages in runs for stage in stages if stage.draws}
+    left = [stage for key, stage in distinct.items() if key not in stored]
     return StudyOutline(
-        title=material.plan.title,
-        parameters=material.origin.parameters,
-        seeds=sorted({nodes[0].seed for _, nodes in runs}),
+        title=inputs.plan.title,
+        parameters=inputs.model.parameters,
+        seeds=list(range(inputs.plan.seeds)),
         arms=[
-            ArmOutline(values=arm.values, tokens=[tokens(node) for node in nodes])
-            for arm, nodes in runs
-            if nodes[0].seed == 0
+            ArmOutline(values=arm.values, tokens=list(map(tokens, stages)))
+            for arm, stages in runs
+            if stages[0].seed == 0
         ],
         stages=len(distinct),
         stages_left=len(left),
         tokens_left=sum(map(tokens, left)),
-        seconds_left=seconds_for(left, material),
-        warnings=material.warnings,
+        seconds_left=estimate_seconds(left, inputs),
+        warnings=inputs.warnings,
     )
 
 
-def _stored(node: Node, folder: StudyFolder) -> bool:
-    return not node.draws or StageFolder(folder.stages, node.key).record.exists()
+def _untrained(stages: list[StudyStage], folder: StudyFolder) -> list[StudyStage]:
+    return [one for one in stages if one.draws and not StageFolder(folder.stages, one.key).record.exists()]
 
 
-def _conduct(
-    runs: Runs, material: Material, folder: StudyFolder, outline: StudyOutline, paths: Paths
+def _train_and_measure(
+    runs: Runs, inputs: StudyInputs, folder: StudyFolder, outline: StudyOutline, paths: Paths
 ) -> StudyResult:
-    examiner = Examiner(material, folder.stages)
+    evaluation, numbers = StudyEval(inputs, folder.stages), itertools.count(1)
     finished: dict[int, ArmRun] = {}
-    lost: set[int] = set()  # the runs of any arm that diverged: its other seeds alone would flatter it
-    trained = 0
+    dropped: set[int] = set()  # all runs of an arm that diverged: its other seeds alone would flatter it
 
     def store() -> StudyResult:
         result = StudyResult(
             title=outline.title,
-            model=material.origin.name,
+            model=inputs.model.name,
             parameters=outline.parameters,
-            data=material.sources,
-            runs=[finished[index] for index in sorted(finished.keys() - lost)],
-            unfinished=len(runs) - len(finished.keys() | lost),
-            warnings=material.warnings,
+            data=inputs.sources,
+            runs=[finished[index] for index in sorted(finished.keys() - dropped)],
+            unfinished=len(runs) - len(finished.keys() | dropped),
+            warnings=inputs.warnings,
         )
         result = paths.out_of(result)
         folder.store(result, results_csv(result))
         return result
 
     progress.note(
-        f"{formats.count(len(outline.arms), 'arm')} under {formats.count(len(outline.seeds), 'seed')}: "
-        f"{formats.count(outline.stages, 'distinct stage')}, with {outline.stages_left} left to train"
+        f"{count(len(outline.arms), 'arm')} under {count(len(outline.seeds), 'seed')}: "
+        f"{count(outline.stages, 'distinct stage')}, with {outline.stages_left} left to train"
         + (f", in about {progress.duration(outline.seconds_left)}." if outline.stages_left else ".")
     )
     # The stored runs come first, so that a study that is extended and then stopped still shows them.
-    waiting = [any(not _stored(node, folder) for node in nodes) for _, nodes in runs]
+    waiting = [bool(_untrained(stages, folder)) for _, stages in runs]
     for index in sorted(range(len(runs)), key=waiting.__getitem__):
-        arm, nodes = runs[index]
-        if index in lost:
+        if index in dropped:
             continue
-        for node in nodes:
-            if _stored(node, folder):
-                continue
-            trained += 1
-            about = f"{node.stage.name}, seed {node.seed}{_varied(arm, runs)}"
-            progress.note(f"Stage {trained} of {outline.stages_left}: {about}")
+        arm, stages = runs[index]
+        for stage in _untrained(stages, folder):
+            about = f"{stage.settings.name}, seed {stage.seed}{_varied(arm, runs)}"
+            progress.note(f"Stage {next(numbers)} of {outline.stages_left}: {about}")
             try:
-                train_stage(node, material, folder.stages)
+                train_stage(stage, inputs, folder.stages)
             except Diverged:
-                failed = [one for one, path in runs if node.key in {each.key for each in path}]
-                lost.update(place for place, (one, _) in enumerate(runs) if one in failed)
-                material.warnings.add(
+                failed = [other for other, its in runs if stage.key in {one.key for one in its}]
+                dropped.update(place for place, (other, _) in enumerate(runs) if other in failed)
+                inputs.warnings.add(
                     f"The loss is not finite in {about}, so its arm is left out. Lower its lr."
                 )
                 break
         else:
-            finished[index] = examiner.run(arm, nodes)
+            finished[index] = evaluation.measure(arm, stages)
             if waiting[index]:
                 store()
-    if not finished.keys() - lost:
+    if not finished.keys() - dropped:
         raise RunError("The loss is not finite in every arm. Lower the stages' lr.")
-    if others := folder.stored_keys() - {node.key for _, nodes in runs for node in nodes}:
-        progress.note(
-            f"Not in this plan, so kept and not reported: {formats.count(len(others), 'stored stage')}."
-        )
-    result = store()
-    write_text(folder.report, render_study(result))
-    return result
+    if others := folder.stored_keys() - {stage.key for _, stages in runs for stage in stages}:
+        progress.note(f"Not in this plan, so kept and not reported: {count(len(others), 'stored stage')}.")
+    return store()
 
 
-def _varied(arm: Arm, runs: Runs) -> str:
+def _varied(arm: ArmPlan, runs: Runs) -> str:
     return "".join(
         f", {name} {value}"
         for name, value in arm.values.items()

@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,7 +35,7 @@ class Estimate(Record):
 
 
 class Arm(Record):
-    """One run of `tune`: a method or a stack, at one rate and one strength."""
+    """One run of `tune`: a method or a stack, at one learning rate and one strength."""
 
     name: str  # of its folder
     method: str  # a stack is joined by "+"
@@ -86,9 +86,9 @@ class Recommendation(Record):
 
 
 class Shared(Record):
-    """The choices made once, so that arms differ in their method, rate and strength alone."""
+    """The choices made once, so that arms differ in their method, learning rate and strength alone."""
 
-    lr: float  # the centre rate
+    lr: float  # the centre learning rate
     steps: int
     batch_size: int
     max_length: int
@@ -166,16 +166,12 @@ class SweepFolder(RunFolder):
         }
         return sweep.model_copy(update={"recommendation": advice.model_copy(update=whole)})
 
-    def describe(self, manifest: Manifest, shared: Shared, paths: Paths) -> None:
-        """Unlike a run's, a sweep's manifest grows, with each method that is added."""
-        tables, manifest = manifest.settings["methods"], paths.manifest_for(self, manifest)
+    def describe(self, manifest: Manifest, tables: Mapping[str, Any]) -> None:
+        """Unlike a run's, a sweep's manifest grows with each method. The cache keeps the whole `tables`."""
         if tables != manifest.settings["methods"]:
             keep(self._key(manifest.settings["methods"]), json.dumps(tables))
-        settings = as_stored(manifest.settings | shared.model_dump())
-        resolved = manifest.model_copy(
-            update={"requested": as_stored(manifest.requested), "settings": settings}
-        )
-        write_text(self._manifest, resolved.model_dump_json(indent=2))
+        stored = {"requested": as_stored(manifest.requested), "settings": as_stored(manifest.settings)}
+        write_text(self._manifest, manifest.model_copy(update=stored).model_dump_json(indent=2))
 
     def whole_tables(self, stored: dict[str, Any]) -> dict[str, Any]:
         """The methods' settings with their paths, which a call that names other methods does not give."""

@@ -13,9 +13,8 @@ from safetensors import SafetensorError
 from keeptune import processes, progress
 from keeptune.errors import KeeptuneError, RunError, first_line
 from keeptune.inputs.combined import Sources, weighted_entries
-from keeptune.jobs.sweep.arms import tables_of
+from keeptune.jobs.sweep.plan import SWEEP_ONLY, SweepSettings, Tables, tables_of
 from keeptune.jobs.sweep.records import BASELINE, Arm, Pilot, Shared, SweepFolder, SweepResult
-from keeptune.jobs.sweep.settings import OF_THE_SWEEP, SweepSettings, Tables
 from keeptune.jobs.tune.run import tune
 from keeptune.models.source import ModelLike
 from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, remove_folder, write_text
@@ -24,7 +23,7 @@ from keeptune.runs.paths import Paths, named_in
 from keeptune.setup.sources import ProbeSources, probe_entries
 
 _PILOT_STEPS = 3
-_PILOT_RATE = 1e-8  # a centre rate that breaks the model must fail an arm, and not the sweep
+_PILOT_LR = 1e-8  # a centre learning rate that breaks the model must fail an arm, and not the sweep
 _FLAGS = "lr", "steps", "batch_size", "max_length", "lora", "probe_tokens"
 
 
@@ -44,7 +43,7 @@ class Runner:
         # With this suffix, what a killed pilot leaves does not bar the folder to another command.
         scratch = RunFolder(self.folder.path / f"pilot{PARTIAL_SUFFIX}")
         remove_folder(scratch.path)
-        arm = Arm(name="pilot", method=BASELINE, lr=_PILOT_RATE)
+        arm = Arm(name="pilot", method=BASELINE, lr=_PILOT_LR)
         started = monotonic()
         try:
             self._tune(scratch, self._settings(arm, shared) | {"steps": _PILOT_STEPS, "log": []})
@@ -77,14 +76,14 @@ class Runner:
             retry = not ours or (isinstance(error, RunError) and error.__cause__ is not None)
             outcome = {"status": "failed", "error": message, "retry": retry}
             if retry and processes.count() > 1:
-                raise  # it may have struck this process alone, and the others cannot be told
+                raise  # it may have hit this process alone, and the others cannot be told
             if not retry:
                 remove(run.checkpoint)
         finally:
             outcome["seconds"] = arm.seconds + monotonic() - started
             sweep = sweep.with_arm(arm.model_copy(update=outcome))
             processes.if_first(self.folder.store, sweep, self.paths)
-        return processes.gathered(sweep)[0]  # all go by one clock
+        return processes.gathered(sweep)[0]  # all use the first process's clock
 
     def command(self, arm: Arm, shared: Shared) -> str:
         """The config file that it names is written beside the arm."""
@@ -126,9 +125,7 @@ class Runner:
         return [self.model, *(source for source, _ in weighted_entries(self.data)), *probes]
 
     def _settings(self, arm: Arm, shared: Shared) -> dict[str, Any]:
-        given = self.settings.model_dump(
-            mode="json", exclude_defaults=True, exclude={*OF_THE_SWEEP, "epochs"}
-        )
+        given = self.settings.model_dump(mode="json", exclude_defaults=True, exclude={*SWEEP_ONLY, "epochs"})
         own: dict[str, Any] = {"method": arm.method.split("+"), "lr": arm.lr}
         if tables := tables_of(arm, self.tables):
             own["methods"] = tables
@@ -166,7 +163,7 @@ def _word(source: object, placeholder: str) -> str:
 
 
 def _toml(value: Any) -> str:
-    """JSON's strings, numbers and booleans are TOML's too, but for the one control code that it lets by."""
+    """JSON's strings, numbers and booleans are TOML's too, except that TOML wants DEL escaped."""
     if isinstance(value, dict):
         pairs = (f"{_toml(key)} = {_toml(item)}" for key, item in value.items() if item is not None)
         return f"{{ {', '.join(pairs)} }}"

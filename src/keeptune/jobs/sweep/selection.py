@@ -123,8 +123,8 @@ def _against_plain(
 ) -> str:
     if pick in plain or not plain:
         return ""
-    if rivals := [one for one in plain if one in eligible]:
-        return f"The best plain arm by that rule: {min(rivals, key=rank)}."
+    if qualified := [one for one in plain if one in eligible]:
+        return f"The best plain arm by that rule: {min(qualified, key=rank)}."
     nearest = min(plain, key=lambda one: abs(one.learning.value - pick.learning.value))
     return f"No plain arm qualified; the nearest in learning: {nearest}."
 
@@ -145,7 +145,7 @@ def _unmeasured(arms: Sequence[Arm]) -> str:
 def _doubts(pick: _Scored, plain: list[_Scored]) -> list[str]:
     doubts = []
     if len(plain) < 2:
-        doubts.append("Plain training has been measured at fewer than two rates, so the baseline is weak.")
+        doubts.append("Plain training ran at fewer than two learning rates, so the baseline is weak.")
     if pick.learning.interval[0] <= 0:
         doubts.append("Its interval of learning includes zero, so it may have learned nothing.")
     if pick.arm.budget == "inconclusive":
