@@ -67,14 +67,15 @@ def test_micro_batches_shrink_first_and_activations_are_recomputed_last():
     assert replace(need, fsdp=True, processes=8).weights < need.weights / 4
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_run_that_is_short_of_memory_adapts_and_gives_the_same_model(
     tmp_path, monkeypatch, capsys, base, new_file
 ):
-    options = tiny.QUICK | {"lora": 0, "probe_tokens": 0, "method": "plain"}
+    options = tiny.QUICK | {"lora": 0, "probe_tokens": 0, "method": "plain", "max_length": 64}
     keeptune.tune(base, new_file, tmp_path / "roomy", **options)
     network = tiny.model()
     need = Footprint(network.num_parameters(), network.config, "fp32")
-    monkeypatch.setattr(Placement, "free_bytes", lambda _: int(1.2 * need.total(31)))
+    monkeypatch.setattr(Placement, "free_bytes", lambda _: int(1.2 * need.total(63)))
     keeptune.tune(base, new_file, tmp_path / "tight", **options)
     settings = RunFolder(tmp_path / "tight").manifest().settings
     assert (settings["micro_batch_tokens"], settings["gradient_checkpointing"]) == (64, True)

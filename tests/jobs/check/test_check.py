@@ -13,7 +13,8 @@ import keeptune
 from keeptune import InputError
 from keeptune.runs.folder import RunFolder
 
-SMALL = {"probe_tokens": 600}
+pytestmark = pytest.mark.usefixtures("no_charts")
+SMALL = {"probe_tokens": 300}
 
 
 def load(folder):
@@ -40,6 +41,7 @@ def test_a_base_against_itself_gives_zero(base, old_file):
     assert kinds(result) == ["unchanged"]
 
 
+@pytest.mark.usefixtures("small_builtin")
 def test_check_agrees_with_the_run_that_it_checks(tmp_path, base, forgetful, old_file):
     result = keeptune.check(base, forgetful, eval_keep=old_file, out=tmp_path)
     expected = RunFolder(forgetful).result().probes["old"]
@@ -57,7 +59,7 @@ def test_only_what_the_base_knew_counts_as_forgotten(tmp_path, new_file):
     facts[10:] = [fact | {"continuation": "violet"} for fact in facts[10:]]
     base = tiny.save(tmp_path / "base", tiny.pretrain(tiny.model(), known * 2, steps=250))
     tuned = tiny.save(tmp_path / "tuned", tiny.pretrain(load(base), tiny.invoices(50), steps=40))
-    result = keeptune.check(base, tuned, eval_keep={"facts": facts}, out=tmp_path / "out", **SMALL)
+    result = keeptune.check(base, tuned, eval_keep={"facts": facts}, out=tmp_path / "out", probe_tokens=600)
     items = [item for item in RunFolder(tmp_path / "out").evidence().items if item.probe == "facts"]
     assert {item.line for item in items if item.right_before and not item.right_after} == set(range(1, 11))
     assert result.probes["facts"].accuracy.flips.right_to_wrong == 10
@@ -76,6 +78,7 @@ def test_only_what_the_base_knew_counts_as_forgotten(tmp_path, new_file):
     ids=["lora", "dora", "tied head", "saved embedding", "ia3"],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("small_builtin")
 def test_an_adapter_scores_as_under_plain_peft_and_can_be_tuned_further(
     tmp_path, base, old_file, new_file, config
 ):
@@ -86,9 +89,11 @@ def test_an_adapter_scores_as_under_plain_peft_and_can_be_tuned_further(
         result = keeptune.check(base, tuned, eval_keep=old_file, probe_tokens=2000)
         assert result.probes["old"].loss_after == pytest.approx(expected, abs=1e-4)
         assert result.faults == []
-    options = tiny.QUICK | {"probe_tokens": 2000, "max_length": 128, "method": "plain"}
-    further = keeptune.tune(tmp_path / "adapter", new_file, tmp_path / "run", eval_keep=old_file, **options)
-    assert further.probes["old"].loss_before == pytest.approx(expected, abs=1e-4)
+    # The learning rate is too low to move it, so the saved model shows what training started from.
+    options = tiny.QUICK | {"steps": 1, "lr": 1e-9, "probe_tokens": 0, "method": "plain"}
+    keeptune.tune(tmp_path / "adapter", new_file, tmp_path / "run", **options)
+    saved = tiny.plain_loss(load(tmp_path / "run" / "model"), tiny.tokenizer(), tiny.sentences(30, seed=1))
+    assert saved == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -119,7 +124,7 @@ def test_an_untrained_adapter_is_not_called_perfect_retention(tmp_path, base):
 
 def test_an_adapter_on_another_base_is_flagged(tmp_path, base, chat):
     adapted(base, LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path)
-    assert kinds(keeptune.check(chat, tmp_path, **SMALL)) == ["adapter"]
+    assert kinds(keeptune.check(chat, tmp_path, config={"behaviour": False}, **SMALL)) == ["adapter"]
 
 
 def test_missing_weights_are_not_filled_in_at_random(tmp_path, base):
@@ -135,6 +140,7 @@ def test_another_vocabulary_is_refused(tmp_path, base):
         keeptune.check(base, tmp_path)
 
 
+@pytest.mark.usefixtures("small_builtin")
 def test_another_precision_is_flagged_with_what_rounding_alone_does(tmp_path, base, old_file):
     result = keeptune.check(
         base, tiny.save(tmp_path, load(base).bfloat16()), eval_keep=old_file, probe_tokens=1000

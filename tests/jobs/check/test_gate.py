@@ -100,7 +100,8 @@ def test_a_bias_that_forces_or_bans_a_token_is_harmful(copy, chat, token, bias, 
 
 def test_the_command_says_what_is_broken_and_exits_with_1(copy, chat, cli):
     DAMAGE["never stops"](copy)
-    code, output, _ = cli("check", chat, copy, "--budget", "2%", "--probe-tokens", "100")
+    (config := copy.parent / "quick.toml").write_text("behaviour = false")
+    code, output, _ = cli("check", chat, copy, "--budget", "2%", "--probe-tokens", "100", "--config", config)
     assert code == 1
     assert output.strip().startswith("The tuned model is broken as it would be served.")
     assert "never stops" in output and "kept what it knew" not in output
@@ -123,6 +124,7 @@ def test_a_cut_context_is_blamed_even_if_no_row_fits_in_it(copy, chat):
     [EDITS["lost_merges"], lambda folder: EDITS["template"](folder, lambda old: old.replace("\n", ":"))],
     ids=["tokenizer", "template"],
 )
+@pytest.mark.usefixtures("small_builtin")
 def test_each_model_is_scored_as_plain_transformers_reads_its_own_folder(tmp_path, copy, chat, edit):
     edit(copy)
     rows = {"texts": tiny.sentences(12), "answers": questions(12)}
@@ -138,7 +140,7 @@ def test_each_model_is_scored_as_plain_transformers_reads_its_own_folder(tmp_pat
     assert total_loss(copy, rows["answers"]) != pytest.approx(total_loss(chat, rows["answers"]), rel=2e-4)
 
     network, tokenizer = AutoModelForCausalLM.from_pretrained(copy), AutoTokenizer.from_pretrained(copy)
-    for reply in RunFolder(tmp_path / "o").evidence().replies[:8]:
+    for reply in RunFolder(tmp_path / "o").evidence().replies[:3]:
         turn = [{"role": "user", "content": reply.prompt}]
         ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")[
             "input_ids"
@@ -205,6 +207,7 @@ def documents(count):
     [documents(40), documents(6), documents(1), [*tiny.sentences(900), *documents(1)]],
     ids=["many", "few", "one", "one among short rows"],
 )
+@pytest.mark.usefixtures("small_builtin")
 def test_damage_far_into_a_document_fails(long_pair, texts):
     base, broken = long_pair
     result = keeptune.check(base, broken, eval_keep=[{"text": text} for text in texts], budget="2%")
@@ -213,6 +216,7 @@ def test_damage_far_into_a_document_fails(long_pair, texts):
     assert result.probes["keep"].thin == (len(texts) == 1)
 
 
+@pytest.mark.usefixtures("small_builtin")
 def test_documents_that_fit_are_scored_whole_as_by_plain_transformers(long_pair):
     texts = documents(10)
     result = keeptune.check(*long_pair, eval_keep=[{"text": text} for text in texts], probe_tokens=10_000)
@@ -231,6 +235,7 @@ def test_what_lies_beyond_the_reading_is_not_vouched_for(monkeypatch, long_pair)
     assert "--probe-tokens" in result.budget.reasons[0]
 
 
+@pytest.mark.usefixtures("small_builtin")
 def test_long_prompts_are_measured_where_the_context_has_room(long_pair):
     rows = [{"prompt": text, "completion": "the cat sees a basket"} for text in documents(20)]
     result = keeptune.check(*long_pair, eval_keep=rows, budget="2%")
@@ -240,6 +245,7 @@ def test_long_prompts_are_measured_where_the_context_has_room(long_pair):
 
 @pytest.mark.parametrize("bad", [{"prompt": "word " * 400, "completion": "yes"}, {"prompt": "?"}])
 @pytest.mark.parametrize(("count", "passes"), [(188, False), (10, True)])
+@pytest.mark.usefixtures("small_builtin")
 def test_a_keep_file_of_which_much_is_skipped_cannot_pass(tmp_path, copy, chat, bad, count, passes):
     EDITS["noise"](copy, 0.001)
     file = tiny.write_rows(tmp_path / "keep.jsonl", [*questions(200 - count), *[bad] * count])

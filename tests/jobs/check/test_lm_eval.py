@@ -101,6 +101,7 @@ def test_flips_are_those_of_lm_eval_and_a_fall_fails_the_budget(tmp_path, task, 
         keeptune.check(base, forgetful, lm_eval=path, budget="1e9%", out=tmp_path / "run", **SMALL)
 
 
+@pytest.mark.usefixtures("small_builtin")
 def test_a_keep_file_of_choices_gets_lm_evals_accuracies(tmp_path, task, base, forgetful):
     path = task("endings")
     rows = map(json.loads, (tmp_path / "endings.jsonl").read_text().splitlines())

@@ -10,10 +10,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import keeptune
-from keeptune.jobs.inspect import ablation
+from keeptune.jobs.inspect import layers as ablation
+from keeptune.jobs.inspect.activations import cka
 from keeptune.jobs.inspect.records import FIGURES
-from keeptune.jobs.inspect.similarity import cka
-from keeptune.jobs.inspect.spectra import intruders
+from keeptune.jobs.inspect.weights import intruders
 from keeptune.runs.records import Manifest
 
 TEXTS = [*tiny.invoices(5), *tiny.sentences(4), "a dog"]  # of several lengths, under 256 tokens in all

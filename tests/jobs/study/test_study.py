@@ -1,6 +1,5 @@
 import copy
 import csv
-import importlib
 import json
 import shutil
 from collections import Counter
@@ -8,17 +7,15 @@ from collections import Counter
 import pytest
 import tiny
 import torch
+from stopping import stop_at_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
 from keeptune.inputs.digests import text_digest
 from keeptune.inputs.files.streamed import streamed_file
-from keeptune.jobs.study import training
-from keeptune.jobs.study.grid import plan_arms
-from keeptune.jobs.study.material import Material
-from keeptune.jobs.study.reading import plan_names, read_plan
-from keeptune.jobs.study.tree import grow
-from keeptune.train import loop
+from keeptune.jobs.study.inputs import StudyInputs
+from keeptune.jobs.study.plan import plan_arms, plan_names, read_plan
+from keeptune.jobs.study.stages import plan_stages, train_stage
 from keeptune.train.gradients import Gradients
 from keeptune.train.loop import Diverged
 
@@ -155,7 +152,7 @@ def test_a_study_extends_without_redoing_anything(tmp_path, done, data, trained)
     assert len(list((out / "stages").iterdir())) == 9
 
 
-def test_a_study_does_not_go_on_from_a_damaged_stage(tmp_path, done, data):
+def test_a_study_does_not_continue_from_a_damaged_stage(tmp_path, done, data):
     out = shutil.copytree(done[0], tmp_path / "out")
     for weights in out.glob("stages/*/model/model.safetensors"):
         weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
@@ -172,11 +169,11 @@ def test_a_shared_stage_does_not_show_the_curve_of_another_domain(tmp_path, done
     assert new.trace == [point for point in old.trace if point.probe == "general"] != old.trace
 
 
-def first_node(plan, **data):
+def first_stage(plan, **data):
     read = read_plan({"max_length": 16, "data": {name: {} for name in data}} | plan, None)
     arms = plan_arms(read, {}, "")
-    material = Material(read, "", arms, data, None, True)
-    return grow(arms[0], 0, material)[0], material
+    inputs = StudyInputs(read, "", arms, data, None, True)
+    return plan_stages(arms[0], 0, inputs)[0], inputs
 
 
 def test_a_key_follows_content_and_not_paths(tmp_path, base, data):
@@ -186,7 +183,7 @@ def test_a_key_follows_content_and_not_paths(tmp_path, base, data):
     def key(model=base, replayed=data["domain"], space=" ", **probes):
         plan = stage(method="replay", methods={"replay": {"data": str(replayed)}})
         rows = [{"text": f"{row}{space};"} for row in range(40)]
-        return first_node(plan | {"model": {"like": str(model)}}, general=rows, **probes)[0].key
+        return first_stage(plan | {"model": {"like": str(model)}}, general=rows, **probes)[0].key
 
     usual = key()
     assert key(like, moved) == usual
@@ -201,16 +198,16 @@ def test_a_method_s_file_is_read_in_the_plan_s_encoding(base, tmp_path):
     (path := tmp_path / "old.txt").write_text("Dışarıda", "cp1254")
     plan = stage(method="replay", methods={"replay": {"data": str(path)}})
     plan |= {"model": {"like": str(base)}, "encoding": f"{path}=cp1254"}
-    _, material = first_node(plan, general=[{"text": f"{row} ;"} for row in range(40)])
-    corpus = material.method_file(str(path))[1]
+    _, inputs = first_stage(plan, general=[{"text": f"{row} ;"} for row in range(40)])
+    corpus = inputs.method_file(str(path))[1]
     assert corpus.encoder.decode(corpus.tokens(0).ids[:-1]) == "Dışarıda"
 
 
 def test_blocks_begin_with_the_start_token_and_long_prompts_are_named(chat):
     rows = [{"prompt": "?" + "x" * 40 * (row % 2), "completion": str(row)} for row in range(60)]
-    _, material = first_node(stage() | {"model": {"pretrained": str(chat)}, "max_length": 32}, general=rows)
-    assert {block.ids[0] for block in material.sets["general"].blocks} == {tiny.tokenizer().bos_token_id}
-    assert "30 of the 60 rows" in material.warnings[0]
+    _, inputs = first_stage(stage() | {"model": {"pretrained": str(chat)}, "max_length": 32}, general=rows)
+    assert {block.ids[0] for block in inputs.sets["general"].blocks} == {tiny.tokenizer().bos_token_id}
+    assert "30 of the 60 rows" in inputs.warnings[0]
 
 
 def test_a_plan_s_values_and_stages_win_over_what_it_inherits():
@@ -241,15 +238,8 @@ def test_a_stage_that_cannot_be_inspected_is_still_scored(tmp_path, base, data, 
 
 
 def test_a_stopped_study_resumes_to_the_same_figures(tmp_path, done, data, trained, monkeypatch):
-    plan, save = small(grid={"mix": [0.25]}, checkpoint_every=4), loop.save_checkpoint
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "save_checkpoint", save_and_stop)
-        keeptune.study(plan, tmp_path, data=data)
+    plan = small(grid={"mix": [0.25]}, checkpoint_every=4)
+    stop_at_checkpoint(monkeypatch, lambda: keeptune.study(plan, tmp_path, data=data))
     (run,) = keeptune.study(plan, tmp_path, data=data).runs
     assert trained == done[2][1]
     for resumed, whole in zip(run.stages, done[1].runs[1].stages, strict=True):
@@ -275,7 +265,7 @@ def test_arms_share_pretraining_stop_early_and_are_inspected(tmp_path, data, tra
     assert relora.probes != lora.probes
 
 
-def test_a_pretrained_model_with_a_share_of_replay_and_a_rate_that_diverges(tmp_path, base, data, trained):
+def test_a_pretrained_model_with_a_share_of_replay_and_an_lr_that_diverges(tmp_path, base, data, trained):
     portions = [{"name": "domain", "tokens": 720}, {"name": "general", "share": 0.25}]
     stages = [{"name": "only", "lr": "$lr", "epochs": 2, "method": "anchor", "data": portions}]
     plan = {key: SMALL[key] for key in ("max_length", "probe_tokens", "inspect")} | {
@@ -288,19 +278,16 @@ def test_a_pretrained_model_with_a_share_of_replay_and_a_rate_that_diverges(tmp_
     assert (result.unfinished, [run.values for run in result.runs]) == (0, [{"lr": 1e-3}])
     assert any("not finite" in warning for warning in result.warnings)
     assert result.runs[0].stages[0].tokens == {"domain": 1440, "general": 480}
-    assert len(set(map(tuple, trained[-1]))) > 120  # the second epoch goes on, and does not start over
+    assert len(set(map(tuple, trained[-1]))) > 120  # the second epoch continues, and does not start over
 
 
-def test_an_arm_that_diverges_on_one_seed_is_left_out_whole(tmp_path, base, data, monkeypatch):
-    job = importlib.import_module("keeptune.jobs.study.run")
-    train = job.train_stage
-
-    def unlucky(node, *rest):
-        if (node.seed, node.stage.lr) == (1, 1e-2):
+def test_an_arm_that_diverges_on_one_seed_is_left_out_whole(tmp_path, base, data, trained, monkeypatch):
+    def unlucky(planned, *rest):
+        if (planned.seed, planned.settings.lr) == (1, 1e-2):
             raise Diverged("The loss is not finite.")
-        train(node, *rest)
+        train_stage(planned, *rest)
 
-    monkeypatch.setattr(job, "train_stage", unlucky)
+    monkeypatch.setattr("keeptune.jobs.study.run.train_stage", unlucky)
     plan = {key: SMALL[key] for key in ("max_length", "probe_tokens", "inspect")} | {
         "model": {"pretrained": str(base)},
         "data": {"domain": {"source": str(data["domain"])}},
@@ -361,6 +348,26 @@ def test_report_rebuilds_the_page_and_other_commands_keep_out(tmp_path, done, ba
         keeptune.tune(base, data["domain"], out)
 
 
+def test_advice_about_a_flag_names_the_plan_s_key(tmp_path, data, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("keeptune.jobs.study.run.estimate_seconds", out_of_memory)
+    with pytest.raises(
+        keeptune.RunError, match=r"(?s)Out of memory.*--batch-size is batch_size; --config is the plan"
+    ):
+        keeptune.study(small(), data=data, dry_run=True)
+    with pytest.raises(keeptune.InputError, match=r"old--lora\.jsonl: no such file"):
+        keeptune.study(small(), data=data | {"general": tmp_path / "old--lora.jsonl"}, dry_run=True)
+
+
+def test_flags_override_the_plan_and_are_refused_by_their_names():
+    plan = read_plan("quick", None, seeds=7, log="tensorboard", fsdp=None)
+    assert (plan.seeds, plan.log, plan.fsdp) == (7, ["tensorboard"], False)
+    with pytest.raises(keeptune.InputError, match="--seeds cannot be 0"):
+        keeptune.study("quick", seeds=0, dry_run=True)
+
+
 def stage(**changes):
     return {"stages": [{"name": "one", "lr": 1e-3, "data": [{"name": "general"}]} | changes], "grid": {}}
 
@@ -376,7 +383,10 @@ def stage(**changes):
         (stage(data=[{"name": "general", "to": 1.5}]), r"stages\[1\].data\[1\].to .* cannot be 1.5"),
         (stage(lr="$rate"), r"stages\[1\].lr .* \$rate"),
         (stage(method="anchr"), r"stages\[1\].method .* 'anchr'"),
-        (stage(method="relora"), r"stages\[1\] .* relora .* Add lora = 16"),
+        (
+            stage(method="relora"),
+            r"stages\[1\] .* relora .* Add --lora 16.\nIn a study's plan, --lora is a stage's lora",
+        ),
         (stage(lora=True), r"stages\[1\].lora .* give a number"),
         (stage(method="sam", methods={"sam": {"radios": 1}}), r"stages\[1\].methods.sam.radios"),
         (stage(stop={"probe": "other"}), r"stages\[1\].stop.probe"),
@@ -393,7 +403,7 @@ def stage(**changes):
 def test_a_faulty_plan_is_refused_by_its_key_before_any_training(
     tmp_path, data, monkeypatch, changes, message
 ):
-    monkeypatch.setattr(training, "train", None)
+    monkeypatch.setattr("keeptune.jobs.study.stages.train", None)
     plan = {"model": MODEL, "data": {"general": {"source": str(data["general"])}}} | stage() | changes
     with pytest.raises(keeptune.InputError, match=message):
         keeptune.study(plan, tmp_path / "out")

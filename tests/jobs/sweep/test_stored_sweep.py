@@ -40,6 +40,7 @@ def test_its_reports_are_rebuilt():
 @pytest.mark.usefixtures("no_charts")
 def test_it_is_rerun_and_extended_without_training_an_arm_again(monkeypatch):
     calls, tune = [], runner.tune
+    monkeypatch.setattr("keeptune.jobs.sweep.run.render_sweep", lambda *_, **__: "")
     monkeypatch.setattr(runner, "tune", lambda *given, **more: calls.append(given[2]) or tune(*given, **more))
     monkeypatch.setattr(runner, "monotonic", lambda: 60 * len(calls))
     result = keeptune.sweep("base", "rows.jsonl", "sweep", time="4m30s", **ARGUMENTS)

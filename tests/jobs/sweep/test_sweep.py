@@ -17,13 +17,11 @@ from rich.console import Console
 import keeptune
 from keeptune import methods
 from keeptune.jobs.sweep import runner
-from keeptune.jobs.sweep.arms import plan_arms, tables_of
 from keeptune.jobs.sweep.frontier import Point, frontier_chart, undominated
+from keeptune.jobs.sweep.plan import FEWEST_STEPS, plan_arms, read_request, steps_that_fit, tables_of
 from keeptune.jobs.sweep.records import Arm, Estimate, Pilot
 from keeptune.jobs.sweep.report import render_sweep, results_csv, sweep_summary
 from keeptune.jobs.sweep.selection import recommend, with_figures, with_frontier
-from keeptune.jobs.sweep.settings import read_request
-from keeptune.jobs.sweep.time_budget import FEWEST_STEPS, steps_that_fit
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 MINUTE = 60  # what every call of `tune` takes on the fake clock, the pilot included
@@ -80,6 +78,7 @@ def set_up(patch):
 
 @pytest.fixture
 def clock(monkeypatch):
+    monkeypatch.setattr("keeptune.jobs.sweep.run.render_sweep", lambda *_, **__: "")  # redrawn after each arm
     return set_up(monkeypatch)
 
 
@@ -288,7 +287,7 @@ def test_a_budget_judges_the_arms_and_is_not_given_to_them(again, clock, tmp_pat
     assert json.loads((tmp_path / "sweep" / "arms" / added / "result.json").read_text())["budget"] is None
 
 
-def test_an_interrupted_arm_goes_on_and_its_time_counts(again, clock):
+def test_an_interrupted_arm_resumes_and_its_time_counts(again, clock):
     def interrupt(name):
         raise KeyboardInterrupt
 
@@ -312,6 +311,7 @@ def test_failed_arms_are_listed_and_only_chance_failures_are_tried_again(again, 
         for one in again(method=["refusing", "exploding", "idle"], time="8m").with_status("failed")
     }
     assert "another model" in errors["refusing"] and "not finite" in errors["exploding"]
+    keeptune.report(tmp_path / "sweep")
     assert "refusing (lr=0.003)" in (tmp_path / "sweep" / "report.html").read_text()
 
     clock.before = lambda name: None
@@ -325,7 +325,7 @@ def test_the_printed_command_trains_the_recommended_model(
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copy(new_file, "it's $new.jsonl")
-    monkeypatch.setattr("keeptune.jobs.sweep.schedule.plan_arms", lambda *given: plan_arms(*given)[1:])
+    monkeypatch.setattr("keeptune.jobs.sweep.run.plan_arms", lambda *given: plan_arms(*given)[1:])
     (tmp_path / "rare.toml").write_text('seed = 3\n[methods.decay]\nnote = "a \\"b\\" \\\\ \\n \\u007f 😀"\n')
     flags = "--method decay+idle --time 1s --lr 3e-3 --max-length 32 --probe-tokens 100 --config rare.toml"
     command = "sweep", base, "it's $new.jsonl", "--out", "my sweep", "--eval-keep", f"a b={old_file}"
