@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from keeptune.measure.probes import builtin_probes
@@ -10,3 +12,9 @@ def small_builtin(monkeypatch):
         "keeptune.jobs.check.run.builtin_probes",
         lambda encoder, context_length, _tokens: builtin_probes(encoder, context_length, 600),
     )
+
+
+@pytest.fixture(autouse=True)
+def _no_full_collections(monkeypatch):
+    """`check` collects garbage between its models, which takes longer than scoring a tiny one."""
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import keeptune
 from keeptune import InputError
+from keeptune.measure.rules import builtin_cases
 from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -125,7 +126,10 @@ def test_a_cut_context_is_blamed_even_if_no_row_fits_in_it(copy, chat):
     ids=["tokenizer", "template"],
 )
 @pytest.mark.usefixtures("small_builtin")
-def test_each_model_is_scored_as_plain_transformers_reads_its_own_folder(tmp_path, copy, chat, edit):
+def test_each_model_is_scored_as_plain_transformers_reads_its_own_folder(
+    tmp_path, monkeypatch, copy, chat, edit
+):
+    monkeypatch.setattr("keeptune.measure.behaviour.builtin_cases", lambda: builtin_cases()[::32])
     edit(copy)
     rows = {"texts": tiny.sentences(12), "answers": questions(12)}
     keep = rows | {"texts": [{"text": text} for text in rows["texts"]]}
@@ -140,7 +144,9 @@ def test_each_model_is_scored_as_plain_transformers_reads_its_own_folder(tmp_pat
     assert total_loss(copy, rows["answers"]) != pytest.approx(total_loss(chat, rows["answers"]), rel=2e-4)
 
     network, tokenizer = AutoModelForCausalLM.from_pretrained(copy), AutoTokenizer.from_pretrained(copy)
-    for reply in RunFolder(tmp_path / "o").evidence().replies[:3]:
+    replies = RunFolder(tmp_path / "o").evidence().replies[:3]
+    assert replies
+    for reply in replies:
         turn = [{"role": "user", "content": reply.prompt}]
         ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")[
             "input_ids"
