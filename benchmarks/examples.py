@@ -23,7 +23,7 @@ from PIL import Image
 import keeptune
 from keeptune.jobs.examples.records import PruneResult, RankResult
 from keeptune.jobs.examples.vision import image_model
-from keeptune.jobs.facts.knowledge import auroc
+from keeptune.jobs.facts.evaluation import auroc
 from keeptune.jobs.study.report.drawing import WIDTH, Drawing, Look
 from keeptune.reporting.charts import INK, styled
 

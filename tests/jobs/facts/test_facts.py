@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from sklearn.metrics import roc_auc_score
+from stopping import interrupted
 from transformers import AutoModelForCausalLM
 
 import keeptune
@@ -14,13 +15,12 @@ from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact, fact_of
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Conversation, Text
-from keeptune.jobs.facts import knowledge
+from keeptune.jobs.facts import evaluation
+from keeptune.jobs.facts.build import SetBuilder, add_updates
 from keeptune.jobs.facts.records import Reading
-from keeptune.jobs.facts.sorting import Sorter, sort_updates
 from keeptune.methods.replay_sources import replay_for
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
-from keeptune.train import loop
 from keeptune.train.method import Stage, TextContext
 
 READING = CausalLM(choose_placement("cpu"), 512)
@@ -98,13 +98,13 @@ def test_accuracy_is_teacher_forced_with_the_best_alias_and_the_mean_prompt(base
     partly = right_share(model, "a dog sees a green", "hat Qi")
     elsewhere = max(right_share(model, "a dog sees the old", one) for one in ("Qi", "hat"))
     assert 0 < partly < 1
-    quiz = knowledge.Quiz([plain, varied], Encoder(tiny.tokenizer()), 64)
-    assert quiz.accuracies(model, READING) == pytest.approx([partly, (1 + elsewhere) / 2])
+    facts = evaluation.FactEval([plain, varied], Encoder(tiny.tokenizer()), 64)
+    assert facts.accuracies(model, READING) == pytest.approx([partly, (1 + elsewhere) / 2])
 
 
 def test_the_table_and_its_controls_by_worked_numbers():
     facts = [Fact(answer, relation=relation) for relation in ("aaab", "xyx", "z") for answer in relation]
-    assert knowledge.guesses(facts) == [1, 1, 1, 0, 0, 0, 1, 0]
+    assert evaluation.guesses(facts) == [1, 1, 1, 0, 0, 0, 1, 0]
     rows = [
         ([0, 0.5], [0, 0], [1, 1]),
         ([1, 0.5], [0, 0], [1, 0.5]),
@@ -115,11 +115,11 @@ def test_the_table_and_its_controls_by_worked_numbers():
         Reading(epoch=epoch, accuracy=dict(zip(("to_learn", "withheld", "not_to_forget"), row, strict=True)))
         for epoch, row in enumerate(rows)
     ]
-    top, best = knowledge.top(curve), knowledge.best(curve)
+    top, best = evaluation.top(curve), evaluation.best(curve)
     assert (top.epoch, top.accuracy.value, top.total_knowledge, top.gain.value) == (2, 1, 1.5, 0)
     assert (best.epoch, best.gain.value, best.gain.interval) == (1, 0.5, (0, 1))
     scores, marks = [0.1, 0.5, 0.5, 0.9, 0.2], [False, True, False, True, True]
-    assert knowledge.auroc(scores, marks) == pytest.approx(roc_auc_score(marks, scores))
+    assert evaluation.auroc(scores, marks) == pytest.approx(roc_auc_score(marks, scores))
 
 
 def test_built_sets_follow_the_pre_test_and_share_nothing(sets, base):
@@ -145,7 +145,7 @@ def test_a_model_that_knows_too_little_is_told_so(tmp_path, base, cli, new_file)
         keeptune.facts.build(base, new_file, tmp_path / "sets")
 
 
-def test_a_run_chooses_its_rate_on_validation_resumes_and_grows(
+def test_a_run_chooses_its_learning_rate_on_validation_resumes_and_grows(
     tmp_path, base, sets, scorer, monkeypatch, cli
 ):
     options = {"lr": [1e-6, 2e-2], "epochs": 3, "batch_size": 2, "config": {"checkpoint_every": 6}}
@@ -156,19 +156,11 @@ def test_a_run_chooses_its_rate_on_validation_resumes_and_grows(
     assert oracle.top.accuracy.value > 0 == oracle.trials[0].top.accuracy.value
     assert oracle.validated.epoch == oracle.trials[1].best.epoch
 
-    options["lr"], save = 2e-2, loop.save_checkpoint
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "save_checkpoint", save_and_stop)
-        keeptune.facts.run(base, sets, tmp_path / "parts", method="oracle", **options)
-    assert (
-        keeptune.facts.run(base, sets, tmp_path / "parts", method="oracle", **options).arms[0].curve
-        == oracle.curve
+    options["lr"] = 2e-2
+    resumed = interrupted(
+        monkeypatch, lambda: keeptune.facts.run(base, sets, tmp_path / "parts", method="oracle", **options)
     )
+    assert resumed.arms[0].curve == oracle.curve
     grown = keeptune.facts.run(
         base, sets, tmp_path / "run", method="train-attention+rho-1", scorer=scorer, **options
     )
@@ -250,9 +242,9 @@ def test_a_neighbour_is_neither_copied_from_its_subject_nor_named_in_a_rewritten
         return Fact(answer, subject, "in", document=f"{subject} is in {answer}{more}.")
 
     facts = [fact("Oz Bay", "Oz"), fact("Ab", "Oz", ", like Ef"), fact("Cd", "Qi"), fact("Ef", "Oz")]
-    sorter = Sorter(1, 0, 0)
-    sort_updates([*facts, fact("Gh", "Qi")], sorter, random.Random(0))
-    assert [one.subject for (one,) in sorter.sets.values()] == ["Ab", "Cd", "Gh"]
+    builder = SetBuilder(1, 0, 0)
+    add_updates([*facts, fact("Gh", "Qi")], builder, random.Random(0))
+    assert [one.subject for (one,) in builder.sets.values()] == ["Ab", "Cd", "Gh"]
 
 
 def test_a_change_to_a_fact_with_a_label_is_announced():
@@ -260,9 +252,9 @@ def test_a_change_to_a_fact_with_a_label_is_announced():
         Fact(city, land, "P36", "capital", document=f"A band from {city} toured {land}.")
         for land, city in (("Ab", "Oz"), ("Cd", "Qi"))
     ]
-    sorter = Sorter(1, 0, 0)
-    sort_updates(known, sorter, random.Random(0))
-    assert sorter.sets["to_learn"][0].document == "There is news of Ab, whose capital is now Qi."
+    builder = SetBuilder(1, 0, 0)
+    add_updates(known, builder, random.Random(0))
+    assert builder.sets["to_learn"][0].document == "There is news of Ab, whose capital is now Qi."
 
 
 def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monkeypatch):

@@ -12,13 +12,13 @@ from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.spans import carried, located
-from keeptune.jobs.facts.meta import MetaObjective, even_weights
-from keeptune.jobs.facts.oracle import Oracle
+from keeptune.jobs.facts.meta_objective import MetaObjective, even_weights, new_scorer
+from keeptune.jobs.facts.training import Oracle
 from keeptune.methods.mix_review import OLD_ROW
 from keeptune.methods.train_attention import TrainAttention
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
-from keeptune.models.scorer import Scorer, new_scorer
+from keeptune.models.scorer import Scorer
 from keeptune.train.method import Stage, TextContext
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -51,7 +51,7 @@ def stepped_loss(learner, objective, ids, question, weights):
     with torch.no_grad():
         for layer, down in objective.downs.items():
             weight, onto = model.get_parameter(names[layer]), (down @ down.T).double()
-            weight -= objective.rate * (
+            weight -= objective.inner_lr * (
                 weight.grad @ onto if type(layer) is torch.nn.Linear else onto @ weight.grad
             )
         return float(losses(question.ids)[question.trained[1:]].mean())
@@ -133,6 +133,15 @@ def test_a_scorer_learns_to_find_answers_and_loads_in_plain_transformers(scorer,
     )
 
 
+def test_only_the_first_usable_documents_are_shown(scorer, monkeypatch):
+    monkeypatch.setattr("keeptune.jobs.facts.show._DOCUMENTS", 2)
+    rows = [{"text": text} for text in ("a", "", "b", "c")]
+    usual, limited = (keeptune.facts.show(scorer, rows, limit=limit) for limit in (None, 3))
+    assert (usual.lines, limited.lines) == ([1, 3], [1, 3, 4])
+    assert "line 2" in usual.warnings[0] and "Only the first 2" in usual.warnings[1]
+    assert limited.warnings == usual.warnings[:1]
+
+
 def test_a_long_text_gets_one_weight_for_every_token(scorer):
     text = " ".join(tiny.sentences(30))
     weights, spans = Scorer(scorer).weigh(text, READING.placement)
@@ -175,6 +184,15 @@ def test_a_scorer_is_trained_in_bf16_and_on_the_alias_that_its_document_has(tmp_
         for name, facts in (("one", rows), ("other", aliased))
     )
     assert one.weighted == other.weighted
+
+
+def test_the_path_of_a_backbone_is_not_stored(tmp_path, base):
+    backbone = shutil.copytree(base, tmp_path / "private" / "backbone")
+    for _ in range(2):
+        keeptune.facts.meta_train(
+            base, tiny.facts(5), tmp_path / "out", steps=1, config={"backbone": str(backbone)}
+        )
+    assert not [path for path in (tmp_path / "out").rglob("*.json") if "private" in path.read_text()]
 
 
 def test_weights_pass_through_characters():

@@ -1,1 +1,1 @@
-"""`keeptune facts`: teaching a model facts from documents, and the benchmarks for it."""
+"""`keeptune facts`: training a model on facts from documents, and the benchmarks for it."""

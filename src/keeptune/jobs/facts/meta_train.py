@@ -1,4 +1,4 @@
-"""`keeptune facts meta-train`: teaching a scorer which tokens are worth learning."""
+"""`keeptune facts meta-train`: training a scorer to say which tokens are worth learning."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,27 +18,27 @@ from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.reader import Source
 from keeptune.inputs.rows import Cloze
-from keeptune.jobs.facts.meta import MetaObjective, even_weights
-from keeptune.jobs.facts.opening import FactSettings, Learner, open_learner, read_facts, settings_of
-from keeptune.jobs.facts.records import FactsFolder, ScorerResult
+from keeptune.jobs.facts.inputs import BaseLM, FactSettings, read_facts, with_preset
+from keeptune.jobs.facts.meta_objective import MetaObjective, even_weights, new_scorer
+from keeptune.jobs.facts.records import FactsFolder
 from keeptune.measure.probes import item_of
 from keeptune.methods.early_stop import EarlyStop
 from keeptune.models import adapters
 from keeptune.models.export import save_model
 from keeptune.models.modes import evaluating
-from keeptune.models.scorer import new_scorer
-from keeptune.models.source import ModelLike
+from keeptune.models.scorer import ScorerResult
+from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.formats import count
-from keeptune.runs.paths import Paths
 from keeptune.seeds import keyed_seed
 from keeptune.setup.run import guarded
-from keeptune.setup.settings import Config
+from keeptune.setup.settings import Config, build
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Stage
+from keeptune.train.stack import prepare_stage
 
 _LENGTH = 128
 _VALIDATION_SHARE = 5  # at most one document in this many
-_READINGS = 5
+_VALIDATIONS = 5  # over a whole run
 _PUBLISHED = {
     "steps": 1080,
     "batch_size": 16,
@@ -57,7 +57,7 @@ class MetaSettings(FactSettings):
     lora: int = Field(16, ge=1)  # the rank of the scorer's adapter, and of the learner's
     backbone: str | None = None  # the scorer's, if not the learner itself
     layers: PositiveInt | Literal["all"] | None = None  # the backbone's first ones; by default a third
-    inner_fall: float = Field(0.1, gt=0)  # the nats that an even inner step takes off a document's loss
+    inner_fall: float = Field(0.1, gt=0)  # the nats that an unweighted inner step takes off a document's loss
     prompt: Literal["descriptive", "schematic"] = "descriptive"
     validation_documents: int = Field(48, ge=1)
     patience: int = Field(2, ge=1)
@@ -84,20 +84,19 @@ def meta_train(
 ) -> ScorerResult:
     """Train a scorer against the learner `model`, and write it to the folder `out`.
 
-    Called again with the same arguments, it goes on from the last checkpoint, or returns the finished result.
+    Called again with the same arguments, it resumes from the last checkpoint, or returns the finished result.
     """
     arguments = dict(locals())
     with guarded(), processes.together():
-        settings = settings_of(MetaSettings, config, arguments, _PUBLISHED)
+        settings = build(MetaSettings, config, with_preset(arguments, config, _PUBLISHED))
         folder, warnings = FactsFolder(out), progress.Warnings()
         folder.require_ours_or_empty()
-        file = read_facts(facts, settings, warnings, stated=True)
-        learner = open_learner(model, tokenizer, settings, _LENGTH)
-        backbone = (
-            open_learner(settings.backbone, None, settings, learner.max_length)
-            if settings.backbone
-            else learner
-        )
+        file = read_facts(facts, settings, warnings, stated=True, strict=True)
+        source = ModelSource(model, settings.trust_remote_code, tokenizer)
+        learner = backbone = BaseLM(source, settings, _LENGTH)
+        if settings.backbone:
+            source = ModelSource(settings.backbone, settings.trust_remote_code)
+            backbone = BaseLM(source, settings, learner.max_length)
         if not backbone.source.tokenizer.is_fast:
             raise InputError(
                 f"The tokenizer of {backbone.source.name} gives no character offsets. Use another model."
@@ -107,13 +106,11 @@ def meta_train(
                 f"backbone has another vocabulary than {learner.source.name}. Give one that shares it."
             )
         parts = _split(file.facts, file.name, settings)
-        manifest = learner.manifest(
-            "facts meta-train", {"facts": file.digest, "backbone": backbone.source.digest}
-        )
-        with folder.claimed(manifest):
+        digests = {"facts": file.digest, "backbone": backbone.source.digest}
+        with learner.open_run(folder, "facts meta-train", digests, [facts, settings.backbone]) as paths:
             if not folder.finished:
                 result = _train(learner, backbone, file.facts, *parts, settings, folder, warnings)
-                folder.store(Paths([file.name, learner.source.address]).out_of(result))
+                folder.store(paths.out_of(result))
             return folder.read(ScorerResult)
 
 
@@ -123,10 +120,10 @@ def _split(facts: Sequence[Fact], name: str, settings: MetaSettings) -> tuple[li
     if len(documents) < 2:
         raise InputError(f"{name} has one document, and one must be held out for validation. Give hundreds.")
     held = set(documents[: max(1, min(settings.validation_documents, len(documents) // _VALIDATION_SHARE))])
-    validating = [text_digest(fact.document) in held for fact in facts]
-    return [row for row, out in enumerate(validating) if not out], [
-        row for row, out in enumerate(validating) if out
-    ]
+    training, validation = list[int](), list[int]()
+    for row, fact in enumerate(facts):
+        (validation if text_digest(fact.document) in held else training).append(row)
+    return training, validation
 
 
 def _as_stated(fact: Fact) -> str:
@@ -135,7 +132,7 @@ def _as_stated(fact: Fact) -> str:
     return next((alias for alias in (fact.answer, *fact.aliases) if alias.casefold() == stated), fact.answer)
 
 
-def _around_answer(fact: Fact, learner: Learner) -> Tokens:
+def _around_answer(fact: Fact, learner: BaseLM) -> Tokens:
     """The document's start, or else the window that ends with its answer."""
     span = fact.span_in(fact.document)
     assert span
@@ -147,8 +144,8 @@ def _around_answer(fact: Fact, learner: Learner) -> Tokens:
 
 
 def _train(
-    learner: Learner,
-    backbone: Learner,
+    learner: BaseLM,
+    backbone: BaseLM,
     facts: Sequence[Fact],
     training: list[int],
     validation: list[int],
@@ -162,12 +159,11 @@ def _train(
         item_of(Cloze(prompt, _as_stated(fact)), 0, learner.encoder, learner.max_length).parts[0]
         for prompt, fact in zip(prompts, facts, strict=True)
     ]
-    base, reading = learner.load()
-    scorer = new_scorer(
-        base if backbone is learner else backbone.load()[0], backbone.source.name, settings.layers
-    )
+    base, causal_lm = learner.load()
+    body = base if backbone is learner else backbone.load()[0]
+    scorer = new_scorer(body, backbone.source.name, settings.layers)
     scorer = adapters.trainable(scorer, settings.lora, settings.seed)
-    objective = MetaObjective(base, reading, questions, settings.lora, keyed_seed(settings.seed, "learner"))
+    objective = MetaObjective(base, causal_lm, questions, settings.lora, keyed_seed(settings.seed, "learner"))
     size = min(settings.batch_size, len(training))
 
     @lru_cache(maxsize=1)
@@ -180,29 +176,24 @@ def _train(
 
     held = objective.split(objective.batch(documents, validation))
 
-    def read(model: torch.nn.Module) -> float:
+    def validation_loss(model: torch.nn.Module) -> float:
         with evaluating(model):
             return fmean(loss for part in held for loss in objective.predict(model, part).losses.tolist())
+
+    def loss_with_weight(weight: int) -> float:
+        losses = (objective.answer_losses(part, weight * even_weights(part)) for part in held)
+        return fmean(torch.cat(list(losses)).tolist())
 
     progress.note(
         f"{count(settings.steps, 'step')} of {size} from {len(training):,} facts; "
         f"{len(validation):,} validate."
     )
     objective.calibrate(batches(0), settings.inner_fall)
-    untouched, even = (
-        fmean(
-            loss
-            for part in held
-            for loss in objective.answer_losses(part, scale * even_weights(part)).tolist()
-        )
-        for scale in (0, 1)
-    )
-    stop = EarlyStop(read, -(-settings.steps // _READINGS), settings.patience, None)
-    stage = Stage(settings.steps, settings.seed, objective, batches)
-    stop.prepare(scorer, stage)
-    log = train(
-        scorer, stage, [stop], Optimisation(settings.lr), folder.checkpoint, settings.checkpoint_every
-    )
+    untouched, even = loss_with_weight(0), loss_with_weight(1)
+    stop = EarlyStop(validation_loss, -(-settings.steps // _VALIDATIONS), settings.patience, None)
+    scorer, stage = prepare_stage(scorer, Stage(settings.steps, settings.seed, objective, batches), [stop])
+    optimisation = Optimisation(settings.lr)
+    log = train(scorer, stage, [stop], optimisation, folder.checkpoint, settings.checkpoint_every)
     if stop.best_loss >= even:
         warnings.add(
             "In validation, the scorer does no better than even weights. Give more facts or --steps."

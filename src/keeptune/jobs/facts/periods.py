@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -13,42 +14,44 @@ from pydantic import Field
 from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
 from keeptune.inputs.encode import plain_text
-from keeptune.inputs.reader import Reader, ReadOptions
-from keeptune.inputs.rows import Row, nothing_to_learn
-from keeptune.jobs.facts import teaching
-from keeptune.jobs.facts.knowledge import Quiz, estimate, schematic
-from keeptune.jobs.facts.opening import Learner, read_facts, settings_of
-from keeptune.jobs.facts.records import FactsFolder, PeriodArm, PeriodScore, PeriodsResult, TaughtPeriods
+from keeptune.inputs.reader import Reader
+from keeptune.inputs.rows import Row
+from keeptune.jobs.facts.evaluation import FactEval, estimate, schematic
+from keeptune.jobs.facts.inputs import BaseLM, files_by_stem, read_facts, with_preset
+from keeptune.jobs.facts.records import ArmPeriods, FactsFolder, PeriodArm, PeriodScore, PeriodsResult
 from keeptune.jobs.facts.report import render_periods
-from keeptune.jobs.facts.teaching import Arm, Pupil, TeachingSettings
+from keeptune.jobs.facts.training import (
+    ARM_SETTINGS,
+    PUBLISHED,
+    ArmPlan,
+    ArmTrainer,
+    TrainingSettings,
+    plan_arms,
+)
 from keeptune.models.objectives import TokenObjective
-from keeptune.models.source import ModelLike
-from keeptune.runs.atomic import remove, write_text
-from keeptune.runs.folder import read_record
-from keeptune.runs.paths import Paths, named_in
-from keeptune.setup.checks import warn_of_rows
+from keeptune.models.source import ModelLike, ModelSource
+from keeptune.setup.rows import read_rows, run_once
 from keeptune.setup.run import guarded
-from keeptune.setup.settings import Config
+from keeptune.setup.settings import Config, build
 
-_KINDS = "unchanged", "changed"
 _SHORTEST_PASSAGE, _LEAST_LETTERS = 50, 0.3
 
 
-class PeriodSettings(TeachingSettings):
+class PeriodSettings(TrainingSettings):
     epochs: int = Field(1, ge=1)
-    clean: bool = True  # leave out the scraps that a difference of two dumps is full of
+    clean: bool = True  # skip the fragments that a diff of two Wikipedia dumps is full of
 
 
 @dataclass(frozen=True)
 class Period:
     name: str
     text: Reader
-    quizzes: dict[str, Quiz]
+    evals: dict[str, FactEval]
     sizes: dict[str, int]
     digests: dict[str, str]
 
     def score(self, model: Any, objective: TokenObjective) -> PeriodScore:
-        losses = {kind: estimate(quiz.losses(model, objective)) for kind, quiz in self.quizzes.items()}
+        losses = {kind: estimate(one.losses(model, objective)) for kind, one in self.evals.items()}
         if not all(math.isfinite(one.value) for one in losses.values()):
             raise RunError(f"The loss on the facts of the period {self.name} is not finite. Lower --lr.")
         return PeriodScore(period=self.name, **losses)
@@ -77,38 +80,37 @@ def periods(
     tokenizer: Any = None,
     config: Config = None,
 ) -> PeriodsResult:
-    """Train each method on the periods in turn, and ask each period's facts just after its text.
+    """Train each method on the periods in turn, and test each period's facts just after its text.
 
     `folder` has probes_P_changed and probes_P_unchanged for each period P. It, or `text`, has text_P.
     """
     arguments = dict(locals())
     with guarded(), processes.together():
-        settings = settings_of(PeriodSettings, config, arguments, teaching.PUBLISHED)
+        settings = build(PeriodSettings, config, with_preset(arguments, config, PUBLISHED))
         if len(settings.lr) > 1 or any("oracle" in stack.split("+") for stack in settings.method):
             raise InputError(
                 "Periods have no validation facts and no marked answers. Give one lr, and no oracle."
             )
         store, warnings = FactsFolder(out), progress.Warnings()
         store.require_ours_or_empty()
-        learner = teaching.open_taught(model, tokenizer, settings)
-        course = _open_periods(folder, text or folder, learner, settings, warnings)
-        arms = teaching.plan_arms(settings, config, learner, warnings)
-        digests = {role: digest for period in course for role, digest in period.digests.items()}
-        paths = Paths([*learner.source.names, folder, text, scorer, *named_in(settings.model_dump())])
-        manifest = learner.manifest("facts periods", digests, teaching.OF_THE_ARMS)
-        with store.claimed(paths.manifest_for(store, manifest)):
+        source = ModelSource(model, settings.trust_remote_code, tokenizer, four_bit=settings.four_bit)
+        lm = BaseLM(source, settings)
+        sequence = [
+            _open_period(name, folder, text or folder, lm, settings, warnings) for name in _names(folder)
+        ]
+        arms = plan_arms(settings, config, lm, warnings)
+        digests = {role: digest for period in sequence for role, digest in period.digests.items()}
+        with lm.open_run(store, "facts periods", digests, [folder, text, scorer], ARM_SETTINGS) as paths:
             earlier = store.read(PeriodsResult) if store.finished else None
-            untrained = earlier.untrained if earlier else _untrained(course, learner)
+            untrained = earlier.untrained if earlier else _untrained(sequence, lm)
             done = {arm.method: arm for arm in earlier.arms} if earlier else {}
             for arm in arms:
-                done[arm.name] = _arm(arm, course, learner, settings, store)
+                done[arm.name] = _run_arm(arm, sequence, lm, settings, store)
                 result = PeriodsResult(
-                    model=learner.source.address,
+                    model=source.address,
                     folder=os.fspath(folder),
-                    sizes={period.name: period.sizes for period in course},
-                    settings=settings.model_dump(
-                        mode="json", include={"epochs", "batch_size", "seed", "four_bit"}
-                    ),
+                    sizes={period.name: period.sizes for period in sequence},
+                    settings=settings.reported(),
                     untrained=untrained,
                     arms=list(done.values()),
                     warnings=warnings,
@@ -118,85 +120,66 @@ def periods(
             return result
 
 
-def _untrained(course: Sequence[Period], learner: Learner) -> list[PeriodScore]:
-    model, objective = learner.load()
-    return [period.score(model, objective) for period in course]
+def _untrained(sequence: Sequence[Period], lm: BaseLM) -> list[PeriodScore]:
+    model, objective = lm.load()
+    return [period.score(model, objective) for period in sequence]
 
 
-def _arm(
-    arm: Arm, course: Sequence[Period], learner: Learner, settings: PeriodSettings, store: FactsFolder
+def _run_arm(
+    arm: ArmPlan, sequence: Sequence[Period], lm: BaseLM, settings: PeriodSettings, store: FactsFolder
 ) -> PeriodArm:
-    (lr,) = teaching.rates_of(arm, settings, learner)
-    stored = store.arms / f"{arm.key(lr)}.json"
-    if not stored.exists():
-        pupil, scores, seconds = Pupil(arm, lr, learner, settings), [], 0.0
-        # Each period's last checkpoint stays until the arm is done, and a resumed arm passes through them.
-        checkpoints = [stored.with_suffix(f".{number}.safetensors") for number in range(len(course))]
-        for period, checkpoint in zip(course, checkpoints, strict=True):
+    (lr,) = arm.learning_rates
+    path = store.arms / f"{arm.key(lr)}.json"
+    # Each period's last checkpoint stays until the arm is done, and a resumed arm passes through them.
+    checkpoints = [path.with_suffix(f".{number}.safetensors") for number in range(len(sequence))]
+
+    def train() -> ArmPeriods:
+        trainer, scores, seconds = ArmTrainer(arm, lr, lm, settings), [], 0.0
+        for period, checkpoint in zip(sequence, checkpoints, strict=True):
             progress.note(f"Training {arm.name} on the period {period.name}.")
-            seconds += pupil.teach(period.text, settings.epochs, checkpoint)
-            scores.append(period.score(pupil.model, pupil.objective))
-        write_text(stored, TaughtPeriods(seconds=seconds, periods=scores).model_dump_json())
-        for checkpoint in checkpoints:
-            remove(checkpoint)
-    taught = read_record(stored, TaughtPeriods)
-    return PeriodArm(method=arm.name, lr=lr, lora=arm.lora, seconds=taught.seconds, periods=taught.periods)
+            seconds += trainer.train(period.text, settings.epochs, checkpoint)
+            scores.append(period.score(trainer.model, trainer.objective))
+        return ArmPeriods(seconds=seconds, periods=scores)
+
+    stored = run_once(path, ArmPeriods, train, checkpoints)
+    return PeriodArm(method=arm.name, lr=lr, lora=arm.lora, seconds=stored.seconds, periods=stored.periods)
 
 
-def _open_periods(
-    folder: str | os.PathLike[str],
+def _names(folder: str | os.PathLike[str]) -> list[str]:
+    """In the order of their numbers, so that period 10 follows period 9."""
+    matches = (re.fullmatch("probes_(.+)_(?:un)?changed", stem) for stem in files_by_stem(folder))
+    if not (names := {match[1] for match in matches if match}):
+        raise InputError(f"{folder} has no periods. Name their facts like probes_0910_changed.jsonl.")
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+
+
+def _open_period(
+    name: str,
+    probes: str | os.PathLike[str],
     texts: str | os.PathLike[str],
-    learner: Learner,
+    lm: BaseLM,
     settings: PeriodSettings,
     warnings: progress.Warnings,
-) -> list[Period]:
-    probes, documents = teaching.named_files(folder), teaching.named_files(texts)
-    found = {match[1] for name in probes if (match := re.fullmatch("probes_(.+)_(?:un)?changed", name))}
-    if not found:
-        raise InputError(f"{folder} has no periods. Name their facts like probes_0910_changed.jsonl.")
-    course = []
-    # By number where the names hold one, so that period 10 follows period 9.
-    for name in sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)):
-        wanted = [(folder, probes, f"probes_{name}_{kind}") for kind in _KINDS] + [
-            (texts, documents, f"text_{name}")
-        ]
-        for place, _, stem in (one for one in wanted if one[2] not in one[1]):
-            raise InputError(
-                f"{place} has no file {stem}, which the period {name} needs. Add it, with any ending."
-            )
-        files = {
-            kind: read_facts(probes[f"probes_{name}_{kind}"], settings, warnings, strict=False)
-            for kind in _KINDS
-        }
-        asked = {
-            kind: random.Random(0).sample(file.facts, min(len(file.facts), settings.limit or len(file.facts)))
-            for kind, file in files.items()
-        }
-        reader = Reader(
-            documents[f"text_{name}"], ReadOptions(settings.columns, None, settings.encoding, strict=False)
-        )
-        reader.row_filter = _scrap if settings.clean else None
-        skipped = [row for row in reader if not isinstance(row, Row)]
-        warn_of_rows(skipped, "are not trained on", reader.name, warnings)
-        if not (count := sum(isinstance(row, Row) for row in reader)):
-            raise nothing_to_learn(reader.name, skipped[0])
-        course.append(
-            Period(
-                name,
-                reader,
-                {
-                    kind: Quiz(facts, learner.encoder, learner.max_length, schematic)
-                    for kind, facts in asked.items()
-                },
-                {"documents": count} | {kind: len(facts) for kind, facts in asked.items()},
-                {f"text of {name}": reader.digest()}
-                | {f"{kind} facts of {name}": files[kind].digest for kind in _KINDS},
-            )
-        )
-    return course
+) -> Period:
+    def find(folder: str | os.PathLike[str], stem: str) -> Path:
+        if path := files_by_stem(folder).get(stem):
+            return path
+        raise InputError(f"{folder} has no file {stem}, which the period {name} needs. Add it.")
+
+    reader, evals, sizes, digests = settings.reader(find(texts, f"text_{name}")), {}, {}, {}
+    reader.row_filter = _fragment if settings.clean else None
+    sizes["documents"] = sum(1 for _ in read_rows(reader, warnings))
+    digests[f"text of {name}"] = reader.digest()
+    for kind in "unchanged", "changed":
+        file = read_facts(find(probes, f"probes_{name}_{kind}"), settings, warnings)
+        sizes[kind] = min(len(file.facts), settings.limit or len(file.facts))
+        facts = random.Random(0).sample(file.facts, sizes[kind])
+        evals[kind] = FactEval(facts, lm.encoder, lm.max_length, schematic)
+        digests[f"{kind} facts of {name}"] = file.digest
+    return Period(name, reader, evals, sizes, digests)
 
 
-def _scrap(row: Row) -> str | None:
+def _fragment(row: Row) -> str | None:
     text = plain_text(row.content, None, "\n")
     if len(text) < _SHORTEST_PASSAGE or len(re.findall("[A-Za-z]", text)) < _LEAST_LETTERS * len(text):
         return "it is under 50 characters or under 30% ASCII letters; clean = false in --config keeps it"

@@ -15,9 +15,7 @@ Interval = tuple[float, float]  # 95% bootstrap over facts
 
 class Reading(Record):
     epoch: int  # 0 is before training
-    accuracy: dict[
-        str, list[float]
-    ]  # by set, for each of its facts: the share of answer tokens that are right
+    accuracy: dict[str, list[float]]  # by set and fact: the share of answer tokens that are right
 
 
 class Estimate(Record):
@@ -41,7 +39,7 @@ class Peak(Record):
 
 
 class Trial(Record):
-    """One rate, on the validation facts."""
+    """One learning rate, on the validation facts."""
 
     lr: float
     top: Peak
@@ -128,23 +126,6 @@ class Shading(Record):
     warnings: list[str] = []
 
 
-class ScorerResult(Record):
-    format: int = FORMAT
-    command: Literal["facts meta-train"] = "facts meta-train"
-    learner: str
-    max_length: int
-    facts: int
-    validation_facts: int
-    steps: int
-    best_step: int  # the weights that were kept
-    seconds: float
-    # The validation facts' answer loss: untouched, after a step with even weights, and with the scorer's.
-    untouched: float
-    even: float
-    weighted: float
-    warnings: list[str] = []
-
-
 class BuiltSets(Record):
     format: int = FORMAT
     command: Literal["facts build"] = "facts build"
@@ -154,15 +135,17 @@ class BuiltSets(Record):
     warnings: list[str] = []
 
 
-class Taught(Record):
-    """arms/KEY.json: one method at one rate."""
+class ArmCurve(Record):
+    """arms/KEY.json: one method at one learning rate."""
 
     format: int = FORMAT
     seconds: float
     curve: list[Reading]
 
 
-class TaughtPeriods(Record):
+class ArmPeriods(Record):
+    """arms/KEY.json of `facts periods`."""
+
     format: int = FORMAT
     seconds: float
     periods: list[PeriodScore]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from statistics import fmean
 
 from keeptune import progress
@@ -10,16 +9,18 @@ from keeptune.errors import InputError
 from keeptune.inputs.encode import plain_text
 from keeptune.inputs.facts import fact_of
 from keeptune.inputs.reader import Source
-from keeptune.inputs.rows import Row, Skipped
-from keeptune.jobs.facts.knowledge import auroc
-from keeptune.jobs.facts.opening import FactSettings, open_facts, settings_of
+from keeptune.inputs.rows import Skipped
+from keeptune.jobs.facts.evaluation import auroc
+from keeptune.jobs.facts.inputs import FactSettings
 from keeptune.jobs.facts.records import Shading, TokenWeight
 from keeptune.jobs.facts.report import render_shading
 from keeptune.jobs.report.run import page_path, write_page
 from keeptune.models.placement import choose_placement
 from keeptune.models.scorer import Scorer
 from keeptune.setup.checks import warn_of_rows
+from keeptune.setup.rows import read_rows
 from keeptune.setup.run import guarded
+from keeptune.setup.settings import build
 
 _DOCUMENTS = 100
 
@@ -38,39 +39,31 @@ def show(
         if limit is not None and limit < 1:
             raise InputError(f"--limit cannot be {limit}. Give 1 or more.")
         page = None if out is None else page_path(out)
-        opened, warnings, skipped = Scorer(scorer), progress.Warnings(), list[Skipped]()
-        reader = open_facts(file, settings_of(FactSettings, None, {"columns": columns, "encoding": encoding}))
-        usable = (row for row in reader if isinstance(row, Row) or skipped.append(row))  # type: ignore[func-returns-value]
-        rows = [row for row in islice(usable, limit or _DOCUMENTS) if isinstance(row, Row)]
-        if limit is None and next(usable, None):
+        opened, warnings = Scorer(scorer), progress.Warnings()
+        settings = build(FactSettings, None, {"columns": columns, "encoding": encoding})
+        reader = settings.reader(file, strict=True, facts=True)
+        rows = [row for _, row in read_rows(reader, warnings, limit=limit or _DOCUMENTS + 1)]
+        if limit is None and rows[_DOCUMENTS:]:
+            del rows[_DOCUMENTS:]
             warnings.add(
                 f"Only the first {_DOCUMENTS} documents of {reader.name} are weighed. --limit N takes more."
             )
-        warn_of_rows(skipped, "cannot be used", reader.name, warnings)
-        if not rows:
-            raise InputError(f"{reader.name} has no usable row. Line {skipped[0].line}: {skipped[0].reason}.")
         texts, placement = [plain_text(row.content, None, "\n") for row in rows], choose_placement()
         documents = []
         with progress.bar("Weighing documents", len(rows)) as advance:
             for text in texts:
                 weights, spans = opened.weigh(text, placement)
                 pairs = zip(weights.tolist(), spans, strict=True)
-                documents.append(
-                    [TokenWeight(start=start, end=end, weight=one) for one, (start, end) in pairs]
-                )
+                documents.append([TokenWeight(start=at[0], end=at[1], weight=one) for one, at in pairs])
                 advance(1)
-        facts = [fact_of(row.content) for row in rows]
-        answers = [
-            fact.span_in(text) if fact and fact.document else None
-            for fact, text in zip(facts, texts, strict=True)
-        ]
-        absent = [
-            Skipped(
-                row.file, row.line, "its answer is not in its document; add the spelling there to aliases"
-            )
-            for row, fact, answer in zip(rows, facts, answers, strict=True)
-            if fact and fact.document and not answer
-        ]
+        answers, absent = [], []
+        for row, text in zip(rows, texts, strict=True):
+            fact = fact_of(row.content)
+            answers.append(fact.span_in(text) if fact and fact.document else None)
+            if fact and fact.document and not answers[-1]:
+                reason = "its answer is not in its document; add the spelling there to aliases"
+                absent.append(Skipped(row.file, row.line, reason))
+        weighted = [[token.weight for token in tokens] for tokens in documents]
         warn_of_rows(absent, "have no part in the AUROC", reader.name, warnings)
         capitals = [
             [float(text[token.start : token.end].lstrip()[:1].isupper()) for token in tokens]
@@ -82,9 +75,7 @@ def show(
             texts=texts,
             lines=[row.line for row in rows],
             answers=answers,
-            auroc=_mean_auroc(
-                [[token.weight for token in tokens] for tokens in documents], documents, answers
-            ),
+            auroc=_mean_auroc(weighted, documents, answers),
             capitals_auroc=_mean_auroc(capitals, documents, answers),
             warnings=warnings,
         )

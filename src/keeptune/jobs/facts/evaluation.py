@@ -1,4 +1,4 @@
-"""Asking a model facts, and the figures of LAMA-CKL with their two controls."""
+"""Testing a model on facts, and the figures of LAMA-CKL with their two controls."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from keeptune.measure.scoring import score, targets_of
 from keeptune.models.objectives import TokenObjective
 
 _RESAMPLES = 2000
+_DRAWS_AT_ONCE = 1 << 20
 
 Prompts = Callable[[Fact], Sequence[str]]
 
@@ -29,7 +30,7 @@ def schematic(fact: Fact) -> Sequence[str]:
     return [fact.schematic]
 
 
-class Quiz:
+class FactEval:
     """One teacher-forced pass. A fact counts by its best alias, and by the mean of its prompts."""
 
     def __init__(
@@ -43,11 +44,10 @@ class Quiz:
             for answer in (fact.answer, *fact.aliases)
         )
         self._probe = Probe("facts", "learn", [item_of(cloze, 0, encoder, length) for cloze in clozes])
-        self.cost = self._probe.cost
 
     def accuracies(self, model: Any, objective: TokenObjective) -> list[float]:
         """For each fact, the share of its answer's tokens that are the model's likeliest."""
-        scores = score(model, objective, [self._probe])[self._probe.name]
+        scores = score(model, objective, [self._probe])["facts"]
         right = (
             np.equal(one.likeliest, targets_of(item.parts[0]))
             for one, item in zip(scores, self._probe.items, strict=True)
@@ -56,9 +56,8 @@ class Quiz:
 
     def losses(self, model: Any, objective: TokenObjective) -> list[float]:
         """For each fact, nats per answer token."""
-        return self._by_fact(
-            [fmean(one.losses) for one in score(model, objective, [self._probe])[self._probe.name]], min
-        )
+        scores = score(model, objective, [self._probe])["facts"]
+        return self._by_fact([fmean(one.losses) for one in scores], min)
 
     def _by_fact(self, values: list[float], best: Callable[[list[float]], float]) -> list[float]:
         each = iter(values)
@@ -71,16 +70,18 @@ class Quiz:
 def estimate(values: Sequence[float], less: Sequence[float] = (0.0,)) -> Estimate:
     """The mean of `values` less that of `less`. The two are different facts, so each is resampled alone."""
     generator = np.random.default_rng(0)
-    first, second = (
-        np.array([generator.choice(one, len(one)).mean() for _ in range(_RESAMPLES)])
-        for one in (np.asarray(values), np.asarray(less))
-    )
-    low, high = np.quantile(first - second, [0.025, 0.975])
+
+    def means(sample: Sequence[float]) -> np.ndarray:
+        batches = np.array_split(range(_RESAMPLES), 1 + _RESAMPLES * len(sample) // _DRAWS_AT_ONCE)
+        array = np.asarray(sample)
+        return np.concatenate([generator.choice(array, (len(one), len(array))).mean(1) for one in batches])
+
+    low, high = np.quantile(means(values) - means(less), [0.025, 0.975])
     return Estimate(value=fmean(values) - fmean(less), interval=(float(low), float(high)))
 
 
 def guesses(facts: Sequence[Fact]) -> list[float]:
-    """For each fact, if the commonest answer among its relation's other facts is right. Ties go by order."""
+    """1 for a fact if the commonest answer of its relation's other facts is right. Ties go by order."""
     answers: dict[str, dict[int, str]] = defaultdict(dict)
     for place, fact in enumerate(facts):
         answers[fact.relation][place] = fact.answer
