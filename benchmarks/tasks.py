@@ -16,8 +16,7 @@ from statistics import fmean
 from common import PRECISION, Results, markdown, parser, scratch
 
 import keeptune
-from keeptune.jobs.tasks.protocols import capped, open_tasks
-from keeptune.jobs.tasks.rows import Task, read_labelled
+from keeptune.jobs.tasks.data import Task, open_tasks, read_labelled, subsample
 from keeptune.progress import Warnings
 from keeptune.runs.atomic import write_text
 
@@ -86,7 +85,7 @@ def dev_folder(data: Path, protocol: str, count: int) -> Path:
     # SemEval's two have a third label, and are unlike the other 17.
     binary = [task for task in tasks_of(data, protocol) if len(task.labels) == 2]
     for task in sorted(binary, key=lambda task: -len(task.train))[:count]:
-        train = capped(task, None, None).train
+        train = subsample(task, None, None).train
         (folder / task.name).mkdir(parents=True, exist_ok=True)
         seen = {row.text for row in train[:cap]}  # ASC has a sentence once for each of its aspects
         held = [row for row in task.test + train[cap:] if row.text not in seen]

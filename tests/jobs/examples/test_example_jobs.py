@@ -11,16 +11,15 @@ import tiny
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from stopping import stop_at_checkpoint
 from transformers import AutoModelForCausalLM, ViTConfig, ViTForImageClassification
 
 import keeptune
 from keeptune.inputs.batch import Batch
-from keeptune.jobs.examples.images import idx
-from keeptune.jobs.examples.images.reading import holds_images, read_images
+from keeptune.jobs.examples.images import holds_images, read_images, write_idx
 from keeptune.jobs.examples.vision import image_model
 from keeptune.methods.skipping import SkipUnforgettable
 from keeptune.models.objectives import Prediction
-from keeptune.train import loop
 from keeptune.train.method import Stage
 
 WRONG = [3, 10, 17]
@@ -77,15 +76,8 @@ def test_wrong_labels_are_the_most_suspect(ranked, cli):
 
 
 def test_a_ranking_resumes_and_gains_seeds(ranked, tmp_path, monkeypatch):
-    data, save = ranked[0] / "data.npz", loop.save_checkpoint
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "save_checkpoint", save_and_stop)
-        keeptune.examples.rank(data, tmp_path, config={"checkpoint_every": 15}, **QUICK)
+    data, config = ranked[0] / "data.npz", {"checkpoint_every": 15}
+    stop_at_checkpoint(monkeypatch, lambda: keeptune.examples.rank(data, tmp_path, config=config, **QUICK))
     keeptune.examples.rank(data, tmp_path, **QUICK)
     keeptune.examples.rank(data, tmp_path, seeds=2, **QUICK)
     assert table(tmp_path) == table(ranked[0] / "run")
@@ -146,6 +138,7 @@ def test_alternation_watches_both_halves(ranked, tmp_path):
     assert result.experiments["by forgetting"].halves == ("never forgotten", "forgotten")
     assert [len(one.accuracy) for one in result.experiments.values()] == [5, 5]
     assert "so each half has" in result.warnings[0]
+    assert result.data == "data.npz"
 
 
 @pytest.mark.parametrize("form", ["idx", "folders"])
@@ -155,7 +148,7 @@ def test_images_go_back_in_the_form_that_they_came(tmp_path, form):
     if form == "idx":
         header = b"\0\0\x08\x03" + np.array([12, 16, 16], ">u4").tobytes()
         (data / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(header + pixels.tobytes()))
-        idx.write(data / "train-labels-idx1-ubyte.gz", labels.astype(np.uint8))
+        write_idx(data / "train-labels-idx1-ubyte.gz", labels.astype(np.uint8))
     for row in range(12) if form == "folders" else ():
         (data / f"={labels[row]}").mkdir(exist_ok=True)
         Image.fromarray(np.stack([pixels[row], pixels[row] // 2, pixels[row]], -1)).save(
@@ -342,11 +335,11 @@ def test_skipping_joins_what_is_left_of_batches_and_loses_no_row_in_a_checkpoint
         return Batch({}, torch.ones(len(ids), dtype=torch.long), torch.ones(len(ids)), torch.tensor(ids))
 
     def trained(stage):
-        state = {"streaks": torch.tensor([0] + [0, 2, 2, 2] * 200)}  # as stored before rows were held
+        state = None
         for step in range(stage.steps):
             method = SkipUnforgettable(SkipUnforgettable.Settings(finish=0))
             method.prepare(None, stage)
-            method.load_state(state)
+            method.load_state(state or method.state() | {"streaks": torch.tensor([0] + [0, 2, 2, 2] * 200)})
             batch = method.choose_batch(step, batch_of(list(range(40 * step, 40 * step + 40))))
             if len(batch) and stage.batch_of:
                 optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)

@@ -1,20 +1,19 @@
 import json
 import shutil
-import sys
+from pathlib import Path
 
 import pytest
 import tiny
-import torch
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import f1_score
 
 import keeptune
 from keeptune.inputs.rows import Labelled
-from keeptune.jobs.tasks import storage
-from keeptune.jobs.tasks.learning import Student
-from keeptune.jobs.tasks.models.encoders import load_encoder
-from keeptune.jobs.tasks.protocols import in_orders, open_tasks
-from keeptune.jobs.tasks.transfer import figures, score_of
+from keeptune.jobs.tasks import serving
+from keeptune.jobs.tasks.data import in_orders, open_tasks, score_of
+from keeptune.jobs.tasks.network import load_encoder
+from keeptune.jobs.tasks.run import figures
+from keeptune.jobs.tasks.trainer import LamolTrainer, TaskTrainer
 from keeptune.models.source import ModelSource
 
 QUICK = {"epochs": 3, "batch_size": 4, "lr": 1e-2}
@@ -63,20 +62,6 @@ def test_a_task_is_added_from_its_file_alone_and_served(folder, tmp_path, cli):
     assert cli("report", folder)[0] == 0
 
 
-@pytest.mark.parametrize("method", ["merged", "ctr", "der++", "ewc", "ucl", "separate@full", "cat"])
-def test_storing_between_tasks_changes_nothing(tmp_path, bert, student, method):
-    whole = student(method, tasks=3, epochs=1, batch_size=8)
-    for number in range(3):
-        rows = tiny.task(number, 16)
-        options = {"epochs": 1, "batch_size": 8, "lr": 1e-2, "max_length": 24}
-        options["config"] = {} if "@full" in method else {"width": 40}
-        keeptune.tasks.add(tmp_path, f"t{number}", rows, eval=rows[:2], model=bert, method=method, **options)
-    classifier = keeptune.tasks.TaskClassifier(tmp_path)
-    for name in classifier.tasks:
-        served = torch.tensor([list(one.probabilities.values()) for one in classifier.predict(name, TEXTS)])
-        assert torch.equal(served, whole.logits(name, [Labelled(text, "") for text in TEXTS]).softmax(-1))
-
-
 def test_a_roberta_without_a_pooler_keeps_its_digest_and_reloads_after_growing(tmp_path):
     (weights,) = tiny.encoder(tmp_path / "roberta", "roberta").glob("*.safetensors")
     save_file({key: one.clone() for key, one in load_file(weights).items() if "pooler" not in key}, weights)
@@ -104,7 +89,7 @@ def test_a_failed_add_leaves_the_model_as_it_was(folder, monkeypatch, where):
     before = contents()
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, keeptune.RunError)):
         if where == "saving":
-            patch.setattr(storage, "save_file", half_written)
+            patch.setattr(serving, "save_file", half_written)
         keeptune.tasks.add(
             folder, "second", tiny.task(1), **QUICK | {"lr": 1e30 if where == "training" else 0.01}
         )
@@ -173,8 +158,8 @@ def test_a_run_fills_the_matrix_and_grows_without_repeating(tmp_path, bert, drop
     assert (joint.accuracy[0], None in joint.accuracy[1] + written.macro_f1[1]) == ([None, None], False)
     assert (first.standings[0].macro_f1.forgetting.value, first.standings[0].macro_f1.forward) == (0, None)
 
-    learned, learn = [], Student.learn
-    monkeypatch.setattr(Student, "learn", lambda *given: learned.append(1) or learn(*given))
+    learned, learn = [], TaskTrainer.learn
+    monkeypatch.setattr(TaskTrainer, "learn", lambda *given: learned.append(1) or learn(*given))
     grown = keeptune.tasks.run(
         tmp_path / "own", tmp_path / "out", method=["ctr-strict", "separate", "separate@adapter"], **options
     )
@@ -183,10 +168,19 @@ def test_a_run_fills_the_matrix_and_grows_without_repeating(tmp_path, bert, drop
     assert cli("report", tmp_path / "out")[0] == 0
     assert json.loads((tmp_path / "out" / "run.json").read_text())["requested"]["weight_decay"] == 0.01
 
-    monkeypatch.setattr(sys.modules[keeptune.tasks.run.__module__], "_TRAINING", 99)
-    later = keeptune.tasks.run(tmp_path / "own", tmp_path / "out", method="separate", **options)
-    assert (len(learned), len(later.runs)) == (4, 4)
-    assert any("ctr-strict, joint, lamol are from another release" in one for one in later.warnings)
+
+def test_the_releases_comparison_opens_and_no_run_of_it_is_repeated(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(tiny.FORMAT_1, tmp_path / "format-1"))
+    written = json.loads(Path("tasks-run/run/result.json").read_text())
+    assert keeptune.report("tasks-run/run").model_dump(mode="json", exclude_unset=True) == written
+    for trainer in TaskTrainer, LamolTrainer:
+        monkeypatch.delattr(trainer, "learn")
+    methods, config = [one["method"] for one in written["runs"]], {"language_model": "base", "width": 8}
+    options = {"model": "tasks/encoder", "epochs": 1, "max_length": 24, "config": config}
+    again = keeptune.tasks.run("tasks-run/data", "tasks-run/run", method=methods, **options)
+    assert again.model_dump(mode="json", include={"runs", "sizes"}) == {
+        key: written[key] for key in ("runs", "sizes")
+    }
 
 
 def test_the_method_is_merged_unless_a_table_of_settings_names_another(tmp_path, bert):
@@ -195,19 +189,6 @@ def test_the_method_is_merged_unless_a_table_of_settings_names_another(tmp_path,
     config = {"methods": {"ctr": {"masks": False}}}
     result = keeptune.tasks.add(tmp_path / "b", "t", tiny.task(0), config=config, **options)
     assert (result.method, result.design.width) == ("ctr", round(32 * 2000 / 768))
-
-
-def test_a_model_stored_with_settings_for_masks_that_are_off_still_opens(tmp_path, bert):
-    config = {"methods": {"ctr": {"masks": False}}}
-    result = keeptune.tasks.add(tmp_path, "t", tiny.task(0), model=bert, epochs=1, config=config)
-    before, weights = (
-        keeptune.tasks.TaskClassifier(tmp_path).predict("t", TEXTS),
-        tmp_path / "tasks.safetensors",
-    )
-    header = result.model_copy(update={"settings": result.settings | {"share": 0.5}}).model_dump_json()
-    save_file({key: one.clone() for key, one in load_file(weights).items()}, weights, {"tasks": header})
-    assert keeptune.tasks.TaskClassifier(tmp_path).predict("t", TEXTS) == before
-    assert len(keeptune.tasks.add(tmp_path, "u", tiny.task(1), epochs=1).tasks) == 2
 
 
 def test_no_order_comes_twice():

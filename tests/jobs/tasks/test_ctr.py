@@ -6,9 +6,8 @@ import torch
 from torch.nn import functional
 
 from keeptune.inputs.rows import Labelled
-from keeptune.jobs.tasks.methods.hat import annealed, compensation
-from keeptune.jobs.tasks.models.plugin import Plugin
-from keeptune.jobs.tasks.models.sharing import DynamicRouter, TransferRouter, squash
+from keeptune.jobs.tasks.methods.masks import annealed, compensation
+from keeptune.jobs.tasks.plugin import DynamicRouter, Plugin, TransferRouter, squash
 from keeptune.jobs.tasks.records import Design
 
 
@@ -90,66 +89,67 @@ def test_dynamic_routing_favours_the_sources_that_agree():
 @pytest.mark.parametrize(
     ("method", "family"), [("ctr", "bert"), ("b-cl", "roberta"), ("ctr-strict", "distilbert")]
 )
-def test_a_rows_answer_depends_on_that_row_alone(student, tmp_path, method, family):
-    pupil = student(method, tasks=2, encoder=tiny.encoder(tmp_path, family))
-    assert len(pupil.model.plugins) == 4
-    for plugin in pupil.model.plugins:  # so that a fault in sharing would be large
+def test_a_rows_answer_depends_on_that_row_alone(trained, task, tmp_path, method, family):
+    trainer = trained(method, tasks=2, epochs=1, batch_size=8, encoder=tiny.encoder(tmp_path, family))
+    assert len(trainer.model.plugins) == 4
+    for plugin in trainer.model.plugins:  # so that a fault in sharing would be large
         for expansion in plugin.sharing.expansions:
             expansion.weight.data *= 30
-    rows = [Labelled("a", ""), *student.task(1).test[:5], Labelled("the cat", "", "sees a dog")]
-    together = pupil.logits("t1", rows)
-    assert torch.equal(pupil.logits("t1", rows), together)
-    assert torch.allclose(pupil.logits("t1", rows[::-1]).flip(0), together, atol=1e-5)
-    assert torch.allclose(torch.cat([pupil.logits("t1", [row]) for row in rows]), together, atol=1e-5)
+    rows = [Labelled("a", ""), *task(1).test[:5], Labelled("the cat", "", "sees a dog")]
+    together = trainer.logits("t1", rows)
+    assert torch.equal(trainer.logits("t1", rows), together)
+    assert torch.allclose(trainer.logits("t1", rows[::-1]).flip(0), together, atol=1e-5)
+    assert torch.allclose(torch.cat([trainer.logits("t1", [row]) for row in rows]), together, atol=1e-5)
 
 
-def test_adding_a_task_changes_nothing_and_training_it_spares_claimed_weights(student):
-    pupil, rows = student("ctr", weight_decay=0.5), student.task(0).test
-    logits, (plugin, *_) = pupil.logits("t0", rows), pupil.model.plugins
+def test_adding_a_task_changes_nothing_and_training_it_spares_claimed_weights(trained, task):
+    trainer, rows = trained("ctr", weight_decay=0.5), task(0).test
+    logits, (plugin, *_) = trainer.logits("t0", rows), trainer.model.plugins
     hidden, output = plugin.claimed([0])
     up, down = plugin.up.weight.clone(), plugin.down.weight.clone()
     assert len(plugin.sharing.capsules) == 1
-    record = pupil.learn([student.task(1)])
+    record = trainer.learn([task(1)])
     assert 0 < hidden.sum() < len(hidden)
     assert torch.equal(plugin.up.weight[hidden], up[hidden])
     assert torch.equal(plugin.down.weight[output][:, hidden], down[output][:, hidden])
     assert (plugin.up.weight[~hidden] != up[~hidden]).all()
-    assert record.free < pupil.records[0].free < 1
+    assert record.free < trainer.records[0].free < 1
     # The shared parts have moved, and so faithful CTR can forget.
-    assert not torch.equal(moved := pupil.logits("t0", rows), logits)
-    pupil.model.add_task(["a", "b"])
-    assert torch.equal(pupil.logits("t0", rows), moved)
+    assert not torch.equal(moved := trainer.logits("t0", rows), logits)
+    trainer.model.add_task(["a", "b"])
+    assert torch.equal(trainer.logits("t0", rows), moved)
 
 
 @pytest.mark.parametrize("method", ["ctr", "b-cl"])
-def test_all_that_an_old_task_uses_moves_at_the_shared_rate(student, method):
+def test_all_that_an_old_task_uses_moves_at_the_shared_rate(trained, task, method):
     def drift(rate):
-        pupil, rows = student(method, own={"shared_rate": rate}, lr=1e-3), student.task(0).test
-        logits = pupil.logits("t0", rows)
-        pupil.learn([student.task(1)])
-        return float((pupil.logits("t0", rows) - logits).abs().max())
+        trainer, rows = trained(method, own={"shared_rate": rate}, lr=1e-3, epochs=1), task(0).test
+        logits = trainer.logits("t0", rows)
+        trainer.learn([task(1)])
+        return float((trainer.logits("t0", rows) - logits).abs().max())
 
     assert 0 == drift(0) < drift(0.05) < drift(1) / 5
 
 
 @pytest.mark.parametrize("method", ["ctr-strict", "hat", "hat@frozen"])
-def test_old_logits_never_change_even_when_the_plug_ins_grow(student, method):
-    pupil, rows = (
-        student(method, own={"share": 0.6, "mask_rate": 0}, epochs=4, warm_heads=False),
-        student.task(0).test,
+def test_old_logits_never_change_even_when_the_plug_ins_grow(trained, task, method):
+    trainer, rows = (
+        trained(method, own={"share": 0.6, "mask_rate": 0}, epochs=4, warm_heads=False),
+        task(0).test,
     )
-    logits, record = pupil.logits("t0", rows), pupil.learn([student.task(1)])
-    assert (record.grew, pupil.model.design.width) == (True, 64)
-    assert torch.equal(pupil.logits("t0", rows), logits)
-    assert [pupil.score(student.task(number)).accuracy for number in (0, 1)] == [1, 1]
+    logits, record = trainer.logits("t0", rows), trainer.learn([task(1)])
+    assert (record.grew, trainer.model.design.width) == (True, 64)
+    assert torch.equal(trainer.logits("t0", rows), logits)
+    assert [trainer.score(task(number)).accuracy for number in (0, 1)] == [1, 1]
 
 
-def test_the_sparsity_term_leaves_more_units_free(student):
-    free = [student("hat", own={"sparsity": weight, "share": 0.5}).records[0].free for weight in (0, 100)]
+def test_the_sparsity_term_leaves_more_units_free(trained):
+    free = [trained("hat", own={"sparsity": weight, "share": 0.5}).records[0].free for weight in (0, 100)]
     assert free[1] > free[0] + 0.05
 
 
-def test_the_ablations_remove_their_parts(student):
-    assert student("ctr", own={"routing": "none"}).model.plugins[0].sharing is None
-    assert student("ctr", own={"masks": False}).records[0].free is None
-    assert student("ctr", tasks=2, own={"gate": False}).records[1].draws_on == {"t0": 1}
+def test_the_ablations_remove_their_parts(trained):
+    brief = {"epochs": 1, "batch_size": 16}
+    assert trained("ctr", own={"routing": "none"}, **brief).model.plugins[0].sharing is None
+    assert trained("ctr", own={"masks": False}, **brief).records[0].free is None
+    assert trained("ctr", tasks=2, own={"gate": False}, **brief).records[1].draws_on == {"t0": 1}

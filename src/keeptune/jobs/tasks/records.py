@@ -66,10 +66,10 @@ class Sequence(Record):
     """One method over one order of the tasks, under one seed."""
 
     format: int = FORMAT
-    method: str  # with its encoder, as in "ewc@frozen", unless that is its usual one
+    method: str  # with its encoder, as in "ewc@frozen", unless that is its default
     encoder: str
     lr: float
-    training: int = 1  # raised by a release that changes a usual rate or width, or what a method does
+    training: int = 1  # raised by a release that changes a default learning rate or width, or a method
     order: int  # from 0
     seed: int
     tasks: list[str]

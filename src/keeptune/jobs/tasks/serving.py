@@ -1,23 +1,80 @@
-"""Serving any task of a task model."""
+"""Storing a task model, loading it, and serving its tasks: `keeptune tasks predict`."""
 
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from keeptune import progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, first_line
 from keeptune.inputs.reader import Source
 from keeptune.inputs.rows import Labelled, Row
-from keeptune.jobs.tasks.records import TaskRecord, TasksFolder
-from keeptune.jobs.tasks.rows import rows_to_classify
-from keeptune.jobs.tasks.settings import TaskSettings
-from keeptune.jobs.tasks.storage import open_student
+from keeptune.jobs.tasks.data import rows_to_classify
+from keeptune.jobs.tasks.methods import make_method
+from keeptune.jobs.tasks.network import TaskModel, load_encoder
+from keeptune.jobs.tasks.records import TaskRecord, TasksFolder, TasksResult
+from keeptune.jobs.tasks.trainer import TaskSettings, TaskTrainer
+from keeptune.models.modes import seeded
+from keeptune.processes import on_first
+from keeptune.runs.atomic import replacing
+from keeptune.runs.checksums import record_contents, require_intact, tensors_checksum
+from keeptune.runs.folder import damaged
 from keeptune.runs.records import Record
 from keeptune.setup.run import guarded
 from keeptune.setup.settings import build
 
 _BATCH_SIZE = 64
+_MEMORY = "memory/"  # the prefix of the method's state among the stored tensors
+
+
+@on_first
+def save_encoder(folder: TasksFolder, encoder: Any, tokenizer: Any) -> None:
+    with replacing(folder.encoder) as partial:
+        encoder.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        record_contents(partial)
+
+
+@on_first
+def save_trainer(folder: TasksFolder, trainer: TaskTrainer, result: TasksResult) -> None:
+    """One file holds all that a task changes, and is replaced whole or not at all."""
+    tensors = trainer.model.stored_weights() | {_MEMORY + name: one for name, one in trainer.memory.items()}
+    with replacing(folder.weights) as partial:
+        contents = {name: one.detach().cpu().contiguous() for name, one in tensors.items()}
+        header = result.model_dump_json()
+        save_file(contents, partial, {"tasks": header, "checksum": tensors_checksum(contents, header)})
+
+
+def load_trainer(folder: TasksFolder, settings: TaskSettings) -> tuple[TaskTrainer, TasksResult]:
+    result = folder.tasks()
+    require_intact(folder.encoder)
+    encoder, tokenizer = load_encoder(str(folder.encoder))
+    with seeded(0):  # the caller's random state stays as it was
+        model = TaskModel(encoder, result.design)
+        for task in result.tasks:
+            model.add_task(task.labels)
+    try:
+        tensors: dict[str, Tensor] = load_file(folder.weights)
+        with safe_open(folder.weights, "pt") as file:
+            metadata = file.metadata()
+        # Release 0.1 stored no checksum.
+        if "checksum" in metadata and metadata["checksum"] != tensors_checksum(tensors, metadata["tasks"]):
+            raise SafetensorError("its checksum does not match")
+        model.load_state_dict({name: tensors[name] for name in model.stored_weights()}, strict=False)
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise damaged(folder.weights, first_line(error)) from error
+    method, _ = make_method(result.method, {result.method.partition("@")[0]: result.settings}, None)
+    trainer = TaskTrainer(model.eval(), tokenizer, method, result.max_length, settings)
+    trainer.names = [task.name for task in result.tasks]
+    trainer.memory = {
+        name.removeprefix(_MEMORY): one for name, one in tensors.items() if name.startswith(_MEMORY)
+    }
+    return trainer, result
 
 
 class Prediction(Record):
@@ -37,7 +94,7 @@ class TaskClassifier:
         with guarded():
             # In bf16, rounding would depend on the batch enough to change a label now and then.
             settings = build(TaskSettings, None, {"device": device, "precision": "fp32"})
-            self._student, _, stored = open_student(self._folder, settings)
+            self._trainer, stored = load_trainer(self._folder, settings)
         self._tasks = {task.name: task for task in stored.tasks}
 
     @property
@@ -56,12 +113,10 @@ class TaskClassifier:
         predictions = []
         for first in range(0, len(rows), batch_size):
             with self._lock:
-                logits = self._student.logits(task, rows[first : first + batch_size])
-            for shares in logits.softmax(-1):
-                probabilities = dict(zip(labels, shares.tolist(), strict=True))
-                predictions.append(
-                    Prediction(label=labels[int(shares.argmax())], probabilities=probabilities)
-                )
+                logits = self._trainer.logits(task, rows[first : first + batch_size])
+            for row in logits.softmax(-1):
+                probabilities = dict(zip(labels, row.tolist(), strict=True))
+                predictions.append(Prediction(label=labels[int(row.argmax())], probabilities=probabilities))
         return predictions
 
     def _task(self, name: str, batch_size: int) -> TaskRecord:
@@ -98,13 +153,10 @@ def predict(
     while group := list(islice(rows, size)):
         read = [row.content for row in group if isinstance(row, Row) and isinstance(row.content, Labelled)]
         if not warned and read and any(row.pair for row in read) != paired:
-            progress.warn(
-                f"{name} was trained on {'pairs of' if paired else 'single'} texts, and these rows are not."
-            )
-            warned = True
-        answers = iter(
-            classifier.predict(name, [(row.text, row.pair) if row.pair else row.text for row in read], size)
-        )
+            kind, warned = "pairs of" if paired else "single", True
+            progress.warn(f"{name} was trained on {kind} texts, and these rows are not.")
+        texts = [(row.text, row.pair) if row.pair else row.text for row in read]
+        answers = iter(classifier.predict(name, texts, size))
         for row in group:
             if isinstance(row, Row):
                 yield next(answers).model_copy(update={"line": row.line})

@@ -1,46 +1,36 @@
-"""The methods for classification tasks in sequence."""
+"""The methods for classification tasks in sequence, and their registry.
+
+`tasks run` finds a finished run by the repr of its method's settings, so those classes keep their names.
+"""
 
 from typing import Any
 
 from keeptune.errors import InputError
 from keeptune.jobs.tasks.methods.base import Joint, Naive
-from keeptune.jobs.tasks.methods.cat import CAT
-from keeptune.jobs.tasks.methods.ctr import BCL, CTR, StrictCTR
-from keeptune.jobs.tasks.methods.hat import HAT
-from keeptune.jobs.tasks.methods.lamol import Lamol
-from keeptune.jobs.tasks.methods.merged import Merged
-from keeptune.jobs.tasks.methods.owm import OWM
-from keeptune.jobs.tasks.methods.penalties import EWC, L2
-from keeptune.jobs.tasks.methods.rehearsal import AGEM, DER, Replay
-from keeptune.jobs.tasks.methods.separate import Chained, Separate
-from keeptune.jobs.tasks.methods.ucl import UCL
+from keeptune.jobs.tasks.methods.masks import BCL, CAT, CTR, HAT, StrictCTR
+from keeptune.jobs.tasks.methods.merged import Chained, Merged, Separate
+from keeptune.jobs.tasks.methods.penalties import EWC, L2, OWM, UCL
+from keeptune.jobs.tasks.methods.rehearsal import AGEM, DER, Lamol, Replay
+from keeptune.jobs.tasks.records import Mode
+from keeptune.setup.settings import Config, configured
 
-TASK_METHODS: dict[str, Any] = {
-    method.name: method
-    for method in (
-        Merged,
-        CTR,
-        StrictCTR,
-        BCL,
-        HAT,
-        CAT,
-        Chained,
-        Separate,
-        Naive,
-        Joint,
-        L2,
-        EWC,
-        Replay,
-        DER,
-        AGEM,
-        OWM,
-        UCL,
-        Lamol,
-    )
-}
+_CTR_AND_KIN = Merged, CTR, StrictCTR, BCL, HAT, CAT
+_BASELINES = Chained, Separate, Naive, Joint, L2, EWC, Replay, DER, AGEM, OWM, UCL, Lamol
+TASK_METHODS: dict[str, Any] = {method.name: method for method in (*_CTR_AND_KIN, *_BASELINES)}
+DEFAULT_METHOD = Merged.name
 
 
-def find_task_method(name: str) -> Any:
+def make_method(spec: str, tables: dict[str, dict[str, Any]], config: Config) -> tuple[Any, Mode]:
+    """`spec` is a method's name, and perhaps what it trains, as in ewc@frozen."""
+    name, _, mode = spec.partition("@")
     if name not in TASK_METHODS:
         raise InputError(f"There is no method {name!r} for tasks. Choose from: {', '.join(TASK_METHODS)}.")
-    return TASK_METHODS[name]
+    offered = TASK_METHODS[name].encoders
+    chosen = next((one for one in offered if mode in ("", one)), None)
+    if chosen is None:
+        raise InputError(f"There is no {spec}. Choose from: {', '.join(f'{name}@{one}' for one in offered)}.")
+    return configured(TASK_METHODS[name], tables.get(name), config), chosen
+
+
+def method_label(method: Any, mode: Mode) -> str:
+    return method.name if mode == method.encoders[0] else f"{method.name}@{mode}"

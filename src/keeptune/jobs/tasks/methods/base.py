@@ -1,19 +1,24 @@
-"""What a method for tasks in sequence adds to the method protocol.
+"""What a method for tasks in sequence adds to the method protocol, and the helpers that several share.
 
-One lives for one task. Its `state` is what it remembers of the tasks so far: that is stored with the model,
-and given to `load_state` before `prepare` when the next task arrives.
+An instance lasts for one task. Its `state` is what it remembers of the tasks so far: that is stored with the
+model, and given to `load_state` before `prepare` when the next task arrives.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from keeptune.inputs.batch import Batch
-from keeptune.jobs.tasks.models.network import TaskModel
-from keeptune.jobs.tasks.models.objective import TaskObjective
+from keeptune.jobs.tasks.network import TaskModel, TaskObjective
 from keeptune.jobs.tasks.records import Mode
+from keeptune.models.modes import evaluating
 from keeptune.train.method import Method, Stage
+
+_ROWS_FOR_A_HEAD = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +30,11 @@ class TaskStage(Stage):
 
 
 class TaskMethod(Method):
-    encoders: ClassVar[tuple[Mode, ...]] = ("adapter", "full", "frozen")  # the usual one first
+    encoders: ClassVar[tuple[Mode, ...]] = (
+        "adapter",
+        "full",
+        "frozen",
+    )  # what it can train, the default first
     warm_head: ClassVar[bool] = True  # a label's weights may start from an earlier task's of the same name
     reliance = ""  # what `draws_on` measures
     memory: dict[str, Tensor]
@@ -59,7 +68,7 @@ class TaskMethod(Method):
 
 
 class Naive(TaskMethod):
-    """Goes on training, with no protection."""
+    """Keeps training, with no protection."""
 
     name = "naive"
 
@@ -71,3 +80,30 @@ class Joint(TaskMethod):
 
     def begin(self) -> None:
         self.model.heads.requires_grad_(True)
+
+
+def sample(stage: TaskStage, most: int) -> list[Batch]:
+    """Rows of the new task, with its labels in proportion, as micro-batches."""
+    order, count = stage.rows.targets.argsort(stable=True).tolist(), min(most, len(stage.rows))
+    chosen = [order[place * len(order) // count] for place in range(count)]
+    return stage.objective.split(stage.rows.select(chosen))
+
+
+def head_helps(model: TaskModel, stage: TaskStage) -> bool:
+    """Whether the newest head beats a blank one. A label of the same name may mean anything in a new task."""
+    parts = sample(stage, _ROWS_FOR_A_HEAD)
+    with evaluating(model):
+        logits = torch.cat([stage.objective.logits(model, part) for part in parts])
+    # Halved, since a head that is mostly right is also overconfident.
+    loss = functional.cross_entropy(logits / 2, torch.cat([part.targets for part in parts]))
+    return float(loss) < math.log(logits.shape[1])
+
+
+def left_out_error(features: Tensor, targets: Tensor) -> float:
+    """The mean squared error of ridge regression on each row, had it been fitted without that row."""
+    centred = (features - features.mean(0)).cpu().double()
+    kernel = centred @ centred.T
+    kernel = kernel / kernel.diagonal().mean().clamp(min=1e-12) + 1  # the constant is the intercept
+    inverse = torch.linalg.inv(kernel + torch.eye(len(kernel)))
+    residuals = inverse @ functional.one_hot(targets.cpu()).double() / inverse.diagonal()[:, None]
+    return float(residuals.square().mean())

@@ -1,17 +1,4 @@
-"""CTR's gates, on whole adapters: each task has its own, merged with those of the tasks that are like it.
-
-1. An earlier task's gate opens if a linear read-out of its features predicts the new labels better than one
-   of the untrained features. Label names play no part.
-2. Training starts where the latest such task's ended. If there is none, it starts from the task whose
-   features suit best, unless the untrained ones are far better: a fresh start costs more than a poor one.
-3. The weights that are served are a mean of where this task's training ended and where theirs did:
-
-       served = (1 - a) own + a mean(theirs),    a = pull * their rows / (their rows + own rows)
-
-   Each counts by its rows. A small task overfits in its own way, and the mean cancels much of that.
-
-Old tasks never change, and a step or a prediction costs what one adapter does.
-"""
+"""Methods that keep a copy of the trained weights for each task, so that nothing can be forgotten."""
 
 from typing import Any, ClassVar
 
@@ -19,9 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from keeptune.jobs.tasks.methods.base import TaskMethod
-from keeptune.jobs.tasks.methods.likeness import left_out_error, sample
-from keeptune.jobs.tasks.models.objective import tokens_of
+from keeptune.jobs.tasks.methods.base import TaskMethod, left_out_error, sample
+from keeptune.jobs.tasks.network import tokens_of
 from keeptune.jobs.tasks.records import Mode
 from keeptune.models.modes import evaluating
 from keeptune.train.method import MethodSettings
@@ -31,12 +17,55 @@ _MOST_ROWS = 128  # each earlier task reads them once
 _UNFIT = 1.5
 
 
+class Chained(TaskMethod):
+    """Each task starts from the last one's weights."""
+
+    name = "chained"
+    reliance = "Each task began with the weights of the one before."
+
+    def design(self) -> dict[str, Any]:
+        return {"separate": True}
+
+    def draws_on(self) -> list[float]:
+        return [float(task == self.stage.task - 1) for task in range(self.stage.task)]
+
+
+class Separate(TaskMethod):
+    """Each task starts from the same untrained weights, so none helps another."""
+
+    name = "separate"
+    warm_head = False
+
+    def design(self) -> dict[str, Any]:
+        return {"separate": True}
+
+    def begin(self) -> None:
+        with torch.no_grad():
+            for name, weight in self.model.body.shared().items():
+                weight.copy_(self.memory.setdefault(name, weight.to("cpu", copy=True)))
+
+
 class MergedSettings(MethodSettings):
     pull: float = Field(0.5, ge=0, lt=1)
     margin: float = Field(0.05, ge=0, le=1)  # the share of the read-out's error that a task must remove
 
 
 class Merged(TaskMethod):
+    """CTR's gates, on whole adapters: each task has its own, merged with those of similar tasks.
+
+    1. An earlier task's gate opens if a linear read-out of its features predicts the new labels better than
+       one of the untrained features. Label names play no part.
+    2. Training starts where the latest such task's ended. If there is none, it starts from the task whose
+       features suit best, unless the untrained ones are far better: a fresh start costs more than a poor one.
+    3. The weights that are served are a mean of where this task's training ended and where theirs did:
+
+           served = (1 - a) own + a mean(theirs),    a = pull * their rows / (their rows + own rows)
+
+       Each counts by its rows. A small task overfits in its own way, and the mean cancels much of that.
+
+    Old tasks never change, and a step or a prediction costs what one adapter does.
+    """
+
     name = "merged"
     Settings = MergedSettings
     encoders: ClassVar[tuple[Mode, ...]] = ("adapter",)
@@ -48,23 +77,23 @@ class Merged(TaskMethod):
     def begin(self) -> None:
         self.memory[f"rows/{self.stage.task}"] = torch.tensor(len(self.stage.rows))
         self._load(self.memory.setdefault("untrained", self._weights()))
-        self._alike: list[int] = []
+        self._similar: list[int] = []
         if not self.stage.task:
             return
         errors, margin = self._relative_errors(), self.settings.margin
-        self._alike = [task for task, error in enumerate(errors) if error < 1 - margin]
-        start = self._alike[-1] if self._alike else errors.index(min(errors))
+        self._similar = [task for task, error in enumerate(errors) if error < 1 - margin]
+        start = self._similar[-1] if self._similar else errors.index(min(errors))
         if errors[start] < _UNFIT:
             self._load(self.memory[f"ended/{start}"])
 
     def end_stage(self, model: nn.Module) -> None:
         own = self.memory[f"ended/{self.stage.task}"] = self._weights()
-        rows = {task: int(self.memory[f"rows/{task}"]) for task in [*self._alike, self.stage.task]}
+        rows = {task: int(self.memory[f"rows/{task}"]) for task in [*self._similar, self.stage.task]}
         scale = self.settings.pull / sum(rows.values())
         self._load(own + sum(scale * rows[task] * (self.memory[f"ended/{task}"] - own) for task in rows))
 
     def draws_on(self) -> list[float]:
-        return [float(task in self._alike) for task in range(self.stage.task)]
+        return [float(task in self._similar) for task in range(self.stage.task)]
 
     def _relative_errors(self) -> list[float]:
         """Of each earlier task's features, over that of the untrained ones."""

@@ -1,10 +1,7 @@
-"""Methods that keep a few rows of every task. Those rows are stored with the model, as tokens.
+"""Methods that rehearse old tasks: from a few rows kept of each, or from rows that the model generates."""
 
-Old rows train the shared weights only: their tasks' heads stay fixed.
-"""
-
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -12,12 +9,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from keeptune.inputs.batch import Batch
+from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.inputs.rows import Labelled
 from keeptune.jobs.tasks.methods.base import TaskMethod
-from keeptune.jobs.tasks.models.objective import TASK
+from keeptune.jobs.tasks.network import TASK
+from keeptune.models.generate import generate
+from keeptune.models.objectives import Objective
 from keeptune.seeds import keyed_seed
-from keeptune.train.method import MethodSettings
+from keeptune.train.method import Method, MethodSettings
 
 _TARGETS, _LOGITS = "targets", "logits/"
+_ASK = "\nAnswer:"
+_ROWS_AT_ONCE = 64
 
 
 class MemorySettings(MethodSettings):
@@ -34,7 +37,12 @@ class DERSettings(MemorySettings):
     labels: float = Field(0.5, ge=0)  # β
 
 
-class Remembers(TaskMethod):
+class KeepsRows(TaskMethod):
+    """The kept rows are stored with the model, as tokens.
+
+    They train the shared weights only: their tasks' heads stay fixed.
+    """
+
     Settings: ClassVar[type[MethodSettings]] = MemorySettings
 
     def end_stage(self, model: nn.Module) -> None:
@@ -43,7 +51,7 @@ class Remembers(TaskMethod):
         kept = rows.select(order[: self.settings.rows].sort().values.tolist())
         for name, tensor in (kept.inputs | {_TARGETS: kept.targets}).items():
             self.memory[name] = torch.cat([self.memory.get(name, tensor[:0]), tensor])
-        self.memory[f"{_LOGITS}{self.stage.task}"] = self.stage.objective.answers(model, kept)
+        self.memory[f"{_LOGITS}{self.stage.task}"] = self.stage.objective.eval_logits(model, kept)
 
     def old_losses(self, step: int, of_logits: bool = False) -> Iterator[Tensor]:
         """They sum to the mean loss of some remembered rows: by their labels, or by their old logits."""
@@ -53,9 +61,8 @@ class Remembers(TaskMethod):
         inputs = {name: self.memory[name] for name in self.stage.rows.inputs}
         generator = torch.Generator().manual_seed(keyed_seed(self.stage.seed, "memory", step, of_logits))
         drawn = torch.randperm(len(targets), generator=generator)[: self.settings.batch_size].tolist()
-        for part in objective.split(
-            Batch(inputs, targets, torch.ones(len(targets)), torch.arange(len(targets))).select(drawn)
-        ):
+        kept = Batch(inputs, targets, torch.ones(len(targets)), torch.arange(len(targets)))
+        for part in objective.split(kept.select(drawn)):
             prediction = objective.predict(self.model, part)
             if not of_logits:
                 yield prediction.losses.sum() / len(drawn)
@@ -66,7 +73,7 @@ class Remembers(TaskMethod):
             yield errors.mean(1).sum() / len(drawn)
 
 
-class Replay(Remembers):
+class Replay(KeepsRows):
     name = "replay"
     Settings = ReplaySettings
 
@@ -74,7 +81,7 @@ class Replay(Remembers):
         return (self.settings.strength * loss for loss in self.old_losses(step))
 
 
-class DER(Remembers):
+class DER(KeepsRows):
     """DER++ (Buzzega et al., arXiv 2004.07211). Logits are kept when a task ends, not along the way."""
 
     name = "der++"
@@ -85,7 +92,7 @@ class DER(Remembers):
         yield from (self.settings.labels * loss for loss in self.old_losses(step))
 
 
-class AGEM(Remembers):
+class AGEM(KeepsRows):
     """A-GEM (Chaudhry et al., arXiv 1812.00420): the gradient loses any part that opposes the old rows'."""
 
     name = "a-gem"
@@ -104,3 +111,65 @@ def project(gradients: list[Tensor], old: list[Tensor]) -> None:
     agreement = sum(float((new * one).sum()) for new, one in zip(gradients, old, strict=True))
     if agreement < 0:
         torch._foreach_add_(gradients, old, alpha=-agreement / sum(float(one.square().sum()) for one in old))
+
+
+class LamolSettings(MethodSettings):
+    share: float = Field(0.2, ge=0)  # γ: rows generated, per row of the new task
+    weight: float = Field(0.25, ge=0)  # λ
+
+
+class Lamol(Method):
+    """One language model answers every task, and generates its own rows of the old ones to rehearse.
+
+        loss = the answers' loss + weight · the loss of the whole rows
+
+    From Sun, Ho and Lee (arXiv 1909.03329). Departures:
+
+    - A row begins with its task's name, in place of a new token for each task.
+    - Rows are sampled from the whole distribution, not from the top 20 tokens.
+    - The answer is the likeliest of the task's labels, and is not generated freely.
+    """
+
+    name = "lamol"
+    Settings = LamolSettings
+    encoders = ("full",)
+
+    def weigh_targets(self, step: int, model: nn.Module, batch: Batch) -> Tensor:
+        """A batch comes with weights on its answers."""
+        whole = batch.inputs["attention_mask"].roll(-1, 1).float()
+        whole[:, -1] = 0
+        return batch.weights / batch.weights.sum() + self.settings.weight * whole / whole.sum()
+
+
+def as_tokens(task: str, row: Labelled, encoder: Encoder, length: int) -> Tokens:
+    """The text is cut to `length` tokens, so that the answer always fits."""
+    text = " ".join(filter(None, [row.pair and f"{row.pair}:", row.text]))
+    tokens = encoder.bare(" " + " ".join(text.split()))[:length]
+    asked = task_prefix(task, encoder) + tokens + encoder.bare(_ASK)
+    answer = encoder.bare(f" {row.label}") + encoder.end
+    return Tokens(asked + answer, [False] * len(asked) + [True] * len(answer))
+
+
+def task_prefix(task: str, encoder: Encoder) -> list[int]:
+    return encoder.prefix + encoder.bare(f"Task {task}:")
+
+
+def generate_rows(
+    model: Any,
+    objective: Objective,
+    encoder: Encoder,
+    task: str,
+    labels: Sequence[str],
+    count: int,
+    tokens: int,
+    seed: int,
+) -> list[Labelled]:
+    """Of `count` tries, those that end with one of the task's labels."""
+    rows = []
+    for first in range(0, count, _ROWS_AT_ONCE):
+        prompts = [task_prefix(task, encoder)] * min(_ROWS_AT_ONCE, count - first)
+        for ids in generate(model, objective, prompts, tokens, seed + first, encoder.end):
+            text, _, label = encoder.decode([one for one in ids if one not in encoder.end]).partition(_ASK)
+            if text.strip() and label.strip() in labels:
+                rows.append(Labelled(text.strip(), label.strip()))
+    return rows

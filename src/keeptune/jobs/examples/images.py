@@ -1,7 +1,11 @@
-"""Reading labelled images into memory."""
+"""Reading labelled images into memory: class folders, npz archives, and IDX files, in which MNIST comes."""
 
+import gzip
 import hashlib
+import math
 import os
+import re
+import struct
 import warnings
 import zipfile
 import zlib
@@ -14,12 +18,13 @@ from PIL import Image, ImageOps
 
 from keeptune import progress
 from keeptune.errors import InputError, first_line
-from keeptune.jobs.examples.images import idx
 
 _ENDINGS = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 _FORMATS = "PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
 _SPLITS = {"train", "test", "val", "valid", "validation", "dev", "eval"}
-_USUAL_SIDE = 32
+_DEFAULT_SIDE = 32
+_IDX_IMAGES = re.compile(r"images([-.])idx[34]")
+_IDX_MAGIC = b"\0\0\x08"  # of a file of unsigned bytes
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,8 @@ def holds_images(source: Any) -> bool:
         images = [one for one in files if one.suffix.lower() in _ENDINGS and one.parent != path]
         # Documents often have one folder of pictures beside them.
         classes = len({one.parent for one in images}) > 1 or 2 * len(images) > len(files)
-        return classes or any(map(idx.is_images, path.iterdir()))
-    return path.suffix.lower() == ".npz" or idx.is_images(path)
+        return classes or any(map(is_idx_images, path.iterdir()))
+    return path.suffix.lower() == ".npz" or is_idx_images(path)
 
 
 def read_images(source: str | os.PathLike[str], side: int | None = None) -> Images:
@@ -57,26 +62,23 @@ def read_images(source: str | os.PathLike[str], side: int | None = None) -> Imag
     path, name = Path(source).expanduser(), os.fspath(source)
     if path.suffix.lower() == ".npz" and not path.is_dir():
         return _from_npz(path, name)
-    if pair := idx_files(path):
-        train, test = (
-            one and _checked(str(one), idx.read(one), idx.read(idx.labels_beside(one))) for one in pair
-        )
-        assert train
-        return Images(name, train.pixels, train.labels, test=test or None)
-    return _from_folders(path, name, side or _USUAL_SIDE)
+    if files := idx_files(path):
+        train, *test = (_checked(str(one), read_idx(one), read_idx(idx_labels(one))) for one in files)
+        return Images(name, train.pixels, train.labels, test=next(iter(test), None))
+    return _from_folders(path, name, side or _DEFAULT_SIDE)
 
 
-def idx_files(path: Path) -> tuple[Path, Path | None] | None:
-    """The images to train on, and those to test on."""
+def idx_files(path: Path) -> list[Path]:
+    """The file of images to train on, if there is one, and then any to test on."""
     if not path.is_dir():
-        return (path, None) if idx.is_images(path) else None
-    found = sorted(filter(idx.is_images, path.iterdir()))
+        return [path] if is_idx_images(path) else []
+    found = sorted(filter(is_idx_images, path.iterdir()))
     # torchvision keeps each file both packed and unpacked.
     found = [one for one in found if not (one.suffix == ".gz" and one.with_suffix("") in found)]
     train = [one for one in found if "train" in one.name] or found
     if len(train) > 1:
         raise InputError(f"{path} has several IDX files to train on. Give the one that you mean.")
-    return (train[0], next((one for one in found if one not in train), None)) if train else None
+    return train + [one for one in found if one not in train][:1]
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -96,11 +98,9 @@ def _from_npz(path: Path, name: str) -> Images:
             f"{name} holds {', '.join(arrays)}. It needs x_train and y_train; it may have x_test and y_test."
         )
     train = _checked(f"{name} (x_train and y_train)", arrays["x_train"], arrays["y_train"])
-    test = (
-        _checked(f"{name} (x_test and y_test)", arrays["x_test"], arrays["y_test"])
-        if "x_test" in arrays
-        else None
-    )
+    test = None
+    if "x_test" in arrays:
+        test = _checked(f"{name} (x_test and y_test)", arrays["x_test"], arrays["y_test"])
     others = [one for one in arrays if one not in ("x_train", "y_train", "x_test", "y_test")]
     notes = [f"{name} also holds {', '.join(others)}, which training does not use."] if others else []
     return Images(name, train.pixels, train.labels, test=test, notes=notes)
@@ -121,7 +121,7 @@ def _checked(name: str, pixels: np.ndarray, labels: np.ndarray) -> Images:
             f"{name}: {len(pixels):,} images have labels of shape {list(labels.shape)}. Give one for each."
         )
     if pixels.dtype.kind == "f" and not (finite := np.isfinite(pixels).all((1, 2, 3))).all():
-        raise InputError(f"{name}: image {finite.argmin()} holds NaN or infinity. Mend or remove it.")
+        raise InputError(f"{name}: image {finite.argmin()} holds NaN or infinity. Fix or remove it.")
     if labels.dtype.kind == "f":
         if not (whole := labels == labels.round()).all():
             raise InputError(
@@ -155,15 +155,12 @@ def _from_folders(path: Path, name: str, side: int) -> Images:
             pixels = pixels.astype(np.promote_types(pixels.dtype, scaled.dtype), copy=False)
             pixels[row] = scaled
             advance(1)
-    others = sorted(set(visible) - set(files))
-    notes = (
-        [
+    notes = []
+    if others := sorted(set(visible) - set(files)):
+        notes.append(
             f"{len(others):,} files of {name} are not read, such as {others[0]}. An image must lie in a "
             f"class folder, and end in one of {' '.join(sorted(_ENDINGS))}."
-        ]
-        if others
-        else []
-    )
+        )
     grey = (pixels == pixels[..., :1]).all()
     labels = np.array([file.relative_to(path).parts[0] for file in files])
     return Images(name, pixels[..., :1] if grey else pixels, labels, files, notes=notes, unread=others)
@@ -177,3 +174,34 @@ def _scaled(image: Image.Image, side: int) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "gray"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB").resize((side, side)))
+
+
+def is_idx_images(path: Path) -> bool:
+    return path.is_file() and bool(_IDX_IMAGES.search(path.name))
+
+
+def idx_labels(images: Path) -> Path:
+    labels = images.with_name(_IDX_IMAGES.sub(r"labels\1idx1", images.name))
+    if not labels.is_file():
+        raise InputError(f"{images} has no labels beside it. Put them in {labels.name}.")
+    return labels
+
+
+def read_idx(path: Path) -> np.ndarray:
+    try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        if not content.startswith(_IDX_MAGIC):
+            raise ValueError("its header is not that of an array of bytes")
+        shape = struct.unpack_from(f">{content[3]}I", content, 4)
+        if len(content) != 4 + 4 * len(shape) + math.prod(shape):
+            raise ValueError("its length is not what its header says")
+    except (OSError, EOFError, ValueError, IndexError, struct.error, zlib.error) as error:
+        raise InputError(
+            f"{path} is not a whole IDX file: {first_line(error)}. Download it again."
+        ) from error
+    return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+
+
+def write_idx(path: Path, array: np.ndarray) -> None:
+    content = _IDX_MAGIC + struct.pack(f">B{array.ndim}I", array.ndim, *array.shape) + array.tobytes()
+    path.write_bytes(gzip.compress(content, 6) if path.suffix == ".gz" else content)

@@ -1,9 +1,10 @@
-"""A data set together with the way it is trained on, whatever its kind."""
+"""An experiment is a data set with its model and the way that it is trained, whatever the kind of data."""
 
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
+from torch.nn import functional
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
@@ -19,13 +21,14 @@ from keeptune.inputs.examples import shuffled
 from keeptune.jobs.examples.records import Kind, Outcome
 from keeptune.models import files
 from keeptune.models.modes import evaluating, seeded
-from keeptune.models.objectives import Objective
-from keeptune.models.placement import unsharded_placement
+from keeptune.models.objectives import Objective, Prediction
+from keeptune.models.placement import Placement, unsharded_placement
 from keeptune.models.shares import shares
-from keeptune.reporting import formats
+from keeptune.reporting.formats import count
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Method, Stage
+from keeptune.train.stack import prepare_stage
 
 _ROWS_AT_ONCE = 256
 
@@ -66,7 +69,26 @@ def model_digest(name: str) -> str:
     return content.hexdigest()
 
 
-class Subject(ABC):
+@dataclass(frozen=True)
+class WholeBatch:
+    """For a model that takes one tensor. A batch is never split, since batch norm would notice."""
+
+    placement: Placement
+
+    def split(self, batch: Batch) -> list[Batch]:
+        return [batch.to(self.placement.device)]
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        with self.placement.autocast():
+            output = model(*batch.inputs.values())
+        return getattr(output, "logits", output).float()
+
+    def predict(self, model: nn.Module, batch: Batch) -> Prediction:
+        logits = self.logits(model, batch)
+        return Prediction(functional.cross_entropy(logits, batch.targets, reduction="none"), logits)
+
+
+class Experiment(ABC):
     """Rows are numbered from 0 over those that can be used. The test rows, if any, come after the others."""
 
     kind: Kind
@@ -77,8 +99,8 @@ class Subject(ABC):
     optimisation: Optimisation
     epochs: int
     batch_size: int
-    positions: np.ndarray  # of each row to train on, among all of the user's
-    places: Sequence[str]  # its file or line
+    positions: np.ndarray  # of each training row, among all rows of the user's data
+    places: Sequence[str]  # the file or line of each
     tests: int = 0
     classes: Sequence[str] = ()
     targets: Tensor  # of a classifier: each row's class, or -1 for one that training lacks
@@ -86,6 +108,7 @@ class Subject(ABC):
     def __init__(self, settings: ExampleSettings) -> None:
         self.settings, self.placement = settings, unsharded_placement(settings.device, settings.precision)
         self.inputs: dict[str, str] = {}  # the hashes of the model and the test rows, where there are any
+        self.newer_inputs: dict[str, str] = {}  # those that a ranking of release 0.1 lacks
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -94,20 +117,20 @@ class Subject(ABC):
     def new_model(self) -> nn.Module: ...
 
     @abstractmethod
-    def batch(self, units: list[int], seed: int, step: int | None = None) -> Batch:
-        """Its row ids are `units`. Without a `step`, it is for measuring."""
+    def batch(self, samples: list[int], seed: int, step: int | None = None) -> Batch:
+        """Its row ids are `samples`. Without a `step`, it is for evaluation."""
 
     @abstractmethod
-    def exhibit(self, row: int) -> dict[str, str]:
+    def preview(self, row: int) -> dict[str, str]:
         """The `text` or the `png` to show for it."""
 
-    def units_of(self, rows: np.ndarray) -> np.ndarray:
+    def samples_of(self, rows: np.ndarray) -> np.ndarray:
         """What batches are made of: rows, or the windows of long ones."""
         return rows
 
     @property
     def slots(self) -> int:
-        """How many things events are counted for."""
+        """The size of the forgetting tracker: a slot for each row, or for each token that carries loss."""
         return len(self)
 
     def slots_of(self, part: Batch) -> Tensor:
@@ -117,21 +140,18 @@ class Subject(ABC):
         return scores
 
     def set_labels(self, train: Sequence[str], test: Sequence[str], warnings: progress.Warnings) -> None:
-        self.classes = sorted(
-            set(train), key=lambda name: (name.zfill(20) if name.isdecimal() else name, name)
-        )
+        self.classes = sorted(set(train), key=lambda one: (one.zfill(20) if one.isdecimal() else one, one))
         if len(self.classes) < 2:
-            raise InputError(
-                f"{self.name} has one class only, {self.classes[0]!r}. Give rows of two or more."
-            )
+            raise InputError(f"{self.name} has one class only, {train[0]!r}. Give rows of two or more.")
         index = {name: place for place, name in enumerate(self.classes)}
         self.targets, self.tests = torch.tensor([index.get(name, -1) for name in (*train, *test)]), len(test)
         if unknown := int((self.targets < 0).sum()):
-            warnings.add(
-                f"{self.name} lacks the label of {formats.count(unknown, 'test row')}, counted as wrong."
-            )
+            warnings.add(f"{self.name} lacks the label of {count(unknown, 'test row')}, counted as wrong.")
 
-    def start(self, seed: int) -> nn.Module:
+    def class_sizes(self, rows: np.ndarray) -> dict[str, int]:
+        return {name: int((self.targets[rows] == index).sum()) for index, name in enumerate(self.classes)}
+
+    def seeded_model(self, seed: int) -> nn.Module:
         with seeded(keyed_seed(seed, "weights")):
             return self.new_model().to(self.placement.device)
 
@@ -140,14 +160,14 @@ class Subject(ABC):
         model: nn.Module,
         rows: np.ndarray,
         seed: int,
-        methods: Callable[[int], Sequence[Method]] = lambda _: (),
+        methods: Sequence[Method] = (),
         checkpoint: Path | None = None,
         epochs: int | None = None,
         turn: int = 0,
     ) -> Outcome:
-        """`methods` takes the steps of an epoch. Another `turn` gives other batches."""
-        units, own = self.units_of(rows), keyed_seed(seed, "turn", turn)
-        per_epoch, chosen = shuffled(len(units), self.batch_size, own)
+        """Another `turn` gives other batches."""
+        samples, own = self.samples_of(rows), keyed_seed(seed, "turn", turn)
+        per_epoch, chosen = shuffled(len(samples), self.batch_size, own)
 
         def batch_of(ids: list[int], step: int) -> Batch:
             return self.batch(ids, seed, keyed_seed(own, step))
@@ -156,13 +176,12 @@ class Subject(ABC):
             (epochs or self.epochs) * per_epoch,
             own,
             self.objective,
-            lambda step: batch_of(units[chosen(step)].tolist(), step),
+            lambda step: batch_of(samples[chosen(step)].tolist(), step),
             batch_of=batch_of,
+            steps_per_epoch=per_epoch,
         )
-        stack = methods(per_epoch)
-        for method in stack:
-            method.prepare(model, stage)
-        log = train(model, stage, stack, self.optimisation, checkpoint, self.settings.checkpoint_every)
+        model, stage = prepare_stage(model, stage, methods)
+        log = train(model, stage, methods, self.optimisation, checkpoint, self.settings.checkpoint_every)
         return Outcome(
             seed=seed,
             seconds=sum(step.seconds for step in log),
@@ -170,17 +189,18 @@ class Subject(ABC):
             test=self.measure(model, len(self) + np.arange(self.tests), seed) if self.tests else None,
         )
 
-    def parts(self, model: nn.Module, rows: np.ndarray, seed: int) -> Iterator[Batch]:
+    def micro_batches(self, model: nn.Module, rows: np.ndarray, seed: int) -> Iterator[Batch]:
         """This process's share."""
-        for units in np.array_split(self.units_of(rows), math.ceil(len(rows) / _ROWS_AT_ONCE)):
-            yield from (part for part, _ in shares(self.objective, model, self.batch(units.tolist(), seed)))
+        for samples in np.array_split(self.samples_of(rows), math.ceil(len(rows) / _ROWS_AT_ONCE)):
+            yield from (part for part, _ in shares(self.objective, model, self.batch(samples.tolist(), seed)))
 
-    def guesses(self, model: nn.Module, rows: np.ndarray, seed: int) -> Tensor:
+    def predictions(self, model: nn.Module, rows: np.ndarray, seed: int) -> Tensor:
         found = torch.zeros_like(self.targets)
         with evaluating(model):
-            for part in self.parts(model, rows, seed):
+            for part in self.micro_batches(model, rows, seed):
                 found[part.row_ids.cpu()] = self.objective.logits(model, part).argmax(-1).cpu()
         return processes.summed(found)[rows]
 
     def measure(self, model: nn.Module, rows: np.ndarray, seed: int) -> float:
-        return float((self.guesses(model, rows, seed) == self.targets[rows]).double().mean())
+        """The accuracy on those rows, or for a language model their loss."""
+        return float((self.predictions(model, rows, seed) == self.targets[rows]).double().mean())

@@ -1,1 +1,0 @@
-"""Labelled images: class folders, IDX files and npz archives."""

@@ -1,1 +1,0 @@
-"""One encoder that serves many classification tasks."""
