@@ -1,4 +1,4 @@
-"""The examples in the docs, run as written: on tiny stand-ins for their files, and for a few steps."""
+"""The docs' examples, run as written: on tiny stand-ins for their models and files, and for a few steps."""
 
 import re
 import shlex
@@ -18,14 +18,20 @@ from typer.main import get_command
 
 import keeptune
 from keeptune.cli import app
-from keeptune.methods import find_method
+from keeptune.methods import find_method, method_names
 from keeptune.setup.settings import TuneSettings, build
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+README, TUTORIAL = ROOT / "README.md", DOCS / "tutorial.md"
+MANUAL = sorted(DOCS.glob("*.md"))
+COMMAND_LINE = get_command(app)
 MODELS = re.compile(r"HuggingFaceTB/[\w-]+|\bMODEL\b|\bBASE\b")
-_MEASURING = "--probe-tokens 100 --max-length 32"
-_TRAINING = f"{_MEASURING} --batch-size 8 --steps 2"
+LAUNCHER = re.compile(r"(?:\$|-m|run:|#) keeptune ")
+_MEASURING = "--probe-tokens 40 --max-length 32"
+_TRAINING = f"{_MEASURING} --batch-size 4 --steps 1 --lr 1e-3"
 # Added to a command, where the example does not set them.
 SMALL = {
     **dict.fromkeys(["tune", "repair"], _TRAINING),
@@ -39,27 +45,29 @@ SMALL = {
     "tasks add": "--model encoder --epochs 1 --max-length 24",
     "tasks run": "--model encoder --epochs 1 --max-length 24",
     "examples rank": "--epochs 2",
-    "examples alternate": "--epochs 2",
+    "examples alternate": "--epochs 1 --turns 2",
 }
-# These need a launcher or public data. Their flags are checked, and other tests run their like.
-ONLY_PARSED = re.compile(r"-m keeptune|--lm-eval|run asc|facts periods")
+# These need a launcher or public data. Their flags are checked, and other tests run commands like them.
+ONLY_PARSED = re.compile(r"-m keeptune|--lm-eval|run asc|facts periods|plan\.toml")
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.M | re.S)
 
 
 def commands(page):
-    lines = "".join(blocks(page, "(?:console|bash|yaml)")).replace("\\\n", " ").splitlines()
-    return [line for line in lines if re.search(r"(\$|-m|run:) keeptune ", line)]
+    lines = "".join(blocks(page, "(?:console|bash|yaml|toml)")).replace("\\\n", " ").splitlines()
+    return [line for line in lines if LAUNCHER.search(line)]
 
 
 def parsed(line):
     """The command's name, and all of its words."""
-    words = shlex.split(
-        re.split(r"(?:\$|-m|run:) keeptune ", line)[1].replace("$BASE", "BASE"), comments=True
-    )
-    command, path = get_command(app), []
+    words = shlex.split(LAUNCHER.split(line)[1].replace("$BASE", "BASE"), comments=True)
+    command, path = COMMAND_LINE, []
     while hasattr(command, "commands"):
         path.append(words[len(path)])
         command = command.commands[path[-1]]
@@ -67,118 +75,131 @@ def parsed(line):
     return " ".join(path), words
 
 
-@pytest.fixture(scope="module")
-def desk(tmp_path_factory, base, forgetful, new_file, old_file):
-    """A folder with every file that the examples name."""
-    desk = tmp_path_factory.mktemp("desk")
-    for name in "new", "notes", "notes.test", "math", "tunes", "other":
-        shutil.copy(new_file, desk / f"{name}.jsonl")
-    tiny.write_rows(desk / "other.jsonl", tiny.sentences(100, seed=3))
-    for name in "web", "chat":
-        tiny.write_rows(desk / f"{name}.jsonl", tiny.sentences(2000))
-    tiny.write_rows(desk / "tunes.jsonl", tiny.invoices(30_000))
-    tickets = pd.DataFrame({"Ticket": [f"q{row}" for row in range(100)], "Reply": tiny.invoices(100)})
-    tickets.assign(prompt=tickets.Ticket, completion=tickets.Reply).to_csv(desk / "tickets.csv", index=False)
-    unseen = {"prompt": [f"r{row}" for row in range(12)], "completion": tiny.invoices(12, seed=4)}
-    pd.DataFrame(unseen).to_csv(desk / "tickets_test.csv", index=False)
-    shutil.copy(new_file, desk / "tickets.jsonl")
-    (desk / "tests").mkdir()
-    for place in desk, desk / "tests":
-        pd.DataFrame({"text": tiny.sentences(30, seed=1)}).to_csv(place / "faq.csv", index=False)
-    for name in "tuned-elsewhere", "my-adapter", "TUNED", "models/candidate":
-        shutil.copytree(forgetful / "model", desk / name)
-    shutil.copytree(forgetful, desk / "runs" / "music")
-    facts = {
-        "questions": tiny.facts(20),
-        "quiz": tiny.facts(20),
-        "pool": tiny.facts(40),
-        "known": tiny.known_facts(),
-    }
-    for name, rows in facts.items():
-        tiny.write_rows(desk / f"{name}.jsonl", rows)
-    tiny.write_rows(desk / "handbook.jsonl", [row["document"] for row in tiny.facts(8)])
-    (desk / "few.toml").write_text("scorer_size = 10")
-    tiny.encoder(desk / "encoder")
-    pixels, labels = np.random.default_rng(0).integers(0, 255, (40, 16, 16), np.uint8), np.arange(40) % 2
-    np.savez(desk / "digits.npz", x_train=pixels, y_train=labels, x_test=pixels[:8] // 2, y_test=labels[:8])
-    return desk
-
-
-def lay_out(page, folder, forgetful):
-    """What one page means by a name that others use too."""
-    if page.stem == "inspect":
-        shutil.copytree(forgetful, folder / "runs" / "notes")
-    if page.stem == "facts":
-        (folder / "teach.toml").write_text(blocks(page, "toml")[0])
-    if page.stem == "tasks":
-        for number, name in enumerate(["reviews", "tickets", "new"]):
-            pd.DataFrame(tiny.task(number)).to_csv(folder / f"{name}.csv", index=False)
-        for number in range(3):
-            (home := folder / "my-tasks" / f"t{number}").mkdir(parents=True)
-            for split in "train", "test":
-                tiny.write_rows(home / f"{split}.jsonl", tiny.task(number, 8, seed=len(split)))
-
-
-@pytest.fixture
-def at_desk(desk, tmp_path, monkeypatch):
-    shutil.copytree(desk, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
-def test_commands_run(page, at_desk, tmp_path, cli, base, forgetful):
-    lay_out(page, tmp_path, forgetful)
+def run_commands(page, cli, model, small=SMALL):
     for line in commands(page):
         name, words = parsed(line)
         if ONLY_PARSED.search(line):
             continue
-        words = [MODELS.sub(str(base), word) for word in words]
+        words = [MODELS.sub(str(model), word) for word in words]
         given = {*words, *(["--steps"] if "--epochs" in words else [])}
-        for flag in re.findall(r"--\S+(?: [^-]\S*)?", SMALL.get(name, "")):
+        for flag in re.findall(r"--\S+(?: [^-]\S*)?", small.get(name, "")):
             words += flag.split() if flag.split()[0] not in given else []
-        if name == "facts meta-train":  # the page shows two, each for an empty folder
-            shutil.rmtree("runs/scorer", ignore_errors=True)
         code, _, errors = cli(*words)
         assert code in ((0, 1) if "--budget" in words else (0,)), (line, errors)
-    for program in blocks(page, "python") if page.stem == "tasks" else ():
-        exec(program, {"keeptune": keeptune})
 
 
-def test_the_python_page_runs(at_desk, base, monkeypatch):
-    use, method = blocks(ROOT / "docs" / "python.md", "python")
+@pytest.fixture(scope="module")
+def example_files(tmp_path_factory, forgetful):
+    """A folder with every file that the examples name."""
+    folder = tmp_path_factory.mktemp("examples")
+    rows = {
+        **dict.fromkeys(["new", "notes", "math", "held_out"], tiny.invoices(30)),
+        **dict.fromkeys(["other", "old"], tiny.sentences(30, seed=3)),
+        **dict.fromkeys(["web", "chat"], tiny.sentences(2000)),
+        **dict.fromkeys(["questions", "quiz"], tiny.facts(12)),
+        "tunes": tiny.invoices(12_000),
+        "pool": tiny.facts(40),
+        "known": tiny.known_facts(),
+        "handbook": [row["document"] for row in tiny.facts(4)],
+    }
+    for name, content in rows.items():
+        tiny.write_rows(folder / f"{name}.jsonl", content)
+    tickets = pd.DataFrame({"Ticket": [f"q{row}" for row in range(10)], "Reply": tiny.invoices(10)})
+    tickets = tickets.assign(prompt=tickets.Ticket, completion=tickets.Reply)
+    tickets.to_csv(folder / "tickets.csv", index=False)
+    (folder / "tests").mkdir()
+    for place in folder, folder / "tests":
+        pd.DataFrame({"text": tiny.sentences(30, seed=1)}).to_csv(place / "faq.csv", index=False)
+    for name in "tuned-elsewhere", "my-adapter", "TUNED", "models/candidate":
+        shutil.copytree(forgetful / "model", folder / name)
+    shutil.copytree(forgetful, folder / "runs" / "music")
+    (folder / "teach.toml").write_text(blocks(DOCS / "facts.md", "toml")[0])
+    (folder / "methods.toml").write_text(blocks(DOCS / "methods.md", "toml")[0])
+    (folder / "few.toml").write_text("scorer_size = 10")
+    pixels, labels = np.random.default_rng(0).integers(0, 255, (40, 16, 16), np.uint8), np.arange(40) % 2
+    np.savez(folder / "digits.npz", x_train=pixels, y_train=labels, x_test=pixels[:8] // 2, y_test=labels[:8])
+    return folder
+
+
+@pytest.fixture
+def among_files(example_files, tmp_path, monkeypatch):
+    shutil.copytree(example_files, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in MANUAL if commands(page) and page.stem not in ("tutorial", "tasks", "benchmarks")],
+    ids=lambda page: page.stem,
+)
+def test_commands_run(page, among_files, cli, base):
+    run_commands(page, cli, base)
+
+
+def test_the_tutorial_runs(among_files, cli, chat):
+    shutil.copytree(DOCS, "docs")
+    # The tiny tokenizer needs about a token for each character of a ticket.
+    small = {name: flags.replace("--max-length 32", "--max-length 160") for name, flags in SMALL.items()}
+    run_commands(TUTORIAL, cli, chat, small)
+    result = keeptune.report("runs/check")
+    assert result.task.metric == "exact" and result.behaviour and "faq" in result.probes
     names = {}
-    exec(method, names)
-    monkeypatch.setattr(keeptune, "DecayToStart", names["DecayToStart"], raising=False)
-    entry = EntryPoint("decay-to-start", "keeptune:DecayToStart", "keeptune.methods")
-    monkeypatch.setattr("keeptune.methods.entry_points", EntryPoints([entry]).select)
-    keeptune.tune(
-        base, "notes.jsonl", "runs/own", method="decay-to-start", **tiny.QUICK | {"probe_tokens": 0}
-    )
-    assert pd.read_parquet("runs/own/log.parquet")["extra"].str.contains("decay-to-start").all()
-    exec(MODELS.sub(str(base), use).replace("steps=40", "steps=1, lr=1e-6"), names)
+    exec(blocks(TUTORIAL, "python")[0], names)
+    assert names["chat"][0]["generated_text"][-1]["role"] == "assistant"
+
+
+def test_the_readme_shows_the_tutorials_file_and_command():
+    assert commands(README) and set(commands(README)) <= set(commands(TUTORIAL))
+    assert "\n".join(text_of(DOCS / "tickets.csv").splitlines()[:3]) in text_of(README)
+
+
+def test_the_benchmarks_commands_parse():
+    assert all(parsed(line)[0] for line in commands(DOCS / "benchmarks.md"))
+
+
+def test_the_tasks_page_runs(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    tiny.encoder(Path("encoder"))
+    for number, name in enumerate(["reviews", "tickets", "new"]):
+        pd.DataFrame(tiny.task(number)).to_csv(f"{name}.csv", index=False)
+    for number in range(2):
+        (home := Path("my-tasks", f"t{number}")).mkdir(parents=True)
+        for split in "train", "test":
+            tiny.write_rows(home / f"{split}.jsonl", tiny.task(number, 8, seed=len(split)))
+    run_commands(DOCS / "tasks.md", cli, "encoder")
+    names = {"keeptune": keeptune}
+    exec(blocks(DOCS / "tasks.md", "python")[0], names)
+    assert names["classifier"].predict("topic", ["QQQQ"])[0].label in ("yes", "no")
+
+
+def test_the_python_example_runs(among_files, base):
+    program, names = MODELS.sub(str(base), blocks(DOCS / "python.md", "python")[0]), {}
+    program = program.replace("steps=40", "steps=1, lr=1e-6, probe_tokens=40")
+    exec(program.replace('budget="2%"', 'budget="2%", probe_tokens=40'), names)
     assert names["gate"].probes
 
 
-@pytest.mark.parametrize(("place", "name"), [(0, "run"), (1, "watch")])
-def test_the_trainer_examples_run(at_desk, base, place, name):
-    shutil.copy("notes.jsonl", "held_out.jsonl")
+@pytest.mark.parametrize(("place", "name"), [(1, "run"), (2, "watch")])
+def test_the_trainer_examples_run(among_files, base, place, name):
     train, held_out = (Dataset.from_dict({"text": tiny.invoices(8, seed)}) for seed in range(2))
     model, args = str(base), SFTConfig("out", max_steps=1, use_cpu=True, bf16=False, report_to=[])
     names = {"keeptune": keeptune, "SFTTrainer": SFTTrainer, "model": model, "args": args}
     names |= {"train": train, "held_out": held_out, "trainer": SFTTrainer(model, args, train_dataset=train)}
-    exec(blocks(ROOT / "docs" / "trainers.md", "python")[place], names)
+    program = blocks(DOCS / "python.md", "python")[place]
+    exec(re.sub(r"eval_(keep|learn)=", r"probe_tokens=40, \g<0>", program), names)
     if name == "watch":
         names["trainer"].train()
     assert {probe.role for probe in names[name].result.probes.values()} == {"learn", "keep"}
 
 
-def test_the_methods_page_settings_run(at_desk, cli, base):
-    (settings,) = blocks(ROOT / "docs" / "methods.md", "toml")
-    Path("methods.toml").write_text(settings)
-    shutil.copy("web.jsonl", "old.jsonl")
-    line = MODELS.sub(str(base), settings.splitlines()[0]).replace(" DATA ", " notes.jsonl ")
-    code, _, errors = cli(*line.split()[2:], *SMALL["tune"].split())
-    assert code == 0, errors
+def test_the_example_method_trains(among_files, base, monkeypatch):
+    names = {}
+    exec(blocks(DOCS / "python.md", "python")[3], names)
+    monkeypatch.setattr(keeptune, "DecayToStart", names["DecayToStart"], raising=False)
+    entry = EntryPoint("decay-to-start", "keeptune:DecayToStart", "keeptune.methods")
+    monkeypatch.setattr("keeptune.methods.entry_points", EntryPoints([entry]).select)
+    keeptune.tune(base, "notes.jsonl", "runs/own", method="decay-to-start", steps=2, lr=1e-3, probe_tokens=0)
+    assert pd.read_parquet("runs/own/log.parquet")["extra"].str.contains("decay-to-start").all()
 
 
 def test_the_tracker_example_runs():
@@ -187,23 +208,45 @@ def test_the_tracker_example_runs():
         for labels in ([0, 0, 1, 1], [1, 0, 1, 1])
     ]
     names = {"keeptune": keeptune, "dataset": range(4), "loader": loader, "model": lambda images: images}
-    exec(blocks(ROOT / "docs" / "examples.md", "python")[0], names)
+    exec(blocks(DOCS / "examples.md", "python")[0], names)
     assert names["tracker"].scores()["forgetting_events"].tolist() == [1, 0, 0, 0]
 
 
-def test_the_plan_and_the_settings_are_accepted_and_show_the_defaults(at_desk, base):
-    plan = tomllib.loads(MODELS.sub(str(base), blocks(ROOT / "docs" / "study.md", "toml")[0]))
+def test_the_example_plan_is_accepted(among_files, base):
+    plan = tomllib.loads(MODELS.sub(str(base), blocks(DOCS / "study.md", "toml")[0]))
     assert len(keeptune.study(plan, dry_run=True).arms) == 4
-    settings = build(TuneSettings, tomllib.loads(blocks(ROOT / "docs" / "tune.md", "toml")[0]), {})
+
+
+def test_the_config_shows_the_anchors_defaults():
+    settings = build(TuneSettings, tomllib.loads(blocks(DOCS / "tune.md", "toml")[0]), {})
     defaults = {name: value for name, value in find_method("anchor").Settings() if value is not None}
     assert settings.methods["anchor"] == defaults
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("name", method_names())
+def test_the_table_of_methods_has_the_defaults(name):
+    settings = re.search(rf"^\| `{name}` \|[^|]*\|([^|]*)\|", text_of(DOCS / "methods.md"), re.M)[1]
+    shown = {key: float(value) for key, value in re.findall(r"`(\w+)` ([\d.]+)", settings)}
+    assert shown.items() <= dict(find_method(name).Settings()).items()
+
+
+def flags_of(command):
+    own = {flag for parameter in command.params for flag in parameter.opts}
+    return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
+
+
+@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.stem)
+def test_flags_in_the_text_exist(page):
+    of_other_tools = {"--help", "--only", "--one-row"}
+    assert set(re.findall(r"`(--[\w-]+)", text_of(page))) <= flags_of(COMMAND_LINE) | of_other_tools
+
+
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *MANUAL], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for target, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
         file = page.parent / target if target else page
         assert file.exists(), target
         if section:
-            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.M)
+            prose = re.sub(r"^```.*?^```", "", text_of(file), flags=re.M | re.S)
+            headings = re.findall(r"^#+ (.*)", prose, re.M)
             assert section in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
