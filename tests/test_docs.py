@@ -35,7 +35,7 @@ _TRAINING = f"{_MEASURING} --batch-size 4 --steps 1 --lr 1e-3"
 # Added to a command, where the example does not set them.
 SMALL = {
     **dict.fromkeys(["tune", "repair"], _TRAINING),
-    "sweep": f"{_TRAINING} --method plain",
+    "sweep": f"{_TRAINING} --time 1s",
     "check": _MEASURING,
     "inspect": _MEASURING,
     "study": "--dry-run",
