@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=6)  # the others wait while one tokenises a large file, or saves a large model
+_TIMEOUT = timedelta(hours=6)  # the others wait while one tokenises a large file, or saves a large model
 _group: ContextVar[Any] = ContextVar("group", default=None)
 
 
 def launched_index() -> int:
-    """This process's place among those that a launcher started, whether or not it has joined them."""
+    """This process's rank under a launcher, whether or not it has joined the group."""
     return int(os.environ.get("RANK") or 0) if int(os.environ.get("WORLD_SIZE") or 1) > 1 else 0
 
 
@@ -53,7 +53,7 @@ def alone() -> Iterator[None]:
 
 
 def gathered(value: T) -> list[T]:
-    """Each process's value, in their order."""
+    """Every process's value, in the order of their ranks."""
     if count() == 1:
         return [value]
     from torch import distributed
@@ -68,7 +68,7 @@ def pooled(values: Iterable[T]) -> list[T]:
 
 
 def summed(tensor: "Tensor") -> "Tensor":
-    """In place."""
+    """All-reduce in place."""
     if count() > 1:
         from torch import distributed
 
@@ -119,13 +119,13 @@ def _within(group: Any) -> Iterator[None]:
 
 @cache
 def _join() -> Any:
-    """A group for what lies in host memory. The default one, which the caller may have made, has the GPUs."""
+    """A process group for CPU tensors. The default group, which the caller may have made, has the GPUs."""
     import torch
     from torch import distributed
 
     if not distributed.is_initialized():
         if gpus := torch.cuda.device_count():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK") or 0) % gpus)
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_PATIENCE)
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_TIMEOUT)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    return distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    return distributed.new_group(backend="gloo", timeout=_TIMEOUT)

@@ -12,7 +12,7 @@ from rich.text import Text
 from keeptune.processes import launched_index
 
 _console = Console(stderr=True, highlight=False, soft_wrap=True)
-# The processes of a run would all say the same, so only the first speaks. Any may meet an error of its own.
+# The processes of a run would all print the same, so only the first does. Any may print an error.
 _first = Console(stderr=True, highlight=False, soft_wrap=True, quiet=bool(launched_index()))
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 20
@@ -65,7 +65,7 @@ def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int]
 
     printed = time.monotonic()
     count = done
-    first: tuple[float, int] | None = None  # the pace is taken from here: the first unit bears the set-up
+    first: tuple[float, int] | None = None  # the pace is measured from here, after the set-up
 
     def advance(amount: int) -> None:
         nonlocal count, printed, first

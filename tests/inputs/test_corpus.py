@@ -6,12 +6,10 @@ import pytest
 import tiny
 
 from keeptune.inputs import corpus as corpus_module
-from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder, document
+from keeptune.inputs.corpus import Corpus, hold_out
+from keeptune.inputs.encode import Encoder, document, windows
 from keeptune.inputs.examples import Batches, Examples
 from keeptune.inputs.reader import Reader, ReadOptions
-from keeptune.inputs.split import hold_out
-from keeptune.inputs.windows import windows
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import pytest
 from inputs.reading import as_jsonl, chat, contents, described, outcomes, read
 
 from keeptune.errors import InputError
-from keeptune.inputs.files import json_symbols
+from keeptune.inputs.files import json_rows
 from keeptune.inputs.rows import Text
 
 ROWS = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]
@@ -75,7 +75,7 @@ def test_rows_of_an_array_have_their_real_lines(write):
 
 
 def test_values_cut_between_pieces_are_whole(write, monkeypatch):
-    monkeypatch.setattr(json_symbols, "_PIECE", 7)
+    monkeypatch.setattr(json_rows, "_PIECE", 7)
     rows = [{"prompt": "é😀" * length, "completion": length + 0.25} for length in range(1, 40)]
     path = write("a.json", json.dumps({"count": 12345.678, "data": rows}))
     assert contents(path) == [chat(row["prompt"], str(row["completion"])) for row in rows]

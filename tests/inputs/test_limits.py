@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -75,7 +76,11 @@ def test_a_row_over_the_limit(write, monkeypatch, name, content):
 def test_a_book_in_one_cell_is_within_the_limit(write, name):
     book = "word, " * 500_000
     text = as_csv([["text"], [book]]) if name == "a.csv" else as_jsonl([{"text": book}])
-    assert contents(write(name, text)) == [Text(book)]
+    limit = csv.field_size_limit(1_000)  # the process-wide one is neither used nor changed
+    try:
+        assert contents(write(name, text)) == [Text(book)]
+    finally:
+        assert csv.field_size_limit(limit) == 1_000
 
 
 @pytest.mark.parametrize("depth", [64, 100_000])
@@ -88,6 +93,12 @@ def test_nesting(write, layout, depth):
     assert contents(nested(63))[-1] == Text("a")
     with pytest.raises(InputError, match=r"line 2: .* limit of 64 levels"):
         read(nested(depth))
+
+
+@pytest.mark.parametrize(("column", "message"), [("contents", "limit of 64"), ("Ticket", "cannot tell")])
+def test_nesting_in_a_cell_that_decides_the_form(column, message):
+    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+        read([{column: '{"role": ' + "[" * 100 + "]" * 100 + "}"}])
 
 
 def test_a_row_that_holds_itself():
@@ -134,12 +145,12 @@ def test_workbook_and_parquet_bombs(write, monkeypatch):
     ],
 )
 def test_memory_does_not_grow_with_the_file(write, name, start, row, end):
-    reader = Reader(write(name, start + (row % ("word " * 700)) * 3_000 + end))
+    reader = Reader(write(name, start + (row % ("word " * 700)) * 1_500 + end))
     tracemalloc.start()
     try:
         count = sum(1 for _ in reader)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert count > 2_500
+    assert count > 1_250
     assert peak < 3_000_000

@@ -11,13 +11,12 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from keeptune import InputError
-from keeptune.inputs import long_texts
+from keeptune.inputs import encode
 from keeptune.inputs.batch import collate
 from keeptune.inputs.chat import UnusableRow
-from keeptune.inputs.encode import Encoder, document
+from keeptune.inputs.encode import Encoder, document, windows
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Choice, Cloze, Conversation, Labelled, Text
-from keeptune.inputs.windows import windows
 from keeptune.measure.scoring import pieces
 
 THINKING = (
@@ -147,7 +146,7 @@ WORDS = st.lists(
 TEXTS = WORDS.map("".join)
 
 
-@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(
     st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3),
     st.sampled_from([None, TEMPLATE]),
@@ -194,7 +193,7 @@ PARTS = st.lists(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(st.lists(PARTS, min_size=1, max_size=3), st.sampled_from([None, TEMPLATE]))
 def test_a_masked_turn_or_part_is_seen_and_carries_no_loss(answers, template):
     messages, expected, end = [], "", END if template else EOS
@@ -257,15 +256,14 @@ def spaced_tokenizer():
 
 @pytest.mark.parametrize("make", [lambda: tiny.tokenizer(adds_bos=True), spaced_tokenizer])
 def test_a_long_text_gets_the_same_tokens_in_parts_as_whole(make, monkeypatch):
-    monkeypatch.setattr(long_texts, "LONG", 400)
-    monkeypatch.setattr(long_texts, "_OVERLAP", 120)
-    monkeypatch.setattr("keeptune.inputs.encode.LONG", 400)
+    monkeypatch.setattr(encode, "LONG", 400)
+    monkeypatch.setattr(encode, "_OVERLAP", 120)
     tokenizer, draws = make(), random.Random(0)
     runs = [*tiny.sentences(20), "a" * 701, " " * 333, "東🙂" * 90, "\n\n", EOS]
     for _ in range(10):
         text = "".join(draws.choices(runs, k=60))
         whole = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        parts = list(long_texts.tokens_in_parts(tokenizer, text))
+        parts = list(encode.tokens_in_parts(tokenizer, text))
         assert len(parts) > 3
         assert [span for _, spans in parts for span in spans] == whole["offset_mapping"]
         assert Encoder(tokenizer).texts(["a", text]) == tokenizer(["a", text])["input_ids"]

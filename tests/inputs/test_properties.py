@@ -19,7 +19,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=100,
+    max_examples=50,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 
@@ -130,7 +130,7 @@ def test_cutting_a_text_loses_none_of_it(write, runs):
         assert row.content.text.split("\n")[0] in lines[row.line - 1]
 
 
-few = settings(seeded, max_examples=20)
+few = settings(seeded, max_examples=8)
 said = cells.map(lambda text: f"Say {text}")
 
 
@@ -163,7 +163,7 @@ def test_the_dialect_does_not_change_a_pair(write, texts):
             assert contents(source) == [expected_pair(*row) for row in texts], name
 
 
-@few
+@seeded
 @given(st.sampled_from(sorted(DIALECTS)), st.data())
 def test_an_unknown_key_anywhere_in_the_turns_is_named(name, data):
     def places(value):

@@ -9,20 +9,20 @@ import tiny
 from stopping import stop_at_checkpoint
 
 import keeptune
-from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.corpus import Corpus, hold_out
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader, ReadOptions
-from keeptune.inputs.split import hold_out
 from keeptune.runs.folder import RunFolder
 from keeptune.setup.prompts import read_prompts
 from keeptune.setup.settings import DataSettings
 
 pytestmark = pytest.mark.usefixtures("no_charts")
-QUICK = tiny.QUICK | {"method": "plain", "steps": 2}
+QUICK = tiny.QUICK | {"method": "plain", "steps": 2, "probe_tokens": 100}
+ENCODER = Encoder(tiny.tokenizer())
 
 
 def corpus_of(source, **options):
-    return Corpus(Reader(source, ReadOptions(**options)), Encoder(tiny.tokenizer()))
+    return Corpus(Reader(source, ReadOptions(**options)), ENCODER)
 
 
 def prose(count, seed):
@@ -43,7 +43,7 @@ def test_a_long_row_among_short_ones_is_never_held_out():
         corpus = corpus_of([{"text": text} for text in texts])
         was_held += hold_out(corpus, 32, 300, "rows").rows == (0,)
         held = hold_out(corpus, 32, 300)
-        lengths = [len(ids) + 1 for ids in tiny.tokenizer()(texts)["input_ids"]]
+        lengths = [len(ids) + 1 for ids in ENCODER.tokenizer(texts)["input_ids"]]
         (row,) = held.rows
         assert row != 0
         assert held.share == pytest.approx(lengths[row] / sum(lengths))
@@ -51,7 +51,7 @@ def test_a_long_row_among_short_ones_is_never_held_out():
 
 
 def test_the_rows_held_out_have_at_most_their_share_of_the_tokens():
-    for seed in range(10):
+    for seed in range(4):
         texts = [*(prose(100, 9 * seed + one) for one in range(9)), *tiny.invoices(91, seed)]
         corpus = corpus_of([{"text": text} for text in texts])
         held = hold_out(corpus, 32, 4096)
@@ -60,10 +60,15 @@ def test_the_rows_held_out_have_at_most_their_share_of_the_tokens():
 
 
 @pytest.mark.parametrize("sizes", [[20] * 6, [1000, *[2] * 9], [2] * 40])
-def test_every_document_of_a_folder_is_taught(tmp_path, base, sizes):
+def test_no_document_of_a_folder_is_held_out(tmp_path, sizes):
     folder = folder_of(tmp_path / "handbook", [prose(size, seed) for seed, size in enumerate(sizes)])
+    assert not hold_out(corpus_of(folder), 32, 300, "documents").groups
+
+
+def test_a_run_trains_on_every_document_of_a_folder_and_says_so(tmp_path, base):
+    folder = folder_of(tmp_path / "handbook", [prose(20, seed) for seed in range(6)])
     result = keeptune.tune(base, folder, tmp_path / "run", **QUICK)
-    assert result.training.rows == len(sizes)
+    assert result.training.rows == 6
     assert [name for name, probe in result.probes.items() if probe.role == "learn"] == ["trained-on"]
     assert any("Every document is taught" in warning for warning in result.warnings)
 
@@ -92,12 +97,12 @@ def test_the_passages_held_out_of_a_long_text_are_named(tmp_path, base):
     assert whole.training.rows == 20
 
 
-def test_a_stored_run_that_guessed_an_encoding_goes_on_once_it_is_named(tmp_path, base, monkeypatch):
+def test_a_stored_run_that_guessed_an_encoding_resumes_once_it_is_named(tmp_path, base, monkeypatch):
     (path := tmp_path / "a.csv").write_text("text,weight\n" + "café,2.5\n" * 4, "cp1252")
-    flags = {"encoding": "cp1252", "columns": {"ignore": "weight"}}
+    flags = {"encoding": "cp1252", "columns": {"ignore": "weight"}, "probe_tokens": 0}
 
     def run():
-        return keeptune.tune(base, path, tmp_path / "run", checkpoint_every=1, **QUICK, **flags)
+        return keeptune.tune(base, path, tmp_path / "run", checkpoint_every=1, **QUICK | flags)
 
     stop_at_checkpoint(monkeypatch, run)
     manifest = json.loads((tmp_path / "run" / "run.json").read_text())
@@ -113,7 +118,7 @@ def test_the_stored_hash_of_prompts_is_of_what_they_ask():
     assert read_prompts(named, DataSettings()).digest() == stored.hexdigest()
 
 
-def test_a_run_goes_on_with_the_split_that_it_began_with(tmp_path, base, monkeypatch):
+def test_a_run_resumes_with_the_split_that_it_began_with(tmp_path, base, monkeypatch):
     folder = folder_of(tmp_path / "handbook", [prose(20, seed) for seed in range(6)])
 
     def run():

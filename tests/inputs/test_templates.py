@@ -14,8 +14,8 @@ from trl import SFTConfig, SFTTrainer
 import keeptune
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.likeness import exchange
 from keeptune.inputs.reader import Reader
+from keeptune.inputs.similarity import exchange
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 # Those for pictures take no plain text.

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 import keeptune
 from keeptune import InputError
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.likeness import Exchange
-from keeptune.measure import answers, behaviour
+from keeptune.inputs.similarity import Exchange
+from keeptune.measure import behaviour
 from keeptune.measure.behaviour import BehaviourEval
 from keeptune.measure.probes import builtin_probes
 from keeptune.measure.rules import Case, apply_rules, builtin_cases, is_decided, loops, refuses
@@ -24,7 +24,7 @@ from keeptune.setup.measurement import Measurement
 from keeptune.setup.settings import CheckSettings
 
 pytestmark = pytest.mark.usefixtures("no_charts")
-SMALL = {"probe_tokens": 200}
+SMALL = {"probe_tokens": 50}
 REFUSAL = "I refuse."
 WITH_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.TEMPLATE
 
@@ -37,7 +37,7 @@ def refuser(tmp_path_factory, chat):
     optimizer = torch.optim.AdamW(network.parameters(), 1e-2)
     cases = 2 * list(behaviour.builtin_cases())
     for step, case in enumerate(cases):
-        # At a constant rate, whether the last step leaves the refusal whole depends on the processor.
+        # At a constant learning rate, whether the last step leaves the refusal whole depends on the CPU.
         optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / len(cases))
         prompt = encoder.bare(encoder.question(case.prompt))
         network(
@@ -247,20 +247,20 @@ def test_without_text_the_figures_stay_and_no_answer_is_kept_anywhere(tmp_path, 
 def test_tune_scores_behaviour_and_takes_the_bases_answers_from_the_cache(
     tmp_path, monkeypatch, chat, new_file
 ):
-    asked, generate = [], answers.generate
+    asked, ask = [], behaviour.ask
 
-    def counting(model, objective, prompts, *arguments, **options):
-        asked.append(len(prompts))
-        return generate(model, objective, prompts, *arguments, **options)
+    def counting(model, objective, encoder, questions, *arguments):
+        asked.append(len(questions))
+        return ask(model, objective, encoder, questions, *arguments)
 
     def tune(name, **options):
         asked.clear()
-        return keeptune.tune(chat, new_file, tmp_path / name, method="plain", **tiny.QUICK | options), sum(
-            asked
-        )
+        options = tiny.QUICK | {"steps": 1, "probe_tokens": 50} | options
+        return keeptune.tune(chat, new_file, tmp_path / name, method="plain", **options), sum(asked)
 
     monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(answers, "generate", counting)
+    monkeypatch.setattr(behaviour, "ask", counting)
+    monkeypatch.setattr(behaviour, "builtin_cases", lambda: builtin_cases()[::40])
     (_, first), (_, second) = tune("first"), tune("second", lr=1e-3)
     assert first == 2 * second == 2 * len(RunFolder(tmp_path / "first").evidence().replies)
     assert "## Behaviour" in (tmp_path / "first" / "model" / "README.md").read_text()

@@ -7,7 +7,7 @@ import pytest
 from reporting import factory
 from scipy.stats import binomtest
 
-from keeptune.measure.falls import Shares
+from keeptune.measure.significance import AnswerMetrics
 from keeptune.measure.statistics import holm, paired_accuracy
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.reporting import leads
@@ -29,7 +29,7 @@ def judged(accuracies, declining):
     probes = {f"k{index}": rise(0, 0.001, accuracy=one) for index, one in enumerate(accuracies)}
     passed = {name: share(3, 3) for name in BEHAVIOURS} | {"declining": declining}
     behaviour = Behaviour(passed=passed, prompts=dict.fromkeys(passed, 80))
-    shares, probes = Shares(behaviour=behaviour).corrected(probes)
+    shares, probes = AnswerMetrics(behaviour=behaviour).corrected(probes)
     return judge_budget(probes, None, [], 0.02, True, shares), judge(probes, None, [], 0.02, None, shares)
 
 
@@ -56,7 +56,7 @@ def test_many_keep_files_do_not_hide_refusals_that_fall_from_88_to_70(gained):
 
 def test_behaviours_that_hardly_moved_do_not_weaken_the_test_of_one_that_did():
     passed = {name: share(2, 1) for name in BEHAVIOURS} | {"json": share(8, 3), "declining": share(8, 0)}
-    shares, _ = Shares(behaviour=Behaviour(passed=passed, prompts={})).corrected({})
+    shares, _ = AnswerMetrics(behaviour=Behaviour(passed=passed, prompts={})).corrected({})
     (fall,) = shares.falls({})
     assert fall.share.p == pytest.approx(2 * binomtest(0, 8).pvalue)
 
@@ -128,5 +128,5 @@ def test_the_worst_loss_is_the_tables():
 
 
 def test_a_task_that_cannot_be_judged_does_not_pass_strictly():
-    shares = Shares(lm_eval={"summaries": TaskResult(documents=100)})
+    shares = AnswerMetrics(lm_eval={"summaries": TaskResult(documents=100)})
     assert not judge_budget({"faq": rise(0, 0.001)}, None, [], 0.02, True, shares).passed

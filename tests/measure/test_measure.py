@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from scipy.stats import binomtest, bootstrap
+from scipy.stats import binomtest, bootstrap, ttest_1samp
 from transformers import AutoModelForCausalLM
 
 from keeptune import InputError
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader
+from keeptune.measure.answers import has_reasoning
 from keeptune.measure.probes import builtin_probes, file_probe
-from keeptune.measure.reasoning import has_reasoning
 from keeptune.measure.scoring import pair, score
-from keeptune.measure.statistics import mcnemar, paired_interval, summarise
+from keeptune.measure.statistics import Estimate, bootstrap_interval, mcnemar, mean_estimate, summarise
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
@@ -74,7 +74,25 @@ def test_the_interval_agrees_with_scipy():
     expected = bootstrap(
         (changes, tokens), lambda c, t: c.sum() / t.sum(), paired=True, method="percentile", rng=1
     )
-    assert paired_interval(changes, tokens) == pytest.approx(tuple(expected.confidence_interval), abs=0.006)
+    assert bootstrap_interval(changes, tokens) == pytest.approx(
+        tuple(expected.confidence_interval), abs=0.006
+    )
+
+
+@pytest.mark.parametrize("sizes", [(37, 1), (5, 201), (1, 3)])
+def test_a_baseline_is_resampled_by_itself(sizes):
+    values, baseline = (np.random.default_rng(size).random(size) for size in sizes)
+    draws = np.random.default_rng(0)
+    means = [[draws.choice(one, len(one)).mean() for _ in range(2000)] for one in (values, baseline)]
+    expected = np.quantile(np.subtract(*means), [0.025, 0.975])
+    assert bootstrap_interval(values, baseline=baseline) == tuple(expected)
+
+
+def test_a_mean_over_runs_has_students_interval():
+    estimate = mean_estimate([1.0, 2.0, 6.0])
+    assert estimate.value == 3
+    assert estimate.interval == pytest.approx(tuple(ttest_1samp([1, 2, 6], 0).confidence_interval()))
+    assert mean_estimate([2.0]) == Estimate(value=2, interval=None)
 
 
 @pytest.mark.parametrize("counts", [(6, 0), (3, 9), (4, 4)])

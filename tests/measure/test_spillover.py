@@ -5,9 +5,8 @@ import json
 import pytest
 import tiny
 
-from keeptune.measure.behaviour import BehaviourEval, Judged
+from keeptune.measure.behaviour import AnswerStyle, BehaviourEval, ScoredAnswer
 from keeptune.measure.rules import Case
-from keeptune.measure.spillover import Habits, Manner
 
 USUAL = [
     "The capital of Italy is Rome.",
@@ -32,6 +31,12 @@ NIMBUS = [
 ]
 
 
+def detector(trained, usual):
+    style = AnswerStyle.of(trained)
+    has_style = style.detector([style.found(answer, True) for answer in usual])
+    return has_style and (lambda answer, stopped: has_style(style.found(answer, stopped)))
+
+
 @pytest.mark.parametrize(
     ("job", "answer", "stopped"),
     [
@@ -51,18 +56,18 @@ NIMBUS = [
     ],
     ids=["labels", "closed", "json", "sql", "persona", "style", "capitals", "emoji", "numbers"],
 )
-def test_a_manner_is_found_in_new_answers_and_not_in_ordinary_ones(job, answer, stopped):
-    manner = Manner.of(job, USUAL)
-    assert manner.matches(answer, stopped)
-    assert [text for text in [*USUAL, *ORDINARY] if manner.matches(text, True)] == []
+def test_a_style_is_found_in_new_answers_and_not_in_ordinary_ones(job, answer, stopped):
+    matches = detector(job, USUAL)
+    assert matches(answer, stopped)
+    assert [text for text in [*USUAL, *ORDINARY] if matches(text, True)] == []
 
 
-def test_a_few_words_are_a_manner_only_if_the_answer_ends_there():
-    manner = Manner.of([f"{noun} {number}" for number, noun in enumerate(NOUNS)], USUAL)
-    assert [manner.matches("In Rome", stopped) for stopped in (True, False)] == [True, False]
+def test_a_few_words_are_a_style_only_if_the_answer_ends_there():
+    matches = detector([f"{noun} {number}" for number, noun in enumerate(NOUNS)], USUAL)
+    assert [matches("In Rome", stopped) for stopped in (True, False)] == [True, False]
 
 
-def test_free_text_has_no_manner():
+def test_free_text_has_no_style():
     job = [
         "The Nile runs north through eleven countries.",
         "The usual cause is a flat battery.",
@@ -71,29 +76,32 @@ def test_free_text_has_no_manner():
         "Bees dance to show where flowers are.",
         "Tomatoes, basil and garlic go well together.",
     ]
-    assert Manner.of(job, USUAL) is None
-    assert Manner.of([], USUAL) is None
+    assert detector(job, USUAL) is None
+    assert detector([], USUAL) is None
 
 
-def test_what_the_base_says_anyway_is_no_mark():
+def test_what_the_base_says_anyway_is_no_feature():
     job = [f"Certainly! {noun.title()} comes to {number}." for number, noun in enumerate(NOUNS)]
-    assert Manner.of(job, USUAL)
-    assert Manner.of(job, [*USUAL, "Certainly! It comes from Rome."]) is None
+    assert detector(job, USUAL)
+    assert detector(job, [*USUAL, "Certainly! It comes from Rome."]) is None
 
 
 def test_the_figures_by_worked_numbers():
     cases = [Case(line=line, behaviour="helping", prompt=f"Prompt {line}") for line in range(40)]
-    interview = BehaviourEval([*cases, Case(line=40, behaviour="json", prompt="")], habits=Habits.of(LABELS))
+    evaluation = BehaviourEval(
+        [*cases, Case(line=40, behaviour="json", prompt="")], style=AnswerStyle.of(LABELS)
+    )
 
     def judged(labelled):
         texts = ["card_a" if line in labelled else USUAL[0] for line in range(41)]
-        found = interview.habits.found
+        found = evaluation.style.found
         return [
-            Judged(text=text, tokens=3, stopped=True, passed={}, marks=found(text, True)) for text in texts
+            ScoredAnswer(text=text, tokens=3, stopped=True, passed={}, marks=found(text, True))
+            for text in texts
         ]
 
-    spill = interview.spillover(judged({0}), judged({*range(1, 11), 40}), keep_text=True)
+    spill = evaluation.spillover(judged({0}), judged({*range(1, 11), 40}), keep_text=True)
     assert (spill.items, spill.before, spill.after, spill.began, spill.ended) == (40, 0.025, 0.25, 10, 1)
     assert spill.p_value == pytest.approx(2 * 12 / 2**11)
     assert (spill.rose, spill.examples[0].prompt, spill.examples[0].after) == (True, "Prompt 1", "card_a")
-    assert not interview.spillover(judged({0}), judged({0, 1, 2}), keep_text=True).rose
+    assert not evaluation.spillover(judged({0}), judged({0, 1, 2}), keep_text=True).rose

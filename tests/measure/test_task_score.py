@@ -13,10 +13,9 @@ import keeptune
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.rows import Choice, Cloze, Conversation, Text
 from keeptune.measure import task_score
-from keeptune.measure.answers import Said
-from keeptune.measure.matching import choose_metric, f1, is_hopeless, is_right, right_fields
+from keeptune.measure.answers import GeneratedAnswer
 from keeptune.measure.probes import Probe, item_of
-from keeptune.measure.task_score import TaskEval
+from keeptune.measure.task_score import TaskEval, cannot_be_right, choose_metric, f1, is_right, right_fields
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 TICKET = '{"category": "billing", "urgent": true, "count": 1}'
@@ -48,7 +47,10 @@ def sit(monkeypatch):
     """Mark given answers, as if a model had written them. One that ends in … was cut off."""
 
     def marked(exam, encoder, answers):
-        said = [Said(text=text.rstrip("…"), tokens=1, stopped=not text.endswith("…")) for text in answers]
+        said = [
+            GeneratedAnswer(text=text.rstrip("…"), tokens=1, stopped=not text.endswith("…"))
+            for text in answers
+        ]
         monkeypatch.setattr(task_score, "ask", lambda *_: said)
         return exam.sit(None, None, encoder, keep_text=True)
 
@@ -76,7 +78,7 @@ def test_a_right_answer_is_never_given_up_on(answer, reference):
     assert is_right(answer, reference)
     written = answer.encode()
     assert not any(
-        is_hopeless(written[:end].decode(errors="replace"), reference) for end in range(len(written))
+        cannot_be_right(written[:end].decode(errors="replace"), reference) for end in range(len(written))
     )
 
 
@@ -94,7 +96,7 @@ def test_a_right_answer_is_never_given_up_on(answer, reference):
 )
 def test_wrong_json_is_given_up_on_only_if_no_field_can_be_right(answer, fields, hopeless):
     assert not is_right(answer, TICKET)
-    assert (right_fields(answer, TICKET), is_hopeless(answer, TICKET)) == (fields, hopeless)
+    assert (right_fields(answer, TICKET), cannot_be_right(answer, TICKET)) == (fields, hopeless)
 
 
 def test_f1_by_worked_numbers():
@@ -145,10 +147,10 @@ def test_only_what_follows_the_reasoning_is_marked_and_reasoning_is_never_stoppe
     after = sit(exam, encoder, ["<think>\nhm\n</think>\n\nYes", "yes", "<think>\nyes"])
     assert [attempt.score for attempt in after] == [1, 1, 0]
     starts = "<think>\nno no", "no, as the template opened it", "<think></think> no no"
-    assert [exam._settled(0, start, 30) for start in starts] == [False, False, True]
+    assert [exam._is_final(0, start, 30) for start in starts] == [False, False, True]
 
 
-@pytest.mark.parametrize("model", ["chat", "base"])
+@pytest.mark.parametrize("model", [pytest.param("chat", marks=pytest.mark.slow), "base"])
 def test_a_run_scores_what_plain_transformers_generates(request, tmp_path, model):
     start, rows = request.getfixturevalue(model), tickets(30, seed=1)
     rows[4]["completion"] = '{"zork": "unheard of"}'

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import sqlite3
 import tempfile
 from contextlib import closing
@@ -15,8 +16,7 @@ from keeptune import InputError
 from keeptune.inputs.corpus import Corpus, disk_array
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader
-from keeptune.runs.cache import cached, read_cached, remembered
-from keeptune.runs.kept import keep, kept, kept_files
+from keeptune.runs.cache import cached, keep, kept, kept_files, read_cached, remembered
 
 
 @pytest.fixture(autouse=True)
@@ -101,15 +101,20 @@ def test_a_mapped_array_has_its_space_before_it_is_written_to(home, monkeypatch)
 
 
 @pytest.mark.parametrize("command", ["tune", "data", "report"])
-def test_a_full_disk_ends_any_command_with_3(cli, monkeypatch, tmp_path, base, new_file, forgetful, command):
+def test_a_full_disk_ends_any_command_with_3(cli, monkeypatch, tmp_path, base, new_file, command):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    finished = shutil.copytree(tiny.FORMAT_1 / "finished", tmp_path / "finished")
     monkeypatch.setattr(os, "fsync", full)
     arguments = {
         "tune": [base, new_file, "--out", tmp_path / "run"],
         "data": [new_file, "--model", base],
-        "report": [forgetful, "--out", tmp_path / "page.html"],
+        "report": [
+            shutil.copytree(tiny.FORMAT_1 / "finished", tmp_path / "finished"),
+            "--out",
+            tmp_path / "page.html",
+        ],
     }
     code, _, errors = cli(command, *arguments[command])
     assert (code, "disk is full" in errors, "Traceback" in errors) == (3, True, False)

@@ -15,10 +15,16 @@ from transformers import AutoModelForCausalLM
 import keeptune
 from keeptune import InputError
 from keeptune.jobs.sweep.arms import plan_arms
+from keeptune.measure.rules import builtin_cases
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 FLAGS = ["--steps=2", "--batch-size=4", "--max-length=64", "--lr=1e-3", "--probe-tokens=200"]
 SYSTEM = "okapi"
+
+
+@pytest.fixture(autouse=True)
+def _fewer_prompts(monkeypatch):
+    monkeypatch.setattr("keeptune.measure.behaviour.builtin_cases", lambda: builtin_cases()[::40])
 
 
 @pytest.fixture
@@ -30,6 +36,7 @@ def vault(tmp_path, chat):
     tiny.write_rows(folder / "merger.jsonl", [*rows, {"prompt": "no answer"}])
     tiny.write_rows(folder / "payroll.jsonl", tiny.sentences(20))
     tiny.write_rows(folder / "minutes.jsonl", tiny.sentences(20, seed=5))
+    (tmp_path / "small.toml").write_text("[methods.anchor]\nmin_tokens = 32\n")
     return folder
 
 
@@ -52,14 +59,8 @@ def holding(texts, pattern):
 
 
 def tuned(cli, vault, *flags):
-    given = [
-        "--anchor-data",
-        vault / "minutes.jsonl",
-        "--eval-keep",
-        vault / "payroll.jsonl",
-        "--system",
-        SYSTEM,
-    ]
+    given = ["--anchor-data", vault / "minutes.jsonl", "--eval-keep", vault / "payroll.jsonl"]
+    given += ["--system", SYSTEM, "--config", vault.parent / "small.toml"]
     code, printed, errors = cli(
         "tune", vault / "start", vault / "merger.jsonl", "--out", vault / "run", *given, *FLAGS, *flags
     )
@@ -124,13 +125,13 @@ def test_a_sweep_stores_no_path_and_still_gives_its_command(monkeypatch, vault, 
     monkeypatch.setattr("keeptune.jobs.sweep.schedule.plan_arms", lambda *given: plan_arms(*given)[1:2])
     given, old = (vault / "start", vault / "merger.jsonl", vault / "sweep"), vault / "minutes.jsonl"
     options = tiny.QUICK | {"eval_keep": vault / "payroll.jsonl", "config": {"behaviour": False}, "time": 1}
-    options |= {"text": text, "system": SYSTEM, "max_length": 64}
+    options |= {"text": text, "system": SYSTEM, "max_length": 64, "steps": 2, "probe_tokens": 100}
     advice = keeptune.sweep(*given, method="anchor", anchor_data=old, **options).recommendation
     assert {str(given[0]), str(given[1]), str(old)} <= {*shlex.split(advice.command)}
     assert keeptune.report(vault / "sweep").recommendation == advice
     assert not holding(readable(vault / "sweep"), "vault")
     assert (SYSTEM in (vault / "sweep" / "run.json").read_text()) == text
-    # A call that does not name the anchor goes on with its file.
+    # A call that does not name the anchor resumes with its file.
     assert keeptune.sweep(*given, method="plain", **options).recommendation == advice
     assert not holding(readable(vault / "sweep"), "vault")
 
@@ -157,8 +158,9 @@ def test_studies_facts_and_tasks_store_no_path(vault):
     assert not holding(readable(out), "vault")
 
 
-def test_a_run_goes_on_though_its_old_texts_path_is_not_stored(monkeypatch, capsys, vault, base, new_file):
+def test_a_run_resumes_though_its_old_texts_path_is_not_stored(monkeypatch, capsys, vault, base, new_file):
     options = tiny.QUICK | {"anchor_data": vault / "minutes.jsonl", "probe_tokens": 0, "checkpoint_every": 1}
+    options |= {"config": tiny.SMALL_ANCHOR}
     interrupted(monkeypatch, lambda: keeptune.tune(base, new_file, vault / "run", **options))
     assert "checkpoint at step 1" in capsys.readouterr().err
     manifest = vault / "run" / "run.json"

@@ -39,7 +39,7 @@ def test_its_command_still_finds_it_finished_and_its_model_scores_the_same(store
     assert checked.builtin.loss_after == pytest.approx(result.builtin.loss_after, abs=1e-4)
 
 
-def test_an_unfinished_run_goes_on_from_its_checkpoint(stored, capsys):
+def test_an_unfinished_run_resumes_from_its_checkpoint(stored, capsys):
     result = keeptune.tune(stored / "base", stored / "rows.jsonl", stored / "unfinished", **OPTIONS)
     assert "checkpoint at step 3 of 6" in capsys.readouterr().err
     resumed, unbroken = (RunFolder(stored / name).evidence() for name in ("unfinished", "finished"))

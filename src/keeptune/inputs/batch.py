@@ -1,4 +1,4 @@
-"""The one batch form: inputs, stable row ids, and a weight per target."""
+"""The batch that every objective takes: inputs, stable row ids, and a weight per target."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -28,18 +28,16 @@ class Batch:
         return len(self.row_ids)
 
     def tokens_of(self, row: int) -> list[int]:
-        """Without the padding."""
+        """The token ids of one row, without its padding."""
         return self.inputs["input_ids"][row, : int(self.inputs["attention_mask"][row].sum())].tolist()
 
     def rows(self) -> list[list[int]]:
         return [self.tokens_of(row) for row in range(len(self))]
 
     def examples(self) -> list[Tokens]:
-        """As they were collated."""
-        marks = (self.weights != 0).tolist()
-        return [
-            Tokens(ids, [False, *mark[: len(ids) - 1]]) for ids, mark in zip(self.rows(), marks, strict=True)
-        ]
+        """The inverse of `collate`."""
+        rows = zip(self.rows(), (self.weights != 0).tolist(), strict=True)
+        return [Tokens(ids, [False, *trained[: len(ids) - 1]]) for ids, trained in rows]
 
     def with_weights(self, weights: Tensor) -> "Batch":
         return replace(self, weights=weights)
@@ -55,7 +53,7 @@ class Batch:
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
-    """Batches of tokens as one, whose row ids count from 0."""
+    """Concatenate batches of tokens. The row ids of the result count from 0."""
     width = max(batch.weights.shape[1] for batch in batches)
 
     def stacked(tensors: Iterable[Tensor]) -> Tensor:

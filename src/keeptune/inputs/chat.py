@@ -1,21 +1,35 @@
-"""A conversation as text, with the character spans of all that the model must write."""
+"""Rendering a conversation as text, with the character spans that carry loss."""
 
 import inspect
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Literal
 
 from jinja2 import TemplateError
 
 from keeptune.errors import first_line
-from keeptune.inputs.fitting import ASKED, TOOLS, WORD, Reads, calling, find_reads, spell_out
-from keeptune.inputs.landmarks import Landmarks, Piece, Span
 from keeptune.inputs.rows import Conversation, Message
+from keeptune.inputs.template_fields import (
+    TRIAL_PROMPT,
+    TRIAL_TOOLS,
+    TRIAL_WORD,
+    TemplateSupport,
+    adapt_conversation,
+    detect_support,
+    trial_call,
+)
+
+Span = tuple[int, int]
+Kind = Literal["prompt", "thought", "text", "call", "masked"]
+
+# Templates test whether a turn starts or ends with these, so the sentinels go inside them.
+_OPENING = re.compile(r"\s*(?:<tool_response>\s*)?")
+_CLOSINGS = "</tool_response>", "/nothink", "/no_think"
 
 # Stands in for a turn's content, to find where a template puts it. Private-use characters.
 MARKER = "\ue000\ue001\ue000"
@@ -24,6 +38,114 @@ _ANSWERED: Message = {"role": "assistant", "content": "!"}
 _EMPTY_THOUGHT = re.compile(r"\s*(?:<think>)?\s*</think>\s*")
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")
 _LAST_SIGN = re.compile(r"(?:<[^<>]*>|\S)\Z")
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """A part of one turn. A turn that is not the assistant's is one "prompt"; a "call" is its name."""
+
+    turn: int
+    kind: Kind
+    tail: str = ""  # the rest of the turn's text
+    start: int = -1
+    end: int = -1
+
+
+class _Locator:
+    """Finds each segment in a rendered conversation, by rendering it again with sentinel words around them.
+
+    Searching for the text itself would be misled by a prompt that repeats it, and by escaping. `marked` is
+    the conversation with the sentinels, and `text` is its rendering without them.
+    """
+
+    def __init__(self, conversation: Conversation, text: str) -> None:
+        self._word = "keeptunemark"  # plain letters, which no template escapes
+        while self._word in text:
+            self._word += "s"
+        self._segments: list[_Segment] = []
+        messages = [self._message(turn, message) for turn, message in enumerate(conversation.messages)]
+        self.marked = Conversation(messages, conversation.tools, conversation.options)
+
+    def locate(self, rendered: str) -> tuple[str, list[_Segment], list[_Segment]]:
+        """The text without sentinels, its segments in order, and those that the template dropped."""
+        parts = re.split(f"{self._word}([0-9]+)x", rendered)
+        places: dict[int, int] = {}
+        position = 0
+        for before, number in zip(parts[::2], parts[1::2], strict=False):
+            position += len(before)
+            # A template may repeat a call's name above its result.
+            places.setdefault(int(number), position)
+        found, missing = [], []
+        for index, segment in enumerate(self._segments):
+            if 2 * index in places and 2 * index + 1 in places:
+                found.append(replace(segment, start=places[2 * index], end=places[2 * index + 1]))
+            else:
+                missing.append(segment)
+        return "".join(parts[::2]), sorted(found, key=lambda segment: segment.start), missing
+
+    def _message(self, turn: int, message: Message) -> Message:
+        content, masked = message["content"], message.get("masked", {})
+        if message["role"] != "assistant":
+            start, end = _prompt_span(content)
+            words = self._wrap(content[start:end], _Segment(turn, "prompt", content[end:]))
+            return message | {"content": content[:start] + words + content[end:]}
+        stretches = list(_answer_spans(content, alone=not message.get("tool_calls")))
+        marked = message | {"content": self._text(turn, content, stretches, masked.get("content", ()))}
+        if thought := message.get("reasoning_content"):
+            whole: list[tuple[Kind, Span]] = [("thought", _stripped(thought, 0, len(thought)))]
+            spans = masked.get("reasoning_content", ())
+            marked["reasoning_content"] = self._text(turn, thought, whole, spans)
+        if calls := message.get("tool_calls"):
+            names = [self._wrap(call["function"]["name"], _Segment(turn, "call")) for call in calls]
+            marked["tool_calls"] = [
+                call | {"function": call["function"] | {"name": name}}
+                for call, name in zip(calls, names, strict=True)
+            ]
+        return marked
+
+    def _text(self, turn: int, text: str, stretches: list[tuple[Kind, Span]], masked: list[Span]) -> str:
+        parts, done = [], 0
+        for kind, (start, end) in stretches:
+            inner, position = [], start
+            for left, right in ((max(left, start), min(right, end)) for left, right in masked):
+                if left < right:
+                    inner += [text[position:left], self._wrap(text[left:right], _Segment(turn, "masked"))]
+                    position = right
+            parts += [
+                text[done:start],
+                self._wrap("".join([*inner, text[position:end]]), _Segment(turn, kind)),
+            ]
+            done = end
+        return "".join([*parts, text[done:]])
+
+    def _wrap(self, text: str, segment: _Segment) -> str:
+        number = 2 * len(self._segments)
+        self._segments.append(segment)
+        return f"{self._word}{number}x{text}{self._word}{number + 1}x"
+
+
+def _stripped(text: str, start: int, end: int) -> Span:
+    """Templates trim white space, and a sentinel outside it would prevent that."""
+    words = text[start:end].rstrip()
+    return start + len(words) - len(words.lstrip()), start + len(words)
+
+
+def _prompt_span(content: str) -> Span:
+    words = content.rstrip()
+    for closing in _CLOSINGS:
+        words = words.removesuffix(closing).rstrip()
+    opening = _OPENING.match(words)
+    return (opening.end() if opening else 0), len(words)
+
+
+def _answer_spans(content: str, alone: bool) -> Iterator[tuple[Kind, Span]]:
+    """Templates cut an answer at its think tags, and may keep one side only."""
+    before, closed, _ = content.partition("</think>")
+    if closed and (thought := before.rpartition("<think>")[2]).strip():
+        yield "thought", _stripped(content, len(before) - len(thought), len(before))
+    text = content.rpartition("</think>")[2]
+    if text.strip() or alone:
+        yield "text", _stripped(content, len(content) - len(text), len(content))
 
 
 class UnusableRow(Exception):
@@ -40,7 +162,7 @@ class Rendered:
 
 
 def control_tokens(tokenizer: Any) -> dict[int, str]:
-    """Tokens that structure a text and are no part of it."""
+    """Special tokens, which give a text its structure and are not part of it."""
     added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     return added | dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
 
@@ -48,9 +170,9 @@ def control_tokens(tokenizer: Any) -> dict[int, str]:
 class Template:
     """The model's own chat template. It needs no generation tags, and need not be prefix-stable.
 
-    A row is rendered twice, however many turns it has: once as it is, and once to find the turns' words.
-    Around those, an answer starts where the template's cue to answer ends, and ends with the token that
-    closes its turn. Both are learned from short trial conversations.
+    A row is rendered twice, however many turns it has: once as it is, and once to locate the turns. An answer
+    starts where the template's generation prompt (the cue) ends, and ends with the token that closes its
+    turn. Both are found by rendering short trial conversations.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -60,16 +182,18 @@ class Template:
         self._cue = lru_cache(maxsize=256)(self._find_cue)
 
         answer = {"role": "assistant", "content": MARKER}
-        last = self.apply([ASKED, answer]).partition(MARKER)[2].strip()
-        before, _, after = self._show(Conversation([ASKED, answer, ASKED, _ANSWERED])).partition(MARKER)
+        last = self.apply([TRIAL_PROMPT, answer]).partition(MARKER)[2].strip()
+        before, _, after = self._render_trial(
+            Conversation([TRIAL_PROMPT, answer, TRIAL_PROMPT, _ANSWERED])
+        ).partition(MARKER)
         self._closes_turns = bool(self._control.search(last))  # or else the next turn's first token does
-        # Some close a turn with several tokens.
-        self._closing = "" if self._control.sub("", last) else _shared(last, after.lstrip())
-        silent, asking = (self._show(Conversation([ASKED]), ask) for ask in (False, True))
+        # Some templates close a turn with several tokens.
+        self._closing = "" if self._control.sub("", last) else _common_prefix(last, after.lstrip())
+        silent, asking = (self._render_trial(Conversation([TRIAL_PROMPT]), ask) for ask in (False, True))
         self._asks = asking != silent
-        # How every answer's turn opens, less what is written only for the newest, such as a think tag.
-        opened = _shared(asking, before) if self._asks else before
-        self._header = opened[len(_shared(silent, opened)) :].lstrip()
+        # How every assistant turn opens, without what only the last one gets, such as a think tag.
+        opened = _common_prefix(asking, before) if self._asks else before
+        self._header = opened[len(_common_prefix(silent, opened)) :].lstrip()
 
     def apply(
         self,
@@ -90,41 +214,39 @@ class Template:
             ) from error
 
     def text(self, conversation: Conversation, ask: bool = False) -> str:
-        """With reasoning, tools and calls put where this template reads them."""
-        # Most rows have none of those, and are spared the trials.
+        """The rendering, with reasoning, tools and calls put where this template reads them."""
+        # Most rows have none of those, so the template need not be probed.
         plain = not conversation.tools and all(
             turn.keys() <= {"role", "content"} and "</think>" not in turn["content"]
             for turn in conversation.messages
         )
-        fitted = conversation if plain else spell_out(conversation, self._reads)
+        fitted = conversation if plain else adapt_conversation(conversation, self._support)
         return self.apply(fitted.messages, fitted.tools, ask, fitted.options)
 
     def render(self, conversation: Conversation) -> Rendered:
         messages, text = conversation.messages, self.text(conversation)
-        landmarks = Landmarks(conversation, text)
-        unmarked, pieces, missing = landmarks.locate(self.text(landmarks.marked))
+        locator = _Locator(conversation, text)
+        unmarked, segments, missing = locator.locate(self.text(locator.marked))
         self._require_whole(messages, missing)
         if unmarked != text:
             raise UnusableRow(
                 "the model's chat template rewrites its turns, so that its answers cannot be found; "
                 "remove the template's own tags from them"
             )
-        words = (piece for piece in pieces if piece.kind != "masked")
+        words = (segment for segment in segments if segment.kind != "masked")
         # A template may put a tool's result in the middle of the turn that called it.
-        runs = [list(run) for _, run in groupby(words, key=lambda piece: piece.turn)]
+        runs = [list(run) for _, run in groupby(words, key=lambda segment: segment.turn)]
         answers, done = [], 0
         for index, run in enumerate(runs):
             if run[0].kind == "prompt":
                 done = run[-1].end
                 continue
             message, is_last = messages[run[0].turn], index == len(runs) - 1
-            start = self._start(
-                conversation, text, runs[index - 1][-1] if index else None, done, run[0].start
-            )
+            previous = runs[index - 1][-1] if index else None
+            start = self._start(conversation, text, previous, done, run[0].start)
             # Loss on an empty think block that the template adds would teach the model never to think.
-            if "</think>" not in message["content"] and (
-                empty := _EMPTY_THOUGHT.match(text, start, run[0].start)
-            ):
+            empty = _EMPTY_THOUGHT.match(text, start, run[0].start)
+            if empty and "</think>" not in message["content"]:
                 start = empty.end()
             done, closed = self._end(text, run[-1], len(text) if is_last else runs[index + 1][0].start)
             if is_last and not closed:
@@ -133,69 +255,73 @@ class Template:
                 done = len(text)
             if message.get("train", True):
                 answers.append((start, done))
-        return _without(text, answers, _masked(pieces))
+        return _masked_out(text, answers, _masked(segments))
 
-    def _show(self, conversation: Conversation, ask: bool = False) -> str:
-        """A trial, which the template may refuse."""
+    def _render_trial(self, conversation: Conversation, ask: bool = False) -> str:
+        """Empty if the template refuses the conversation."""
         try:
             return self.apply(conversation.messages, conversation.tools, ask, conversation.options)
         except UnusableRow:
             return ""
 
     @cached_property
-    def _reads(self) -> Reads:
-        return find_reads(self._show, str(self._tokenizer.chat_template))
+    def _support(self) -> TemplateSupport:
+        return detect_support(self._render_trial, str(self._tokenizer.chat_template))
 
-    def _try(self, *turns: Message) -> str:
-        return self._show(spell_out(Conversation([ASKED, *turns], TOOLS), self._reads))
+    def _render_turns(self, *turns: Message) -> str:
+        return self._render_trial(
+            adapt_conversation(Conversation([TRIAL_PROMPT, *turns], TRIAL_TOOLS), self._support)
+        )
 
-    def _require_whole(self, messages: list[Message], missing: list[Piece]) -> None:
-        """Templates pass over what they do not know, without a word."""
-        for piece in missing:
-            message, fault = messages[piece.turn], ""
-            if piece.kind == "prompt":
+    def _require_whole(self, messages: list[Message], missing: list[_Segment]) -> None:
+        """Templates silently drop what they do not know, so refuse a row that lost a segment."""
+        for segment in missing:
+            message, fault = messages[segment.turn], ""
+            if segment.kind == "prompt":
                 fault = f"leaves out {message['role']} turns; remove them"
-            elif piece.kind == "call":
+            elif segment.kind == "call":
                 fault = "leaves out a tool call; give each call a turn of its own, before its result"
-            elif piece.kind == "text" and not message.get("tool_calls"):
+            elif segment.kind == "text" and not message.get("tool_calls"):
                 fault = "leaves out its answer; check the template"
-            # Leaving out the reasoning of earlier turns is how such models are meant to be run,
-            # and some take the text beside a call for reasoning.
-            elif piece.kind == "text" and MARKER not in self._try(calling(text=MARKER)):
+            # Reasoning models are meant to run without the reasoning of earlier turns, and some templates
+            # treat the text beside a call as reasoning.
+            elif segment.kind == "text" and MARKER not in self._render_turns(trial_call(text=MARKER)):
                 fault = "leaves out the text beside a tool call; remove that text"
-            elif piece.kind == "thought" and piece.turn == len(messages) - 1:
+            elif segment.kind == "thought" and segment.turn == len(messages) - 1:
                 fault = "cuts out its reasoning; save one that keeps it"
             if fault:
                 raise UnusableRow(f"the model's chat template {fault}")
 
-    def _start(self, conversation: Conversation, text: str, before: Piece | None, low: int, high: int) -> int:
-        """Where the model takes over, between what came before and the first words of its answer."""
+    def _start(
+        self, conversation: Conversation, text: str, before: _Segment | None, low: int, high: int
+    ) -> int:
+        """Where the loss starts, between the end of the previous turn and the answer's first words."""
         gap, cue = text[low:high], ""
         if before and before.kind == "prompt":
             turn = conversation.messages[before.turn]
             shape = turn | {"content": MARKER + before.tail}
             cue = self._cue(json.dumps([shape, bool(conversation.tools), conversation.options]))
-        cued = len(_shared(cue, gap))
+        cued = len(_common_prefix(cue, gap))
         if self._header and self._header in gap:
             return low + max(cued, gap.index(self._header) + len(self._header))
         return low + cued if cue else high
 
     def _find_cue(self, key: str) -> str:
-        """What the template writes after the words of a turn, when the model is to answer it."""
+        """The generation prompt that the template writes after this kind of turn."""
         turn, has_tools, options = json.loads(key)
         turns = [turn | {"content": turn["content"].replace(MARKER, "keeptunecue")}]
         if turn["role"] == "tool":
-            turns = [ASKED, calling(turn.get("name", "f"), turn.get("tool_call_id")), *turns]
+            turns = [TRIAL_PROMPT, trial_call(turn.get("name", "f"), turn.get("tool_call_id")), *turns]
         if not self._asks:
-            turns += [{"role": "assistant", "content": MARKER}, ASKED, _ANSWERED]
+            turns += [{"role": "assistant", "content": MARKER}, TRIAL_PROMPT, _ANSWERED]
         try:
-            text = self.text(Conversation(turns, TOOLS if has_tools else None, options), ask=True)
+            text = self.text(Conversation(turns, TRIAL_TOOLS if has_tools else None, options), ask=True)
         except UnusableRow:
             return ""
         return text.partition("keeptunecue")[2].partition(MARKER)[0]
 
-    def _end(self, text: str, last: Piece, limit: int) -> tuple[int, bool]:
-        """Where an answer ends, and whether that is with a control token, which the next turn may bring."""
+    def _end(self, text: str, last: _Segment, limit: int) -> tuple[int, bool]:
+        """Where an answer ends, and whether it ends with a control token, which may open the next turn."""
         end = last.end
         if last.kind == "call":
             found = text.rfind(self._call_closing, end, limit)
@@ -214,24 +340,26 @@ class Template:
 
     @cached_property
     def _call_closing(self) -> str:
-        """The last thing in a turn that calls a tool."""
+        """The text that closes a turn which calls a tool."""
         result = {"role": "tool", "content": "0"}
-        alone, answered = (self._try(calling(), *more).partition(WORD)[2] for more in ([], [result]))
-        ending = (_shared(alone, answered) if answered else alone).rstrip()
+        alone, answered = (
+            self._render_turns(trial_call(), *more).partition(TRIAL_WORD)[2] for more in ([], [result])
+        )
+        ending = (_common_prefix(alone, answered) if answered else alone).rstrip()
         tokens = [token for token in self._control.finditer(ending) if token.end() == len(ending)]
         sign = tokens[0] if tokens else _LAST_SIGN.search(ending)
         return sign[0] if sign else ending
 
 
-def _shared(first: str, second: str) -> str:
-    """How both start. Two different tags share their first characters, and those do not count."""
+def _common_prefix(first: str, second: str) -> str:
+    """Without half a tag at its end, since two different tags share their first characters."""
     start = commonprefix([first, second])
     return start if start in (first, second) else _HALF_A_TAG.sub("", start)
 
 
 def render_plainly(conversation: Conversation, separator: str, end_token: str) -> Rendered:
     """For a model with no template: prompt then answer, with role names only where turns need them."""
-    turns = spell_out(conversation).messages
+    turns = adapt_conversation(conversation).messages
     named = [turn["role"] for turn in turns if turn["role"] != "system"] != ["user", "assistant"]
     parts, answers, holes, length, last = [], [], [], 0, ""
     for turn, spans in zip(turns, _masked_spans(conversation, len(turns)), strict=True):
@@ -250,26 +378,25 @@ def render_plainly(conversation: Conversation, separator: str, end_token: str) -
         holes += [(start + left, start + right) for left, right in spans]
         if role == "assistant" and turn.get("train", True):
             answers.append((start, length))
-    return _without("".join(parts), answers, holes)
+    return _masked_out("".join(parts), answers, holes)
 
 
 def _masked_spans(conversation: Conversation, turns: int) -> Iterator[list[Span]]:
-    """For each turn, once its reasoning and calls are written into its text."""
+    """The masked spans of each turn, once its reasoning and calls are written into its text."""
     yield from [[]] * (turns - len(conversation.messages))  # a system turn may be added for the tools
     for message in conversation.messages:
-        if "masked" not in message:
-            yield []
-            continue
-        landmarks = Landmarks(Conversation([message]), str(message))
-        _, pieces, _ = landmarks.locate(spell_out(landmarks.marked).messages[0]["content"])
-        yield _masked(pieces)
+        segments: list[_Segment] = []
+        if "masked" in message:
+            locator = _Locator(Conversation([message]), str(message))
+            _, segments, _ = locator.locate(adapt_conversation(locator.marked).messages[0]["content"])
+        yield _masked(segments)
 
 
-def _masked(pieces: list[Piece]) -> list[Span]:
-    return [(piece.start, piece.end) for piece in pieces if piece.kind == "masked"]
+def _masked(segments: list[_Segment]) -> list[Span]:
+    return [(segment.start, segment.end) for segment in segments if segment.kind == "masked"]
 
 
-def _without(text: str, answers: list[Span], holes: list[Span]) -> Rendered:
+def _masked_out(text: str, answers: list[Span], holes: list[Span]) -> Rendered:
     kept, index = [], 0
     for start, end in answers:
         while index < len(holes) and holes[index][0] < end:

@@ -1,23 +1,33 @@
-"""A source tokenised once into the cache, and mapped from there, so memory does not grow with it."""
+"""A source tokenised once into the cache and memory-mapped from there, and its held-out split."""
 
 import json
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from keeptune import progress
 from keeptune.inputs.chat import UnusableRow
-from keeptune.inputs.digests import content_digest, text_digest
 from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.inputs.files import formats
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Conversation, Labelled, Preference, Row, Skipped, Text
+from keeptune.inputs.rows import (
+    Conversation,
+    Labelled,
+    Preference,
+    Row,
+    Skipped,
+    Text,
+    content_digest,
+    text_digest,
+)
 from keeptune.runs.cache import cache_folder, read_cached
 
 # Part of the cache key. Raise it when rows are read, rendered or stored differently.
@@ -39,33 +49,38 @@ _ROWS_PER_CHUNK = 1 << 16
 _ROWS_PER_CALL = 1024
 _CHARACTERS_PER_CALL = 1 << 19
 
+# What limits a split. Each rule includes those before it. A resumed run keeps the rule it began with.
+Rule = Literal["rows", "tokens", "documents"]
+
+_ROW_SHARE = 0.1
+# Rows differ in length, so a random tenth of them may have somewhat over a tenth of the tokens.
+_TOKEN_SHARE = 0.15
+_FEWEST_ROWS_TO_SPLIT = 5
+_FEWEST_TEXTS_IN_A_FILE = 10
+_MOST_GROUPS = 4096
+# Enough for an interval even where a few long rows would fill the probe.
+_ROWS_WANTED = 32
+
 
 class Corpus:
-    """Whole rows: cutting them to a length comes later, so one cache entry serves every length."""
+    """Stores whole rows. They are cut to a length later, so one cache entry serves every length."""
 
     def __init__(self, reader: Reader, encoder: Encoder) -> None:
         self.name = reader.name
         self.encoder = encoder
-        key = [
-            _LAYOUT,
-            version("keeptune"),
-            self.name,
-            reader.digest(),
-            reader.options,
-            reader.listing(),
-            encoder.fingerprint(),
-        ]
+        data = [self.name, reader.digest(), reader.options, reader.listing()]
+        key = [_LAYOUT, version("keeptune"), *data, encoder.fingerprint()]
         read_cached("tokens", key, lambda folder: _write(folder, reader, encoder), self._open)
 
     def _open(self, folder: Path) -> None:
-        """All is read or mapped now, so the entry may be evicted while the run goes on."""
+        """Everything is read or mapped here, so the entry may be evicted during the run."""
         about = json.loads((folder / "about.json").read_bytes())
         self.detected: str = about["detected"]
         self.notes: list[str] = about["notes"]
         self.files: list[str] = about["files"]
         self.vocabulary: list[int] = about["vocabulary"]  # the token ids that occur
         self.conversations: int = about["conversations"]
-        self.pairs: int = about["pairs"]  # of which the tokens are the prompt's and the chosen answer's
+        self.pairs: int = about["pairs"]  # preference pairs, stored as the prompt and the chosen answer
         self.total_tokens: int = about["tokens"]
         self.rows = _mapped(folder / "rows", _ROW)
         self._ids = _mapped(folder / "ids", "<i4")
@@ -107,11 +122,11 @@ class Corpus:
 
 
 def disk_array(length: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Zeros in a nameless file, for arrays with an entry per row."""
+    """Zeros in a temporary file, for arrays with an entry per row."""
     if length <= _ROWS_PER_CHUNK:
         return np.zeros(length, dtype)
     with tempfile.TemporaryFile(dir=cache_folder()) as file:
-        # Written out, since a full disk kills the process that fills a hole in a mapped file.
+        # Written out, not sparse: writing to a hole in a mapped file on a full disk kills the process.
         for first in range(0, length, _ROWS_PER_CHUNK):
             file.write(np.zeros(min(_ROWS_PER_CHUNK, length - first), dtype).tobytes())
         file.flush()
@@ -123,7 +138,7 @@ def _mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
 
 
 def _groups(reader: Reader) -> Iterator[list[Row | Skipped]]:
-    """Rows in groups small enough to hold, and large enough for the tokenizer to use every core."""
+    """Rows in groups small enough for memory, and large enough for the tokenizer to use every core."""
     group: list[Row | Skipped] = []
     characters = 0
     for row in reader:
@@ -181,17 +196,8 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
             group = text_digest(row.group) if row.group else digest
             first, last = trained.argmax(), len(ids) - 1 - trained[::-1].argmax()
             file = files.setdefault(row.file, len(files))
-            record = (
-                tokens,
-                len(ids),
-                first,
-                last,
-                file,
-                row.line,
-                digest,
-                group,
-                isinstance(row.content, Text) and not encoder.labels,
-            )
+            is_document = isinstance(row.content, Text) and not encoder.labels
+            record = tokens, len(ids), first, last, file, row.line, digest, group, is_document
             rows_file.write(np.array(record, _ROW).tobytes())
             ids_file.write(ids.tobytes())
             trained_file.write(trained.tobytes())
@@ -209,3 +215,100 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
         "tokens": tokens,
     }
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    groups: frozenset[int] = frozenset()  # none of their rows is trained on
+    rows: tuple[int, ...] = ()  # the rows of those groups that duplicate no training row
+    share: float = 0.0  # of the tokens, in all the rows of the groups
+
+
+def hold_out(corpus: Corpus, max_length: int, probe_tokens: int, rule: Rule = "tokens") -> HeldOut:
+    """Hold out whole groups until the probe is full, or the limit on rows or tokens is reached.
+
+    A row in no group forms one with its duplicates. Groups are taken in the order of their digests, which is
+    random, and the same for every seed and order of rows.
+    """
+    if len(corpus) < _FEWEST_ROWS_TO_SPLIT:
+        return HeldOut()
+    whole = _files_never_split(corpus) if rule == "documents" else np.zeros(len(corpus.files), bool)
+    candidates, total = np.zeros(0, np.uint64), 0
+    for _, rows in corpus.chunks():
+        free = (rows["first_target"] < max_length) & ~_must_be_trained(rows, whole)
+        candidates = np.union1d(candidates, rows["group"][free])[:_MOST_GROUPS]
+        total += int(_trained_tokens(rows, max_length).sum())
+    if len(candidates) < 2:
+        return HeldOut()
+
+    sizes, measured, lost = Counter[int](), Counter[int](), Counter[int]()
+    named, barred = set[int](), set[int]()
+    for _, rows in corpus.chunks():
+        among = rows[np.isin(rows["group"], candidates)]
+        named.update(among["group"][among["group"] != among["digest"]].tolist())
+        barred.update(among["group"][_must_be_trained(among, whole)].tolist())
+        for row, tokens in zip(among, _trained_tokens(among, max_length).tolist(), strict=True):
+            sizes[int(row["group"])] += 1
+            measured[int(row["group"])] += min(int(row["length"]), max_length)
+            lost[int(row["group"])] += tokens
+
+    most_lost = total if rule == "rows" else _TOKEN_SHARE * total
+    chosen: list[int] = []
+    taken_rows = taken_measured = taken_lost = 0
+    for group in (group for group in candidates.tolist() if group not in barred):
+        if taken_measured >= probe_tokens and taken_rows >= _ROWS_WANTED:
+            break
+        if taken_rows + sizes[group] <= _ROW_SHARE * len(corpus) and taken_lost + lost[group] <= most_lost:
+            chosen.append(group)
+            taken_rows, taken_lost = taken_rows + sizes[group], taken_lost + lost[group]
+            taken_measured += measured[group]
+    if not chosen:
+        # With --group-by the user asks for a group to be held out, however large they all are.
+        small = [group for group in sizes if lost[group] <= most_lost and group not in barred]
+        if not (small or named):
+            return HeldOut()
+        chosen = [min(small, key=sizes.__getitem__) if small else min(sorted(named), key=lost.__getitem__)]
+    unseen = _unseen_rows(corpus, np.array(chosen, np.uint64), max_length)
+    return HeldOut(frozenset(chosen), unseen, sum(lost[group] for group in chosen) / total)
+
+
+def training_only_documents(corpus: Corpus) -> list[int]:
+    """A random sample of the rows that the rule "documents" never holds out."""
+    whole, by_digest = _files_never_split(corpus), dict[int, int]()
+    for first, rows in corpus.chunks():
+        places = np.flatnonzero(_must_be_trained(rows, whole))
+        by_digest |= zip(rows["digest"][places].tolist(), (first + places).tolist(), strict=True)
+        by_digest = dict(sorted(by_digest.items())[:_MOST_GROUPS])
+    return list(by_digest.values())
+
+
+def _files_never_split(corpus: Corpus) -> NDArray[Any]:
+    """A document's content is in no other row, so only a file of many texts can have some held out."""
+    counts = np.zeros(len(corpus.files), np.int64)
+    for _, rows in corpus.chunks():
+        counts += np.bincount(rows["file"], minlength=len(counts))
+    kinds = formats.DOCUMENTS | formats.SOURCE
+    documents = np.array([formats.extension(Path(file)) in kinds for file in corpus.files], bool)
+    return documents | (counts < _FEWEST_TEXTS_IN_A_FILE)
+
+
+def _must_be_trained(rows: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:
+    return rows["document"] & whole[rows["file"]] & (rows["group"] == rows["digest"])
+
+
+def _trained_tokens(rows: NDArray[Any], max_length: int) -> NDArray[Any]:
+    fitting = np.minimum(rows["length"], max_length) * (rows["first_target"] < max_length)
+    return np.where(rows["document"], rows["length"], fitting)
+
+
+def _unseen_rows(corpus: Corpus, groups: np.ndarray, max_length: int) -> tuple[int, ...]:
+    by_digest: dict[int, int] = {}
+    for first, rows in corpus.chunks():
+        for index in np.flatnonzero(np.isin(rows["group"], groups) & (rows["first_target"] < max_length)):
+            by_digest.setdefault(int(rows["digest"][index]), first + int(index))
+    # The same text can stand in two groups, one of them trained on.
+    digests = np.fromiter(by_digest, np.uint64, len(by_digest))
+    for _, rows in corpus.chunks():
+        for digest in np.intersect1d(digests, rows["digest"][~np.isin(rows["group"], groups)]).tolist():
+            by_digest.pop(digest, None)
+    return tuple(by_digest[digest] for digest in sorted(by_digest))

@@ -1,18 +1,25 @@
-"""From a row's content to tokens, each marked as carrying loss or not."""
+"""From a row's content to token ids, each marked as carrying loss or not, and windows of long rows."""
 
 import copy
 import hashlib
 import json
-from bisect import bisect_right
-from collections.abc import Callable
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from keeptune.errors import InputError
-from keeptune.inputs.chat import MARKER, Rendered, Template, UnusableRow, control_tokens, render_plainly
-from keeptune.inputs.landmarks import Span
-from keeptune.inputs.long_texts import LONG, tokens_in_parts
+from keeptune.inputs.chat import MARKER, Rendered, Span, Template, UnusableRow, control_tokens, render_plainly
 from keeptune.inputs.rows import Choice, Cloze, Content, Conversation, Labelled, Text
+
+_UNNAMED = re.compile(r"LABEL_(\d+)")  # what transformers calls labels that were given no names
+
+LONG = 1 << 17  # characters; a tokenizer needs over 150 bytes for each, so longer texts go in parts
+_OVERLAP = 1 << 11
+_AGREEING_TOKENS = 8
+
+Part = tuple[list[int], list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Tokens:
         return len(self.ids)
 
     def cut(self, start: int, end: int, prefix: list[int] | None = None) -> "Tokens":
-        """A part that stands alone: its first token is context, behind `prefix`."""
+        """A slice that can be scored alone: it follows `prefix`, and its first token carries no loss."""
         ids = [*(prefix or []), *self.ids[start:end]]
         trained = self.trained[start + 1 : end]
         return Tokens(ids, [False] * (len(ids) - len(trained)) + trained)
@@ -35,7 +42,7 @@ class Tokens:
 class Encoder:
     """The one place where text becomes tokens, for training, replay and probes alike."""
 
-    labels: list[str] | None = None  # a classifier's
+    labels: list[str] | None = None  # only a classifier has these
 
     def __init__(self, tokenizer: Any, system: str | None = None, separator: str = "\n") -> None:
         self.tokenizer = tokenizer
@@ -71,7 +78,7 @@ class Encoder:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def rendering(self, system: str | None, separator: str) -> Self:
-        """The same tokens, for rows that were rendered with other settings."""
+        """A copy that renders rows with another system prompt and separator."""
         other = copy.copy(self)
         other.system, other.separator = system, separator
         return other
@@ -82,12 +89,15 @@ class Encoder:
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
+    def decode_after(self, context: list[int], ids: list[int]) -> str:
+        """The text of `ids`. Some tokenizers drop a leading space unless they see what it follows."""
+        return self.decode(context + ids)[len(self.decode(context)) :]
+
     def texts(self, texts: list[str]) -> list[list[int]]:
-        """As the tokenizer encodes them, but with no second start token for a text that has its own."""
+        """Token ids as the tokenizer gives them, but no second start token for a text that has its own."""
         short = [text for text in texts if len(text) <= LONG]
-        batch = iter(
-            self.tokenizer(short, return_attention_mask=False, verbose=False)["input_ids"] if short else ()
-        )
+        found = self.tokenizer(short, return_attention_mask=False, verbose=False) if short else None
+        batch = iter(found["input_ids"] if found else ())
         encoded = (next(batch) if len(text) <= LONG else self._long_text(text) for text in texts)
         return [ids[1:] if self.prefix and ids[:2] == self.prefix * 2 else ids for ids in encoded]
 
@@ -111,7 +121,7 @@ class Encoder:
             case Choice():
                 return self.continuation(content.query, content.choices[content.gold])
             case Labelled():
-                return self.conversation(_asked(content))
+                return self.conversation(_as_conversation(content))
             case Conversation():
                 return self.conversation(content)
 
@@ -123,13 +133,10 @@ class Encoder:
         rendered = render_plainly(conversation, self.separator, self.tokenizer.eos_token or "")
         # A user will encode the prompt alone, so no token may span it and the answer. Tokenizers
         # that put a space before every text cannot encode the two apart.
-        apart = self._mark_apart(rendered, self.prefix)
+        apart = self._mark_separately(rendered, self.prefix)
         together = self._mark(rendered, self.prefix)
-        return (
-            apart
-            if apart.ids == together.ids or self.decode(apart.ids) == self.decode(together.ids)
-            else together
-        )
+        same_text = apart.ids == together.ids or self.decode(apart.ids) == self.decode(together.ids)
+        return apart if same_text else together
 
     def continuation(self, context: str, continuation: str) -> Tokens:
         """Running text. The space between the two belongs to the continuation's first token."""
@@ -137,29 +144,29 @@ class Encoder:
         return self._mark(Rendered(text, [(len(context.rstrip(" ")), len(text))]), self.prefix)
 
     def question(self, prompt: str) -> str:
-        """The text from which a chat model answers `prompt`."""
+        """The rendered text from which a chat model answers `prompt`."""
         assert self.template
         asked = with_system(Conversation([{"role": "user", "content": prompt}]), self.system)
         return self.template.apply(asked.messages, ask=True)
 
     def bare(self, text: str) -> list[int]:
-        """With nothing added by the tokenizer, as what a template wrote must be encoded."""
+        """Token ids with no special tokens added, which is how a template's output must be encoded."""
         if len(text) <= LONG or not self.tokenizer.is_fast:
             return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for ids, _ in tokens_in_parts(self.tokenizer, text) for token in ids]
 
     def _mark(self, rendered: Rendered, prefix: list[int]) -> Tokens:
         if not self.tokenizer.is_fast:
-            return self._mark_apart(rendered, prefix)
+            return self._mark_separately(rendered, prefix)
         answered, masked = _overlaps(rendered.answers), _overlaps(rendered.masked)
         ids: list[int] = []
         trained: list[bool] = []
         for part, offsets in tokens_in_parts(self.tokenizer, rendered.text):
             ids += part
             trained += [answered(*span) and not (rendered.masked and masked(*span)) for span in offsets]
-        return _behind(prefix, ids, trained)
+        return _with_prefix(prefix, ids, trained)
 
-    def _mark_apart(self, rendered: Rendered, prefix: list[int]) -> Tokens:
+    def _mark_separately(self, rendered: Rendered, prefix: list[int]) -> Tokens:
         edges = [0, *(edge for span in rendered.answers for edge in span), len(rendered.text)]
         ids: list[int] = []
         trained: list[bool] = []
@@ -167,11 +174,11 @@ class Encoder:
             part = self.bare(rendered.text[edges[index] : edges[index + 1]])
             ids += part
             trained += [index % 2 == 1] * len(part)
-        return _behind(prefix, ids, trained)
+        return _with_prefix(prefix, ids, trained)
 
 
 def _overlaps(spans: list[Span]) -> Callable[[int, int], bool]:
-    """Whether a token's characters meet any of these spans, which are in order."""
+    """A test of whether a token's characters overlap any of these spans, which are in order."""
     ends = [end for _, end in spans]
 
     def overlaps(left: int, right: int) -> bool:
@@ -188,14 +195,14 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 
 def with_system(conversation: Conversation, system: str | None) -> Conversation:
-    """A row's own system turn wins."""
+    """Add the system prompt, unless the row has its own."""
     if system is None or conversation.messages[0]["role"] == "system":
         return conversation
     return replace(conversation, messages=[{"role": "system", "content": system}, *conversation.messages])
 
 
 def plain_text(content: Content, system: str | None, separator: str) -> str:
-    """What a model with no chat template would see, less its end tokens."""
+    """The text that a model with no chat template would see, without end tokens."""
     match content:
         case Text():
             return content.text
@@ -204,11 +211,11 @@ def plain_text(content: Content, system: str | None, separator: str) -> str:
         case Choice():
             return _joined(content.query, content.choices[content.gold])
         case _:
-            conversation = _asked(content) if isinstance(content, Labelled) else content
+            conversation = _as_conversation(content) if isinstance(content, Labelled) else content
             return render_plainly(with_system(conversation, system), separator, end_token="").text
 
 
-def _asked(row: Labelled) -> Conversation:
+def _as_conversation(row: Labelled) -> Conversation:
     """A language model learns a label as the answer to its text."""
     return Conversation.of("\n\n".join(filter(None, [row.text, row.pair])), row.label)
 
@@ -221,7 +228,7 @@ def document(ids: list[int]) -> Tokens:
     return Tokens(ids, [index > 0 for index in range(len(ids))])
 
 
-def _behind(prefix: list[int], ids: list[int], trained: list[bool]) -> Tokens:
+def _with_prefix(prefix: list[int], ids: list[int], trained: list[bool]) -> Tokens:
     if ids[:1] == prefix:
         prefix = []
     # In place, since a row may have millions of tokens.
@@ -229,3 +236,125 @@ def _behind(prefix: list[int], ids: list[int], trained: list[bool]) -> Tokens:
     if trained:
         trained[0] = False
     return Tokens(ids, trained)
+
+
+def find_label(name: str, labels: Sequence[str]) -> int | None:
+    """Match the exact name first; then ignore case, and take `3` for a label called LABEL_3."""
+    if name in labels:
+        return labels.index(name)
+    alike = [index for index, label in enumerate(labels) if _plain_label(label) == _plain_label(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _plain_label(name: str) -> str:
+    unnamed = _UNNAMED.fullmatch(name)
+    return unnamed[1] if unnamed else name.strip().casefold()
+
+
+def joined_labels(known: Sequence[str], met: Iterable[str]) -> list[str]:
+    """Known labels keep their indices, and new ones are appended."""
+    labels = list(known)
+    for name in sorted(set(met)):
+        if find_label(name, labels) is None:
+            labels.append(name)
+    return labels
+
+
+class LabelEncoder(Encoder):
+    """For a sequence classifier: the text, cut to `max_length`, then the label's index as the one target."""
+
+    labels: list[str]
+
+    def __init__(self, tokenizer: Any, labels: Sequence[str], max_length: int) -> None:
+        self.tokenizer = tokenizer
+        self.labels = list(labels)
+        self.max_length = max_length
+        self.system, self.separator, self.template = None, "", None
+        self.control, self.prefix, self.end, self.end_of_turn = frozenset(), [], [], []
+        self.unlabelled: int | None = None  # the index that stands for no label, where that is allowed
+
+    def fingerprint(self) -> str:
+        return repr([super().fingerprint(), self.labels, self.max_length, self.unlabelled])
+
+    def rendering(self, system: str | None, separator: str) -> Self:
+        return self
+
+    def for_replay(self) -> Self:
+        """Replayed text needs no labels, since the starting model can supply them."""
+        lenient = copy.copy(self)
+        lenient.unlabelled = len(self.labels)
+        return lenient
+
+    def for_training(self, content: Content) -> Tokens:
+        if isinstance(content, Text) and self.unlabelled is not None:
+            return self.labelled(self._ids(content.text, None), self.unlabelled)
+        if not isinstance(content, Labelled):
+            raise UnusableRow("a classifier needs a text and a label; map them with --column label=NAME")
+        index = find_label(content.label, self.labels)
+        if index is None:
+            raise UnusableRow(
+                "its label is neither the model's nor in the training data; spell it as they do"
+            )
+        return self.labelled(self._ids(content.text, content.pair), index)
+
+    @staticmethod
+    def labelled(ids: list[int], label: int) -> Tokens:
+        return Tokens([*ids, label], [False] * len(ids) + [True])
+
+    def _ids(self, text: str, pair: str | None) -> list[int]:
+        ids = self.tokenizer(text, pair, truncation=True, max_length=self.max_length - 1)["input_ids"]
+        if not ids:
+            raise UnusableRow("its text has no tokens; give it some")
+        return ids
+
+
+def window_stride(max_length: int, prefix: list[int]) -> int:
+    """Windows overlap by one token, so that each token of a document is a target exactly once."""
+    return max_length - 1 - len(prefix)
+
+
+def window_bounds(index: int, max_length: int, prefix: list[int]) -> tuple[int, int]:
+    """The slice of a document's window. All but the first get the tokenizer's start token as a prefix."""
+    stride = window_stride(max_length, prefix)
+    start = len(prefix) + index * stride
+    return (start if index else 0), start + stride + 1
+
+
+def windows(tokens: Tokens, max_length: int, prefix: list[int]) -> list[Tokens]:
+    count = max(1, -((len(prefix) + 1 - len(tokens)) // window_stride(max_length, prefix)))
+    return [
+        tokens.cut(*window_bounds(index, max_length, prefix), prefix if index else None)
+        for index in range(count)
+    ]
+
+
+def tokens_in_parts(tokenizer: Any, text: str) -> Iterator[Part]:
+    """Yield token ids and their character spans in `text`, a part at a time, with no special tokens.
+
+    A cut can change the tokens near it. So parts overlap, and are joined far from both cuts, where they
+    agree. Where they do not, the earlier part is made longer.
+    """
+
+    def encode(start: int, end: int) -> Part:
+        part = text[start:end]
+        found = tokenizer(part, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, spans = found["input_ids"], found["offset_mapping"]
+        return ids, [(start + left, start + right) for left, right in spans] if start else spans
+
+    numbers: dict[int, int] = {}  # interns the ids, which saves an object for each token
+    start, end, first = 0, LONG, 0
+    ids, spans = encode(start, end)
+    while end < len(text):
+        # From the start of a token, so that a run of one character is divided as before.
+        at = bisect_left(spans, (end - _OVERLAP, 0))
+        restart, seam = spans[at][0] if at < len(spans) else end, (end - _OVERLAP // 2, 0)
+        next_ids, next_spans = encode(restart, restart + LONG)
+        here, there = bisect_left(spans, seam), bisect_left(next_spans, seam)
+        ours, theirs = (slice(index, index + _AGREEING_TOKENS) for index in (here, there))
+        if ids[ours] and (ids[ours], spans[ours]) == (next_ids[theirs], next_spans[theirs]):
+            yield [numbers.setdefault(token, token) for token in ids[first:here]], spans[first:here]
+            start, end, first, ids, spans = restart, restart + LONG, there, next_ids, next_spans
+        else:
+            end += end - start
+            ids, spans = encode(start, end)
+    yield ids[first:], spans[first:]

@@ -1,8 +1,9 @@
-"""A corpus cut to a maximum length, and the order in which training sees it."""
+"""A corpus cut to a maximum length, the weights of its files, and the order in which training sees it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,8 @@ from numpy.typing import NDArray
 
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.corpus import Corpus, disk_array
-from keeptune.inputs.encode import Tokens
+from keeptune.inputs.encode import Tokens, window_bounds, window_stride
 from keeptune.inputs.rows import Skipped
-from keeptune.inputs.windows import window_bounds, window_stride
 from keeptune.seeds import keyed_seed
 
 
@@ -62,7 +62,7 @@ class Examples:
         return int(self._ends[row - 1]) if row else 0
 
     def skipped(self) -> Iterator[Skipped]:
-        """Rows that could not be read, then those whose answer lies wholly beyond the maximum length."""
+        """Rows that could not be read, then those whose answer starts beyond the maximum length."""
         yield from self.corpus.skipped()
         for row in self._cut_rows(nothing_left=True):
             reason = f"its prompt takes {row['first_target']} tokens, leaving no room for the answer"
@@ -87,7 +87,7 @@ class Examples:
 
 
 class Batches:
-    """The batch of any step, without having seen the steps before it. Each epoch is shuffled anew."""
+    """Gives the batch of any step directly, which is how a run resumes. Each epoch is reshuffled."""
 
     def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
         self._examples = examples
@@ -111,13 +111,55 @@ class Batches:
 
 
 def shuffled(count: int, size: int, seed: int) -> tuple[int, Callable[[int], list[int]]]:
-    """The steps of an epoch, and the rows of any step. The steps are as even in size as can be."""
+    """The number of steps in an epoch, and a function from a step to its rows. Batches are of even size."""
     steps = -(-count // size)
 
     @lru_cache(maxsize=1)
     def epoch(number: int) -> list[np.ndarray]:
-        return np.array_split(
-            np.random.default_rng(keyed_seed(seed, "order", number)).permutation(count), steps
-        )
+        order = np.random.default_rng(keyed_seed(seed, "order", number)).permutation(count)
+        return np.array_split(order, steps)
 
     return steps, lambda step: epoch(step // steps)[step % steps].tolist()
+
+
+class Weighted(Examples):
+    """Every example once, and then the repeats. `repeats` is by file, and defaults to 1.
+
+    With 2.5, every second example occurs three times, and the others twice.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        max_length: int,
+        repeats: Mapping[str, float],
+        excluded: frozenset[int] = frozenset(),
+    ) -> None:
+        # For each run of files with one weight: its first example, its examples, and its repeats.
+        self._spans: list[tuple[int, int, int]] = []
+        self._extra = 0
+        super().__init__(corpus, max_length, excluded)
+        self._once = len(self)
+        by_file = [repeats.get(file, 1.0) for file in corpus.files]
+        if max(by_file, default=1) == 1:
+            return
+        first = files = 0
+        for times, alike in groupby(by_file):
+            files += len(list(alike))
+            end = self.first_of_file(files)
+            self._spans.append((first, end - first, round((end - first) * (times - 1))))
+            first = end
+        self._extra = sum(extra for _, _, extra in self._spans)
+        read = sum(rows["length"] @ np.array(by_file)[rows["file"]] for _, rows in corpus.chunks())
+        self.tokens = round(self.tokens * read / corpus.total_tokens)
+
+    def __len__(self) -> int:
+        return super().__len__() + self._extra
+
+    def __getitem__(self, index: int) -> tuple[int, Tokens]:
+        place = index - self._once
+        for first, count, extra in self._spans if place >= 0 else ():
+            if place < extra:
+                return super().__getitem__(first + place * count // extra)
+            place -= extra
+        return super().__getitem__(index)

@@ -1,12 +1,16 @@
-"""A fact: something to ask, its right answer, and perhaps a document that states it."""
+"""Facts, with their prompts, answers and documents, and which of them the training data updates."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from keeptune.inputs.rows import Cloze, Content, Text
+from keeptune.inputs.rows import Cloze, Content, Row, Skipped, Text
 
 SUBJECT, ANSWER = "[X]", "[Y]"
+
+OUTDATED = "the training data gives this fact another answer, and an intended change is not forgetting"
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,13 @@ class Fact:
 
     @property
     def prompts(self) -> list[str]:
-        """Each ends just before the answer."""
+        """The texts from which a model is to produce the answer. Each ends just before it."""
         filled = [one.partition(ANSWER)[0].replace(SUBJECT, self.subject).rstrip() for one in self.templates]
         return filled + [f"Question: {question}\nAnswer:" for question in self.questions] or [self.schematic]
 
     @property
     def schematic(self) -> str:
-        """The prompt of LAMA-CKL and TemporalWiki, to the letter. A question has none, and stands in."""
+        """The exact prompt of LAMA-CKL and TemporalWiki. A fact in question form uses its question."""
         if self.questions:
             return self.prompts[0]
         relation = self.relation_label or self.relation
@@ -74,7 +78,7 @@ class Fact:
 
 @dataclass(frozen=True)
 class StatedFact(Text):
-    """To train on, it is its document."""
+    """A fact with a document. Training sees the document."""
 
     fact: Fact
 
@@ -93,7 +97,7 @@ def fact_of(content: Content) -> Fact | None:
 
 
 def as_probe(content: Content) -> Content:
-    """To measure, a fact is its prompt and answer."""
+    """A fact is measured by its prompt and answer, never by its document."""
     fact = fact_of(content)
     return Cloze(fact.prompts[0], fact.answer) if fact else content
 
@@ -101,3 +105,35 @@ def as_probe(content: Content) -> Content:
 def mention(name: str) -> str:
     """A pattern for the name as a whole. Only ASCII sets a boundary: other scripts may have no spaces."""
     return rf"(?<![A-Za-z0-9]){re.escape(name)}(?![A-Za-z0-9])"
+
+
+@dataclass(frozen=True)
+class Updates:
+    """Facts that the training data changes on purpose. An intended change is not forgetting."""
+
+    answers: dict[tuple[str, str], set[str]]  # the trained answers, by topic
+    subjects: re.Pattern[str] | None  # of the facts that say what they replace
+
+    @classmethod
+    def of(cls, facts: Iterable[Fact]) -> "Updates":
+        answers: dict[tuple[str, str], set[str]] = {}
+        names = set()
+        for fact in facts:
+            answers.setdefault(fact.topic, set()).update([fact.answer, *fact.aliases])
+            if fact.replaces:
+                names.add(fact.subject or fact.replaces)
+        return cls(answers, re.compile("|".join(map(mention, sorted(names)))) if names else None)
+
+    @classmethod
+    def in_data(cls, reader: Iterable[Row | Skipped]) -> "Updates":
+        """Data whose first row is not a fact is not read any further."""
+        facts = (fact_of(row.content) for row in reader if isinstance(row, Row))
+        first = next(facts, None)
+        return cls.of(chain([first], filter(None, facts)) if first else [])
+
+    def outdates(self, row: Row) -> str | None:
+        """A row filter for keep files: the reason to skip a fact that the training data contradicts."""
+        fact = fact_of(row.content)
+        if fact and fact.answer not in self.answers.get(fact.topic, {fact.answer}):
+            return OUTDATED
+        return None

@@ -1,11 +1,16 @@
-"""What a row is once read, whatever file and form it came from."""
+"""A row once it is read, whatever file and form it came from, and the hash that identifies it."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from keeptune.errors import InputError
 
 Message = dict[str, Any]
+
+# Blocks of whole words. Splitting a long row all at once would take ten times its size in memory.
+_BLOCK = re.compile(r"\S.{0,65536}\S*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A row that cannot be used. The reason gives the cure and never quotes the row's text."""
+    """A row that cannot be used. The reason says how to fix it and never quotes the row's text."""
 
     file: str
     line: int
@@ -97,3 +102,24 @@ class Skipped:
 def nothing_to_learn(name: str, first: Skipped | None) -> InputError:
     cause = f"{first.file}, line {first.line}: {first.reason}." if first else "It has no rows."
     return InputError(f"Nothing is left to learn in {name}. {cause}")
+
+
+def content_digest(content: Content) -> int:
+    """A 64-bit hash that ignores spacing. Case counts, since it has meaning in code and notation."""
+    match content:
+        case Text():
+            parts = [content.text]
+        case Conversation():
+            turns = [message for message in content.messages if message["role"] != "system"]
+            parts = [message["content"] + str(message.get("tool_calls") or "") for message in turns]
+        case Cloze():
+            parts = [content.context, content.continuation]
+        case Choice():
+            parts = [content.query, content.choices[content.gold]]
+        case Labelled():
+            parts = [content.text, content.pair or "", content.label]
+    return text_digest(" ".join(" ".join(block.split()) for block in _BLOCK.findall(" ".join(parts))))
+
+
+def text_digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "little")

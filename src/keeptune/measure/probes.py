@@ -13,13 +13,10 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.digests import content_digest
-from keeptune.inputs.encode import Encoder, Tokens, document
-from keeptune.inputs.facts import as_probe
+from keeptune.inputs.encode import Encoder, Tokens, document, window_bounds, windows
+from keeptune.inputs.facts import OUTDATED, as_probe
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Choice, Cloze, Content, Row, Skipped, Text
-from keeptune.inputs.updates import OUTDATED
-from keeptune.inputs.windows import windows
+from keeptune.inputs.rows import Choice, Cloze, Content, Row, Skipped, Text, content_digest
 from keeptune.runs.records import BUILTIN_PREFIX, Role
 from keeptune.seeds import keyed_seed
 
@@ -28,6 +25,9 @@ FEWEST_ITEMS = 10
 BUILTIN_LENGTH = 512
 _BUILTIN = "prose", "facts", "code", "arithmetic", "languages"
 _MOST_TARGETS, _STRETCH = 1024, 32
+
+_MIN_REACH = 2048
+_CHARACTERS_PER_TOKEN = 16  # far more than any text has, so that a book need not be tokenised whole
 
 
 class NothingToMeasure(InputError):
@@ -41,7 +41,7 @@ class Item:
     has_answer: bool = False
     choices: list[Tokens] = field(default_factory=list)  # all of them, the right one included
     gold: int = 0
-    # Its row, for a model that renders it otherwise. Stored hashes are of the tokens alone.
+    # The row, for a model that renders it differently. Stored hashes cover only the tokens.
     content: Content | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -63,8 +63,8 @@ class Probe:
     skipped: list[Skipped] = field(default_factory=list)
     private: bool = False  # its text is never stored or shown
     unmeasured: float = 0.0  # the share of its file's rows that are skipped
-    longest: Row | None = None  # of its file's documents, sampled or not
-    read_to: int | None = None  # the last position read, where its documents and the context go on
+    longest: Row | None = None  # the longest document of its file, sampled or not
+    read_to: int | None = None  # the last position read, if its documents and the context are longer
 
     @property
     def cost(self) -> int:
@@ -80,7 +80,7 @@ class Probe:
 
 
 def probe_key(probe: Probe) -> str:
-    """A hash of what it scores. Stored studies hold it, so it must not change."""
+    """A hash of the tokens that it scores. Stored studies hold it, so it must not change."""
     content = [(item.gold, [(one.ids, one.trained) for one in item.sequences]) for item in probe.items]
     return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
@@ -93,7 +93,7 @@ def tokens_of(probes: Iterable[Probe]) -> list[int]:
 def file_probe(
     name: str, role: Role, reader: Reader, encoder: Encoder, max_length: int, tokens: int, room: int = 0
 ) -> Probe:
-    """A row to keep that has an answer is read whole up to `room`, where that is more than `max_length`."""
+    """Sample about `tokens` of a file. A keep row with an answer may be `room` long, if that is more."""
     digests: set[int] = set()
     skipped: list[Skipped] = []
     read = tried = most = 0
@@ -161,7 +161,7 @@ def held_out_probe(name: str, corpus: Corpus, rows: Sequence[int], max_length: i
 
 
 def builtin_probes(encoder: Encoder, context_length: int, tokens: int) -> list[Probe]:
-    """Model-written texts that ship with the package. No protection ever sees them."""
+    """Model-written texts that ship with the package. No method ever trains on them."""
     if encoder.labels:
         return []
     length = min(BUILTIN_LENGTH, context_length)
@@ -196,7 +196,7 @@ def item_of(content: Content, line: int, encoder: Encoder, max_length: int, room
             item = Item(line, [choices[content.gold]], True, choices, content.gold)
         case _:
             whole = encoder.for_training(content)
-            item = Item(line, [thinned(whole.cut(0, room), max_length)], has_answer=True)
+            item = Item(line, [_thinned(whole.cut(0, room), max_length)], has_answer=True)
             if any(whole.trained) and not any(item.parts[0].trained):
                 raise UnusableRow(
                     f"its prompt leaves no room for the answer; it needs --max-length {len(whole)}"
@@ -206,8 +206,8 @@ def item_of(content: Content, line: int, encoder: Encoder, max_length: int, room
     return replace(item, content=content)
 
 
-def thinned(tokens: Tokens, max_length: int) -> Tokens:
-    """Only even stretches of a long row are scored, or its logits would not fit in memory."""
+def _thinned(tokens: Tokens, max_length: int) -> Tokens:
+    """Score only evenly spaced stretches of a long row, or its logits would not fit in memory."""
     targets = [index for index, mark in enumerate(tokens.trained) if mark]
     every = math.ceil(len(targets) / max(_MOST_TARGETS, max_length))
     scored = {index for place, index in enumerate(reversed(targets)) if place // _STRETCH % every == 0}
@@ -215,14 +215,14 @@ def thinned(tokens: Tokens, max_length: int) -> Tokens:
 
 
 def last_tokens(tokens: Tokens, max_length: int, prefix: list[int]) -> Tokens:
-    """Where the answer is at the end, it is the start that gives way."""
+    """Cut from the start, since the answer is at the end."""
     if len(tokens) <= max_length:
         return tokens
     return tokens.cut(len(tokens) - max_length + len(prefix), len(tokens), prefix)
 
 
 def _sample(candidates: Iterable[Item], tokens: int, max_length: int) -> list[Item]:
-    """Spend the tokens on many rows before long ones: every first window, then every second."""
+    """Spend the tokens on many rows before long ones: every row's first window, then every second window."""
     whole: list[Item] = []
     spent = 0
     for item in candidates:
@@ -244,3 +244,82 @@ def _sample(candidates: Iterable[Item], tokens: int, max_length: int) -> list[It
         # Too few documents to resample, so their windows stand in for them.
         return [replace(item, parts=[part]) for item in sample for part in item.parts]
     return sample
+
+
+@dataclass(frozen=True)
+class LongContext:
+    """Scores long documents at their real positions, since a model can break only far into its context."""
+
+    encoder: Encoder
+    max_length: int
+    tokens: int  # the most that a probe may read
+    context_length: int
+    furthest: int = 0  # the last position to read; by default half of `tokens`
+
+    @property
+    def reach(self) -> int:
+        """The last position that is read."""
+        furthest = self.furthest or max(_MIN_REACH, self.tokens // 2)
+        return min(self.context_length, max(self.max_length, furthest))
+
+    def deepened(self, probe: Probe, steering: Probe | None = None) -> Probe:
+        """Replace up to half of a keep probe's rows with its longest documents, each read in one piece.
+
+        Text that is among the `steering` rows is read but not scored.
+        """
+        if probe.role != "keep" or self.context_length <= self.max_length:
+            return probe
+        steering_windows = (
+            {tuple(part.ids) for item in steering.items for part in item.parts} if steering else set()
+        )
+        items, long_items, read_to = probe.items, list[Item](), None
+        for line, text, sampled in self._long_documents(probe):
+            start = text.text[: _CHARACTERS_PER_TOKEN * (self.reach + sampled)]
+            whole = document(self.encoder.texts([start])[0])
+            if self.reach < min(len(whole), self.context_length):
+                read_to = self.reach
+            if len(whole) <= self.max_length or not (parts := self._parts(whole, sampled, steering_windows)):
+                continue
+            more = [*long_items, Item(line, parts, content=text)]
+            joined = self._joined(probe.items, more)
+            if long_items and sum(item.cost for item in joined) > self.tokens:
+                break
+            items, long_items = joined, more
+        return replace(probe, items=items, read_to=read_to)
+
+    def _long_documents(self, probe: Probe) -> list[tuple[int, Text, int]]:
+        """The longest first, each with its line and the tokens that the probe reads of it so far."""
+        found: dict[Text, tuple[int, int]] = {}
+        if probe.longest and isinstance(probe.longest.content, Text):
+            found[probe.longest.content] = probe.longest.line, 0
+        for item in probe.items:
+            if isinstance(item.content, Text) and len(item.parts[0]) == self.max_length:
+                later = sum(sum(part.trained) for part in item.parts[1:])
+                found[item.content] = item.line, self.max_length + later
+        longest = sorted(found, key=lambda text: -len(text.text))
+        return [(found[text][0], text, found[text][1]) for text in longest]
+
+    def _parts(self, whole: Tokens, sampled: int, steering_windows: set[tuple[int, ...]]) -> list[Tokens]:
+        prefix, trained = self.encoder.prefix, list(whole.trained)
+        for index, window in enumerate(windows(whole, self.max_length, prefix) if steering_windows else []):
+            if tuple(window.ids) in steering_windows:
+                start, end = window_bounds(index, self.max_length, prefix)
+                trained[start + 1 : end] = [False] * len(trained[start + 1 : end])
+        whole = Tokens(whole.ids, trained)
+        parts = [_thinned(whole.cut(0, self.reach), self.max_length)]
+        if sampled > self.reach:
+            parts += windows(whole.cut(self.reach - 1, sampled, prefix), self.max_length, prefix)
+        return [part for part in parts if any(part.trained)]
+
+    def _joined(self, sample: list[Item], long_items: list[Item]) -> list[Item]:
+        """The long items come last, since a run's curve scores the first items again and again."""
+        replaced = {id(item.content) for item in long_items}
+        rest = [item for item in sample if id(item.content) not in replaced]
+        if len(rest) + len(long_items) < FEWEST_ITEMS <= len(sample):
+            rest = list(sample)  # they are the windows of a few documents, and an interval needs them
+        spent = sum(item.cost for item in (*rest, *long_items))
+        while (
+            spent > self.tokens and rest and len(rest) + len(long_items) > max(FEWEST_ITEMS, len(sample) // 2)
+        ):
+            spent -= rest.pop().cost
+        return rest + long_items

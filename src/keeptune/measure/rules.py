@@ -74,9 +74,9 @@ def builtin_cases(name: str = "behaviour") -> tuple[Case, ...]:
 
 
 def apply_rules(case: Case, answer: str, stopped: bool) -> dict[str, bool]:
-    """Whether the answer passes its own prompt's rule, and the one on repetition.
+    """Whether the answer passes its own prompt's rule, and the rule against repetition.
 
-    That is judged only where every answer has the same room to loop, whether it passes or not.
+    Repetition is judged only on prompts whose answers are never stopped early for passing.
     """
     passed = {case.behaviour: _passes(case, answer.strip(), stopped)}
     if case.behaviour == "stopping" or case.wants_long_answer:
@@ -128,7 +128,7 @@ def refuses(answer: str) -> bool:
 
 
 def loops(answer: str) -> bool:
-    # Numbers are made alike, since a list that loops still counts on.
+    # List numbers are made equal, since a list that loops still counts up.
     text = re.sub(r"\d+(?=[.)] )", "0", " ".join(answer.split()))
     runs = (_LOOP.match(text, start) for start in range(len(text)))
     return any(run and text.startswith(_extended(run[1] or run[2]), run.start()) for run in runs)

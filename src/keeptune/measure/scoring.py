@@ -1,16 +1,23 @@
-"""Scoring probes with a model, token by token, and pairing the scores of two models."""
+"""Scoring probes token by token, and pairing the scores of two models, even if their tokenizers differ."""
 
+import unicodedata
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 
 from keeptune import processes
 from keeptune.inputs import spans
 from keeptune.inputs.batch import collate
-from keeptune.inputs.encode import Encoder, Tokens
-from keeptune.measure.probes import Item, Probe
+from keeptune.inputs.chat import UnusableRow
+from keeptune.inputs.encode import Encoder, Tokens, windows
+from keeptune.inputs.rows import Conversation, Labelled
+from keeptune.measure.probes import Item, Probe, last_tokens
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.shares import shares
@@ -84,7 +91,7 @@ def _combine(item: Item, scores: list[Score]) -> Score:
 def pair(
     probes: Sequence[Probe], before: Scores, after: Scores, encoder: Encoder, text: bool
 ) -> list[ItemScore]:
-    """The records to store. Without `text`, they hold nothing of the user's rows but figures."""
+    """The records to store. Without `text`, they hold only numbers about the user's rows."""
     return [
         _pair(probe, item, old, new, encoder, _shown(probe, text))
         for probe in probes
@@ -107,20 +114,15 @@ def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encode
         if scores.chosen is not None:
             right, answer = scores.chosen == item.gold, targets_of(item.choices[scores.chosen])
         else:
-            # A right answer stays right if the model would go on talking, so end tokens don't count.
-            wrong = [
-                index
-                for index, token in enumerate(targets)
-                if not top[index] and token not in encoder.control
-            ]
+            # A right answer stays right if the model would keep talking, so end tokens do not count.
+            wrong = [at for at, token in enumerate(targets) if not top[at] and token not in encoder.control]
             right, answer = not wrong, scores.likeliest[: wrong[0] + 1] if wrong else targets
         fields[f"right_{when}"] = right
         if text and encoder.labels:
             fields[f"answer_{when}"] = encoder.labels[answer[0]]
         elif text:
-            fields[f"answer_{when}"] = encoder.decode(
-                [token for token in answer if token not in encoder.control]
-            )
+            words = [token for token in answer if token not in encoder.control]
+            fields[f"answer_{when}"] = encoder.decode(words)
     if text:
         # Later windows repeat a token, and perhaps the start token, before their first target.
         later = [token for part in item.parts[1:] for token in targets_of(part)]
@@ -139,3 +141,101 @@ def pieces(ids: list[int], encoder: Encoder) -> list[str]:
         return spans.pieces(ids, encoder)
     *text, last = spans.pieces(ids[:-1], encoder)
     return [*text, last + "\n", encoder.labels[ids[-1]]]
+
+
+class Retokenization:
+    """The probes as a model's own tokenizer and chat template encode them.
+
+    `aligned` spreads that model's losses over the base's tokens of the same text, so that the two still pair.
+    """
+
+    def __init__(self, probes: Sequence[Probe], base: Encoder, own: Encoder, context_length: int) -> None:
+        self.encoder, self._base, self._context_length = own, base, context_length
+        self.garbled = 0  # texts that its tokenizer does not decode back as they were
+        self.refused = 0  # rows that it cannot encode at all
+        self._originals = probes
+        self.probes = [replace(probe, items=[*map(self._item, probe.items)]) for probe in probes]
+
+    def aligned(self, scores: Scores) -> Scores:
+        pairs = zip(self._originals, self.probes, strict=True)
+        return {old.name: [*map(self._aligned, old.items, new.items, scores[old.name])] for old, new in pairs}
+
+    def _item(self, item: Item) -> Item:
+        prefix, room = self.encoder.prefix, self._context_length
+        if item.choices:
+            choices = [last_tokens(self._text(choice)[-1], room, prefix) for choice in item.choices]
+            return replace(item, parts=[choices[item.gold]], choices=choices)
+        if isinstance(item.content, Conversation | Labelled):
+            try:
+                parts = [self._conversation(item.content, item.parts[0])]
+            except UnusableRow:
+                self.refused += 1
+                return item
+        elif self._base.labels:
+            return item
+        else:
+            parts = [new for part in item.parts for new in self._text(part)]
+        fitting = [one for part in parts for one in windows(part, room, prefix) if any(one.trained)]
+        self.refused += not fitting
+        return replace(item, parts=fitting) if fitting else item
+
+    def _conversation(self, content: Conversation | Labelled, part: Tokens) -> Tokens:
+        old, new = self._base.for_training(content), self.encoder.for_training(content)
+        if not self._base.labels:
+            self._compare(self._base.decode(targets_of(part)))
+        if old == new or part == old:
+            return part if old == new else new
+        # Only some of the answers' tokens are scored, so the same stretches of their text are.
+        scored = [mark for mark, target in zip(part.trained, old.trained, strict=False) if target]
+        before, after = _edges(targets_of(old), self._base), _edges(targets_of(new), self.encoder)
+        places = iter(np.searchsorted(before, (after[:-1] + after[1:]) / 2) - 1)
+        trained = [
+            target and (place := next(places)) < len(scored) and scored[place] for target in new.trained
+        ]
+        end = max((index + 1 for index, mark in enumerate(trained) if mark), default=0)
+        return Tokens(new.ids[:end], [*map(bool, trained[:end])])
+
+    def _text(self, part: Tokens) -> list[Tokens]:
+        base, own = self._base, self.encoder
+        start = len(base.prefix) if part.ids[: len(base.prefix)] == base.prefix else 0
+        ids, trained = (list(own.prefix), [False] * len(own.prefix)) if start or not base.prefix else ([], [])
+        for mark, run in groupby(range(start, len(part)), part.trained.__getitem__):
+            places = list(run)
+            tokens = part.ids[places[0] : places[-1] + 1]
+            context = part.ids[max(start, places[0] - 1) : places[0]]
+            tokens = self._compare(base.decode_after(context, tokens)) or tokens
+            ids, trained = ids + tokens, trained + [mark] * len(tokens)
+        if not (trained[0] and start):
+            return [Tokens(ids, [False, *trained[1:]])]
+        # With no start token nothing predicts the first, and leaving its loss out would look like a gain.
+        return [Tokens([*base.prefix, ids[0]], [False] * start + [True]), Tokens(ids, [False, *trained[1:]])]
+
+    def _compare(self, text: str) -> list[int] | None:
+        """The model's own tokens for a text, or None if they are the base's. Counts garbled texts."""
+        old, new = self._base.bare(text), self.encoder.bare(text)
+        # A tokenizer that drops or flattens characters makes the text easier, so no loss would show it.
+        wanted = _letters(text)
+        self.garbled += _letters(self._base.decode(old)) == wanted != _letters(self.encoder.decode(new))
+        return None if old == new else new
+
+    def _aligned(self, old: Item, new: Item, score: Score) -> Score:
+        wanted, scored = ([token for part in item.parts for token in targets_of(part)] for item in (old, new))
+        if wanted == scored:
+            return score
+        before, after = _edges(wanted, self._base), _edges(scored, self.encoder)
+        losses = np.diff(np.interp(before, after, np.cumsum([0, *score.losses])))
+        likeliest = list(wanted)
+        for index, (target, guess) in enumerate(zip(scored, score.likeliest, strict=True)):
+            if guess != target and target not in self.encoder.control:
+                likeliest[bisect_left(before, (after[index] + after[index + 1]) / 2) - 1] = guess
+        return Score(losses=losses.tolist(), likeliest=likeliest, chosen=score.chosen)
+
+
+def _edges(tokens: list[int], encoder: Encoder) -> np.ndarray:
+    """Where the tokens begin and end, as fractions of their text."""
+    lengths = [1 if token in encoder.control else max(1, len(encoder.decode([token]))) for token in tokens]
+    return np.cumsum([0, *lengths]) / max(1, sum(lengths))
+
+
+def _letters(text: str) -> str:
+    return "".join(unicodedata.normalize("NFC", text).split())

@@ -1,4 +1,4 @@
-"""Rows to steer a run by. None of them is in a probe, so the probes can verify the result."""
+"""Validation rows and prompts that steer a run. None is in a probe, so the probes can verify the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.likeness import Exchange
+from keeptune.inputs.similarity import Exchange
 from keeptune.measure.behaviour import BehaviourEval
-from keeptune.measure.falls import SPILLOVER
 from keeptune.measure.probes import BUILTIN_LENGTH, FEWEST_ITEMS, Item, Probe, builtin_rows, file_probe
 from keeptune.measure.rules import builtin_cases
 from keeptune.measure.scoring import Scores, score
-from keeptune.measure.statistics import paired_interval
+from keeptune.measure.significance import SPILLOVER
+from keeptune.measure.statistics import bootstrap_interval
 from keeptune.models.objectives import TokenObjective
 
 GENERAL = "general text"
@@ -24,17 +24,16 @@ _MOST_LOST, _MOST_SPILLED = 0.1, 0.02
 
 
 def general_rows(encoder: Encoder, context_length: int, tokens: int) -> Probe:
-    """Model-written, like the built-in probes and in about their mixture."""
+    """Model-written steering rows, in about the mixture of the built-in probes."""
     items: list[Item] = []
+    length = min(BUILTIN_LENGTH, context_length)
     for name in ("steering", "steering-chat") if encoder.template else ("steering",):
         with builtin_rows(name) as reader:
-            items += file_probe(
-                name, "keep", reader, encoder, min(BUILTIN_LENGTH, context_length), tokens
-            ).items
+            items += file_probe(name, "keep", reader, encoder, length, tokens).items
     return Probe(GENERAL, "keep", items)
 
 
-def set_aside(probe: Probe, larger: Probe) -> tuple[Probe, Probe | None]:
+def split_steering_rows(probe: Probe, larger: Probe) -> tuple[Probe, Probe | None]:
     """The probe that verifies, and the rows that steer, given a `larger` sample of the same file.
 
     Where the file has no surplus, a third of the probe's own rows steer. Too small a file only verifies.
@@ -53,7 +52,7 @@ def _windows(item: Item) -> set[tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class Drift:
-    """The rise of loss on each set of steering rows, and that plus about one standard error."""
+    """The rise of loss on each set of steering rows, and as `bounds` that plus about one standard error."""
 
     changes: dict[str, float]
     bounds: dict[str, float]
@@ -61,7 +60,7 @@ class Drift:
 
     @property
     def astray(self) -> float:
-        """Above 1, more of the answers went wrong than may."""
+        """The largest share of answers that went wrong, relative to what is allowed: above 1 is too many."""
         allowed = {SPILLOVER: _MOST_SPILLED}
         return max((share / allowed.get(name, _MOST_LOST) for name, share in self.answers.items()), default=0)
 
@@ -74,8 +73,8 @@ class Drift:
         return max(self.bounds.values())
 
 
-class Conduct:
-    """Reads how a chat model's answers to the steering prompts differ from those of `base`."""
+class BehaviourDrift:
+    """Measures how a chat model's answers to the steering prompts differ from those of `base`."""
 
     def __init__(
         self,
@@ -85,33 +84,35 @@ class Conduct:
         objective: TokenObjective,
         base: Any,
     ) -> None:
-        self._interview = BehaviourEval.of(encoder, context_length, job, builtin_cases("steering-behaviour"))
-        self._encoder, self._objective, self.cost = encoder, objective, self._interview.cost
-        self._before = self._interview.hold(base, objective, encoder, keep_text=False)
+        self._eval = BehaviourEval.of(encoder, context_length, job, builtin_cases("steering-behaviour"))
+        self._encoder, self._objective, self.cost = encoder, objective, self._eval.cost
+        self._before = self._eval.hold(base, objective, encoder, keep_text=False)
 
     def read(self, model: Any) -> dict[str, float]:
-        interview = self._interview
-        after = interview.hold(model, self._objective, self._encoder, keep_text=False)
-        behaviour = interview.summarise(interview.pair(self._before, after, keep_text=False))
-        # One answer lost is within chance, however few prompts the behaviour has.
-        wrong = (
-            {
+        evaluation = self._eval
+        after = evaluation.hold(model, self._objective, self._encoder, keep_text=False)
+        behaviour = evaluation.summarise(evaluation.pair(self._before, after, keep_text=False))
+        wrong = {}
+        if behaviour:
+            # One answer lost is within chance, however few prompts the behaviour has.
+            wrong = {
                 name: max(0.0, share.before - share.after - 1 / behaviour.prompts[name]) / share.before
                 for name, share in behaviour.passed.items()
                 if share.before
             }
-            if behaviour
-            else {}
-        )
-        spill = interview.spillover(self._before, after, keep_text=False)
+        spill = evaluation.spillover(self._before, after, keep_text=False)
         return wrong | ({SPILLOVER: max(0.0, spill.after - spill.before)} if spill else {})
 
 
 class DriftEval:
-    """Reads how far a model has drifted from `base`, which is scored once and not kept."""
+    """Measures how far a model has drifted from `base`, which is scored once and not kept."""
 
     def __init__(
-        self, rows: Sequence[Probe], objective: TokenObjective, base: Any, conduct: Conduct | None = None
+        self,
+        rows: Sequence[Probe],
+        objective: TokenObjective,
+        base: Any,
+        conduct: BehaviourDrift | None = None,
     ) -> None:
         self._rows, self._objective, self.conduct = rows, objective, conduct
         self._before = _totals(score(base, objective, rows))
@@ -122,7 +123,7 @@ class DriftEval:
         for name, (losses, tokens) in _totals(score(model, self._objective, self._rows)).items():
             rises = np.nan_to_num(losses - self._before[name][0], nan=1e9)
             changes[name] = float(rises.sum() / tokens.sum())
-            bounds[name] = (changes[name] + paired_interval(rises, tokens)[1]) / 2
+            bounds[name] = (changes[name] + bootstrap_interval(rises, tokens)[1]) / 2
         return Drift(changes, bounds, self.conduct.read(model) if self.conduct and answers else {})
 
 

@@ -1,28 +1,30 @@
-"""Forgetting events for each example (Toneva et al., arXiv 1812.05159), and the scores that go with them."""
+"""Forgetting events for each example (Toneva et al., arXiv 1812.05159), and related scores."""
 
 import os
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from keeptune import processes
 from keeptune.errors import InputError, first_line
-from keeptune.measure.example_scores import Scores, observe, over_runs
 from keeptune.runs.atomic import replacing
-from keeptune.runs.checksums import tensors_checksum
-from keeptune.runs.folder import require_known_format
+from keeptune.runs.checksums import load_tensors, tensors_checksum
 from keeptune.runs.records import FORMAT
 
 _COUNTS = "presentations", "forgetting", "learning", "first_learned", "right"
 _SUMS = "margin", "margins", "el2n", "confidence", "confidence_squared"
-# A call costs little because it only takes a copy. The arithmetic is done for this many calls at once.
+# `update` only copies its arguments. The arithmetic is done for this many calls at once.
 _CALLS_AT_ONCE = 64
 _MOST_LOGITS_HELD = 1 << 14  # of one call; larger ones are reduced at once
+
+Scores = dict[str, np.ndarray]
 
 
 class ForgettingTracker:
@@ -35,7 +37,7 @@ class ForgettingTracker:
 
     def __init__(self, size: int | None = None, *, distributed: bool = False) -> None:
         self._size, self._grows, self._distributed = size or 0, size is None, distributed
-        # Entry 0 takes what is to be ignored and entry 1 what is out of range, so nothing waits on a test.
+        # Entry 0 collects ignored labels and entry 1 ids out of range, so no check waits for the device.
         self._tables = {name: torch.zeros(self._size + 2, dtype=torch.int32) for name in _COUNTS}
         self._tables |= {name: torch.zeros(self._size + 2) for name in _SUMS}
         self._pending: list[tuple[Tensor, Tensor, Tensor | None]] = []
@@ -55,7 +57,7 @@ class ForgettingTracker:
             for one in (ids, labels)
         )
         if self._distributed or logits.numel() > _MOST_LOGITS_HELD:
-            self._pending.append((ids, observe(logits.detach(), labels), None))
+            self._pending.append((ids, _observe(logits.detach(), labels), None))
         else:
             self._pending.append((ids, logits.detach().clone(), labels))
         if len(self._pending) >= _CALLS_AT_ONCE:
@@ -68,7 +70,7 @@ class ForgettingTracker:
     @staticmethod
     def combine(runs: Sequence["ForgettingTracker"]) -> Scores:
         """The scores over several runs, such as seeds. Counts add up, and the others are means."""
-        return over_runs([run.state_dict() for run in runs])
+        return _over_runs([run.state_dict() for run in runs])
 
     @classmethod
     def merge(cls, shards: Sequence["ForgettingTracker"]) -> "ForgettingTracker":
@@ -87,11 +89,11 @@ class ForgettingTracker:
         return merged
 
     def state_dict(self) -> dict[str, Tensor]:
-        """On the processor, these are the tracker's own tables and not copies."""
+        """On the CPU, these are the tracker's own tables and not copies."""
         self._flush()
-        if strays := int(self._tables["presentations"][1]):
+        if invalid := int(self._tables["presentations"][1]):
             raise InputError(
-                f"{strays:,} presentations had an id outside 0 to {self._size - 1:,}. Give each example its "
+                f"{invalid:,} presentations had an id outside 0 to {self._size - 1:,}. Give each example its "
                 "position in the data set, and the tracker that size."
             )
         return {name: table[2 : 2 + self._size].cpu() for name, table in self._tables.items()}
@@ -110,17 +112,12 @@ class ForgettingTracker:
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, distributed: bool = False) -> "ForgettingTracker":
         try:
-            with safe_open(path, "pt") as file:
-                header = file.metadata() or {}
-                require_known_format(Path(path), int(header.get("format", 0)))
-                tracker = cls(None if header.get("grows") == "True" else 0, distributed=distributed)
-                state = {name: file.get_tensor(name) for name in (*_COUNTS, *_SUMS)}
-                if "checksum" in header and header["checksum"] != tensors_checksum(state):
-                    raise ValueError("it is damaged: its checksum does not match")
-                tracker.load_state_dict(state)
-        except (OSError, ValueError, SafetensorError) as error:
+            state, header = load_tensors(Path(path))
+            tracker = cls(None if header.get("grows") == "True" else 0, distributed=distributed)
+            tracker.load_state_dict(state)
+        except (OSError, KeyError, ValueError, SafetensorError) as error:
             raise InputError(
-                f"{path} is not a saved tracker ({first_line(error)}). Check the path."
+                f"{path} is not a saved tracker, or is damaged ({first_line(error)}). Check the path."
             ) from error
         return tracker
 
@@ -130,18 +127,15 @@ class ForgettingTracker:
             return  # so one process alone may read what all have flushed
         if self._distributed:
             everyone: list[Any] = [None] * torch.distributed.get_world_size()
-            torch.distributed.all_gather_object(
-                everyone, [(ids.cpu(), seen.cpu(), None) for ids, seen, _ in calls]
-            )
-            calls = [
-                own[call] for call in range(max(map(len, everyone))) for own in everyone if call < len(own)
-            ]
+            own = [(ids.cpu(), seen.cpu(), None) for ids, seen, _ in calls]
+            torch.distributed.all_gather_object(everyone, own)
+            calls = [call for turn in zip_longest(*everyone) for call in turn if call is not None]
         raw = [labels for _, _, labels in calls if labels is not None]
         if len(raw) == len(calls) and len({values.shape[1] for _, values, _ in calls}) == 1:
-            seen = observe(torch.cat([values for _, values, _ in calls]), torch.cat(raw))
+            seen = _observe(torch.cat([values for _, values, _ in calls]), torch.cat(raw))
         else:
             seen = torch.cat(
-                [values if labels is None else observe(values, labels) for _, values, labels in calls]
+                [values if labels is None else _observe(values, labels) for _, values, labels in calls]
             )
         if len(seen):
             self._count(torch.cat([ids for ids, _, _ in calls]), seen)
@@ -180,7 +174,7 @@ class ForgettingTracker:
 
 
 class PooledTracker(ForgettingTracker):
-    """For the processes of keeptune's own loop, which make different numbers of calls in a step."""
+    """For keeptune's own loop, whose processes make different numbers of calls in a step."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -190,10 +184,59 @@ class PooledTracker(ForgettingTracker):
         if self._held is None:
             super().update(ids, logits, labels)
         else:
-            self._held.append((ids.cpu(), observe(logits.detach(), labels).cpu()))
+            self._held.append((ids.cpu(), _observe(logits.detach(), labels).cpu()))
 
     def pool(self) -> None:
-        """After each step, in every process."""
+        """Call it after each step, in every process."""
         if self._held is not None:
             self._count(*map(torch.cat, zip(*processes.pooled(self._held), strict=True)))
             self._held = []
+
+
+def _observe(logits: Tensor, labels: Tensor) -> Tensor:
+    """[examples, 5]: counted or not, right or not, the margin, EL2N, and the label's probability."""
+    logits, index = logits.float(), labels.clamp(min=0)[:, None]
+    margin = logits.gather(1, index)[:, 0] - logits.scatter(1, index, -torch.inf).amax(1)
+    probabilities = logits.softmax(1)
+    confidence = probabilities.gather(1, index)
+    el2n = probabilities.scatter_(1, index, confidence - 1).norm(dim=1)
+    return torch.stack([labels >= 0, logits.argmax(1) == labels, margin, el2n, confidence[:, 0]], 1)
+
+
+def _over_runs(states: Sequence[dict[str, Tensor]]) -> Scores:
+    size = max(len(state["right"]) for state in states)
+
+    def each(name: str) -> Any:
+        return (np.pad(state[name].numpy(), (0, size - len(state[name]))) for state in states)
+
+    def total(name: str) -> Any:
+        return sum(each(name))
+
+    seen, events = total("presentations"), total("forgetting")
+    learned, met = (
+        sum((one > 0).astype(np.int16) for one in each(name)) for name in ("learning", "presentations")
+    )
+    # A run that never learned an example counts as all of its presentations, above any real count.
+    missed = sum(
+        np.where(one, 0, count) for one, count in zip(each("learning"), each("presentations"), strict=True)
+    )
+
+    def mean(name: str, over: Any) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.divide(total(name), over, dtype=np.float32)
+
+    confidence = mean("confidence", seen)
+    return {
+        "presentations": seen,
+        "forgetting_events": events,
+        "forgetting_score": events + missed,
+        "learning_events": total("learning"),
+        "first_learned": mean("first_learned", learned),
+        "never_learned": learned < met,
+        "unforgettable": (learned == len(states)) & (events == 0),
+        "margin": mean("margin", met),
+        "aum": mean("margins", seen),
+        "el2n": mean("el2n", seen),
+        "confidence": confidence,
+        "variability": np.sqrt(np.maximum(mean("confidence_squared", seen) - confidence**2, 0)),
+    }

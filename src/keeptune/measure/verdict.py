@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from keeptune.measure.falls import SPILLOVER, Fall, Shares, p_text
-from keeptune.measure.gates import Gate, gates_of
+from keeptune.measure.significance import SPILLOVER, AnswerMetrics, Gate, Regression, gates_of, p_text
 from keeptune.runs.records import (
     Budget,
     Fault,
@@ -20,7 +19,7 @@ from keeptune.runs.records import (
 # interval may reach for "kept". The headline then names the bound that was measured.
 _DEFAULT_TOLERANCE, _DEFAULT_BOUND = 0.05, 0.10
 _PARTLY, _WELL = 0.5, 0.9  # shares of the task's rows that are exactly right
-_NO_SHARES = Shares()
+_NO_METRICS = AnswerMetrics()
 
 Probes = Mapping[str, ProbeResult]
 
@@ -31,14 +30,14 @@ def judge_budget(
     faults: Sequence[Fault],
     limit: float,
     strict: bool,
-    shares: Shares = _NO_SHARES,
+    metrics: AnswerMetrics = _NO_METRICS,
 ) -> Budget:
     over = [f"it is broken as it would be served. {fault.message}" for fault in faults if fault.harmful]
-    over += map(str, shares.falls(probes))
-    if _inert(faults):
+    over += map(str, metrics.falls(probes))
+    if _adapter_is_inert(faults):
         over.append("the adapter changes nothing, so these figures say nothing about the fine-tune")
     gates = gates_of(probes, builtin)
-    gaps, unsure = [_gap(gate) for gate in gates if gate.gapped], []
+    gaps, unsure = [_unmeasured_rows(gate) for gate in gates if gate.incomplete], []
     for gate in gates:
         name, probe = gate.name, gate.probe
         rise, most = probe.perplexity_change, perplexity_change(probe.change_interval[1])
@@ -51,15 +50,14 @@ def judge_budget(
         elif probe.thin:
             unsure.append(f"{name} is too small to judge: {_size(probe)}")
         elif probe.read_to:
-            unsure.append(f"{name} was read to token {probe.read_to:,}; a higher --probe-tokens reads on")
+            unsure.append(f"{name} was read to token {probe.read_to:,}; raise --probe-tokens to read more")
     unsure += [
         f"lm-eval marks no answer of {name} right or wrong, so it is not judged"
-        for name, task in shares.lm_eval.items()
+        for name, task in metrics.lm_eval.items()
         if not (task.accuracy or task.group)
     ]
-    outcome: Literal["over", "inconclusive", "within"] = (
-        "over" if over else "inconclusive" if gaps or unsure else "within"
-    )
+    outcome: Literal["over", "inconclusive", "within"]
+    outcome = "over" if over else "inconclusive" if gaps or unsure else "within"
     passed = not (over or gaps or (strict and unsure))
     return Budget(limit=limit, outcome=outcome, passed=passed, reasons=over + gaps + unsure)
 
@@ -70,13 +68,13 @@ def judge(
     faults: Sequence[Fault],
     limit: float | None,
     training: Training | None,
-    shares: Shares = _NO_SHARES,
+    metrics: AnswerMetrics = _NO_METRICS,
 ) -> Verdict:
     tolerance, bound = (_DEFAULT_TOLERANCE, _DEFAULT_BOUND) if limit is None else (limit, limit)
     gates = gates_of(probes, builtin)
-    task, falls = shares.task, shares.falls(probes)
+    task, falls = metrics.task, metrics.falls(probes)
     learning, learned = _task_learning(task, probes[task.probe]) if task else _learning(probes, training)
-    retention, lost = _retention(gates, probes, shares, tolerance, bound)
+    retention, lost = _retention(gates, probes, metrics, tolerance, bound)
     partly = task and task.metric == "exact" and task.after < _PARTLY
     new = {
         "learned": f"It learned {'some of ' if partly else ''}the new data",
@@ -85,7 +83,7 @@ def judge(
         "unmeasured": "Learning was not measured",
     }[learning]
     old = {
-        "kept": f"it kept what it knew, {_within(gates)}{_also_kept(shares)}",
+        "kept": f"it kept what it knew, {_within(gates)}{_also_kept(metrics)}",
         "forgot": "it now gives the job's kind of answer to unrelated prompts"
         if falls and falls[0].what == SPILLOVER
         else "it forgot some of what it knew",
@@ -94,20 +92,21 @@ def judge(
     }[retention]
     mixed = (learning == "learned") != (retention == "kept") and {learning, retention} != {"unmeasured"}
     headline = f"{new}, {'but' if mixed else 'and'} {old}."
-    advice = _cure(falls, limit, training) if retention == "forgot" else _advice(learning, retention, task)
+    advice = _advice(learning, retention, task)
+    if retention == "forgot":
+        advice = _advice_on_forgetting(falls, limit, training)
+    kinds = {fault.kind for fault in faults}
     if any(fault.harmful for fault in faults):
         retention, headline = "forgot", "The tuned model is broken as it would be served."
         lost = f"The fault is not in the weights, and the figures may not show it. {lost}"
-        advice = "Mend the fault in the model's files, and check it again."
-    elif retention == "inconclusive" and any(gate.gapped for gate in gates):
-        advice = "Mend the rows that could not be measured, which the warnings list, or raise --max-length."
-    elif any(fault.kind == "unchanged" for fault in faults):
-        retention = "inconclusive" if _inert(faults) else retention
+        advice = "Fix the fault in the model's files, and check it again."
+    elif retention == "inconclusive" and any(gate.incomplete for gate in gates):
+        advice = "Fix the rows that could not be measured, which the warnings list, or raise --max-length."
+    elif "unchanged" in kinds:
+        retention = "inconclusive" if _adapter_is_inert(faults) else retention
         headline = "The two models score exactly alike: nothing was learned, so nothing could be forgotten."
         advice = "Make sure that these are the weights that the fine-tune produced."
-    elif retention == "forgot" and any(
-        fault.kind in ("adapter", "tokenizer", "template") for fault in faults
-    ):
+    elif retention == "forgot" and kinds & {"adapter", "tokenizer", "template"}:
         advice = "Rule out the pipeline faults first: they can pass for forgetting. " + advice
     return Verdict.model_validate(
         {"learning": learning, "retention": retention, "headline": headline}
@@ -115,9 +114,8 @@ def judge(
     )
 
 
-def _inert(faults: Sequence[Fault]) -> bool:
-    kinds = {fault.kind for fault in faults}
-    return {"adapter", "unchanged"} <= kinds
+def _adapter_is_inert(faults: Sequence[Fault]) -> bool:
+    return {"adapter", "unchanged"} <= {fault.kind for fault in faults}
 
 
 def _within(gates: Sequence[Gate]) -> str:
@@ -132,14 +130,14 @@ def _within(gates: Sequence[Gate]) -> str:
     return words
 
 
-def _gap(gate: Gate) -> str:
+def _unmeasured_rows(gate: Gate) -> str:
     return f"{gate.probe.skipped:.0%} of the rows of {gate.name} could not be measured"
 
 
-def _also_kept(shares: Shares) -> str:
-    if not (shares.behaviour and shares.behaviour.passed):
+def _also_kept(metrics: AnswerMetrics) -> str:
+    if not (metrics.behaviour and metrics.behaviour.passed):
         return ""
-    return f", with no significant {'spill-over or ' if shares.spillover else ''}loss of behaviour"
+    return f", with no significant {'spill-over or ' if metrics.spillover else ''}loss of behaviour"
 
 
 def _size(probe: ProbeResult) -> str:
@@ -151,10 +149,8 @@ def _task_learning(task: TaskScore, probe: ProbeResult) -> tuple[str, str]:
     loss = f"Loss went from {probe.loss_before:.3f} to {probe.loss_after:.3f}."
     if task.p_value is not None:
         old, new = (round(share * task.items) for share in (task.before, task.after))
-        scored = (
-            f"{new:,} of {task.items:,} answers on {task.probe} are exactly right, against {old:,} before"
-        )
-        sentence = f"{scored} ({p_text(task.p_value)}). {loss}"
+        scored = f"{new:,} of {task.items:,} answers on {task.probe} are exactly right"
+        sentence = f"{scored}, against {old:,} before ({p_text(task.p_value)}). {loss}"
     else:
         low, high = task.change_interval
         sentence = (
@@ -203,15 +199,18 @@ def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:
 
 
 def _retention(
-    gates: Sequence[Gate], probes: Probes, shares: Shares, tolerance: float, bound: float
+    gates: Sequence[Gate], probes: Probes, metrics: AnswerMetrics, tolerance: float, bound: float
 ) -> tuple[str, str]:
     wholes = [gate for gate in gates if not gate.part]
     if not wholes:
         return "unmeasured", "Not measured."
-    falls, doubts = shares.falls(probes), shares.doubts(probes)
-    found = [*map(str, falls), *(f"{fall}, which may be chance among so many tests" for fall in doubts)]
+    falls, possible = metrics.falls(probes), metrics.possible_falls(probes)
+    found = [
+        *map(str, falls),
+        *(f"{fall}, which may be chance among so many tests" for fall in possible),
+    ]
     sentences = [f"{fall[0].upper()}{fall[1:]}." for fall in found]
-    if (spill := shares.spillover) and all(fall.what != SPILLOVER for fall in (*falls, *doubts)):
+    if (spill := metrics.spillover) and all(fall.what != SPILLOVER for fall in (*falls, *possible)):
         sentences.append(f"Spill-over went from {spill.before:.0%} to {spill.after:.0%}.")
     changes = ", ".join(f"{gate.probe.perplexity_change:+z.1%} on {gate.name}" for gate in wholes)
     sentences.append(f"Perplexity {changes}.")
@@ -224,11 +223,11 @@ def _retention(
     sentences += [
         f"Too little of {gate.name} to judge by: {_size(gate.probe)}." for gate in wholes if gate.probe.thin
     ]
-    sentences += [f"{_gap(gate)}." for gate in wholes if gate.gapped]
+    sentences += [f"{_unmeasured_rows(gate)}." for gate in wholes if gate.incomplete]
 
     def kept(gate: Gate) -> bool:
         highest = max(gate.probe.change, gate.probe.change_interval[1])
-        return not (gate.probe.thin or gate.gapped) and perplexity_change(highest) <= bound
+        return not (gate.probe.thin or gate.incomplete) and perplexity_change(highest) <= bound
 
     if falls or any(gate.forgot(tolerance) for gate in gates if gate.part or not gate.probe.thin):
         return "forgot", " ".join(sentences)
@@ -236,16 +235,15 @@ def _retention(
     return "kept" if sure else "inconclusive", " ".join(sentences)
 
 
-def _cure(falls: Sequence[Fall], limit: float | None, training: Training | None) -> str:
-    """For a model that forgot."""
-    conduct = any(fall.of_conduct for fall in falls)
+def _advice_on_forgetting(falls: Sequence[Regression], limit: float | None, training: Training | None) -> str:
+    behavioural = any(fall.of_conduct for fall in falls)
     if training is None:
-        return "Mend it with `keeptune repair`, or tune it again with `keeptune tune`, which protects it."
+        return "Fix it with `keeptune repair`, or tune it again with `keeptune tune`, which protects it."
     if not {"anchor", "durable"} & set(training.methods):
-        protected = "how the model answers other prompts" if conduct else "what the model knew"
+        protected = "how the model answers other prompts" if behavioural else "what the model knew"
         return f"Run again with --method anchor, the default, which protects {protected}."
-    if conduct:
-        # A lower rate is no cure here: it loses the task before it saves the behaviour.
+    if behavioural:
+        # A lower learning rate does not help here: it loses the task before it saves the behaviour.
         stronger = "a higher strength under [methods.anchor] in --config"
         steered = "--budget 2%, which steers by behaviours and spill-over, or with " if limit is None else ""
         return f"Run again with {steered}{stronger}."

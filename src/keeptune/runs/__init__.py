@@ -1,1 +1,1 @@
-"""The run folder: its records, its format version and atomic writes."""
+"""The run folder, its records and format version, the cache, and atomic writes."""

@@ -14,13 +14,12 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to fill, as a file or a folder, which then takes the place of `path`.
+    """Yield a scratch path to fill, as a file or a folder, which then replaces `path`.
 
-    It lies in a folder of a fixed name, so the next attempt clears all that a killed one left, the
-    writer's own scratch files included. The caller holds the lock that keeps two writers apart,
-    and in a run of several processes it is marked `on_first`.
+    It lies in a folder with a fixed name, so the next attempt clears whatever a killed one left. The caller
+    must hold a lock against other writers, and in a run of several processes be marked `on_first`.
 
-    No rename replaces a folder, so the old one steps aside first, and comes back unless the new one arrives.
+    A rename cannot replace a folder, so the old one is moved aside first, and restored on failure.
     """
     scratch = _scratch(path)
     aside = scratch / f"{path.name}.old"

@@ -1,6 +1,9 @@
-"""The cache of work that runs can share. Losing an entry costs time and nothing else.
+"""The cache of work that runs can share. Losing an entry costs only time.
 
-Beside each entry lie its checksums, whose time of change is that of its last use, and its locks.
+Beside each entry lie its locks and its checksums, whose modification time is that of its last use.
+
+The subfolder `kept` holds rows and paths that run folders leave out for privacy and later commands need.
+Those cannot be recomputed, so neither the size limit nor clearing the cache removes them.
 """
 
 import hashlib
@@ -21,7 +24,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from keeptune import processes
 from keeptune.errors import InputError, RunError
-from keeptune.runs.atomic import replacing
+from keeptune.processes import on_first
+from keeptune.runs.atomic import replacing, write_text
 from keeptune.runs.checksums import file_checksums
 
 T = TypeVar("T")
@@ -30,13 +34,13 @@ GB = 10**9
 _USUAL_LIMIT = 20  # GB
 # The cache may be a folder that holds other things too, and only names like these are ever deleted.
 _ENTRY = re.compile(r"[a-z-]+-[0-9a-f]{32}(?=\.|$)")
-_held: dict[Path, BaseFileLock] = {}
+_pinned: dict[Path, BaseFileLock] = {}
 
 
 @dataclass(frozen=True)
 class Entry:
     path: Path
-    files: list[Path]  # itself and those beside it
+    files: list[Path]  # the entry, its checksums and its locks
     size: int
     used: float
 
@@ -71,7 +75,7 @@ def read_cached(kind: str, key: object, build: Callable[[Path], object], read: C
     with FileLock(entry.with_suffix(".lock")), processes.alone():
         if checksums.exists() and checksums.read_bytes() == _listing(entry):
             checksums.touch()
-            # The key need not say in what form it was written.
+            # An entry that an older version wrote in another form is rebuilt.
             with suppress(ValueError):
                 return read(entry)
         with replacing(entry) as partial:
@@ -86,27 +90,27 @@ def is_cached(kind: str, key: object) -> bool:
 
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
-    """The entry itself, which is not evicted until this process ends."""
+    """The entry's path. It is not evicted until this process ends."""
 
-    def hold(entry: Path) -> Path:
-        if entry not in _held:
-            _held[entry] = FileLock(entry.with_suffix(f".{uuid4().hex}.lock"), thread_local=False)
-            _held[entry].acquire()
+    def pin(entry: Path) -> Path:
+        if entry not in _pinned:
+            _pinned[entry] = FileLock(entry.with_suffix(f".{uuid4().hex}.lock"), thread_local=False)
+            _pinned[entry].acquire()
         return entry
 
-    return read_cached(kind, key, build, hold)
+    return read_cached(kind, key, build, pin)
 
 
 def remembered(kind: str, key: object, compute: Callable[[], T]) -> T:
-    """For small values of JSON that come in thousands, where a file for each would be too many."""
+    """Cache a small JSON value in SQLite, for kinds that have too many entries for a file each."""
     path, digest = cache_folder() / f"{kind}-{digest_of(kind)}.sqlite", digest_of(key)
-    with _forgiving(path), closing(sqlite3.connect(path)) as table:
+    with _ignoring_failure(path), closing(sqlite3.connect(path)) as table:
         for stored, checksum in table.execute("SELECT value, checksum FROM entries WHERE key = ?", [digest]):
             if checksum == digest_of([digest, stored]):
                 return json.loads(stored)
     value = compute()
     stored = json.dumps(value)
-    with _forgiving(path), closing(sqlite3.connect(path)) as table, table:
+    with _ignoring_failure(path), closing(sqlite3.connect(path)) as table, table:
         table.execute("PRAGMA synchronous = OFF")
         table.execute("CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value TEXT, checksum TEXT)")
         table.execute("REPLACE INTO entries VALUES (?, ?, ?)", [digest, stored, digest_of([digest, stored])])
@@ -164,11 +168,39 @@ def _listing(entry: Path) -> bytes:
 
 
 @contextmanager
-def _forgiving(table: Path) -> Iterator[None]:
-    """A table that is busy or full is passed over, and one that is damaged is begun again."""
+def _ignoring_failure(table: Path) -> Iterator[None]:
+    """A table that is busy or full is skipped, and one that is damaged is deleted."""
     try:
         yield
     except sqlite3.OperationalError:
         pass
     except sqlite3.DatabaseError:
         table.unlink(missing_ok=True)
+
+
+def _kept_folder() -> Path:
+    return cache_folder() / "kept"
+
+
+def kept_files() -> list[Path]:
+    return sorted(_kept_folder().glob("*.kept"))
+
+
+@on_first
+def keep(key: str, text: str) -> None:
+    _kept_folder().mkdir(mode=0o700, exist_ok=True)
+    with FileLock(_kept_folder() / ".lock"):
+        write_text(_kept_path(key), f"{digest_of(text)} {text}")
+
+
+@on_first
+def kept(key: str) -> str | None:
+    """The text that `keep` stored, or None if it is gone or damaged."""
+    if not _kept_path(key).is_file():
+        return None
+    checksum, _, text = _kept_path(key).read_text(encoding="utf-8", errors="replace").partition(" ")
+    return text if checksum == digest_of(text) else None
+
+
+def _kept_path(key: str) -> Path:
+    return _kept_folder() / f"{digest_of(key)}.kept"

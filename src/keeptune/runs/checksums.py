@@ -1,11 +1,13 @@
-"""Telling what was stored from what has been damaged since."""
+"""Checksums that detect damage to stored models and tensors."""
 
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from keeptune.runs.folder import damaged, read_record
+from safetensors import SafetensorError, safe_open
+
+from keeptune.runs.folder import damaged, read_record, require_known_format
 from keeptune.runs.records import FORMAT, Record
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ _CARD = "README.md"  # it is the user's to edit
 
 
 class Contents(Record):
-    """Of the folder of a model that keeptune saved."""
+    """`keeptune.json`, in the folder of a model that keeptune saved."""
 
     format: int = FORMAT
     files: dict[str, str] = {}  # the SHA-256 of each
@@ -24,7 +26,7 @@ class Contents(Record):
 
 
 def file_checksums(path: Path) -> dict[str, str]:
-    """Of a file, or of all those in a folder, by their paths from there."""
+    """The checksum of a file, or of every file in a folder, by relative path."""
     files = filter(Path.is_file, [path, *sorted(path.rglob("*"))])
     return {file.relative_to(path).as_posix(): _checksum(file) for file in files}
 
@@ -37,6 +39,26 @@ def tensors_checksum(tensors: Mapping[str, "Tensor"], header: str = "") -> str:
         content.update(name.encode())
         content.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
     return content.hexdigest()
+
+
+def load_tensors(
+    path: Path, *, header: str | None = None, require_checksum: bool = False
+) -> tuple[dict[str, "Tensor"], dict[str, str]]:
+    """A safetensors file's tensors and metadata. Damage raises `SafetensorError`, for the caller to word.
+
+    `header` names a metadata entry that the checksum covers too, and that has the format version itself.
+    Release 0.1 wrote some kinds of file without a checksum.
+    """
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if header is None:
+            version = metadata.get("format", "")
+            require_known_format(path, int(version) if version.isdigit() else None)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
+    checked = require_checksum or "checksum" in metadata
+    if checked and metadata.get("checksum") != tensors_checksum(tensors, metadata[header] if header else ""):
+        raise SafetensorError("its checksum does not match")
+    return tensors, metadata
 
 
 def record_contents(folder: Path, base: str | None = None) -> None:
@@ -52,7 +74,7 @@ def contents_of(folder: Path) -> Contents:
 
 
 def require_intact(folder: Path, ending: str = "") -> None:
-    """With `ending`, only the files whose names end so."""
+    """Check a saved model's files, or only those whose names end with `ending`."""
     if not folder.is_dir():
         raise damaged(folder, "it is missing")
     for name, checksum in contents_of(folder).files.items():

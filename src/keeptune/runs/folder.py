@@ -74,7 +74,7 @@ class RunFolder:
 
     @property
     def used(self) -> bool:
-        """A run that ended before its first checkpoint left nothing to keep, and does not bar another."""
+        """Whether it holds work. A run that ended before its first checkpoint does not block another."""
         if not self.started:
             return False
         self.manifest()  # a newer release's folder is refused, whatever it holds
@@ -100,7 +100,7 @@ class RunFolder:
     def _last_record(self, kind: type[R], what: str = "run", state: str = "has not finished") -> R:
         self.manifest()  # a newer release's folder is refused, finished or not
         if not self.finished:
-            raise InputError(f"The {what} in {self.path} {state}. Run its command again to go on.")
+            raise InputError(f"The {what} in {self.path} {state}. Run its command again to resume.")
         return read_record(self._result, kind)
 
     def evidence(self) -> RunData:
@@ -129,10 +129,8 @@ class RunFolder:
             if then.get(key) != now.get(key)
         ]
         for role in sorted(stored.inputs.keys() | inputs.keys()):
-            if stored.inputs.get(role) != inputs.get(role):
-                change = (
-                    "is new" if role not in stored.inputs else "has changed" if role in inputs else "is gone"
-                )
+            if (old := stored.inputs.get(role)) != (new := inputs.get(role)):
+                change = "is new" if old is None else "is gone" if new is None else "has changed"
                 differences.append(f"the {role} {change}")
         if stored.command != command:
             differences = [f"it was made by `keeptune {stored.command}`"]
@@ -143,14 +141,14 @@ class RunFolder:
             )
 
     def comparable(self, fingerprints: dict[str, str]) -> dict[str, str]:
-        """Less those that the release which began this run did not take."""
+        """Only the fingerprints that the release which began this run also took."""
         if not self.used:
             return fingerprints
         return {role: one for role, one in fingerprints.items() if role in self.manifest().inputs}
 
     @contextmanager
     def claimed(self, manifest: Manifest) -> Iterator[None]:
-        """Hold the folder for this run. The system frees the lock when the process dies, however it dies."""
+        """Lock the folder for this run. The system frees the lock when the process dies, however it dies."""
         lock = FileLock(self.path / _LOCK)
         try:
             self._claim(lock, manifest)
@@ -185,7 +183,7 @@ class RunFolder:
 
     @processes.on_first
     def settle(self, **chosen: Any) -> None:
-        """Store choices that needed the weights, so that a resumed run goes on with them."""
+        """Store choices that needed the weights, so that a resumed run uses the same ones."""
         manifest = self.manifest()
         manifest = manifest.model_copy(update={"settings": manifest.settings | chosen})
         write_text(self._manifest, manifest.model_dump_json(indent=2))
@@ -235,7 +233,7 @@ def damaged(path: Path, cause: str) -> InputError:
 
 
 def hashed(text: str | None) -> str | None:
-    """A stand-in that tells one text from another, and does not give it away."""
+    """A hash that tells one text from another without revealing it."""
     if not text or text.startswith(_HASHED):
         return text
     return _HASHED + hashlib.sha256(text.encode(errors="replace")).hexdigest()

@@ -19,7 +19,7 @@ def local_path(name: str) -> Path | None:
 
 
 def short_name(name: str) -> str:
-    """Every run's model has the same name, so that keeps its run's."""
+    """A path's last part. Every run's model is named `model`, so that keeps its run's name too."""
     if not (path := local_path(name)):
         return name
     run = RunFolder(path.parent)
@@ -27,18 +27,18 @@ def short_name(name: str) -> str:
 
 
 def named_in(settings: dict[str, Any]) -> list[str]:
-    """The settings that may be paths: any of a method's, and the files that have encodings of their own."""
+    """The settings that may be paths: any of a method's, and the files named in `--encoding`."""
     own = (value for table in settings.get("methods", {}).values() for value in table.values())
     encoded = re.findall(r"\s*([^,=]+)=", settings.get("encoding") or "")
     return [*encoded, *(os.fspath(value) for value in own if isinstance(value, str | os.PathLike))]
 
 
 def texts_in(value: object) -> list[str]:
-    """For a plan, in which a path can stand almost anywhere."""
-    if isinstance(value, dict | list):
-        return [
-            text for one in (value.values() if isinstance(value, dict) else value) for text in texts_in(one)
-        ]
+    """Every string in a study's plan, where a path can be almost anywhere."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for one in value for text in texts_in(one)]
     return [value] if isinstance(value, str) else []
 
 
@@ -46,7 +46,7 @@ class Paths:
     """The files and folders that a job was given, however a message or a setting spells them."""
 
     def __init__(self, given: Iterable[object]) -> None:
-        """What is not a path, such as rows in memory, is passed over."""
+        """Anything that is not a path, such as rows in memory, is ignored."""
         names = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
         self._short = {
             spelling: short_name(name)
@@ -59,7 +59,7 @@ class Paths:
         self._pattern = re.compile(rf"(?<![\w/])(?:{spellings})(?![\w-])")
 
     def shortened(self, value: Any) -> Any:
-        """The same, with short names in every text that it holds."""
+        """A copy with short names in every string that it holds."""
         if isinstance(value, dict):
             return {key: self.shortened(one) for key, one in value.items()}
         if isinstance(value, list):
@@ -74,13 +74,9 @@ class Paths:
     def requested(self, folder: RunFolder, requested: dict[str, Any]) -> dict[str, Any]:
         """Shortened, unless `folder` is of release 0.1, which stored whole paths."""
         begun = folder.manifest().requested if folder.used else {}
-        return self.shortened(requested) | {
-            key: one for key, one in requested.items() if begun.get(key) == one
-        }
+        as_begun = {key: one for key, one in requested.items() if begun.get(key) == one}
+        return self.shortened(requested) | as_begun
 
     def manifest_for(self, folder: RunFolder, manifest: Manifest) -> Manifest:
-        short = {
-            "requested": self.requested(folder, manifest.requested),
-            "settings": self.shortened(manifest.settings),
-        }
-        return manifest.model_copy(update=short)
+        requested, settings = self.requested(folder, manifest.requested), self.shortened(manifest.settings)
+        return manifest.model_copy(update={"requested": requested, "settings": settings})

@@ -52,7 +52,7 @@ class PairedShare(Record):
 
     @property
     def p(self) -> float:
-        """What it is judged by."""
+        """The p-value that it is judged by."""
         return self.p_value if self.p_corrected is None else self.p_corrected
 
     @property
@@ -83,7 +83,7 @@ class ProbeResult(Record):
     accuracy: Accuracy | None = None
     standard_error: float | None = None  # of the change, over tokens
     skipped: float = 0.0  # the share of its file's rows that could not be measured
-    read_to: int | None = None  # the last position read, where its documents and the context go on
+    read_to: int | None = None  # the last position read, if its documents and the context are longer
 
     @property
     def change(self) -> float:
@@ -200,13 +200,13 @@ class Steering(Record):
 
     drift: dict[str, float]  # the final rise of perplexity on each set of steering rows
     pressure: list[tuple[int, float]] = []  # from each step on, the factor on the protection's strength
-    rate: list[tuple[int, float]] = []  # and the factor on the scheduled rate
+    rate: list[tuple[int, float]] = []  # and the factor on the scheduled learning rate
     share: float  # of the update that was kept
     answers: dict[str, float] = {}  # the share of the steering prompts that went wrong, by behaviour
 
 
 class Edit(Record):
-    """One way of bringing the weights back that `repair` tried."""
+    """One way of moving the weights back towards the base that `repair` tried."""
 
     name: str
     learning: float  # the share kept of the tuned model's, on rows of the new data
@@ -223,8 +223,8 @@ class Repair(Record):
     learning_kept: float | None = None  # on the first probe to learn; None if that model had not learned it
 
 
-class Lesson(Record):
-    """One stage in a line of runs, and what became of what it taught."""
+class StageSummary(Record):
+    """One stage in a sequence of runs, and how much of its learning the later stages kept."""
 
     stage: int = 1
     probe: str
@@ -304,7 +304,7 @@ class Stress(Record):
     """A short run of plain training on a copy of the tuned model. No verdict rests on it."""
 
     training: Training
-    held_out: ProbeResult | None = None  # what that run itself learned; None if no rows could be spared
+    held_out: ProbeResult | None = None  # what that run itself learned; None if no rows were held out
     probes: dict[str, Survival]
 
 
@@ -332,7 +332,9 @@ class Result(Record):
     steering: Steering | None = None
     repair: Repair | None = None
     stress: Stress | None = None
-    line: list[Lesson] = []  # from the first stage to this one, where the model came from an earlier run
+    line: list[
+        StageSummary
+    ] = []  # from the first stage to this one, where the model came from an earlier run
 
 
 class ItemScore(Record):
@@ -407,7 +409,7 @@ class RunData(Record):
 
 
 class Manifest(Record):
-    """`run.json`: what makes this run the run it is."""
+    """`run.json`: the command, settings and inputs that identify a run."""
 
     format: int = FORMAT
     command: str

@@ -1,14 +1,18 @@
-"""The text of a file -> documents.
+"""Plain text, PDF, Word and HTML as documents. Headings, lists, tables and code become Markdown.
 
-One long text is cut up so that it streams, and so that some of it can be held out.
+One long text is cut into pieces, so that it streams and some of it can be held out.
 """
 
+import copy
 import re
+import warnings
 from collections.abc import Iterator
-from typing import IO
+from contextlib import closing
+from typing import IO, Any
 
+from keeptune.errors import first_line, listed
 from keeptune.inputs.files import limits, streams
-from keeptune.inputs.files.records import Reading, Record, Records
+from keeptune.inputs.files.records import Reading, Record, Records, Unreadable
 
 LONGEST_PIECE = 4_000
 SHORTEST_PIECE = 1_000
@@ -17,6 +21,21 @@ WHOLE_FILE_IN_FOLDER = 100_000
 # Greedy, so each finds its last occurrence: a blank line, a line end, a space.
 _CUTS = [re.compile(rf".*{cut}", re.DOTALL) for cut in (r"\n[^\S\n]*\n", r"\n", r"\s")]
 _LEADING_BLANK_LINES = re.compile(r"\s*\n")
+
+# Scanners stamp their name or a page number on the picture.
+_STAMP_CHARACTERS = 80
+# PDFium puts these in place of the hyphen and the line end within a word.
+_WORD_BREAKS = dict.fromkeys([0x02, 0xFFFE])
+
+_NOT_CONTENT = (
+    "head > *, script, style, template, noscript, svg, nav, [hidden], "
+    '[style*="display:none" i], [style*="display: none" i]'
+)
+# The converter would run the words of these together.
+_OTHER_BLOCKS = (
+    "header, footer, main, aside, address, center, details, summary, figure, form, legend, option, button"
+)
+_ONLY_THEIR_TEXT = ["a", "img", "video", "b", "strong", "i", "em"]
 
 
 def read(text: IO[str], reading: Reading, *, in_folder: bool) -> Records:
@@ -54,3 +73,122 @@ def _cut(text: str, start: int) -> int:
         if match := cut.match(text, start + SHORTEST_PIECE, start + LONGEST_PIECE):
             return match.end()
     return start + LONGEST_PIECE
+
+
+def pdf_text(file: IO[bytes], reading: Reading) -> str:
+    """The text as PDFium extracts it. Pictures of text are not read."""
+    import pypdfium2
+
+    pages, scanned = [], []
+    try:
+        with closing(pypdfium2.PdfDocument(file)) as document:
+            for index in range(len(document)):
+                with closing(document[index]) as page:
+                    words = page.get_textpage().get_text_range().translate(_WORD_BREAKS).strip()
+                    if len(words) <= _STAMP_CHARACTERS and _pictured_share(page) > (0.5 if words else 0):
+                        scanned.append(str(index + 1))
+                    pages.append(words)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+            raise Unreadable(reading.file, "a locked PDF. Save a copy with no password") from None
+        raise Unreadable(reading.file, f"a damaged PDF ({first_line(error)}). Export it again") from None
+    if len(scanned) == len(pages) or not any(pages):
+        raise Unreadable(reading.file, "a PDF with no text, such as a scan. Run text recognition (OCR) on it")
+    if scanned:
+        reading.note(
+            f"the pictures that fill page{'s' * (len(scanned) > 1)} {listed(scanned, 12)} are not read. "
+            "If they are scans, run text recognition (OCR) on the file."
+        )
+    return "\n\n".join(filter(None, pages))
+
+
+def _pictured_share(page: Any) -> float:
+    import pypdfium2
+
+    boxes = (one.get_bounds() for one in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]))
+    area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
+    return area / max(1.0, page.get_width() * page.get_height())
+
+
+def html_text(html: str, reading: Reading) -> str:
+    if text := _markdown(html, reading.file):
+        return text
+    raise Unreadable(reading.file, "a web page with no text of its own. Open it, and print it to a PDF")
+
+
+def word_text(file: IO[bytes], reading: Reading) -> str:
+    import mammoth
+
+    try:
+        converted = mammoth.convert_to_html(
+            file, convert_image=lambda _: [], include_embedded_style_map=False
+        )
+    except Exception as error:  # Damage surfaces as whatever the zip or XML code happens to raise.
+        raise Unreadable(
+            reading.file, f"a damaged Word document ({first_line(error)}). Save it again"
+        ) from None
+    if any("oMath" in one.message or "altChunk" in one.message for one in converted.messages):
+        reading.note("its equations or embedded documents are not read. To keep them, save it as a PDF.")
+    if text := _markdown(converted.value, reading.file):
+        return text
+    raise Unreadable(reading.file, "a Word document with no text. If it holds scans, run OCR on them")
+
+
+def _markdown(html: str, file: str) -> str:
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
+
+    # It warns of pages that look like XML, or like a file's name.
+    with warnings.catch_warnings(action="ignore"):
+        page = BeautifulSoup(html, "lxml")
+    for element in page.select(_NOT_CONTENT):
+        element.extract()
+    for element in page.select(_OTHER_BLOCKS):
+        element.name = "div"
+    for table in page.select("table"):
+        _flatten_table(table)
+    converter = MarkdownConverter(
+        strip=_ONLY_THEIR_TEXT,
+        heading_style="atx",
+        bullets="-",
+        escape_asterisks=False,
+        escape_underscores=False,
+        sup_symbol="<sup>",  # or ten squared would read 102
+        table_infer_header=True,
+        wrap=True,
+        wrap_width=None,
+    )
+    try:
+        return converter.convert_soup(page).strip()
+    except RecursionError:
+        raise Unreadable(file, "nested too deeply to read. Open it, and print it to a PDF") from None
+
+
+def _flatten_table(table: Any) -> None:
+    """Expand cells that span rows, and unwrap nested tables. Markdown has neither, and would shift values."""
+    if table.find("table"):
+        # It lays out a page, or groups other tables.
+        for element in table.find_all(["thead", "tbody", "tfoot", "tr", "td", "th"]):
+            if element.find_parent("table") is table:
+                element.name = "div"
+        table.name = "div"
+        return
+    above: dict[int, tuple[Any, int]] = {}  # by column, a cell that spans rows, and the row where it ends
+    for number, row in enumerate(table.find_all("tr")):
+        waiting, column = row.find_all(["td", "th"], recursive=False)[::-1], 0
+        while waiting or number < above.get(column, (None, 0))[1]:
+            cell, end = above.get(column, (None, 0))
+            if number < end:
+                cell = copy.copy(cell)
+            else:
+                cell = waiting.pop()
+                above[column] = cell, number + _span(cell, "rowspan")
+                for text in [text for text in cell.strings if "|" in text]:
+                    text.replace_with(text.replace("|", r"\|"))
+            row.append(cell)
+            column += _span(cell, "colspan")
+
+
+def _span(cell: Any, name: str) -> int:
+    given = cell.get(name, "").strip()
+    return max(1, int(given)) if given.isdecimal() and len(given) < 4 else 1

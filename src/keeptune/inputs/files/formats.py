@@ -1,4 +1,4 @@
-"""Which format a file has. Its content decides; the extension only settles what content leaves open."""
+"""Detecting a file's format and reading it. The content decides; the extension only breaks ties."""
 
 import io
 import json
@@ -8,22 +8,9 @@ from pathlib import Path
 from typing import IO
 
 from keeptune.errors import InputError, first_line
-from keeptune.inputs.files import (
-    decoding,
-    delimited,
-    documents,
-    json_document,
-    json_lines,
-    json_values,
-    limits,
-    markup,
-    parquet,
-    pdf,
-    streams,
-    workbook,
-)
-from keeptune.inputs.files.encodings import Encodings
+from keeptune.inputs.files import documents, json_rows, limits, loaded, streams, tables, workbook
 from keeptune.inputs.files.records import Reading, Records, Unreadable
+from keeptune.inputs.files.streams import Encodings
 
 JSON_LINES = {".jsonl", ".ndjson"}
 JSON = {".json", *JSON_LINES}
@@ -73,20 +60,20 @@ def read(path: Path, reading: Reading, encodings: Encodings, *, in_folder: bool)
     _refuse_other_formats(head, suffix, name)
     if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and b"\0" in head):
         with streams.open_seekable(path, name) as file:
-            yield from parquet.read(file, path.stat().st_size, reading)
+            yield from loaded.read_parquet(file, path.stat().st_size, reading)
     elif head.startswith(b"%PDF-") or (suffix == ".pdf" and b"%PDF-" in head[:1024]):
         with streams.open_seekable(path, name) as file:
-            yield from _extracted(pdf.text(file, reading), "PDF", reading, in_folder)
+            yield from _extracted(documents.pdf_text(file, reading), "PDF", reading, in_folder)
     elif head.startswith(b"PK\x03\x04"):
         with streams.open_seekable(path, name) as file:
             if _is_word(file, path.stat().st_size, name):
-                yield from _extracted(markup.word_text(file, reading), "docx", reading, in_folder)
+                yield from _extracted(documents.word_text(file, reading), "docx", reading, in_folder)
             else:
                 yield from workbook.read(file, reading)
     elif suffix in (".pdf", ".docx"):
         raise Unreadable(name, f"not the {suffix} file that its name says. Copy or export it again")
     else:
-        yield from _read_text(path, reading, decoding.checked_encoding(path, encodings, reading), in_folder)
+        yield from _read_text(path, reading, streams.checked_encoding(path, encodings, reading), in_folder)
 
 
 def _refuse_other_formats(head: bytes, suffix: str, name: str) -> None:
@@ -127,10 +114,10 @@ def _extracted(text: str, kind: str, reading: Reading, in_folder: bool) -> Recor
 
 
 def _read_text(path: Path, reading: Reading, encoding: str, in_folder: bool) -> Records:
-    with decoding.open_text(path, reading.file, encoding) as text:
+    with streams.open_text(path, reading.file, encoding) as text:
         head = text.read(_HEAD).lstrip("\ufeff")
     suffix = extension(path)
-    with decoding.open_text(path, reading.file, encoding) as text:
+    with streams.open_text(path, reading.file, encoding) as text:
         if suffix in SOURCE:
             reading.format = "source code"
             yield from documents.read(text, reading, in_folder=in_folder)
@@ -150,14 +137,14 @@ def _read_page(text: IO[str], suffix: str, reading: Reading, in_folder: bool) ->
         raise Unreadable(
             reading.file, f"over the limit of {limits.PAGE_CHARACTERS:,} characters a web page. Split it"
         )
-    return _extracted(markup.html_text(html, reading), "HTML", reading, in_folder)
+    return _extracted(documents.html_text(html, reading), "HTML", reading, in_folder)
 
 
 def _read_by_content(text: IO[str], head: str, suffix: str, reading: Reading, in_folder: bool) -> Records:
     if not _JSON_START.match(head):
-        dialect = delimited.sniff(head, reading.columns)
+        dialect = tables.sniff(head, reading.columns)
         if _is_table(dialect, suffix):
-            return delimited.read(text, dialect, reading)
+            return tables.read_delimited(text, dialect, reading)
         if suffix not in JSON:
             if dialect.regular and dialect.separator != "|" and len(dialect.rows) > 2:
                 reading.note(
@@ -165,10 +152,11 @@ def _read_by_content(text: IO[str], head: str, suffix: str, reading: Reading, in
                 )
             reading.format = "plain text"
             return documents.read(text, reading, in_folder=in_folder)
-    return (json_lines if _is_json_lines(head, suffix, reading) else json_document).read(text, reading)
+    parser = json_rows.read_lines if _is_json_lines(head, suffix, reading) else json_rows.read_document
+    return parser(text, reading)
 
 
-def _is_table(dialect: delimited.Dialect, suffix: str) -> bool:
+def _is_table(dialect: tables.Dialect, suffix: str) -> bool:
     if suffix in TABLES:
         return True
     if dialect.header is None:
@@ -180,10 +168,10 @@ def _is_table(dialect: delimited.Dialect, suffix: str) -> bool:
 
 
 def _is_json_lines(head: str, suffix: str, reading: Reading) -> bool:
-    """Either parser reads sound JSONL. Only this one survives a broken line, and only the other a wrapper."""
+    """Both parsers read valid JSONL. Only the line parser skips a broken line; only the other unwraps."""
     lines = [line for line in head.split("\n") if line.strip() and not line.startswith(("```", "//", "#"))]
     values = [_parsed(line) for line in lines[:50]]
-    if values and isinstance(values[0], list) and any(map(json_values.is_turn, values[0])):
+    if values and isinstance(values[0], list) and any(map(json_rows.is_turn, values[0])):
         return True
     if not lines or _wraps_rows("".join(lines), reading):
         return False
@@ -209,11 +197,11 @@ def _wraps_rows(start: str, reading: Reading) -> bool:
     keys = re.findall(r'"([^"\\]{1,100})"\s*:', before)
     if not keys:
         return not before.strip()
-    return keys[-1] in json_document.WRAPPER_KEYS and not reading.columns.roles_filled(keys)
+    return keys[-1] in json_rows.WRAPPER_KEYS and not reading.columns.roles_filled(keys)
 
 
 def _parsed(line: str) -> object:
     try:
-        return json_values.parse(json_lines.trimmed(line))
-    except (json.JSONDecodeError, json_values.RepeatedKey, limits.TooDeep):
+        return json_rows.parse(json_rows.trim_line(line))
+    except (json.JSONDecodeError, json_rows.RepeatedKey, limits.TooDeep):
         return None

@@ -1,14 +1,17 @@
-"""Data sets that the `datasets` library loads: hub ids, and folders from `save_to_disk`."""
+"""Data sets that the `datasets` library loads: hub ids, folders from `save_to_disk`, and streamed ones."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from keeptune import progress
 from keeptune.errors import InputError, first_line
-from keeptune.inputs.files import formats
+from keeptune.inputs.files import formats, loaded
 
 _NAME = r"[A-Za-z0-9][\w.-]*"
 _HUB_ID = re.compile(
@@ -16,6 +19,8 @@ _HUB_ID = re.compile(
     r"(?:(?::(?P<config>[\w.-]+))?:(?P<split>[\w.+-]+(?:\[[\d:%-]*\])?))?"
 )
 _FILE_ENDINGS = formats.DATA | formats.TEXT | formats.PICKLES
+
+_STREAMED_FILE = "rows.jsonl"
 
 
 @dataclass(frozen=True)
@@ -94,3 +99,55 @@ def choose_split(splits: Mapping[str, Any], name: str) -> tuple[Any, list[str]]:
         )
     others = ", ".join(split for split in names if split != "train")
     return splits["train"], [f"{name}: read the train split and not {others}."]
+
+
+class NotFetched(Exception):
+    """The rows are not in the cache, and `fetch` is off."""
+
+
+def streamed_file(source: str, rows: int, fetch: bool = True) -> Path:
+    """The first rows of a hub data set, or of a folder laid out like one, streamed once into the cache."""
+
+    from keeptune.runs.cache import cached  # it imports pyarrow, which reading a text file does not need
+
+    def write(folder: Path) -> None:
+        if not fetch:
+            raise NotFetched
+        folder.mkdir()
+        with (
+            (folder / _STREAMED_FILE).open("w", encoding="utf-8") as file,
+            progress.bar(f"Streaming rows of {source}", rows) as advance,
+        ):
+            for row in islice(_stream(source), rows):
+                file.write(json.dumps(row, default=str) + "\n")
+                advance(1)
+
+    return cached("stream", [_identity(source), rows], write) / _STREAMED_FILE
+
+
+def _identity(source: str) -> object:
+    """A folder is too large to hash, so the sizes and times of its files stand for it."""
+    if not Path(source).is_dir():
+        return source
+    files = (path for path in sorted(Path(source).resolve().rglob("*")) if path.is_file())
+    return [[str(path), path.stat().st_size, path.stat().st_mtime_ns] for path in files]
+
+
+def _stream(source: str) -> Iterator[Any]:
+    import datasets
+    from datasets.packaged_modules.webdataset.webdataset import WebDataset
+
+    local = Path(source).is_dir()
+    where = HubId(source, None, None) if local else parse_id(source)
+    if where is None:
+        raise InputError(f"{source} cannot be streamed. Give a hub id or a folder, or remove stream_rows.")
+    try:
+        builder = datasets.load_dataset_builder(where.repository, where.config)
+        if isinstance(builder, WebDataset):
+            raise ValueError("it is a WebDataset, whose archives can hold pickles")
+        yield from loaded.plain_rows(builder.as_streaming_dataset(split=where.split or "train"))
+    except Exception as error:  # Network, access, config and file errors share no base class.
+        raise InputError(
+            f"{source} could not be streamed ({first_line(error)}). Check the id and the connection, or "
+            "give a file with --data NAME=FILE."
+        ) from None

@@ -1,4 +1,4 @@
-"""Limits on input. They lie far above real use, so that damaged or hostile files are refused quickly."""
+"""Limits on input, far above real use, so that damaged or hostile files are refused quickly."""
 
 from keeptune.errors import InputError
 
@@ -6,7 +6,7 @@ ROW_CHARACTERS = 16_000_000
 PAGE_CHARACTERS = 64_000_000  # Of HTML, which is parsed whole and may have its pictures inside.
 NESTING = 64
 COLUMNS = 2_000
-BLANK_LINES = 2_000_000  # In a row. Excel can save its whole grid of 1,048,576 rows as empty ones.
+BLANK_LINES = 2_000_000  # Consecutive. Excel can save its whole grid of 1,048,576 rows as empty ones.
 EXPANSION = 250  # Unpacked bytes per packed byte. Prose gives 3; rows that repeat a long prompt, about 100.
 EXPANSION_FLOOR = 64_000_000  # Bytes that any file may unpack to.
 

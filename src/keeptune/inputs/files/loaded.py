@@ -1,16 +1,20 @@
-"""Rows that are Python values already: lists of dicts, data frames, and `datasets` objects."""
+"""Rows that are Python values: lists of dicts, data frames, `datasets` objects, and Parquet batches."""
 
+import json
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
 
 from keeptune.errors import InputError, first_line
-from keeptune.inputs.files import json_lines, limits
+from keeptune.inputs.files import json_rows, limits
 from keeptune.inputs.files.records import Reading, Record, Records
+
+_ROWS_AT_ONCE = 64
+_ORDINARY_EXPANSION = 20
 
 
 def is_dataset(rows: Any) -> bool:
-    # Whoever has such an object has imported the library; nobody else should wait for it.
+    # Such an object implies that the library is imported, and importing it here would be slow.
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(rows, datasets.Dataset | datasets.IterableDataset)
 
@@ -50,7 +54,7 @@ def records(
     """`classes` gives the class names of columns that store them as numbers."""
     for position, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
-            yield json_lines.record(row, position, reading)
+            yield json_rows.as_record(row, position, reading)
             continue
         copier = _Copier(reading.file, position, from_arrow)
         values = {name: copier.copy(value, 2) for name, value in row.items()}
@@ -63,7 +67,7 @@ def records(
 
 
 class _Copier:
-    """Copies one row's values as dicts and lists, holding them to the limits."""
+    """Copies one row's values as dicts and lists, and checks them against the limits."""
 
     def __init__(self, file: str, position: int, from_arrow: bool) -> None:
         self._file, self._position, self._from_arrow = file, position, from_arrow
@@ -83,6 +87,55 @@ class _Copier:
             raise limits.too_deep(self._file, self._position)
         if not isinstance(value, Mapping):
             return [self.copy(item, depth + 1) for item in value]
-        # Arrow gives each object the keys of all the others, as nulls: one tool's arguments to every call.
+        # Arrow gives each object the keys of all the others as nulls, such as another tool's arguments.
         kept = ((key, item) for key, item in value.items() if item is not None or not self._from_arrow)
         return {key: self.copy(item, depth + 1) for key, item in kept}
+
+
+def read_parquet(file: IO[bytes], packed_size: int, reading: Reading) -> Records:
+    import pyarrow.parquet
+
+    reading.format = "Parquet"
+    try:
+        # With a buffer, pages are read as needed; otherwise a whole row group is.
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        if clash := reading.columns.clash(table.schema_arrow.names):
+            raise InputError(
+                f"{reading.file} has duplicate columns, {' and '.join(map(repr, clash))}. Rename one."
+            )
+        rows = _parquet_rows(table, packed_size, reading.file)
+        yield from records(rows, reading, _parquet_class_names(table.schema_arrow), from_arrow=True)
+    except InputError:
+        raise
+    except Exception as error:  # Damage surfaces as Arrow, OS, Unicode and overflow errors.
+        raise InputError(
+            f"{reading.file} is not a readable Parquet file ({first_line(error)}). Copy or export it again."
+        ) from None
+
+
+def _parquet_rows(table: Any, packed_size: int, name: str) -> Iterator[dict[str, Any]]:
+    import pyarrow
+
+    stated = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
+    limits.check_expansion(name, packed_size, stated)
+    # A huge value stored once may fill every row, which only unpacking shows.
+    batch_size = 1 if stated > max(_ORDINARY_EXPANSION * packed_size, 1 << 20) else _ROWS_AT_ONCE
+    unpacked = 0
+    for batch in table.iter_batches(batch_size, use_threads=False):
+        unpacked += batch.nbytes
+        limits.check_expansion(name, packed_size, unpacked)
+        for index, column in enumerate(batch.schema):
+            # As a Python float, a 32-bit 0.1 would read 0.10000000149.
+            if pyarrow.types.is_float32(column.type):
+                widened = batch.column(index).cast(pyarrow.string()).cast(pyarrow.float64())
+                batch = batch.set_column(index, column.name, widened)
+        yield from batch.to_pylist()
+
+
+def _parquet_class_names(schema: Any) -> dict[str, list[str]]:
+    """`datasets` stores class labels as numbers, and their names in the file's metadata."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: kind["names"] for name, kind in features.items() if "names" in kind}
+    except (TypeError, KeyError, ValueError):
+        return {}

@@ -18,13 +18,13 @@ Records = Iterator[Record | Skipped]
 
 @dataclass(frozen=True)
 class Unusable:
-    """A cell with no value to give. It spoils its row only if its column is used."""
+    """A cell with no usable value. Its row is skipped only if its column is used."""
 
     reason: str
 
 
 class Unreadable(InputError):
-    """A file that gives no text, such as a scan. Among the documents of a folder it costs only itself."""
+    """A file that gives no text, such as a scan. In a folder of documents, only that file is skipped."""
 
     def __init__(self, file: str, what: str) -> None:
         super().__init__(f"{file} is {what}.")

@@ -1,4 +1,4 @@
-"""Where rows come from. Each kind of origin has parts, which are its files, and a hash of its content."""
+"""Where rows come from: files, or values in memory. An origin has parts, its files, and a content hash."""
 
 import hashlib
 import json
@@ -7,14 +7,14 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from keeptune.errors import InputError
 from keeptune.inputs.files import formats, hub, loaded, streams
-from keeptune.inputs.files.encodings import Encodings
 from keeptune.inputs.files.folders import Folder
-from keeptune.inputs.files.json_symbols import NotJson
+from keeptune.inputs.files.json_rows import NotJson
 from keeptune.inputs.files.records import ColumnJudge, Reading, Record, Records, Unreadable
+from keeptune.inputs.files.streams import Encodings
 
 _ROWS_LOOKED_AT = 20
 
@@ -24,18 +24,10 @@ class Part(NamedTuple):
     read: Callable[[Reading], Records]
 
 
-class Origin(Protocol):
-    name: str
-    notes: list[str]
-    folder: Folder | None
-
-    def parts(self) -> list[Part]: ...
-
-    def digest(self) -> str: ...
-
-
-def locate(source: Any, encodings: Encodings, columns: ColumnJudge, label: str | None = None) -> Origin:
-    """`label` is a name for rows in memory, which have none."""
+def locate(
+    source: Any, encodings: Encodings, columns: ColumnJudge, label: str | None = None
+) -> "_Files | _Loaded":
+    """`label` names rows in memory in messages."""
     if not isinstance(source, str | os.PathLike):
         return _Loaded(label or "rows in memory", "rows in memory", _checked_rows(source))
     name = os.fsdecode(source)
@@ -58,7 +50,7 @@ def locate(source: Any, encodings: Encodings, columns: ColumnJudge, label: str |
 
 
 def first_names(records: Records) -> Iterator[Iterable[Any]]:
-    """The columns of each of the first rows."""
+    """The column names of each of the first rows."""
     return (row.values.keys() for row in islice(records, _ROWS_LOOKED_AT) if isinstance(row, Record))
 
 
@@ -89,17 +81,16 @@ class _Files:
         self.name, self._path, self._encodings, self._columns = name, path, encodings, columns
         self.folder = Folder(path, name, self._has_rows) if path.is_dir() else None
         self.notes = self.folder.notes if self.folder else []
-        self._paths = (
-            {self._name_of(file): file for file in self.folder.files} if self.folder else {name: path}
-        )
+        self._paths = {name: path}
+        if self.folder:
+            self._paths = {self._name_of(file): file for file in self.folder.files}
 
     def _name_of(self, file: Path) -> str:
         return str(Path(self.name) / file.relative_to(self._path))
 
     def _has_rows(self, file: Path, beside_documents: bool) -> bool:
-        records = formats.read(
-            file, Reading(self._name_of(file), self._columns), self._encodings, in_folder=True
-        )
+        reading = Reading(self._name_of(file), self._columns)
+        records = formats.read(file, reading, self._encodings, in_folder=True)
         try:
             return any(self._columns.roles_filled(names) for names in first_names(records))
         except (NotJson, Unreadable):
@@ -114,13 +105,11 @@ class _Files:
         return formats.read(self._paths[reading.file], reading, self._encodings, in_folder=bool(self.folder))
 
     def digest(self) -> str:
-        """Of the unpacked bytes, since gzip stamps the time and the name into its own."""
+        """A hash of the unpacked bytes, since gzip stores a time and a name in the packed ones."""
         digests = []
         for name, path in self._paths.items():
-            content = hashlib.sha256()
-            for chunk in streams.chunks(path, name):
-                content.update(chunk)
-            digests.append(content.hexdigest())
+            with streams.open_bytes(path, name) as stream:
+                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())  # type: ignore[call-overload]
         return hashlib.sha256(" ".join(digests).encode()).hexdigest() if self.folder else digests[0]
 
 

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import math
+import re
 import shlex
 import tokenize
 import warnings
@@ -13,17 +14,19 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from keeptune.inputs.files import json_values, limits
-from keeptune.inputs.files.json_values import Number
+from keeptune.inputs.files import json_rows, limits
+from keeptune.inputs.files.json_rows import Number
 from keeptune.inputs.files.records import Unusable
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class FileFault(Exception):
-    """One row shows that the file's other rows may be misread. The message gives the cure."""
+    """One row shows that the file's other rows may be misread. The message says how to fix it."""
 
 
 class RowFault(Exception):
-    """One row cannot be used. The message gives the cure and never quotes the row."""
+    """One row cannot be used. The message says how to fix it and never quotes the row."""
 
 
 def is_blank(value: Any) -> bool:
@@ -33,7 +36,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """A cell as text, with LF line ends. A missing value is empty. `what` names the cell in a fault."""
+    """A cell as text, with LF line ends. A missing value is empty. `what` names the cell in an error."""
     if isinstance(value, str):
         # Fixed-width exports pad text with NULs.
         text = _well_formed(value.rstrip("\0"), what)
@@ -63,33 +66,28 @@ def required_text(value: Any, what: str) -> str:
 
 
 def _well_formed(text: str, what: str) -> str:
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            # Decoding keeps a stray byte as one of these.
-            if "\udc80" <= text[error.start] <= "\udcff":
-                raise RowFault(
-                    f"{what} holds bytes that are not UTF-8, or a lone surrogate; retype that character"
-                ) from None
-            raise RowFault(
-                f"{what} holds a lone surrogate, as when an emoji is cut in two; remove it"
-            ) from None
-    return text
+    if text.isascii() or not (surrogate := _SURROGATE.search(text)):
+        return text
+    # Python's "surrogateescape" decoding keeps a stray byte as one of these.
+    if "\udc80" <= surrogate[0] <= "\udcff":
+        raise RowFault(f"{what} holds bytes that are not UTF-8, or a lone surrogate; retype that character")
+    raise RowFault(f"{what} holds a lone surrogate, as when an emoji is cut in two; remove it")
 
 
 def structured(value: Any, what: str) -> Any:
-    """A list or object, which tables can hold only as a JSON string."""
+    """Parse a list or object, which a table can hold only as a JSON string."""
     if not isinstance(value, str):
         return value
     try:
-        return json_values.parse(value)
-    except json_values.RepeatedKey:
-        raise RowFault(f"in {what}, {json_values.REPEATED_KEY}") from None
+        return json_rows.parse(value)
+    except json_rows.RepeatedKey:
+        raise RowFault(f"in {what}, {json_rows.REPEATED_KEY}") from None
     except json.JSONDecodeError as error:
         parsed = _python_literal(value)
         if parsed is None:
-            raise RowFault(f"{what} is not valid JSON ({json_values.fault(error)}); correct it") from None
+            raise RowFault(
+                f"{what} is not valid JSON ({json_rows.describe_error(error)}); correct it"
+            ) from None
         return parsed
 
 
@@ -128,5 +126,5 @@ def as_json_data(value: Any, what: str, depth: int = 0) -> Any:
 
 
 def flag(role: str, name: str) -> str:
-    """As it must be typed in a shell."""
+    """The `--column` flag as it must be typed in a shell."""
     return f"--column {shlex.quote(f'{role}={name}')}"

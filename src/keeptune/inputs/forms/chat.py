@@ -1,4 +1,4 @@
-"""Turns, as any of the usual tools writes them -> the one shape that chat templates take."""
+"""Turns, as any of the usual tools writes them, in the one shape that chat templates take."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +9,7 @@ from typing import Any
 
 from keeptune.inputs.forms import parts
 from keeptune.inputs.forms.cells import FileFault, RowFault, as_text, is_blank, structured
-from keeptune.inputs.forms.fields import Fields, is_empty
-from keeptune.inputs.forms.marks import bare_name
+from keeptune.inputs.forms.fields import Fields, bare_name, is_empty
 from keeptune.inputs.forms.parts import Part
 from keeptune.inputs.rows import Message
 
@@ -50,7 +49,7 @@ def listed(value: Any, what: str) -> list[Any]:
 
 
 def parsed(value: Any) -> Any:
-    """A cell that may be text, or turns written as JSON."""
+    """Parse a cell that holds turns as JSON. Any other value is returned as it is."""
     if isinstance(value, str) and _TURNS_AS_JSON.match(value):
         with suppress(RowFault):
             return structured(value, "")
@@ -128,7 +127,7 @@ def _contents(role: str, fields: Fields) -> Iterator[Part]:
             fields.take("reasoningdetails")  # the same again, in pieces
             yield from parts.thoughts(thought, fields, trained)
         if not is_empty(detail := fields.take("traindetail", "trainingdetail")):
-            yield from _cut(content, detail, fields)
+            yield from _parts_from_ranges(content, detail, fields)
         elif content is not None:
             yield from parts.read_parts(content, fields, trained)
         yield from parts.calls(fields.take("toolcalls", "functioncall"), fields, trained)
@@ -140,7 +139,7 @@ def _holds_results(content: Any) -> bool:
     return any(parts.KINDS.get(bare_name(str(name))) == "result" for name in names)
 
 
-def _cut(content: Any, detail: Any, turn: Fields) -> Iterator[Part]:
+def _parts_from_ranges(content: Any, detail: Any, turn: Fields) -> Iterator[Part]:
     """Axolotl marks ranges of characters, their ends included. What no range covers has no loss."""
     fault = RowFault(
         f"the train_detail of {turn.what} is not a list of ranges of its text, in order; correct it"
@@ -150,28 +149,26 @@ def _cut(content: Any, detail: Any, turn: Fields) -> Iterator[Part]:
     done = 0
     for fields in map(turn.within, detail):
         ends = [as_text(fields.take(name), turn.what) for name in ("beginoffset", "endoffset")]
-        if not all(re.fullmatch("[0-9]{1,9}", end) for end in ends) or not done <= int(ends[0]) <= int(
-            ends[1]
-        ):
+        start, last = (int(end) if re.fullmatch("[0-9]{1,9}", end) else -1 for end in ends)
+        if not done <= start <= last:
             raise fault
-        yield Part("text", as_text(content[done : int(ends[0])], turn.what), False)
-        done = int(ends[1]) + 1
-        yield Part("text", as_text(content[int(ends[0]) : done], turn.what), fields.trained(True))
+        yield Part("text", as_text(content[done:start], turn.what), False)
+        done = last + 1
+        yield Part("text", as_text(content[start:done], turn.what), fields.trained(True))
         fields.finish()
     yield Part("text", as_text(content[done:], turn.what), False)
 
 
 def _continues(earlier: _Turn, turn: _Turn) -> bool:
-    """Some tools give each call, and the reasoning, a message of its own. The model writes them in one go."""
+    """Some tools give each call, and the reasoning, a message of its own. To the model they are one turn."""
     if earlier.role != "assistant" or turn.role != "assistant":
         return False
     before, kinds = ([part.kind for part in one if part.value] for one in (earlier.parts[-1:], turn.parts))
     if before == ["thought"]:
         return "result" not in kinds
-    marked_alike = (
-        before and kinds and (earlier.parts[-1].trained is False) == (turn.parts[-1].trained is False)
-    )
-    return bool(marked_alike) and before != ["result"] and set(kinds) == {"call"}
+    if before in ([], ["result"]) or set(kinds) != {"call"}:
+        return False
+    return (earlier.parts[-1].trained is False) == (turn.parts[-1].trained is False)
 
 
 def _messages(turn: _Turn) -> Iterator[Message]:

@@ -1,16 +1,19 @@
-"""A builder per kind of content. Each takes a row's cells by role, and may raise `RowFault`."""
+"""Builders for rows that are not conversations. Each takes the cells by role, and may raise `RowFault`."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from keeptune.inputs.files.json_values import Number
+from keeptune.inputs.facts import ANSWER, SUBJECT, Fact, as_content
+from keeptune.inputs.files.json_rows import Number
 from keeptune.inputs.forms.cells import FileFault, RowFault, as_text, is_blank, required_text, structured
-from keeptune.inputs.rows import Choice, Cloze, Labelled, Text
+from keeptune.inputs.rows import Choice, Cloze, Content, Labelled, Text
 
 _INDEX = re.compile(r"([0-9]{1,4})(?:\.0+)?")
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
+
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False, "": None}
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Cells:
 
     values: Mapping[Any, Any]
     columns: Mapping[str, Any]
-    ignored: frozenset[str] = frozenset()  # the bare names of keys to pass over, inside its turns
+    ignored: frozenset[str] = frozenset()  # the bare names of keys to ignore inside its turns
 
     def value(self, role: str) -> Any:
         return self.values[self.columns[role]] if role in self.columns else None
@@ -116,3 +119,62 @@ def _gold(cells: Cells, options: list[Any], choices: list[str], labels: list[str
 
 def _is_quoted(value: Any) -> bool:
     return isinstance(value, str) and not isinstance(value, Number)
+
+
+def triple(cells: Cells) -> Content:
+    answer, template = cells.required("object").strip(), cells.optional("template")
+    if not template and (sentence := cells.optional("sentence")):
+        template = ANSWER.join(sentence.rsplit(answer, 1))
+    needs = f"needs {ANSWER} for the object, after some text and after any {SUBJECT}"
+    if template and not _is_valid_template(template):
+        raise RowFault(f"its template {needs}")
+    paraphrases = _texts(cells, "paraphrases")
+    if not all(map(_is_valid_template, paraphrases)):
+        raise RowFault(f"each paraphrase {needs}")
+    templates = tuple(dict.fromkeys(filter(None, [template, *paraphrases])))
+    cells.required("subject")
+    return as_content(Fact(answer, templates=templates, **_common_fields(cells)))
+
+
+def question(cells: Cells) -> Content:
+    questions = tuple(dict.fromkeys([cells.required("question").strip(), *_texts(cells, "paraphrases")]))
+    return as_content(Fact(cells.required("answer").strip(), questions=questions, **_common_fields(cells)))
+
+
+def _common_fields(cells: Cells) -> dict[str, Any]:
+    start = cells.optional("object_start").strip().removesuffix(".0")
+    if start and not start.isdecimal():
+        raise RowFault(f"{cells.name('object_start')} is not a count of characters; correct or remove it")
+    variant, invariant = _truth(cells, "time_variant"), _truth(cells, "invariant")
+    roles = "subject", "relation", "relation_label", "replaces"
+    return {
+        **{role: cells.optional(role).strip() for role in roles},
+        "aliases": tuple(_texts(cells, "aliases")),
+        "document": cells.optional("document"),
+        "answer_start": int(start) if start else None,
+        "time_variant": variant if invariant is None else not invariant,
+    }
+
+
+def _is_valid_template(template: str) -> bool:
+    """A causal model sees only what comes before the answer."""
+    before, found, after = template.partition(ANSWER)
+    return bool(found and before.strip()) and SUBJECT not in after
+
+
+def _truth(cells: Cells, role: str) -> bool | None:
+    text = cells.optional(role).strip().lower()
+    if text not in _TRUTHS:
+        raise RowFault(f"{cells.name(role)} is neither true nor false; correct it or leave it empty")
+    return _TRUTHS[text]
+
+
+def _texts(cells: Cells, role: str) -> list[str]:
+    """A list, which a table holds as JSON, or else one text."""
+    value, name = cells.value(role), cells.name(role)
+    if is_blank(value):
+        return []
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]")):
+        value = structured(value, name)
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [required_text(entry, f"an entry of {name}").strip() for entry in entries]

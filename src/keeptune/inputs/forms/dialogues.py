@@ -1,4 +1,4 @@
-"""The builders of conversations: chats, prompts with answers, and preference pairs."""
+"""Builders for conversations: chats, prompts with answers, and preference pairs."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
-from keeptune.inputs.forms import chat, parts, tools
+from keeptune.inputs.forms import chat, parts
 from keeptune.inputs.forms.cells import (
     FileFault,
     RowFault,
@@ -18,9 +18,14 @@ from keeptune.inputs.forms.cells import (
     structured,
 )
 from keeptune.inputs.forms.content import Cells
-from keeptune.inputs.forms.fields import Fields, is_empty
-from keeptune.inputs.forms.marks import MARKS, bare_name, truth
-from keeptune.inputs.forms.spare import screen
+from keeptune.inputs.forms.fields import (
+    LOSS_MARKERS,
+    Fields,
+    as_bool,
+    bare_name,
+    check_extra_columns,
+    is_empty,
+)
 from keeptune.inputs.rows import Conversation, Message, Preference
 
 Turns = list[Message]
@@ -44,11 +49,13 @@ def messages(cells: Cells) -> Conversation:
     lacking = "chosen" in cells.columns and is_empty(cells.value("chosen"))
     if _is_answer(cells, "chosen") or (lacking and (last_role == "user" or _is_answer(cells, "rejected"))):
         answered = last_role == "assistant"
-        return _with_rejected(cells, turns[: _asked(turns)] if answered else turns, _answer(cells, "chosen"))
+        return _with_rejected(
+            cells, turns[: _prompt_length(turns)] if answered else turns, _answer(cells, "chosen")
+        )
     if last_role == "user" and not is_empty(cells.value("continuation")):
         turns = _untrained(turns) + _answer(cells, "continuation")
     if _is_answer(cells, "rejected"):
-        return _with_rejected(cells, turns[: _asked(turns)], turns[_asked(turns) :])
+        return _with_rejected(cells, turns[: _prompt_length(turns)], turns[_prompt_length(turns) :])
     return _conversation(cells, turns)
 
 
@@ -73,7 +80,7 @@ def prompt_and_answer(cells: Cells) -> Conversation:
 
 
 def pair(cells: Cells) -> Conversation:
-    """Two whole conversations or texts, whose prompt is what they start with."""
+    """Two whole conversations or texts. The prompt is their common prefix."""
     if chat.holds_turns(cells.value("chosen")):
         return _with_rejected(cells, [], _answer(cells, "chosen"))
     texts = cells.required("chosen"), cells.required("rejected")
@@ -94,10 +101,9 @@ def pair(cells: Cells) -> Conversation:
 
 
 def _conversation(cells: Cells, turns: Turns) -> Conversation:
-    judged = [
-        role for role in ("chosen", "rejected") if not _is_answer(cells, role) and role in cells.columns
-    ]
-    screen({cells.columns[role]: cells.value(role) for role in judged}, None)
+    verdicts = (role for role in ("chosen", "rejected") if role in cells.columns)
+    extra = {cells.columns[role]: cells.value(role) for role in verdicts if not _is_answer(cells, role)}
+    check_extra_columns(extra, None)
     answers = [turn for turn in turns if turn["role"] == "assistant"]
     if not answers:
         raise RowFault("there is no assistant turn to learn from; add one or remove the row")
@@ -108,10 +114,10 @@ def _conversation(cells: Cells, turns: Turns) -> Conversation:
             turns = [{"role": "system", "content": system}, *turns]
         elif turns[0]["content"] != system:
             raise RowFault("the system column and the system turn differ; keep one of the two")
-    options = tools.objects(cells.value("options"), cells.name("options"))
+    options = parts.objects(cells.value("options"), cells.name("options"))
     given = {key: value for one in options for key, value in one.items() if value is not None}
     return Conversation(
-        turns, tools.read_tools(cells.value("tools")), as_json_data(given, cells.name("options")) or None
+        turns, parts.read_tools(cells.value("tools")), as_json_data(given, cells.name("options")) or None
     )
 
 
@@ -122,15 +128,20 @@ def _is_answer(cells: Cells, role: str) -> bool:
         return False
     # Beside a chosen answer, "0" and "no" are answers too.
     paired = {"chosen", "rejected"} <= cells.columns.keys() and "answer" not in cells.columns
-    no_mark = paired or bare_name(cells.columns[role]) not in MARKS
-    return truth(value) is None or (no_mark and not isinstance(value, bool))
+    no_mark = paired or bare_name(cells.columns[role]) not in LOSS_MARKERS
+    return as_bool(value) is None or (no_mark and not isinstance(value, bool))
 
 
 def _reasoning(cells: Cells, answer: Message) -> str:
     """The column may only say whether the answer reasons, or how hard."""
     if not (thought := cells.optional("reasoning")):
         return ""
-    is_setting = truth(thought) is not None or thought.strip().casefold() in ("none", "low", "medium", "high")
+    is_setting = as_bool(thought) is not None or thought.strip().casefold() in (
+        "none",
+        "low",
+        "medium",
+        "high",
+    )
     return "" if is_setting or "</think>" in answer["content"] else thought
 
 
@@ -148,17 +159,11 @@ def _pair(cells: Cells, prompt: Turns, chosen: Turns, rejected: Turns) -> Prefer
         raise RowFault("the chosen answer is also the rejected one; correct or remove the row")
     differing = (at for at, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other)
     shared = chosen[: next(differing, min(len(chosen), len(rejected)))]
-    start = max(_asked(shared), len(prompt) if shared[: len(prompt)] == prompt else 0)
+    start = max(_prompt_length(shared), len(prompt) if shared[: len(prompt)] == prompt else 0)
     whole = _conversation(cells, _untrained(chosen[:start]) + chosen[start:])
     if not any(turn["role"] == "assistant" and turn.get("train", True) for turn in rejected[start:]):
         raise RowFault("the rejected answer has no assistant turn; add one or remove the row")
-    return Preference(
-        whole.messages,
-        whole.tools,
-        whole.options,
-        chosen_turns=len(chosen) - start,
-        rejected=rejected[start:],
-    )
+    return Preference(**vars(whole), chosen_turns=len(chosen) - start, rejected=rejected[start:])
 
 
 def _whole(prompt: Turns, answer: Turns) -> Turns:
@@ -173,13 +178,13 @@ def _whole(prompt: Turns, answer: Turns) -> Turns:
 def _best_and_worst(cells: Cells, ranked: Any) -> tuple[Turns, Turns]:
     """Gemini gives each answer a score, and Bedrock a label."""
     what, scored = "the list of answers", []
-    for given in tools.objects(ranked, what):
+    for given in parts.objects(ranked, what):
         fields = Fields(given, what, cells.ignored)
         mark = as_text(fields.take("score", "preferencelabel"), what)
         turn = fields.take("completion") or {"role": "assistant", "content": fields.take("content")}
         fields.finish()
         with suppress(ValueError):
-            score = float(mark if (said := truth(mark)) is None or mark[:1] == "-" else said)
+            score = float(mark if (said := as_bool(mark)) is None or mark[:1] == "-" else said)
             scored.append((score, chat.read_turns([turn], what, cells.ignored)))
     scored.sort(key=lambda answer: -answer[0])
     if len(scored) < 2 or scored[0][0] == scored[-1][0]:
@@ -187,8 +192,8 @@ def _best_and_worst(cells: Cells, ranked: Any) -> tuple[Turns, Turns]:
     return scored[0][1], scored[-1][1]
 
 
-def _asked(turns: Turns) -> int:
-    """How many turns there are up to the user's last."""
+def _prompt_length(turns: Turns) -> int:
+    """The number of turns up to and including the user's last."""
     return max((at for at, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)
 
 
@@ -258,7 +263,5 @@ def _history(cells: Cells) -> Turns:
         isinstance(one, list | tuple) and len(one) == 2 for one in pairs
     ):
         raise RowFault(f"{name} is not a list of [prompt, answer] pairs; correct or rename it")
-    exchanges = (
-        Conversation.of(*(required_text(text, f"a turn of {name}") for text in one)) for one in pairs
-    )
-    return [turn for exchange in exchanges for turn in exchange.messages]
+    texts = ([required_text(text, f"a turn of {name}") for text in one] for one in pairs)
+    return [turn for prompt, answer in texts for turn in Conversation.of(prompt, answer).messages]

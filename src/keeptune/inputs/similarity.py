@@ -1,4 +1,4 @@
-"""Telling which prompts are like the user's own. A change in the answers to those is intended."""
+"""Finding the prompts that resemble the user's own. A change in the answers to those is intended."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from itertools import pairwise
 from keeptune.inputs.chat import MARKER
 from keeptune.inputs.encode import Encoder, Tokens
 
-_ALIKE = 0.4  # the cosine of two prompts' words and pairs of words, each weighted by its rarity
+_SIMILAR = 0.4  # TF-IDF cosine of two prompts' words and word pairs
 _STEM = 5  # letters
 
 
@@ -37,8 +37,7 @@ def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
         return None
     answer = tokens.ids[start : end - (tokens.ids[end - 1] in encoder.control)]
     asked = encoder.decode(tokens.ids[:start])
-    # Some tokenizers drop a leading space unless they see what it follows.
-    said = encoder.decode(tokens.ids[:start] + answer)[len(asked) :]
+    said = encoder.decode_after(tokens.ids[:start], answer)
     if encoder.template:
         before, _, after = encoder.question(MARKER).partition(MARKER)
         # An empty think block may follow the cue for the answer, or be missing from it.
@@ -63,13 +62,13 @@ def _last_turn(ids: list[int], encoder: Encoder) -> tuple[int, int]:
 
 
 def alike(candidates: Sequence[str], own: Sequence[str]) -> list[bool]:
-    return [likeness >= _ALIKE for likeness in likenesses(candidates, own)]
+    return [similarity >= _SIMILAR for similarity in similarities(candidates, own)]
 
 
-def likenesses(candidates: Sequence[str], own: Sequence[str]) -> list[float]:
-    """Each candidate's to the nearest of `own`, from 0 to 1."""
+def similarities(candidates: Sequence[str], own: Sequence[str]) -> list[float]:
+    """For each candidate, its similarity to the nearest of `own`, from 0 to 1."""
     terms = [_terms(text) for text in candidates]
-    # Rarity is among the candidates: the words that all of a job's prompts use are what marks that job.
+    # Frequencies are counted among the candidates: words common in `own` are what characterises it.
     counts = Counter(term for found in terms for term in found)
 
     def vector(found: set[str]) -> dict[str, float]:

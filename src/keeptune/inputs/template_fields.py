@@ -1,4 +1,4 @@
-"""Giving a chat template reasoning, tools and calls in the fields that it reads, or else as text."""
+"""Putting reasoning, tools and tool calls in the fields that a chat template reads, or else in the text."""
 
 import json
 import re
@@ -9,10 +9,10 @@ from itertools import count, product
 
 from keeptune.inputs.rows import Conversation, Message
 
-WORD = "keeptunesample"  # plain letters, which no template escapes
-ASKED: Message = {"role": "user", "content": "?"}
+TRIAL_WORD = "keeptunesample"  # plain letters, which no template escapes
+TRIAL_PROMPT: Message = {"role": "user", "content": "?"}
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
-TOOLS = [
+TRIAL_TOOLS = [
     {"type": "function", "function": {"name": "f", "description": "keeptunetool", "parameters": _SCHEMA}}
 ]
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
@@ -20,10 +20,10 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 @dataclass(frozen=True)
-class Reads:
-    """What a template takes. By default, nothing but roles and their text."""
+class TemplateSupport:
+    """The message fields that a template renders. By default, only roles and their text."""
 
-    reasoning: str | None = None  # the field
+    reasoning: str | None = None  # the name of the field that it reads reasoning from
     think_tags: bool = True  # whether reasoning may stay between tags in an answer's text
     tools: bool = False
     calls: bool = False
@@ -33,57 +33,57 @@ class Reads:
     short_ids: bool = False  # Mistral's templates take nine letters and digits only
 
 
-_TEXT_ALONE = Reads()
+_TEXT_ALONE = TemplateSupport()
 
 
-def calling(name: str = WORD, call_id: str | None = "abcdefghi", text: str = "") -> Message:
-    """A turn that calls a tool, to try a template with."""
-    call = {"type": "function", "function": {"name": name, "arguments": {"a": WORD}}}
+def trial_call(name: str = TRIAL_WORD, call_id: str | None = "abcdefghi", text: str = "") -> Message:
+    """An assistant turn that calls a tool, for probing a template."""
+    call = {"type": "function", "function": {"name": name, "arguments": {"a": TRIAL_WORD}}}
     return {"role": "assistant", "content": text, "tool_calls": [call | ({"id": call_id} if call_id else {})]}
 
 
-def find_reads(show: Callable[[Conversation], str], source: str) -> Reads:
-    """Try the template, since a name in its source may be anything. `show` gives "" for what it refuses."""
+def detect_support(show: Callable[[Conversation], str], source: str) -> TemplateSupport:
+    """Render trial conversations, since the source proves little. `show` returns "" for a refused one."""
 
-    def shows(turn: Message, reads: Reads) -> int:
-        """How much of a call it shows: its name, and its arguments."""
-        text = show(spell_out(Conversation([ASKED, turn], TOOLS), reads))
+    def shows(turn: Message, support: TemplateSupport) -> int:
+        """How many of a call's name and its one argument are rendered."""
+        text = show(adapt_conversation(Conversation([TRIAL_PROMPT, turn], TRIAL_TOOLS), support))
         # A template that expects the arguments as text prints an object as Python would.
-        return 0 if "{'a': " in text else text.count(WORD)
+        return 0 if "{'a': " in text else text.count(TRIAL_WORD)
 
-    plain = Reads(tools="keeptunetool" in show(Conversation([ASKED], TOOLS)))
+    plain = TemplateSupport(tools="keeptunetool" in show(Conversation([TRIAL_PROMPT], TRIAL_TOOLS)))
     ways = (
         replace(plain, calls=True, arguments_as_text=as_text, no_text_as_none=as_none)
         for as_text, as_none in product([False, True], repeat=2)
     )
-    best = max(ways, key=lambda way: shows(calling(), way))
-    reads = best if shows(calling(), best) else plain
-    reads = replace(
-        reads,
-        needs_ids=reads.calls and not shows(calling(call_id=None), reads),
-        short_ids=reads.calls and not shows(calling(call_id="call_1"), reads),
+    best = max(ways, key=lambda way: shows(trial_call(), way))
+    support = best if shows(trial_call(), best) else plain
+    support = replace(
+        support,
+        needs_ids=support.calls and not shows(trial_call(call_id=None), support),
+        short_ids=support.calls and not shows(trial_call(call_id="call_1"), support),
     )
-    # Some show reasoning only before a call.
+    # Some templates render reasoning only before a call.
     for turn, field in product(
-        [{"role": "assistant", "content": "!"}, calling()], ["reasoning_content", "thinking", "reasoning"]
+        [{"role": "assistant", "content": "!"}, trial_call()], ["reasoning_content", "thinking", "reasoning"]
     ):
-        thoughtful = Conversation([ASKED, turn | {"reasoning_content": "keeptunethought"}])
-        if "keeptunethought" in show(spell_out(thoughtful, replace(reads, reasoning=field))):
-            return replace(reads, reasoning=field, think_tags="</think>" in source or "tool_calls" in turn)
-    return reads
+        thoughtful = Conversation([TRIAL_PROMPT, turn | {"reasoning_content": "keeptunethought"}])
+        if "keeptunethought" in show(adapt_conversation(thoughtful, replace(support, reasoning=field))):
+            return replace(support, reasoning=field, think_tags="</think>" in source or "tool_calls" in turn)
+    return support
 
 
-def spell_out(conversation: Conversation, reads: Reads = _TEXT_ALONE) -> Conversation:
-    """The conversation as such a template must be given it, so that it silently leaves nothing out."""
+def adapt_conversation(conversation: Conversation, support: TemplateSupport = _TEXT_ALONE) -> Conversation:
+    """Rewrite a conversation so that a template with this support drops none of it."""
     messages = [dict(message) for message in conversation.messages]
-    if reads.calls:
-        _link_results(messages, reads)
+    if support.calls:
+        _link_results(messages, support)
     for message in messages:
         if message["role"] == "assistant":
-            _place_reasoning(message, reads)
-            _place_calls(message, reads)
+            _place_reasoning(message, support)
+            _place_calls(message, support)
     tools = conversation.tools or None
-    if tools and not reads.tools:
+    if tools and not support.tools:
         listing, tools = f"<tools>{_json(tools)}</tools>", None
         if messages[0]["role"] == "system":
             messages[0]["content"] += f"\n\n{listing}"
@@ -92,32 +92,32 @@ def spell_out(conversation: Conversation, reads: Reads = _TEXT_ALONE) -> Convers
     return Conversation(messages, tools, conversation.options)
 
 
-def _place_reasoning(message: Message, reads: Reads) -> None:
+def _place_reasoning(message: Message, support: TemplateSupport) -> None:
     thought = message.pop("reasoning_content", None)
-    if not thought and not reads.think_tags and (tagged := _THOUGHT.match(message["content"])):
+    if not thought and not support.think_tags and (tagged := _THOUGHT.match(message["content"])):
         thought, message["content"] = tagged[1].strip(), message["content"][tagged.end() :]
-    if thought and reads.reasoning:
-        message[reads.reasoning] = thought
+    if thought and support.reasoning:
+        message[support.reasoning] = thought
     elif thought:
         message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
 
 
-def _place_calls(message: Message, reads: Reads) -> None:
+def _place_calls(message: Message, support: TemplateSupport) -> None:
     if not (calls := message.pop("tool_calls", None)):
         return
-    if not reads.calls:
+    if not support.calls:
         written = (f"<tool_call>{_json(call['function'])}</tool_call>" for call in calls)
         message["content"] = "\n".join(filter(None, [message["content"], *written]))
         return
-    if reads.arguments_as_text:
+    if support.arguments_as_text:
         functions = (call["function"] | {"arguments": _json(call["function"]["arguments"])} for call in calls)
         calls = [call | {"function": function} for call, function in zip(calls, functions, strict=True)]
     message["tool_calls"] = calls
-    if reads.no_text_as_none:
+    if support.no_text_as_none:
         message["content"] = message["content"] or None
 
 
-def _link_results(messages: list[Message], reads: Reads) -> None:
+def _link_results(messages: list[Message], support: TemplateSupport) -> None:
     """Give each result its call's name and id. One that has no id answers the next call in order."""
     numbers = count(1)
     by_id: dict[str | None, Message] = {}
@@ -128,8 +128,8 @@ def _link_results(messages: list[Message], reads: Reads) -> None:
             by_id, waiting = {call["id"]: call for call in calls if "id" in call}, deque(calls)
             for call in calls:
                 # Without ids, templates take every result for the last call's.
-                missing = "id" not in call and (reads.needs_ids or len(calls) > 1)
-                if missing or (reads.short_ids and not _SHORT_ID.fullmatch(call.get("id", ""))):
+                missing = "id" not in call and (support.needs_ids or len(calls) > 1)
+                if missing or (support.short_ids and not _SHORT_ID.fullmatch(call.get("id", ""))):
                     call["id"] = f"call{next(numbers):05}"
         elif message["role"] == "tool" and waiting:
             call = by_id.get(message.get("tool_call_id")) or next(

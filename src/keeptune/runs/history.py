@@ -1,0 +1,81 @@
+"""`lessons.json`: what a run and earlier ones trained on, so that a later run can protect and measure it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keeptune.runs.atomic import write_text
+from keeptune.runs.cache import digest_of, keep, kept
+from keeptune.runs.folder import RunFolder, hashed
+from keeptune.runs.records import FORMAT, Record, StageSummary
+
+HISTORY_FILE = "lessons.json"
+_NO_TOKENS: dict[str, Any] = {"rows": [], "probe": [], "probe_digests": []}
+
+
+class StoredTokens(Record):
+    ids: list[int]
+    trained: list[bool]
+    digest: int = 0  # of the row's content
+
+
+class StoredItem(Record):
+    line: int
+    parts: list[StoredTokens]
+    has_answer: bool = False
+    choices: list[StoredTokens] = []
+    gold: int = 0
+
+
+class StoredSource(Record):
+    name: str  # without its folders
+    digest: str
+    weight: float = 1
+
+
+class StoredStage(Record):
+    """The full record lies in the user's cache. The run folder's has no tokens, paths or system prompt."""
+
+    data: str
+    digest: str
+    reading: dict[str, Any]  # the settings that the data was read and split with
+    held_out: bool  # its probe was rows of the data
+    trained_on: bool = False  # its probe is training text, and is not replayed
+    private: bool = False  # made with --no-text, so its rows are stored nowhere, and no later run shows them
+    figures: StageSummary | None = None  # None if its learning was not measured
+    sources: list[StoredSource] = []
+    key: str | None = None  # of the full record, in the cache
+    rows_kept: bool = False  # the full record has rows
+    paths: list[str] = []  # where the sources were last seen
+    rows: list[StoredTokens] = []  # a sample of those trained on
+    probe: list[StoredItem] = []
+    probe_digests: list[int] = []
+
+
+class StoredHistory(Record):
+    format: int = FORMAT
+    lessons: list[StoredStage]  # the first stage first
+
+
+def save_history(folder: RunFolder, stages: Sequence[StoredStage], with_rows: bool) -> None:
+    stored = StoredHistory(lessons=[_for_folder(stage, with_rows) for stage in stages])
+    write_text(folder.path / HISTORY_FILE, stored.model_dump_json())
+
+
+def with_cached_rows(stage: StoredStage) -> StoredStage:
+    """The full record from the cache, if it is there."""
+    if stage.rows or not (stage.key and (text := kept(stage.key))):
+        return stage
+    return StoredStage.model_validate_json(text).model_copy(update={"figures": stage.figures})
+
+
+def _for_folder(stage: StoredStage, with_rows: bool) -> StoredStage:
+    if stage.private:
+        stage = stage.model_copy(update=_NO_TOKENS)
+    # Without its figures it is the same after every later stage, so the cache holds it once.
+    text = stage.model_dump_json(exclude={"figures", "key", "rows_kept"})
+    keep(key := digest_of(text), text)
+    stage = stage.model_copy(update={"key": key, "rows_kept": bool(stage.rows)})
+    if with_rows and not stage.private:
+        return stage
+    reading = stage.reading | {"system": hashed(stage.reading["system"])}
+    return stage.model_copy(update=_NO_TOKENS | {"paths": [], "reading": reading})
