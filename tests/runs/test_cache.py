@@ -110,11 +110,7 @@ def test_a_full_disk_ends_any_command_with_3(cli, monkeypatch, tmp_path, base, n
     arguments = {
         "tune": [base, new_file, "--out", tmp_path / "run"],
         "data": [new_file, "--model", base],
-        "report": [
-            shutil.copytree(tiny.FORMAT_1 / "finished", tmp_path / "finished"),
-            "--out",
-            tmp_path / "page.html",
-        ],
+        "report": [finished, "--out", tmp_path / "page.html"],
     }
     code, _, errors = cli(command, *arguments[command])
     assert (code, "disk is full" in errors, "Traceback" in errors) == (3, True, False)

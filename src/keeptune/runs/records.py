@@ -264,7 +264,7 @@ class Answer(Record):
 
 
 class Spillover(PairedShare):
-    """The share of unrelated built-in prompts that are answered in the manner of the new data."""
+    """The share of unrelated built-in prompts that are answered in the style of the new data."""
 
     items: int
     began: int  # prompts that get such an answer now, and did not before
