@@ -1,31 +1,41 @@
 """`keeptune.ForgettingCallback`: the measuring and the report, inside a trainer of transformers or TRL."""
 
+import math
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import TrainerCallback
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainerCallback
 
 from keeptune import progress
-from keeptune.errors import KeeptuneError, RunError, first_line
+from keeptune.errors import InputError, KeeptuneError, RunError, first_line
 from keeptune.inputs.encode import tokenizer_digest
-from keeptune.integrations import saved
-from keeptune.integrations.destination import choose_folder, publish, reserve
+from keeptune.integrations.rows import IGNORED
 from keeptune.integrations.starting_model import adapter_names, keyed_randomness, unwrapped, weights_digest
-from keeptune.integrations.support import build_settings, require_supported
-from keeptune.integrations.tally import Tally, with_logged_loss
+from keeptune.integrations.storage import (
+    Notes,
+    Saved,
+    choose_folder,
+    load_state,
+    publish,
+    reserve,
+    save_state,
+)
 from keeptune.integrations.watch import Request, Watch
+from keeptune.models.modes import inner_model
 from keeptune.models.source import ModelSource
 from keeptune.runs.paths import Paths, named_in
-from keeptune.runs.records import Result
+from keeptune.runs.records import Result, StepLog
 from keeptune.seeds import keyed_seed
 from keeptune.setup.prompts import PromptSource
 from keeptune.setup.run import guarded
-from keeptune.setup.settings import CheckSettings, Config
+from keeptune.setup.settings import CheckSettings, Config, S, build
 from keeptune.setup.sources import ProbeSources, open_probe_files, open_prompts
 from keeptune.train.method import Method
 
@@ -61,7 +71,7 @@ class ForgettingCallback(TrainerCallback):
         self._request = Request(settings, files, open_prompts(prompts, settings))
         self._out, self._tokenizer = out, tokenizer
         self._methods: list[Method] = []
-        self._tally: Tally | None = None
+        self._recorder: StepRecorder | None = None
         self._outcome: Result | KeeptuneError = RunError(
             "There is no result until trainer.train() has ended."
         )
@@ -82,8 +92,8 @@ class ForgettingCallback(TrainerCallback):
             progress.warn(
                 "Callbacks are not told of a just-in-time checkpoint, so keeptune cannot resume one."
             )
-        stored = saved.load(self._resumed_from(args, state)) if state.global_step else None
-        with self._aside("begin"), guarded():
+        stored = load_state(self._resumed_from(args, state)) if state.global_step else None
+        with self._isolated("begin"), guarded():
             watch = self._watch = self._plan(args, state, stored, given)
             identity = self._identity(stored)
             if stored:
@@ -97,45 +107,40 @@ class ForgettingCallback(TrainerCallback):
                 stored.restore([*self._methods, watch.curve])
             else:
                 before = watch.measurement.read(self._starting_model(), watch.objective, "the starting model")
-                self._notes = saved.Notes(
-                    identity=identity,
-                    probe_tokens=watch.probe_tokens,
-                    deep=True,
-                    before=before,
-                    log=[],
-                )
+                tokens = watch.probe_tokens
+                self._notes = Notes(identity=identity, probe_tokens=tokens, deep=True, before=before, log=[])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._tally:
-            self._tally.stop_listening()  # a step that failed is still listening
-        self._tally = Tally(self._model)
+        if self._recorder:
+            self._recorder.stop_listening()  # a step that failed is still listening
+        self._recorder = StepRecorder(self._model)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
-        assert self._tally
-        self._tally.stop_listening()
-        self._tally.rate = float(optimizer.param_groups[0]["lr"])
+        assert self._recorder
+        self._recorder.stop_listening()
+        self._recorder.lr = float(optimizer.param_groups[0]["lr"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self._tally
-        log = self._tally.log(state.global_step)
+        assert self._recorder
+        log = self._recorder.log(state.global_step)
         self._notes.log.append(log)
-        with self._aside("observe", log.step), torch.no_grad():
+        with self._isolated("observe", log.step), torch.no_grad():
             stops = [method.observe(self._model, log) for method in (*self._methods, self._watch.curve)]
         control.should_training_stop |= any(stops)
 
     def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **_: Any) -> None:
-        if self._tally and "loss" in logs:
+        if self._recorder and "loss" in logs:
             self._notes.log = with_logged_loss(self._notes.log, float(logs["loss"]))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         methods = [*self._methods, self._watch.curve]
-        saved.save(_checkpoint(args, state), self._notes, methods, self._starting_adapter())
+        save_state(_checkpoint(args, state), self._notes, methods, self._starting_adapter())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._tally = None
+        self._recorder = None
         missing = "keeptune could not finish its work on it"
         try:
-            with self._aside("end"), guarded():
+            with self._isolated("end"), guarded():
                 self._follow_best_checkpoint(args, state)
                 self._end_stage()
                 missing = "there is no report"
@@ -153,7 +158,7 @@ class ForgettingCallback(TrainerCallback):
         best = state.best_model_checkpoint
         if args.load_best_model_at_end and best and state.best_global_step != state.global_step:
             # The trainer has gone back to those weights, so the methods and the log go back with it.
-            stored = saved.load(Path(best))
+            stored = load_state(Path(best))
             stored.restore([*self._methods, self._watch.curve])
             self._notes = stored.notes
             self._watch.warnings.add(
@@ -162,12 +167,12 @@ class ForgettingCallback(TrainerCallback):
             )
 
     @contextmanager
-    def _aside(self, *purpose: int | str) -> Iterator[None]:
+    def _isolated(self, *purpose: int | str) -> Iterator[None]:
         """Around all that keeptune does, so that the trainer draws the numbers that it would have."""
         with keyed_randomness(keyed_seed(self._seed, *purpose)), unwrapped(self._model):
             yield
 
-    def _plan(self, args: Any, state: Any, stored: saved.Saved | None, given: dict[str, Any]) -> Watch:
+    def _plan(self, args: Any, state: Any, stored: Saved | None, given: dict[str, Any]) -> Watch:
         settings, loader = self._request.settings, given["train_dataloader"]
         collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
         found = self._tokenizer, given["processing_class"], getattr(collator, "tokenizer", None)
@@ -180,15 +185,12 @@ class ForgettingCallback(TrainerCallback):
         deep = stored.notes.deep if stored else True
         return Watch(self._request, source, args, state.max_steps, loader, self._eval_loaders(), tokens, deep)
 
-    def _identity(self, stored: saved.Saved | None) -> dict[str, str]:
+    def _identity(self, stored: Saved | None) -> dict[str, str]:
         start, tokenizer = self._starting_model(), self._watch.source.tokenizer
         if stored and start is self._model:  # which by now has the checkpoint's weights
             digest = stored.notes.identity[_MODEL]
         else:
-            adapter = adapter_names(self._model)
-            digest = weights_digest(start, adapter, tokenizer.vocab_size)
-            if stored and digest != stored.notes.identity[_MODEL]:
-                digest = weights_digest(start, adapter)  # as earlier releases took it
+            digest = weights_digest(start, adapter_names(self._model), tokenizer.vocab_size)
         methods = [(method.name, method.settings.model_dump_json()) for method in self._methods]
         return {
             _MODEL: digest,
@@ -208,7 +210,7 @@ class ForgettingCallback(TrainerCallback):
         self.folder = publish(self._folder, self._manifest, evidence, self._request.settings.text).path
         return evidence.result
 
-    # What `protect` does otherwise, since it has the trainer and a callback does not.
+    # `protect` overrides these, since it has the trainer and a callback does not.
 
     def _settings(self, config: Config, arguments: dict[str, Any]) -> CheckSettings:
         return build_settings(CheckSettings, config, arguments)
@@ -225,7 +227,7 @@ class ForgettingCallback(TrainerCallback):
     def _starting_adapter(self) -> dict[str, Tensor]:
         return {}
 
-    def _prepare(self, stored: saved.Saved | None, loader: Any) -> None:
+    def _prepare(self, stored: Saved | None, loader: Any) -> None:
         """Measuring alone has no method to prepare."""
 
     def _end_stage(self) -> None:
@@ -234,3 +236,94 @@ class ForgettingCallback(TrainerCallback):
 
 def _checkpoint(args: Any, state: Any) -> Path:
     return Path(args.output_dir) / f"checkpoint-{state.global_step}"
+
+
+def build_settings(kind: type[S], config: Config, arguments: Mapping[str, Any]) -> S:
+    settings = build(kind, config, arguments)
+    if "device" in settings.model_fields_set:
+        raise InputError("The trainer chooses the device. Remove device from the config.")
+    return settings
+
+
+def require_supported(args: Any, model: Any) -> None:
+    """What measuring needs: one whole causal language model, in one process, on one device."""
+    elsewhere = "Train without keeptune, and measure the saved model with `keeptune check`."
+    if args.deepspeed or args.fsdp:
+        raise InputError(f"keeptune cannot run inside a trainer that uses DeepSpeed or FSDP. {elsewhere}")
+    if args.world_size > 1 or getattr(args.distributed_state, "distributed_type", "NO") != "NO":
+        raise InputError(
+            "keeptune runs in one process, without DDP, DeepSpeed, FSDP or XLA. "
+            "Start the script with plain python, not torchrun or accelerate launch."
+        )
+    if args.n_gpu > 1 or len({weight.device for weight in model.parameters()}) > 1:
+        raise InputError(
+            "keeptune needs the whole model on one device. Show the trainer a single GPU, as with "
+            "CUDA_VISIBLE_DEVICES=0, and offload nothing."
+        )
+    inner = inner_model(model)
+    if not _is_causal(inner):
+        raise InputError(
+            f"The trainer's model is a {type(inner).__name__}, not a causal language model. "
+            "Give it one from AutoModelForCausalLM."
+        )
+    if inner is not model and model.active_peft_config.is_prompt_learning:
+        raise InputError(
+            "An untrained prompt already changes every output, so the trainer's model is not the one "
+            f"whose forgetting matters. Use LoRA instead. Or else: {elsewhere}"
+        )
+
+
+def _is_causal(model: Any) -> bool:
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        return False
+    config = model.config
+    # BERT has a class that generates, and sees the token to predict unless it is made a decoder.
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return not (encoder or config.is_encoder_decoder)
+
+
+class StepRecorder:
+    """Logs one step from its forward passes. A trainer tells callbacks only a mean loss, now and then."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.lr = 0.0
+        self.extra: dict[str, float] = {}
+        self.trainer_loss: float | None = None  # the loss that was differentiated, where it is known
+        self._summed_loss = 0.0
+        self._labelled = self._unlabelled = 0
+        self._started = time.monotonic()
+        self._hook: RemovableHandle = model.register_forward_hook(self._count, with_kwargs=True)
+
+    def stop_listening(self) -> None:
+        self._hook.remove()
+
+    def log(self, step: int) -> StepLog:
+        """Where the trainer keeps the labels from the model, the loss is NaN and every token counts."""
+        mean = self._summed_loss / self._labelled if self._labelled else math.nan
+        return StepLog(
+            step=step,
+            lr=self.lr,
+            loss=mean if self.trainer_loss is None else self.trainer_loss,
+            extra=self.extra,
+            tokens=self._labelled or self._unlabelled,
+            seconds=time.monotonic() - self._started,
+        )
+
+    def _count(self, _: nn.Module, __: object, inputs: dict[str, Any], output: Any) -> None:
+        loss = getattr(output, "loss", None)
+        if inputs.get("labels") is None or loss is None:
+            if (ids := inputs.get("input_ids")) is not None:
+                mask = inputs.get("attention_mask")
+                self._unlabelled += int(mask.sum()) if mask is not None and mask.ndim == 2 else ids.numel()
+        elif tokens := int((inputs["labels"][..., 1:] != IGNORED).sum()):
+            denominator = inputs.get("num_items_in_batch")
+            self._summed_loss += loss.item() * (tokens if denominator is None else int(denominator))
+            self._labelled += tokens
+
+
+def with_logged_loss(log: list[StepLog], loss: float) -> list[StepLog]:
+    """Give the trainer's logged mean to the steps since its last one whose own loss is unknown."""
+    known = len(log)
+    while known and math.isnan(log[known - 1].loss):
+        known -= 1
+    return log[:known] + [entry.model_copy(update={"loss": loss}) for entry in log[known:]]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from keeptune.models.modes import TRAINER_WRAPPERS, inner_model, seeded, twin
+from keeptune.models.modes import TRAINER_WRAPPERS, inner_model, seeded, shared_copy
 
 Wrappers = dict[tuple[nn.Module, str], Any]  # by module and attribute
 
@@ -61,12 +61,12 @@ def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
-    """The model as it is now, for good. Only the weights that will be trained are held twice."""
-    copy = twin(model)
+    """A snapshot of the model. Only the weights that will be trained are held twice."""
+    copy = shared_copy(model)
     for weight in trained_weights(copy).values():
         weight.data = weight.data.clone()
     for name, weight in model.named_parameters():
-        # A quantised weight keeps its scales in a class of its own, which a twin's weights do not have.
+        # A quantised weight keeps its scales in a class of its own, which a plain parameter lacks.
         if type(weight) is not nn.Parameter and not weight.requires_grad:
             path, _, leaf = name.rpartition(".")
             setattr(copy.get_submodule(path), leaf, weight)
@@ -78,7 +78,7 @@ def adapter_names(model: nn.Module) -> list[str]:
     return list(trained_weights(model)) if inner_model(model) is not model else []
 
 
-def weights_digest(model: Any, without: list[str], tokens: int | None = None) -> str:
+def weights_digest(model: Any, without: list[str], tokens: int) -> str:
     """Rows past the first `tokens` are left out: resizing the embeddings draws them anew in each process."""
     content, embedded = hashlib.sha256(), model.get_input_embeddings().weight.shape[:1]
     for name, weight in model.named_parameters():

@@ -37,7 +37,7 @@ class TrackerCallback(TrainerCallback):
         if state.global_step:
             path = _stored(args, state)
             if not path.is_file():
-                raise InputError(f"{path} is missing, so the counts cannot go on. Train from the start.")
+                raise InputError(f"{path} is missing, so the counts cannot be resumed. Train from the start.")
             self.tracker = ForgettingTracker.load(path, distributed=shared)
         model = given["model"]
         self._hooks = [

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -13,11 +13,13 @@ import torch
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.encode import Encoder, Tokens
+from keeptune.inputs.encode import Encoder
+from keeptune.inputs.rows import Text
 from keeptune.integrations.rows import Rows
 from keeptune.integrations.starting_model import trained_weights
+from keeptune.jobs.tune.probes import without_trained
 from keeptune.measure.depth import Depth
-from keeptune.measure.probes import Probe, builtin_probes, tokens_of
+from keeptune.measure.probes import Item, Probe, builtin_probes, tokens_of
 from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import Placement, choose_placement
@@ -92,7 +94,7 @@ class Watch:
         rows: list[Any] = [(probe.name, probe.role, probe.items) for probe in self.probes]
         asked: object = self.measurement.questions
         if "strftime_now" in str(self.source.tokenizer.chat_template):
-            # The template writes the date into every prompt, and a run may go on the next day.
+            # The template writes the date into every prompt, and a run may be resumed the next day.
             rows = [(probe.name, probe.role, _targets(probe)) for probe in self.probes]
             asked = self.measurement.prompts and self.measurement.prompts.digest()
         free = {"budget", "strict", "probe_tokens", "method", "methods"}
@@ -174,7 +176,7 @@ class Watch:
         depth = Depth(self.encoder, self.max_length, tokens, self.source.context_length)
         read = read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
         if deep:
-            read = [depth.deepened(self._untrained(one)) if one.role == "keep" else one for one in read]
+            read = [depth.deepened(self._untrained(one)) for one in read]
         probes += read
         if not any(probe.role == "learn" for probe in probes):
             self.warnings.add(
@@ -184,22 +186,26 @@ class Watch:
         return probes + builtin_probes(self.encoder, self.source.context_length, tokens)
 
     def _untrained(self, probe: Probe) -> Probe:
-        """A row that is trained on would hide the forgetting of the others."""
-        items = [item for item in probe.items if self._key(item.parts[0]) not in self._trained]
-        if not (shared := len(probe.items) - len(items)):
-            return probe
-        self.warnings.add(
-            f"{shared:,} of the rows of the probe {probe.name} are trained on, and do not count."
-        )
-        return replace(probe, items=items, longest=None) if items else replace(probe, unmeasured=1.0)
+        rest = without_trained(probe, self._is_trained)
+        if shared := len(probe.items) - len(rest.items) * (rest.unmeasured < 1):
+            self.warnings.add(
+                f"{shared:,} of the rows of the probe {probe.name} are trained on, and do not count."
+            )
+        return rest
+
+    def _is_trained(self, item: Item) -> bool:
+        if item.parts:
+            return self._key(item.parts[0].ids) in self._trained
+        assert isinstance(item.content, Text)
+        return self._key(self.encoder.texts([item.content.text])[0]) in self._trained
 
     @cached_property
     def _trained(self) -> set[int]:
-        return {self._key(sequence) for sequence in self.rows.spread(_COMPARED_ROWS)}
+        return {self._key(sequence.ids) for sequence in self.rows.spread(_COMPARED_ROWS)}
 
-    def _key(self, sequence: Tokens) -> int:
+    def _key(self, ids: list[int]) -> int:
         """By its words, since a trainer may begin and end a row with other tokens than a probe does."""
-        words = [token for token in sequence.ids[: self.max_length] if token not in self.encoder.control]
+        words = [token for token in ids[: self.max_length] if token not in self.encoder.control]
         return hash(self.encoder.decode(words[: self.max_length - _FRAMING]).strip())
 
 

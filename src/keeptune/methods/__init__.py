@@ -1,4 +1,4 @@
-"""One file per method, and the registry that finds them."""
+"""The methods, and the registry that finds them."""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
@@ -6,29 +6,32 @@ from itertools import permutations
 
 from keeptune.errors import InputError, first_line
 from keeptune.methods.anchor import Anchor
-from keeptune.methods.dropout import Dropout
 from keeptune.methods.durable import Durable
-from keeptune.methods.eaft import EAFT
-from keeptune.methods.ewc import EWC
-from keeptune.methods.flow import Flow
 from keeptune.methods.k_adapter import KAdapter
-from keeptune.methods.l2_sp import L2SP
-from keeptune.methods.lines import LiNeS
 from keeptune.methods.link import Link
-from keeptune.methods.mix_review import MixReview
 from keeptune.methods.osf import OSF
-from keeptune.methods.plain import Plain
+from keeptune.methods.penalties import EWC, L2SP
 from keeptune.methods.recadam import RecAdam
+from keeptune.methods.regularisers import SAM, Dropout
+from keeptune.methods.rehearsal import MixReview, Rehearsal
 from keeptune.methods.relora import ReLoRA
-from keeptune.methods.replay import Rehearsal
 from keeptune.methods.rho1 import Rho1
-from keeptune.methods.sam import SAM
 from keeptune.methods.skipping import SkipUnforgettable
 from keeptune.methods.train_attention import TrainAttention
-from keeptune.methods.weight_averaging import WeightAveraging
+from keeptune.methods.weight_averaging import LiNeS, WeightAveraging
+from keeptune.methods.weighting import EAFT, Flow
 from keeptune.train.method import Method
 
 ENTRY_POINT_GROUP = "keeptune.methods"
+
+
+class Plain(Method):
+    """Ordinary fine-tuning with no protection: the baseline of every other method."""
+
+    name = "plain"
+    shardable = True
+    exempt = frozenset({"zero strength", "some strength"})
+
 
 _BUILT_IN: dict[str, type[Method]] = {
     method.name: method

@@ -1,10 +1,11 @@
 """Holding a run to a forgetting budget. It joins the stack when `--budget` is given.
 
-Under Adam, drift grows about with the sum of the squared rates, and a stronger penalty alone does not stop
-that: its own gradient is noisy too. So each reading of the steering rows forecasts the drift at the end,
-and moves both the strength of the protection and the rate. What is still too much is taken off the update.
+Under Adam, drift grows about with the sum of the squared learning rates. A stronger penalty alone does not
+stop that, since its own gradient is noisy too. So each evaluation of the steering rows forecasts the final
+drift, and adjusts both the protection's strength and the learning rate. Any excess that remains at the end is
+removed by shortening the update.
 
-A chat model's answers steer the strength alone: a lower rate loses the task, and its habits all the same.
+A chat model's answers steer the strength alone: a lower learning rate loses the task without saving them.
 """
 
 import math
@@ -17,39 +18,39 @@ from torch.optim import Optimizer
 
 from keeptune import progress
 from keeptune.measure.steering import Drift, DriftEval
-from keeptune.methods.trimming import LEAST_SHARE, Interpolation, starting_weights
+from keeptune.methods.updates import LEAST_SHARE, Interpolation, starting_weights
 from keeptune.runs.records import Steering, StepLog, perplexity_change
 from keeptune.train.method import Method, Stage
 
 _FEWEST_READINGS, _MOST_READINGS = 4, 50
 _READING_SHARE = 0.25  # tokens read per token trained: a sixteenth of the training time
 _LEAST_PRESSURE, _MOST_PRESSURE = 1 / 8, 8.0
-_LEAST_RATE = 0.2
+_LEAST_LR_FACTOR = 0.2
 # Training may end this many times over the limit, since the last fifth of an update teaches little.
 _OVERSHOOT = 1.5
 _TRIES_TO_SHORTEN = 5
 _CLOSE_ENOUGH, _WELL_INSIDE = 0.95, 0.7  # of the limit
 
 
-class Course(NamedTuple):
-    """From `step` on: the factors on the protection's strength and on the scheduled rate."""
+class Control(NamedTuple):
+    """From `step` on: the factors on the protection's strength and on the scheduled learning rate."""
 
     step: int
     pressure: float
-    rate: float
+    lr_factor: float
 
 
-def next_course(last: Course, step: int, grown: float, room: float, spent: float, left: float) -> Course:
-    """Drift has `grown`, of the `room` for it, over `spent` of squared rates; `left` are to come."""
+def next_control(last: Control, step: int, grown: float, room: float, spent: float, left: float) -> Control:
+    """Drift has `grown`, of the `room` for it. Squared learning rates sum to `spent`, with `left` to come."""
     pace = max(grown, 1e-9) / spent
-    forecast = grown + pace * last.rate**2 * left
+    forecast = grown + pace * last.lr_factor**2 * left
     change = min(max(math.sqrt(max(forecast, 0) / max(room, 1e-9)), 0.5), 2.0)
-    # Use up the room that is left, but go no slower than a run that fits it at one rate throughout.
-    squared = max((room - grown) / left, room / (spent / last.rate**2 + left)) / pace
-    return Course(
+    # Use up the room that is left, but go no slower than a run that fits it with one factor throughout.
+    squared = max((room - grown) / left, room / (spent / last.lr_factor**2 + left)) / pace
+    return Control(
         step,
         pressure=min(max(last.pressure * change, _LEAST_PRESSURE), _MOST_PRESSURE),
-        rate=min(max(math.sqrt(max(squared, 0)), _LEAST_RATE), 1.0),
+        lr_factor=min(max(math.sqrt(max(squared, 0)), _LEAST_LR_FACTOR), 1.0),
     )
 
 
@@ -80,22 +81,21 @@ def largest_share(
 
 class BudgetKeeper(Method):
     name = "budget"
-    needs_reference = True
     needs_reference = shardable = True
 
     def __init__(
         self,
         limit: float,
-        gauge: DriftEval,
+        drift_eval: DriftEval,
         steered: Sequence[Method],
         rates: Sequence[float],
         drift: float = 0.0,
     ) -> None:
-        """`rates` are those scheduled, by step, and `drift` is the model's when the stage begins."""
+        """`rates` are the scheduled learning rates, by step. `drift` is the model's at the start."""
         super().__init__()
         self._limit = math.log1p(limit)  # in nats
-        self._gauge, self._steered, self._rates, self._first_drift = gauge, steered, rates, drift
-        self._courses = [Course(0, 1.0, 1.0)]
+        self._drift_eval, self._steered, self._rates, self._first_drift = drift_eval, steered, rates, drift
+        self._controls = [Control(0, 1.0, 1.0)]
         self.outcome: Steering | None = None
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
@@ -103,67 +103,67 @@ class BudgetKeeper(Method):
         self._start = starting_weights(model, stage.reference)
         for method in self._steered:
             method.budgeted = True
-        affordable = _READING_SHARE * stage.steps * stage.language.tokens_per_step / self._gauge.cost
+        affordable = _READING_SHARE * stage.steps * stage.language.tokens_per_step / self._drift_eval.cost
         count = min(max(int(affordable), _FEWEST_READINGS), _MOST_READINGS)
-        # Denser early on, while the rate is high and a change of course still counts.
+        # Denser early on, while the learning rate is high and a correction still has an effect.
         self._due = {math.ceil(stage.steps * (index / (count + 1)) ** 2) for index in range(1, count + 1)}
         self._due -= {stage.steps}
         return model
 
     def overhead(self) -> float:
-        return 0.25 * (len(self._due) + 1) * self._gauge.cost / len(self._rates)
+        return 0.25 * (len(self._due) + 1) * self._drift_eval.cost / len(self._rates)
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
-            group["lr"] *= self._courses[-1].rate
+            group["lr"] *= self._controls[-1].lr_factor
 
     def observe(self, model: nn.Module, log: StepLog) -> bool:
         if log.step in self._due:
-            ends = [course.step for course in self._courses[1:]] + [log.step]
+            ends = [control.step for control in self._controls[1:]] + [log.step]
             spent = sum(
-                (course.rate * rate) ** 2
-                for course, end in zip(self._courses, ends, strict=True)
-                for rate in self._rates[course.step : end]
+                (control.lr_factor * rate) ** 2
+                for control, end in zip(self._controls, ends, strict=True)
+                for rate in self._rates[control.step : end]
             )
             left = sum(rate**2 for rate in self._rates[log.step :])
-            drift, last = self._gauge.read(model), self._courses[-1]
+            drift, last = self._drift_eval.read(model), self._controls[-1]
             grown, room = drift.bound - self._first_drift, _OVERSHOOT * self._limit - self._first_drift
-            course = next_course(last, log.step, grown, room, spent, left)
-            if self._gauge.conduct:
-                # Room in perplexity is no reason to let go of a model's habits.
+            control = next_control(last, log.step, grown, room, spent, left)
+            if self._drift_eval.conduct:
+                # Room in perplexity is no reason to weaken the protection of a chat model's behaviour.
                 least = min(2 * last.pressure, _MOST_PRESSURE) if drift.astray > 1 else 1.0
-                course = course._replace(pressure=max(course.pressure, least))
-            self._courses.append(course)
+                control = control._replace(pressure=max(control.pressure, least))
+            self._controls.append(control)
             self._press()
         return False
 
     def _press(self) -> None:
         for method in self._steered:
-            method.pressure = self._courses[-1].pressure
+            method.pressure = self._controls[-1].pressure
 
     def end_stage(self, model: nn.Module) -> None:
         update = Interpolation(model, self._start)
 
         def read(share: float) -> Drift:
             update.move_to(share)
-            return self._gauge.read(model, answers=False)
+            return self._drift_eval.read(model, answers=False)
 
         share, drift = largest_share(read, read(1.0), self._limit, LEAST_SHARE)
         update.move_to(share)
-        drift = self._gauge.read(model) if self._gauge.conduct else drift
+        drift = self._drift_eval.read(model) if self._drift_eval.conduct else drift
         if update.share < 1:
             progress.note(f"To meet the budget, the update is shortened to {update.share:.0%}.")
         self.outcome = Steering(
             drift={name: perplexity_change(change) for name, change in drift.changes.items()},
-            pressure=[(course.step, course.pressure) for course in self._courses[1:]],
-            rate=[(course.step, course.rate) for course in self._courses[1:]],
+            pressure=[(control.step, control.pressure) for control in self._controls[1:]],
+            rate=[(control.step, control.lr_factor) for control in self._controls[1:]],
             share=update.share,
             answers=drift.answers,
         )
 
     def state(self) -> dict[str, Tensor]:
-        return {"courses": torch.tensor(self._courses, dtype=torch.float64)}
+        return {"courses": torch.tensor(self._controls, dtype=torch.float64)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        self._courses = [Course(int(step), *factors) for step, *factors in state["courses"].tolist()]
+        self._controls = [Control(int(step), *factors) for step, *factors in state["courses"].tolist()]
         self._press()

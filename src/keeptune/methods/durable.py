@@ -1,13 +1,13 @@
 """Learning that outlasts later training: learn the new data also where such training would lead.
 
     loss = the anchor's loss at θ + ahead * task loss at θ + δ
-    δ ← (1 - 1 / horizon) δ - pace * rate * g / √v
+    δ ← (1 - 1 / horizon) δ - pace * lr * g / √v
 
 Here g is the gradient, at θ + δ, of the ordinary loss on the anchor's old text, v is the running mean of g²,
-and rate is the run's peak rate. So δ is what the last `horizon` steps of unrelated training would have done.
-It is never applied for good, and no gradient flows through it.
+and lr is the peak learning rate. So δ is what the last `horizon` steps of unrelated training would have done.
+It is never applied permanently, and no gradient flows through it.
 
-Each part mends one way of forgetting. Without the KL, a model learns to expect the new domain everywhere,
+Each part answers one cause of forgetting. Without the KL, a model learns to expect the new domain everywhere,
 and any later text takes that back. And Adam moves a weight at full speed along however faint a gradient, such
 as that of a token which later text never has; δ shows the model that drift beforehand.
 
@@ -26,12 +26,10 @@ from torch.optim import Optimizer
 from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.methods.anchor import Anchor, AnchorSettings
-from keeptune.methods.trimming import weighed
 from keeptune.methods.updates import pass_cost
 from keeptune.models.modes import not_reentrant, without_dropout
-from keeptune.models.objectives import summed_loss
-from keeptune.models.shares import shares
-from keeptune.train.method import Stage
+from keeptune.models.objectives import local_losses, local_micro_batches, summed_loss
+from keeptune.train.method import Stage, with_fixed_weights
 
 _BETA2, _EPSILON = 0.95, 1e-8
 _PASSES = 10  # over the weights, a step
@@ -44,7 +42,7 @@ class DurableSettings(AnchorSettings):
     directions: int = Field(0, ge=0)
     trim: float = Field(0.0, ge=0, lt=1)
     ahead: float = Field(1.0, ge=0)  # the weight of the second loss
-    pace: float = Field(0.2, gt=0)  # the imagined training's rate, over the run's
+    pace: float = Field(0.2, gt=0)  # the simulated training's learning rate, over the run's
     horizon: int = Field(50, ge=1)  # in steps
 
 
@@ -79,12 +77,11 @@ class Durable(Anchor):
     def extra_losses(self, step: int, model: nn.Module) -> Iterator[Tensor]:
         if not self.settings.ahead:
             return
-        (batch,) = weighed([self._stage.batches(step)], self._stage, model)
+        batch = with_fixed_weights(self._stage.batches(step), self._stage, model)
         batch = batch.select(list(range(0, len(batch), 2)))
         scale = self.settings.ahead / (float(batch.weights.sum()) or 1.0)
         with self._drifted():
-            for part, factor in shares(self._objective, model, batch):
-                yield factor * scale * summed_loss(self._objective, model, part)
+            yield from local_losses(self._objective, model, batch, scale)
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         super().before_step(step, optimizer)
@@ -94,19 +91,16 @@ class Durable(Anchor):
         for name, gradient in self._later_gradients(step).items():
             squares = self._squares[name].mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
             size = (squares / (1 - _BETA2 ** (step + 1))).sqrt_().add_(_EPSILON)
-            rate = self.settings.pace * rates.get(self._weights[name], 0.0)
-            self._drift[name].mul_(1 - 1 / self.settings.horizon).addcdiv_(gradient, size, value=-rate)
+            lr = self.settings.pace * rates.get(self._weights[name], 0.0)
+            self._drift[name].mul_(1 - 1 / self.settings.horizon).addcdiv_(gradient, size, value=-lr)
 
     def _later_gradients(self, step: int) -> dict[str, Tensor]:
         """The model's own gradients, which the optimiser is about to use, are left as they are."""
-        model, batch, weights = (
-            self._model,
-            self._replay.batch(self._turn(step)),
-            list(self._weights.values()),
-        )
+        model, batch = self._model, self._replay.batch(self._turn(step))
+        weights = list(self._weights.values())
         totals = [torch.zeros_like(weight) for weight in weights]
         with self._drifted(), torch.enable_grad(), without_dropout(model), not_reentrant(model):
-            for part, _ in shares(self._objective, model, batch):
+            for part, _ in local_micro_batches(self._objective, model, batch):
                 loss = summed_loss(self._objective, model, part) / (float(batch.weights.sum()) or 1.0)
                 found = torch.autograd.grad(loss, weights, materialize_grads=True)
                 for total, gradient in zip(totals, found, strict=True):
@@ -139,7 +133,7 @@ class Durable(Anchor):
 
 
 def _peak_rates(optimizer: Optimizer) -> dict[Tensor, float]:
-    """A group's "lr" follows the schedule. Torch's schedulers keep what it was, and our loop has one rate."""
+    """A group's "lr" follows the schedule. The peak is a scheduler's "initial_lr", or else the default."""
     rates: dict[Tensor, Any] = {
         weight: group.get("initial_lr", optimizer.defaults.get("lr"))
         for group in optimizer.param_groups

@@ -29,6 +29,7 @@ class KAdapterSettings(MethodSettings):
 class KAdapter(Method):
     name = "k-adapter"
     Settings = KAdapterSettings
+    takes_lora = False
     goes_first = True  # the others must find its weights
     conflicts = frozenset({"ewc", "lines", "osf", "relora"})
     sweep = ({"blocks": 3}, {"blocks": 1})
@@ -41,7 +42,7 @@ class KAdapter(Method):
         if inner_model(model) is not model:
             raise InputError("k-adapter freezes the model, so it cannot go with LoRA. Add --lora 0.")
         model.requires_grad_(False)
-        if not hasattr(model, NAME):  # a model that has blocks goes on with them
+        if not hasattr(model, NAME):  # a model that has blocks keeps them
             config, count = model.config.get_text_config(), self.settings.blocks
             width, depth = config.hidden_size, config.num_hidden_layers
             if width != model.get_output_embeddings().weight.shape[1]:

@@ -25,12 +25,10 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.phrases import Phrase, capitalised_words, phrases_of
-from keeptune.methods.trimming import weighed
 from keeptune.models.modes import evaluating, without_dropout
-from keeptune.models.objectives import CausalLM, forward_kl, summed_loss
-from keeptune.models.shares import shares
+from keeptune.models.objectives import CausalLM, forward_kl, local_losses, local_micro_batches
 from keeptune.seeds import keyed_seed
-from keeptune.train.method import Method, MethodSettings, Stage
+from keeptune.train.method import Method, MethodSettings, Stage, with_fixed_weights
 
 _LONGEST_BRIDGE = 3  # in words
 _TOKENS_A_ROW = 8
@@ -76,13 +74,12 @@ class Link(Method):
             return
         batch = collate(links)
         scale = self.settings.strength / float(batch.weights.sum())
-        for part, factor in shares(self._objective, model, batch):
-            yield factor * scale * summed_loss(self._objective, model, part)
+        yield from local_losses(self._objective, model, batch, scale)
         if not decoys:
             return
         scale = self.settings.strength * self.settings.hold / len(decoys)
         batch = self._objective.everywhere(collate(decoys))
-        for part, factor in shares(self._objective, model, batch):
+        for part, factor in local_micro_batches(self._objective, model, batch):
             with evaluating(self._reference):
                 teacher = self._objective.logits(self._reference, part).log_softmax(-1)
             with without_dropout(model):
@@ -91,7 +88,7 @@ class Link(Method):
     def rows(self, step: int, model: nn.Module) -> tuple[list[Tokens], list[Tokens]]:
         """The step's links and decoys."""
         draws = random.Random(keyed_seed(self._stage.seed, self.name, step))
-        (batch,) = weighed([self._stage.batches(step)], self._stage, model)
+        batch = with_fixed_weights(self._stage.batches(step), self._stage, model)
         documents = [phrases_of(batch, row, self._encoder) for row in range(len(batch))]
         tried = (_draw(one, draws, self._subjects) for one in documents for _ in range(self.settings.links))
         drawn = list(filter(None, tried))

@@ -36,6 +36,7 @@ class OSFSettings(MethodSettings):
 class OSF(Method):
     name = "osf"
     Settings = OSFSettings
+    takes_lora = False
     # These measure or move the weights that this one replaces by factors.
     conflicts = frozenset({"anchor", "ewc", "l2-sp", "lines", "recadam", "weight-averaging"})
     sweep = ({"frozen": 0.5}, {"frozen": 0.8}, {"frozen": 0.2})

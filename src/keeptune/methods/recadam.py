@@ -2,12 +2,12 @@
 
     θ ← θ - η λ d - η (1 - λ) strength (θ - θ₀),    λ = sigmoid(steepness * (t / steps - midpoint))
 
-From Chen et al. (arXiv 2004.12651); d is Adam's direction, η the rate, and t counts from 1. The pull does
-not pass through Adam's moments, and weight decay is not annealed. Departures:
+From Chen et al. (arXiv 2004.12651); d is Adam's direction, η the learning rate, and t counts from 1.
+The pull does not pass through Adam's moments, and weight decay is not annealed. Departures:
 
 - Their t₀ and k are in steps. Here they are midpoint * steps and steepness / steps, since a fixed t₀
   can keep a short run from ever learning.
-- Their pull of 5000 overshoots the starting weights at rates above 2e-4, and diverges above 4e-4. The
+- Their pull of 5000 overshoots the starting weights at η above 2e-4, and diverges above 4e-4. The
   default is smaller, and a step never pulls further than the start.
 - They leave new weights to plain Adam. Here the rule covers every trained weight, LoRA's factors included.
 """
@@ -19,8 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from keeptune import progress
-from keeptune.methods.trimming import starting_weights
-from keeptune.methods.updates import pass_cost
+from keeptune.methods.updates import pass_cost, starting_weights
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _LEAST_LEARNING = 1e-12  # weight decay is divided by λ
@@ -68,14 +67,14 @@ class RecAdam(Method):
             group["weight_decay"] /= learning
 
     def after_step(self, step: int, optimizer: Optimizer) -> None:
-        for group, (rate, decay) in zip(optimizer.param_groups, self._scheduled, strict=True):
-            group["lr"], group["weight_decay"] = rate, decay
+        for group, (lr, decay) in zip(optimizer.param_groups, self._scheduled, strict=True):
+            group["lr"], group["weight_decay"] = lr, decay
 
     def _capped(self, pull: float) -> float:
         if pull > 1 and not self._warned:
             self._warned = True
             progress.warn(
-                "At this rate recadam would pull the weights past their start, so it stops there, and each "
-                "such step undoes all before it. Keep its strength times --lr below 1."
+                "At this learning rate recadam would pull the weights past their start, so it stops there, "
+                "and each such step undoes all before it. Keep its strength times --lr below 1."
             )
         return min(pull, 1.0)

@@ -1,8 +1,8 @@
 """ReLoRA: fold the adapter into the weights now and then, and start a new one.
 
 Each restart merges s·BA into W, draws a new A, sets B to zero, clears Adam's state for both, and warms
-the rate up again. The outputs do not change, and k cycles can reach rank k·r. From Lialin et al. (arXiv
-2307.05695). Departures:
+the learning rate up again. The outputs do not change, and k cycles can reach rank k·r. From Lialin et al.
+(arXiv 2307.05695). Departures:
 
 - They prune Adam's moments and keep its step count, which inflates the next steps. Here all of it is cleared.
 - The warm-ups multiply the run's own schedule, not a cosine.
@@ -28,7 +28,7 @@ from keeptune.train.method import Method, MethodSettings, Stage
 
 class ReLoRASettings(MethodSettings):
     cycles: int = Field(4, ge=1)  # adapters in all; 1 is plain LoRA
-    rewarm: float = Field(0.1, ge=0, le=1)  # the share of a cycle that the rate takes to come back
+    rewarm: float = Field(0.1, ge=0, le=1)  # the share of a cycle that its warm-up takes
 
 
 class ReLoRA(Method):
@@ -77,15 +77,12 @@ class ReLoRA(Method):
         for layer in self._layers:
             for adapter in layer.lora_A:
                 down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-                weight, update = (
-                    layer.get_base_layer().weight,
-                    layer.scaling[adapter] * whole(up) @ whole(down),
-                )
+                weight = layer.get_base_layer().weight
+                update = layer.scaling[adapter] * whole(up) @ whole(down)
                 weight += sliced_like(update.T if layer.fan_in_fan_out else update, weight)
                 bound = 1 / math.sqrt(down.shape[1])
-                down.copy_(
-                    sliced_like(torch.empty(down.shape).uniform_(-bound, bound, generator=generator), down)
-                )
+                drawn = torch.empty(down.shape).uniform_(-bound, bound, generator=generator)
+                down.copy_(sliced_like(drawn, down))
                 up.zero_()
                 for factor in down, up:
                     optimizer.state.pop(factor, None)

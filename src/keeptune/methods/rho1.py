@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
-from keeptune.methods.losses import scoring_cost, target_losses
+from keeptune.methods.weighting import scoring_cost, target_losses
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelSource
 from keeptune.train.method import Method, MethodSettings, Stage

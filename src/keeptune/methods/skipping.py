@@ -8,7 +8,7 @@ by the loss.
 
 Much of a small model's step costs the same however few its rows. So where the stage allows, what is left of
 a batch waits until there is nearly a whole one, and the steps between are empty. The step that is taken makes
-up for them by its rate: times the number of batches joined under SGD, and times its root under Adam.
+up for them: its learning rate is multiplied by the number of batches joined, or under Adam by the root.
 
 A row of a language model is right only if all of its tokens are, so there it seldom skips any.
 """
@@ -27,7 +27,7 @@ from keeptune.train.method import Method, MethodSettings, Stage
 
 _FORGOTTEN = -1
 _FULL_ENOUGH = 0.8  # of a batch; the last rows to join often take it past the whole
-_MOST_MADE_UP = 5  # batches, by one step's rate: the default seldom joins more, and descent could diverge
+_MOST_MADE_UP = 5  # batches, by one step: the default seldom joins more, and SGD could diverge
 
 
 class SkipSettings(MethodSettings):
@@ -43,7 +43,6 @@ class SkipUnforgettable(Method):
     goes_first = True  # the others then work on the rows that are left
     sweep = ({"skip": 0.8}, {"skip": 0.5})
     zero_strength = {"skip": 0.0}
-    exempt = frozenset({"some strength"})  # no row settles in a run as short as the contract's
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         self._stage, self._streaks = stage, torch.zeros(1, dtype=torch.int32)  # by row id + 1
@@ -110,9 +109,8 @@ class SkipUnforgettable(Method):
         return {"streaks": self._streaks} | waiting
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        self._streaks = state["streaks"]
-        self._held, self._factors = state.get("held", self._held), state.get("factors", self._factors)
-        self._joined = int(state.get("joined", 0))
+        self._streaks, self._held, self._factors = state["streaks"], state["held"], state["factors"]
+        self._joined = int(state["joined"])
 
 
 def _scaled(batch: Batch, factors: Tensor) -> Batch:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.spans import Spans, carried, located
-from keeptune.methods.losses import scoring_cost
-from keeptune.methods.mix_review import OLD_ROW
+from keeptune.methods.rehearsal import OLD_ROW
+from keeptune.methods.weighting import scoring_cost
 from keeptune.models.objectives import CausalLM
 from keeptune.models.scorer import Scorer
 from keeptune.runs.cache import remembered

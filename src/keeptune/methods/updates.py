@@ -1,4 +1,4 @@
-"""How far training has moved the weights that the model computes with.
+"""How far training has moved the weights that the model computes with, and moving them back.
 
 Under LoRA that is the product s·BA, and not the distance that A and B have gone: halving both
 quarters the update, and A may wander freely while B is zero.
@@ -11,12 +11,42 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from keeptune.methods.trimming import starting_weights
-from keeptune.models.adapters import trained_share
+from keeptune.models.adapters import changing_weights, takes_merges, trained_share
 from keeptune.models.sharding import whole
 
 # A rough figure for reading and writing every weight once, in trained tokens.
 _PASS_COST = 10.0
+LEAST_SHARE = 0.3  # of an update, that is kept when it is shortened
+
+
+def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
+    """The reference already holds them, except for an adapter's own, which are small."""
+    known = dict(reference.named_parameters(remove_duplicate=False))
+    weights = changing_weights(model)
+    if merged := [name for name, weight in weights.items() if takes_merges(weight)]:
+        # Each restart draws another A. The update is then what was merged and s·BA, so scaling B is enough.
+        weights = {name: weight for name, weight in weights.items() if ".lora_A." not in name}
+        for name in merged:
+            known[name] = known[name.removeprefix("base_model.model.").replace(".base_layer", "")]
+    # The reference's own parameters, so that offloading it leaves no copy here.
+    return {
+        name: known[name] if name in known else weight.detach().clone() for name, weight in weights.items()
+    }
+
+
+class Interpolation:
+    """Moves the trained weights back along the straight line to `start`, in place."""
+
+    def __init__(self, model: nn.Module, start: dict[str, Tensor]) -> None:
+        self._model, self._start = model, start
+        self.share = 1.0
+
+    @torch.no_grad()
+    def move_to(self, share: float) -> None:
+        for name, weight in self._start.items():
+            trained = self._model.get_parameter(name)
+            trained.lerp_(weight.to(trained), 1 - share / self.share)
+        self.share = share
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,25 @@
-"""Making a model trainable, whole or through LoRA, and loading and merging PEFT adapters."""
+"""Making a model trainable, whole or through LoRA or QLoRA, and loading and merging PEFT adapters."""
 
 import warnings
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
 
 from keeptune.errors import InputError, first_line, listed
-from keeptune.models.modes import evaluating, seeded, twin
+from keeptune.models.modes import evaluating, seeded, shared_copy
+from keeptune.models.placement import Placement
 from keeptune.models.sharding import original
 from keeptune.seeds import keyed_seed
 
 # An embedding this much shorter than the median was never trained.
 _UNTRAINED_NORM = 0.05
+_BLOCK = 64  # weights that share a scale
+_MOST_ERROR = 0.2  # NF4 misses normal weights by 0.09 of their norm
 
 
 def trainable(
@@ -32,7 +37,7 @@ def trainable(
     such as embeddings and norms, is trained whole.
     """
     base = original(base)
-    model = twin(base)
+    model = shared_copy(base)
     if rank:
         config = LoraConfig(
             r=rank,
@@ -170,3 +175,43 @@ def describe(model: Any) -> str:
     return repr(
         [(type(module).__name__, getattr(module, "scaling", None)) for module in model.modules()]
     ) + repr([model.active_adapters, model.has_active_enabled_adapter])
+
+
+def require_bitsandbytes() -> None:
+    if find_spec("bitsandbytes") is None:
+        raise InputError("--4bit needs bitsandbytes. In keeptune's folder, run: pip install '.[qlora]'")
+
+
+def four_bit_options(placement: Placement, dtype: torch.dtype) -> dict[str, Any]:
+    """For `from_pretrained`: QLoRA's base, whose linear layers are held in four bits."""
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": placement.device}}
+
+
+def keep_trainable(model: Any) -> None:
+    """On some CPUs a pass in evaluation mode repacks 4-bit weights, after which no gradient passes them."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+
+
+def require_sound_kernel(model: Any, name: str) -> None:
+    """With AVX-512, bitsandbytes 0.50 reads the wrong scales unless each row is a whole number of blocks."""
+    from bitsandbytes import functional, nn
+
+    widths = {layer.in_features for layer in model.modules() if isinstance(layer, nn.Linear4bit)}
+    for width in sorted(width for width in widths if width % _BLOCK):
+        weights = torch.randn(width, _BLOCK, generator=torch.Generator().manual_seed(0))
+        weights[::2] *= 10  # neighbouring blocks get different scales
+        weights = weights.view(_BLOCK, width).to(model.device)
+        read = functional.dequantize_4bit(*functional.quantize_4bit(weights, quant_type="nf4"))
+        if (read - weights).norm() > _MOST_ERROR * weights.norm():
+            raise InputError(
+                f"On this device, bitsandbytes garbles layers of width {width}, which {name} has. "
+                "Leave out --4bit, or use a GPU."
+            )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from keeptune.models import adapters, bases, k_adapter
+from keeptune.models import adapters, files, k_adapter
 from keeptune.models.source import ModelSource
 from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
@@ -27,9 +27,9 @@ _SAMPLING_OPTIONS = (
 def save_model(
     model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None, adapter_for: ModelSource | None
 ) -> None:
-    """Save the adapter alone, naming `adapter_for` as its base, or else the whole model. Uses `model` up."""
+    """Save the adapter alone, naming `adapter_for` as its base, or else the whole model. Changes `model`."""
     if adapter_for:
-        name = bases.public_name(adapter_for.address, adapter_for.digest)
+        name = files.public_name(adapter_for.address, adapter_for.digest)
         model.active_peft_config.base_model_name_or_path = name
         options = {"save_embedding_layers": False}
     else:

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the hub, and making sure that none is a pickle."""
+"""Finding a model's files, in a folder or on the hub, and the base of an adapter. No pickle is accepted."""
 
 import json
 from collections import Counter
@@ -10,8 +10,14 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from keeptune.errors import InputError, first_line
+from keeptune.runs.checksums import CONTENTS_FILE, Contents
+from keeptune.runs.folder import RunFolder, read_record
+from keeptune.runs.kept import keep, kept
+from keeptune.runs.paths import local_path, short_name
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# Marks a local base. A folder's bare name could be a hub id, and would fetch a stranger's model.
+_LOCAL = ".../"
 
 
 def find(location: str, name: str) -> Path | None:
@@ -84,3 +90,44 @@ def commonest_dtype(files: list[Path]) -> str:
     for dtype, shape in tensor_shapes(files).values():
         sizes[dtype] += shape[0] * shape[1] if len(shape) == 2 else 0
     return sizes.most_common(1)[0][0]
+
+
+def public_name(address: str, digest: str) -> str:
+    """What the adapter's config may call its base. A folder's path stays in the user's cache."""
+    if not local_path(address):
+        return address
+    keep(digest, address)
+    return _LOCAL + short_name(address)
+
+
+def trained_on(adapter: str) -> str | None:
+    """The digest of the adapter's base, if keeptune made it."""
+    if contents := find(adapter, CONTENTS_FILE):
+        return read_record(contents, Contents).base
+    run = RunFolder(Path(adapter).parent)
+    return run.manifest().inputs.get("model") if run.finished and run.model == Path(adapter) else None
+
+
+def located(name: str, digest: str | None, adapter: str) -> str:
+    """Where the base of that public name is: where it was, in the working folder, or near the adapter."""
+    if not name.startswith(_LOCAL):
+        return name
+    name, remembered = name.removeprefix(_LOCAL), digest and kept(digest)
+    places = [Path(remembered)] if remembered else []
+    places += [folder / name for folder in (Path.cwd(), *Path(adapter).parents[:3])]
+    for place in places:
+        if place.is_dir() and place.resolve() != Path(adapter):
+            return str(place)
+    raise InputError(
+        f"The adapter {adapter} was trained on a local model, {name}, which cannot be found. In its "
+        "adapter_config.json, set base_model_name_or_path to that model's folder."
+    )
+
+
+def another_base(adapter: str, base: str) -> InputError:
+    return InputError(
+        f"{base} is not the model that the adapter {adapter} was trained on: its weights or its config.json "
+        "differ, or have changed since. Give that model as BASE, or put its folder in adapter_config.json as "
+        "base_model_name_or_path. To use another on purpose, copy adapter_config.json and "
+        "adapter_model.safetensors to a folder of their own."
+    )

@@ -15,12 +15,12 @@ from transformers import DynamicCache, DynamicLayer, GenerationConfig
 
 from keeptune import processes
 from keeptune.models import k_adapter, tree
+from keeptune.models.losses import top_tokens
 from keeptune.models.modes import evaluating, inner_model
 from keeptune.models.objectives import CausalLM, Objective
 from keeptune.models.sharding import is_sharded
-from keeptune.models.soft_targets import top_tokens
 
-_WORTH_LEAVING = 0.2  # of a batch's rows: once so many have ended, the rest go on without them
+_WORTH_LEAVING = 0.2  # of a batch's rows: once so many have ended, the rest continue without them
 _OF_FREE_MEMORY = 0.5
 _MOST_TOKENS_ON_CPU = 1 << 15  # a wider batch is no faster there
 _LOGIT_BYTES = 20  # for each row and word of the vocabulary, with the copies that choosing a token makes
@@ -141,11 +141,11 @@ def _decode(
             synced_gpus=sharded,
             **({} if cache is None else {"cache": cache}),
         )
-        going = [place for place, row in enumerate(rows) if row not in ended]
-        rows, ids = [rows[place] for place in going], ids[going]
-        mask = functional.pad(mask[going], (0, ids.shape[1] - mask.shape[1]), value=1)
-        if cache is not None and going:
-            cache.batch_select_indices(torch.tensor(going, device=ids.device))
+        running = [place for place, row in enumerate(rows) if row not in ended]
+        rows, ids = [rows[place] for place in running], ids[running]
+        mask = functional.pad(mask[running], (0, ids.shape[1] - mask.shape[1]), value=1)
+        if cache is not None and running:
+            cache.batch_select_indices(torch.tensor(running, device=ids.device))
     return {row: written[row] for row in own}
 
 
@@ -160,10 +160,10 @@ def _padded(prompts: list[list[int]], width: int, device: torch.device) -> tuple
 def _prefilled(
     model: Any, objective: CausalLM, prompts: dict[int, list[int]], mask: Tensor, recording: Recording | None
 ) -> DynamicCache | None:
-    """The cache of all but the prompts' last tokens, read as trees: with no padding, and shared starts once.
+    """The cache of all but the prompts' last tokens, read as trees: with no padding, and each prefix once.
 
     None where the model's state is anything but keys and values for each position, since only those can be
-    dealt out to the rows.
+    copied to each row.
     """
     rows, names = [prompt[:-1] for prompt in prompts.values()], list(prompts)
     if not (objective.reach and all(rows)) or hasattr(model, k_adapter.NAME):
@@ -201,7 +201,7 @@ def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:
     """[rows, 1], from uniform `noise` [rows, 2, side], where side² covers the vocabulary.
 
     The Gumbel trick picks one of `side` groups of tokens, then one of its members. That takes far fewer
-    random numbers than one a token, and unlike a cumulative sum it is seldom tipped by rounding.
+    random numbers than one a token, and unlike a cumulative sum it is seldom changed by rounding.
     """
     side, gumbel = noise.shape[2], -(-noise.clamp(min=1e-10).log()).log()
     groups = functional.pad(logits, (0, side**2 - logits.shape[1]), value=-math.inf).view(-1, side, side)

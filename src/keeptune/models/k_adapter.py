@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from keeptune.errors import first_line
 from keeptune.models import files
+from keeptune.models.tree import BlockMask
 from keeptune.runs.folder import damaged, require_known_format
 from keeptune.runs.records import FORMAT
 
@@ -71,7 +72,9 @@ class SideBlocks(nn.Module):
         _, rows, length, _ = states.shape
         own = torch.eye(length, dtype=torch.bool, device=states.device)
         seen = torch.ones_like(own).tril().expand(rows, -1, -1)
-        if mask is not None:
+        if isinstance(mask, BlockMask):
+            seen = seen & mask.visible()
+        elif mask is not None:
             # A tree's mask is added to the scores, and has a row for each query.
             seen = seen & (mask[:, 0] == 0 if mask.ndim == 4 else mask.bool()[:, None])
         elif positions is not None and positions.shape[1] == length:

@@ -1,10 +1,11 @@
-"""Running a model for a moment without disturbing its mode, its weights or the random state."""
+"""Temporary changes to a model's mode, device or random state, and copies that share its weights."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -13,6 +14,8 @@ M = TypeVar("M", bound=nn.Module)
 
 TRAINER_WRAPPERS = "forward", "_original_forward"
 _RECOMPUTE = "_gradient_checkpointing_func"  # where transformers keeps it, on each block
+# Where each offloaded model's weights belong.
+_homes: WeakKeyDictionary[nn.Module, list[tuple[torch.device, torch.dtype]]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -63,7 +66,7 @@ def has_activated_lora(model: Any) -> bool:
     return any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
 
 
-def twin(model: M) -> M:
+def shared_copy(model: M) -> M:
     """A separate model on the same weight memory. Give it its own copy of a weight before changing that."""
     # A quantised weight has scales that a plain parameter would lose. It is never trained, and is shared.
     shared = {
@@ -71,8 +74,40 @@ def twin(model: M) -> M:
         for weight in model.parameters()
     }
     copied = copy.deepcopy(model, shared)
-    # Trainers give the whole model a `forward` of their own, which would go on running the original.
+    # Trainers give the whole model a `forward` of their own, which would still run the original.
     for whole in copied, inner_model(copied):
         for name in () if hasattr(whole, "_hf_hook") else TRAINER_WRAPPERS:
             vars(whole).pop(name, None)
     return copied
+
+
+def offload(model: nn.Module) -> None:
+    """Move a frozen model to host memory, in the narrowest exact type. It then runs only in `onloaded`."""
+    weights = _own_weights(model)
+    _homes[model] = [(weight.device, weight.dtype) for weight in weights]
+    for weight in weights:
+        copies = (weight.data.to(dtype) for dtype in (torch.bfloat16, torch.float16, weight.dtype))
+        weight.data = next((narrow for narrow in copies if (narrow == weight).all()), weight.data).cpu()
+
+
+@contextmanager
+def onloaded(model: nn.Module) -> Iterator[None]:
+    """Between steps, this takes the room that gradients take within one. Any other model stays as it is."""
+    if model not in _homes:
+        yield
+        return
+    weights = _own_weights(model)
+    homes, stored = _homes.pop(model), [weight.data for weight in weights]
+    try:
+        for weight, home in zip(weights, homes, strict=True):
+            weight.data = weight.data.to(*home)
+        yield
+    finally:
+        for weight, values in zip(weights, stored, strict=True):
+            weight.data = values
+        _homes[model] = homes
+
+
+def _own_weights(model: nn.Module) -> list[nn.Parameter]:
+    """A quantised weight is the trained model's too, and must stay where it is."""
+    return [weight for weight in model.parameters() if weight.is_floating_point()]

@@ -1,22 +1,33 @@
-"""Objectives turn a batch into a loss per target. They are all that the loop knows of a model."""
+"""Objectives turn a batch into a loss. They are all that the loop knows of a model."""
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from keeptune import processes
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import document
 from keeptune.models import tree
-from keeptune.models.fused import can_fuse, forward_replaced, fused_loss, head_matrix
+from keeptune.models.cpu_matmul import enable_onednn
+from keeptune.models.losses import (
+    RULED_OUT,
+    can_fuse,
+    forward_replaced,
+    fused_loss,
+    head_matrix,
+    soft_losses,
+    wanted,
+)
 from keeptune.models.modes import evaluating, has_activated_lora
 from keeptune.models.placement import Placement
-from keeptune.models.products import quicken_for
-from keeptune.models.soft_targets import RULED_OUT, soft_losses, wanted
+from keeptune.models.sharding import is_sharded
 
 # For the trial of a fast path: what a model raises when it cannot take one, and how far a
 # log-probability may be off in fp32.
@@ -47,6 +58,22 @@ class Objective(Protocol):
         ...
 
 
+class GroupObjective(ABC):
+    """Mixed into an objective whose loss needs several rows at once, such as a better and a worse answer.
+
+    The rows of a group share a row id. They stay in order, in one micro-batch of one process. Rows that
+    methods add, such as the anchor's, still get the loss of `predict`.
+    """
+
+    @abstractmethod
+    def task_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The sum over a micro-batch's groups."""
+
+    def denominator(self, batch: Batch) -> float:
+        """What that sum is divided by, for the step's whole batch."""
+        return len(batch.row_ids.unique())
+
+
 @dataclass(frozen=True)
 class TokenObjective(ABC):
     """Cross-entropy on rows of tokens."""
@@ -59,22 +86,22 @@ class TokenObjective(ABC):
         return self
 
     def split(self, batch: Batch) -> list[Batch]:
-        return [_trimmed(batch.select(group)).to(self.placement.device) for group in self._groups(batch)]
+        return [_trimmed(batch.select(rows)).to(self.placement.device) for rows in self._partition(batch)]
 
-    def _groups(self, batch: Batch) -> list[list[int]]:
+    def _partition(self, batch: Batch) -> list[list[int]]:
+        """The rows of each micro-batch."""
         lengths = batch.inputs["attention_mask"].sum(1).tolist()
-        groups: list[list[int]] = []
-        for row in sorted(range(len(batch)), key=lambda row: -lengths[row]):
-            group = [*groups[-1], row] if groups else []
-            cost = sum(lengths[member] if self.packs else lengths[group[0]] for member in group)
-            if group and cost <= self.micro_batch_tokens:
-                groups[-1] = group
+        parts: list[list[int]] = []
+        for group in sorted(row_groups(self, batch), key=lambda rows: -max(lengths[row] for row in rows)):
+            sizes = [lengths[row] for row in (*parts[-1], *group)] if parts else []
+            if sizes and (sum(sizes) if self.packs else len(sizes) * max(sizes)) <= self.micro_batch_tokens:
+                parts[-1] += group
             else:
-                groups.append([row])
+                parts.append(group)
         if self.packs:
-            # The first pass alone has no gradients lying beside its activations, so it is the largest.
-            groups.sort(key=lambda group: -sum(lengths[row] for row in group))
-        return groups
+            # Only in the first pass do no gradients lie beside the activations, so the largest goes first.
+            parts.sort(key=lambda rows: -sum(lengths[row] for row in rows))
+        return parts
 
     def predict(self, model: nn.Module, batch: Batch) -> Prediction:
         logits, targets = self.logits(model, batch), wanted(batch)
@@ -103,9 +130,7 @@ class Classifier(TokenObjective):
     def logits(self, model: Any, batch: Batch) -> Tensor:
         """[rows with a weight, labels] in fp32."""
         mask = batch.inputs["attention_mask"]
-        text = functional.pad(
-            mask[:, 1:], (0, 1)
-        )  # [rows, positions]: the mask, less each row's last position
+        text = functional.pad(mask[:, 1:], (0, 1))  # [rows, positions]: the mask without the label
         inputs = {"input_ids": batch.inputs["input_ids"], "attention_mask": text}
         if model.config.pad_token_id is None:
             inputs = {name: tensor[:, :-1] for name, tensor in inputs.items()}
@@ -131,7 +156,7 @@ class CausalLM(TokenObjective):
 
     def fitted(self, model: Any) -> "CausalLM":
         """Try the fast paths on this very model: its family's name does not tell which are safe."""
-        quicken_for(model)
+        enable_onednn(model)
         size = model.get_input_embeddings().weight.shape[0]
         rows = [[(7 * index + 11 * row) % size for index in range(2, 8 - row)] for row in range(2)]
         batch = collate([document(ids) for ids in rows]).to(self.placement.device)
@@ -144,7 +169,7 @@ class CausalLM(TokenObjective):
         objective = self
         with evaluating(model):
             expected = log_probabilities(self.logits(model, batch))
-            # An activated LoRA wakes once in a row, at tokens that the trial's rows lack.
+            # An activated LoRA switches on once in a row, at tokens that the trial's rows lack.
             for path in ["selects"] if has_activated_lora(model) else ["selects", "packs"]:
                 candidate = replace(objective, **{path: True})  # type: ignore[arg-type]
                 try:
@@ -183,8 +208,10 @@ class CausalLM(TokenObjective):
             logits = self.logits(model, batch)
         return logits.shape[1:] == large.shape and bool((logits == large).all())
 
-    def _groups(self, batch: Batch) -> list[list[int]]:
-        packed = super()._groups(batch)
+    def _partition(self, batch: Batch) -> list[list[int]]:
+        packed = super()._partition(batch)
+        if isinstance(self, GroupObjective):  # sorting by prefix could separate a group
+            return packed
         if self.packs and self.reach and tree.size(rows := batch.rows()) < sum(map(len, rows)):
             return min(self.trees(rows), packed, key=len)
         return packed
@@ -241,6 +268,63 @@ def _selected_logits(model: Any, inputs: dict[str, Tensor], scored: Tensor | tup
 def log_probabilities(logits: Tensor) -> Tensor:
     """Finite even for a token that is ruled out, so that two can be subtracted."""
     return logits.log_softmax(-1).clamp(min=RULED_OUT)
+
+
+def row_groups(objective: Objective, batch: Batch) -> list[list[int]]:
+    """The indices of the rows that must stay together."""
+    groups: dict[int, list[int]] = {}
+    keys = batch.row_ids.tolist() if isinstance(objective, GroupObjective) else range(len(batch))
+    for row, key in enumerate(keys):
+        groups.setdefault(key, []).append(row)
+    return list(groups.values())
+
+
+def local_micro_batches(objective: Objective, model: nn.Module, batch: Batch) -> list[tuple[Batch, int]]:
+    """This process's micro-batches, each with the factor for its loss.
+
+    Gradients are averaged over the processes, so the factor is their number. A sharded model runs only
+    when all run it, so a process with fewer micro-batches gets dummy ones, whose factor is 0.
+    """
+    count = processes.count()
+    if count == 1:
+        return [(part, 1) for part in objective.split(batch)]
+    mask = batch.inputs.get("attention_mask")
+    lengths = [1] * len(batch) if mask is None else mask.sum(1).tolist()
+    groups = sorted(row_groups(objective, batch), key=lambda rows: sum(lengths[row] for row in rows))
+    # The longest first, to the processes 0, 1, 2, 2, 1, 0 and so on, which evens out their tokens.
+    turns = processes.index(), 2 * count - 1 - processes.index()
+    own = (group for place, group in enumerate(reversed(groups)) if place % (2 * count) in turns)
+    rows = sorted(row for group in own for row in group)
+    parts = [(part, count) for part in (objective.split(batch.select(rows)) if rows else [])]
+    if is_sharded(model) and (lacking := max(processes.gathered(len(parts))) - len(parts)):
+        parts += [(objective.split(batch.select(groups[0]))[0], 0)] * lacking
+    return parts
+
+
+def local_losses(objective: Objective, model: Any, batch: Batch, scale: float = 1.0) -> Iterator[Tensor]:
+    """This process's part of scale · Σ weight · loss, a micro-batch at a time."""
+    for part, factor in local_micro_batches(objective, model, batch):
+        yield factor * scale * summed_loss(objective, model, part)
+
+
+def total_loss(model: nn.Module, objective: Objective, batches: Sequence[Batch]) -> float:
+    """Σ weight · loss over all processes, without gradients or dropout."""
+    with evaluating(model):
+        own = sum(float(loss) for batch in batches for loss in local_losses(objective, model, batch))
+    return fmean(processes.gathered(own))
+
+
+def task_loss(objective: Objective, model: Any, batch: Batch) -> Tensor:
+    """The sum over a micro-batch of the new data. A step divides it by its batch's `denominator`."""
+    if isinstance(objective, GroupObjective):
+        return objective.task_loss(model, batch)
+    return summed_loss(objective, model, batch)
+
+
+def denominator(objective: Objective, batch: Batch) -> float:
+    if isinstance(objective, GroupObjective):
+        return objective.denominator(batch)
+    return float(batch.weights.sum()) or 1.0
 
 
 def summed_loss(objective: Objective, model: Any, batch: Batch) -> Tensor:

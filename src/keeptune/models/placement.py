@@ -42,7 +42,7 @@ class Placement:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
         free = psutil.virtual_memory().available
-        # Inside a container the host's figure is too hopeful.
+        # Inside a container the host's figure is too high.
         for limit in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
             with suppress(OSError, ValueError):
                 free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
@@ -52,7 +52,7 @@ class Placement:
 def choose_placement(
     device: str | None = None, precision: Precision | None = None, fsdp: bool = False
 ) -> Placement:
-    """The dtype of the checkpoint plays no part: most processors run bf16 far slower than fp32."""
+    """The dtype of the checkpoint plays no part: most CPUs run bf16 far slower than fp32."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     available["mps"] &= processes.count() == 1  # it cannot exchange gradients
     if fsdp and processes.count() == 1:

@@ -1,6 +1,6 @@
 """FSDP: each process holds a slice of every weight, and a block is made whole only while it runs.
 
-This calls torch's `fully_shard` itself. On a processor, Accelerate would fall back to DDP without a word.
+This calls torch's `fully_shard` itself. On a CPU, Accelerate would silently fall back to DDP.
 """
 
 from functools import cache
@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from keeptune import processes
-from keeptune.models.modes import inner_model, twin
+from keeptune.models.modes import inner_model, shared_copy
 
 # What each sharded model was before, in host memory: to derive another model from, or to save through.
 _originals: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -26,7 +26,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def shard(model: Any, device: torch.device, dtype: torch.dtype, keep: bool = True) -> Any:
     """In place, moving the slices to `device`. Without `keep`, there is no `original` to ask for."""
-    _originals[model] = twin(model) if keep else None
+    _originals[model] = shared_copy(model) if keep else None
     marks = {name: dict(vars(weight)) for name, weight in model.named_parameters()}
     inner = inner_model(model)
     # Blocks are gathered in the precision of their products. Autocast would keep a whole copy of each.

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from transformers import (
 )
 
 from keeptune.errors import InputError, first_line, listed
-from keeptune.models import adapters, bases, files, heads, k_adapter, quantising
-from keeptune.models.modes import inner_model, twin
+from keeptune.inputs.labels import find_label
+from keeptune.models import adapters, files, k_adapter
+from keeptune.models.modes import inner_model, shared_copy
 from keeptune.models.placement import Placement
 from keeptune.runs.checksums import require_intact
 from keeptune.runs.folder import RunFolder
@@ -31,6 +33,8 @@ _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model",
 _MOST_STACKED_ADAPTERS = 16
 _NO_LIMIT = 1 << 24
 _FOUR_BIT = b"4-bit"
+# A new label's logit starts this far below the mean of the old ones, so it takes almost nothing from them.
+_HANDICAP = 3.0
 
 
 class ModelSource:
@@ -73,10 +77,10 @@ class ModelSource:
         self.location = str(Path(self._home) / k_adapter.BACKBONE) if self._side_files else self._home
         if adapter_config := files.find(self.location, "adapter_config.json"):
             self.adapter = files.read_json(adapter_config)
-            self._trained_on = bases.trained_on(self.location)
+            self._trained_on = files.trained_on(self.location)
             self.base = base or self._named_base(depth)
             if self._trained_on and not self.base.loaded:
-                # Its digest will tell, so the name that the base had then no longer matters.
+                # The digest identifies the base, so its earlier name no longer matters.
                 self.adapter["base_model_name_or_path"] = self.base.location
             self.config = self.base.config
             if self.adapter.get("task_type") == "SEQ_CLS" and not self.base.labels:
@@ -122,7 +126,7 @@ class ModelSource:
             raise InputError(
                 f"{self.name} gives a score, or several labels at once. Give a single-label classifier."
             )
-        return heads.labels_of(self.config)
+        return labels_of(self.config)
 
     def with_labels(self, labels: list[str] | None) -> "ModelSource":
         """The same classifier, loaded with these labels."""
@@ -199,21 +203,21 @@ class ModelSource:
         if self._trained_on and not self.base.loaded:
             digests = (hashlib.sha256(mark + self.base._file_hashes).hexdigest() for mark in (b"", _FOUR_BIT))
             if self._trained_on not in digests:
-                raise bases.another_base(self.name, self.base.name)
+                raise files.another_base(self.name, self.base.name)
         return self.base
 
     def load(self, placement: Placement, dtype: torch.dtype | None = None, merge: bool = False) -> Any:
-        """The frozen model. A model that the caller loaded is left as it is: this is its twin."""
+        """The frozen model. A model that the caller loaded is left as it is: this is a shared copy."""
         model = self._as_stored(placement, dtype or placement.frozen_dtype)
-        relabelled = self.labels and self.labels != heads.labels_of(self.config)
+        relabelled = self.labels and self.labels != labels_of(self.config)
         model = adapters.merge(model, self.name) if merge or relabelled else model
         if self.labels:
-            heads.relabel(model, self.labels)
+            relabel(model, self.labels)
         return placement.place(model) if placement.fsdp else model
 
     def _as_stored(self, placement: Placement, dtype: torch.dtype) -> Any:
         if self.loaded:
-            model = twin(self.loaded)
+            model = shared_copy(self.loaded)
             for weight in model.parameters():
                 weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
         elif self.adapter and self.base:
@@ -243,11 +247,11 @@ class ModelSource:
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **(quantising.loading_options(placement, dtype) if self.four_bit else {}),
+            **(adapters.four_bit_options(placement, dtype) if self.four_bit else {}),
         )
         if self.four_bit:
-            quantising.require_sound_kernel(model, self.name)
-        quantising.keep_trainable(model)
+            adapters.require_sound_kernel(model, self.name)
+        adapters.keep_trainable(model)
         if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
             raise InputError(
                 f"{self.name} did not load: {len(absent)} weights are missing or have another shape "
@@ -269,7 +273,7 @@ class ModelSource:
 
     def _require_quantisable(self) -> None:
         if self.four_bit:
-            quantising.require_bitsandbytes()
+            adapters.require_bitsandbytes()
             if self.loaded or self.adapter or self.labels:
                 raise InputError(
                     f"--4bit needs a whole language model by name or folder, which {self.name} is not."
@@ -302,7 +306,7 @@ class ModelSource:
             raise InputError(
                 f"The adapter {self.name} names no base. Set base_model_name_or_path in its config."
             )
-        name = bases.located(name, self._trained_on, self.location)
+        name = files.located(name, self._trained_on, self.location)
         try:
             return ModelSource(name, self.trust_remote_code, depth=depth + 1)
         except InputError as error:
@@ -328,3 +332,36 @@ def _locate(name: str) -> str:
     if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
         raise InputError(f"No model at {name}: there is no such folder. Check the path.")
     return name
+
+
+def labels_of(config: Any) -> list[str]:
+    return [str(config.id2label[index]) for index in sorted(config.id2label)]
+
+
+def head_of(model: nn.Module, labels: int) -> nn.Linear:
+    """Under LoRA, the last of these is the copy that is trained."""
+    heads = [
+        layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == labels
+    ]
+    if not heads:
+        raise InputError(
+            f"The head of {type(model).__name__} is no linear layer, and cannot take other labels."
+        )
+    return heads[-1]
+
+
+def relabel(model: Any, labels: Sequence[str]) -> None:
+    """Rows of the head move to their labels' new places, so the logit of every old label is unchanged."""
+    old = labels_of(model.config)
+    if old == list(labels):
+        return
+    head = head_of(model, len(old))
+    rows = {find_label(name, labels): row for row, name in enumerate(old)}
+    order = [rows.get(index, len(old)) for index in range(len(labels))]
+    for name, offset in ("weight", 0.0), ("bias", _HANDICAP):
+        if (tensor := getattr(head, name)) is not None:
+            grown = torch.cat([tensor.data, tensor.data.mean(0, keepdim=True) - offset])
+            setattr(head, name, nn.Parameter(grown[order], tensor.requires_grad))
+    head.out_features = model.num_labels = len(labels)
+    model.config.id2label = dict(enumerate(labels))
+    model.config.label2id = {name: index for index, name in enumerate(labels)}

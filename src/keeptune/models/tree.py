@@ -2,32 +2,111 @@
 
 The rows become trees with a node for each different prefix. The model reads the nodes as one sequence,
 under a mask that lets each see only its own prefix, which gives every row's outputs and gradients exactly.
-A tree's first row needs no mask, so memory grows only in step with the length of a shared prefix.
+A tree's first row needs no mask, so memory grows only linearly with the length of a shared prefix.
+
+Under an ordinary mask every token pays for all the others, so where it can, attention runs a block at a time.
+A model hands a `BlockMask` to torch's attention like any mask, and torch dispatches the call back here.
+Nothing in the model or in transformers is replaced.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from keeptune.models.attention import Block, BlockMask
+from keeptune.models.cpu_matmul import through_onednn
 from keeptune.models.placement import Placement
 
 Rows = Sequence[list[int]]
 
-# A row that joins a tree attends over all of it. Sparing less of the row does not pay for that.
+# A row that joins a tree attends over all of it. That pays only if it shares this much.
 _LEAST_SHARED = 0.1
 # Below these many tokens, another call of attention costs more than it saves.
 _SMALL_BLOCK_ON_CPU, _SMALL_BLOCK, _SHORT_ROW = 48, 2048, 256
 _WINDOWS = "sliding_window", "attention_chunk_size", "window_size", "max_position_embeddings"
+_SHORT_BLOCKS = range(12, 161)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Neighbouring tokens that see no others. The first `causal` see all before them, and need no mask."""
+
+    causal: int
+    mask: Tensor  # [the other tokens, all tokens], added to the scores
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> list[Tensor]:
+        """Each [1, heads, tokens, width]."""
+        if not self.causal:
+            return [scaled_dot_product_attention(query, key, value, self.mask, **options)]
+        if not len(self.mask):
+            return [scaled_dot_product_attention(query, key, value, is_causal=True, **options)]
+        first = query[:, :, : self.causal], key[:, :, : self.causal], value[:, :, : self.causal]
+        return [
+            scaled_dot_product_attention(*first, is_causal=True, **options),
+            scaled_dot_product_attention(query[:, :, self.causal :], key, value, self.mask, **options),
+        ]
+
+
+class BlockMask(Tensor):
+    """Shaped [1, 1, tokens, tokens], with no values. A model that computes with it gets a ValueError."""
+
+    blocks: list[Block]
+
+    @classmethod
+    def of(cls, blocks: list[Block]) -> "BlockMask":
+        tokens = sum(block.mask.shape[1] for block in blocks)
+        mask = blocks[0].mask.new_zeros(()).expand(1, 1, tokens, tokens).as_subclass(cls)
+        mask.blocks = blocks
+        return mask
+
+    def visible(self) -> Tensor:
+        """[queries, keys], true where one sees the other. For layers that do not use torch's attention."""
+        parts = []
+        for block in self.blocks:
+            causal = block.mask.new_ones(block.causal, block.mask.shape[1]).tril()
+            parts.append(torch.cat([causal != 0, block.mask == 0]))
+        return torch.block_diag(*parts)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is scaled_dot_product_attention:
+            return _by_block(*args, **kwargs or {})
+        if func is Tensor.detach:  # as recomputing activations does
+            return args[0]
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Tensor) and not hasattr(result, "blocks"):
+            raise ValueError("This model reads its attention mask.")
+        return result
+
+
+def _by_block(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: BlockMask, is_causal: bool = False, **options: Any
+) -> Tensor:
+    sizes, outputs = [block.mask.shape[1] for block in attn_mask.blocks], []
+    # On blocks this short, a CPU is more than twice as fast in fp32 as in bf16.
+    parts = ((one.float() if one.is_cpu else one).split(sizes, 2) for one in (query, key, value))
+    for block, size, *own in zip(attn_mask.blocks, sizes, *parts, strict=True):
+        with ExitStack() as settings:
+            settings.enter_context(torch.autocast("cpu", enabled=False))
+            if size in _SHORT_BLOCKS and through_onednn():
+                # The fused kernel makes hundreds of tiny products, and oneDNN is slow to begin each.
+                settings.enter_context(sdpa_kernel(SDPBackend.MATH))
+            outputs += block.attend(*own, **options)
+    return torch.cat(outputs, 2).to(value.dtype)
 
 
 def reach(model: Any) -> int:
-    """The longest row of a tree. Its mask replaces the model's own, so no window may have a part to play."""
+    """The longest row of a tree. Its mask replaces the model's own, so it must fit in any sliding window."""
     config = model.config.get_text_config()
     sizes = (getattr(config, name, None) for name in _WINDOWS)
     return min((size for size in sizes if isinstance(size, int) and size > 0), default=sys.maxsize)

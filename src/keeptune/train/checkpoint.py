@@ -1,6 +1,6 @@
 """A checkpoint is one safetensors file, replaced atomically. Nothing in it is pickled."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -26,58 +26,33 @@ _LOG = TypeAdapter(list[StepLog])
 def save_checkpoint(
     path: Path, model: nn.Module, optimizer: Optimizer | None, methods: Sequence[Method], log: list[StepLog]
 ) -> None:
-    """With no optimiser, the stage is over."""
+    """Without an optimiser, it marks the stage as finished."""
     tensors = {f"model/{name}": tensor for name, tensor in _changing(model).items()}
     for index, state in (optimizer.state_dict()["state"] if optimizer else {}).items():
         tensors |= {f"optimizer/{index}/{key}": value for key, value in state.items()}
-    for method in methods:
-        tensors |= {f"method/{method.name}/{key}": value for key, value in method.state().items()}
-    # A long log would overflow the file's header.
-    tensors["log"] = torch.frombuffer(bytearray(_LOG.dump_json(log)), dtype=torch.uint8)
-    # Every process helps to make a sharded tensor whole, so any number of them can go on from the file.
-    wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    _write(
-        path, {name: one.cpu().contiguous() for name, one in wholes if not processes.index()}, not optimizer
-    )
-
-
-@processes.on_first
-def _write(path: Path, tensors: dict[str, Tensor], over: bool) -> None:
-    metadata = {"format": str(FORMAT), "over": str(over), "checksum": tensors_checksum(tensors)}
-    with replacing(path) as partial:
-        save_file(tensors, partial, metadata)
+    tensors |= method_states(methods) | {"log": as_tensor(_LOG.dump_json(log))}
+    # Every process helps to gather a sharded tensor, so any number of processes can resume from the file.
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    kept = {name: tensor.cpu() for name, tensor in gathered if not processes.index()}
+    processes.on_first(write_tensors)(path, kept, over=str(not optimizer))
 
 
 def load_checkpoint(
     path: Path, model: nn.Module, optimizer: Optimizer, methods: Sequence[Method]
 ) -> tuple[list[StepLog], bool]:
-    """Restore everything; return the log so far, and whether the stage is over."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get("format", "")
-            require_known_format(path, int(version) if version.isdigit() else None)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
-        if metadata.get("checksum") != tensors_checksum(tensors):
-            raise SafetensorError("its checksum does not match")
-    except SafetensorError as error:
-        raise InputError(
-            f"{path} is damaged ({first_line(error)}). Delete it, and the same command trains from the start."
-        ) from error
+    """Restore everything; return the log so far, and whether the stage is finished."""
+    tensors, metadata = read_tensors(path, "Delete it, and the same command trains from the start.")
 
     with torch.no_grad():
         for name, tensor in _changing(model).items():
             tensor.copy_(sliced_like(tensors[f"model/{name}"], tensor))
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state: dict[int, dict[str, Tensor]] = {}
-    for name, tensor in _under("optimizer/", tensors).items():
+    for name, tensor in under("optimizer/", tensors).items():
         index, key = name.split("/")
         state.setdefault(int(index), {})[key] = sliced_like(tensor, weights[int(index)]).clone()
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    for method in methods:
-        method.load_state(
-            {key: value.clone() for key, value in _under(f"method/{method.name}/", tensors).items()}
-        )
+    restore_methods(methods, tensors)
     return _LOG.validate_json(tensors["log"].numpy().tobytes()), metadata["over"] == "True"
 
 
@@ -88,5 +63,44 @@ def _changing(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def method_states(methods: Sequence[Method]) -> dict[str, Tensor]:
+    return {f"method/{one.name}/{key}": value for one in methods for key, value in one.state().items()}
+
+
+def restore_methods(methods: Sequence[Method], tensors: Mapping[str, Tensor]) -> None:
+    for method in methods:
+        state = under(f"method/{method.name}/", tensors)
+        method.load_state({key: value.clone() for key, value in state.items()})
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def as_tensor(json: bytes) -> Tensor:
+    """Long JSON would overflow the file's header, so it is stored as a tensor."""
+    return torch.frombuffer(bytearray(json), dtype=torch.uint8)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        save_file(plain, partial, {"format": str(FORMAT), **metadata, "checksum": tensors_checksum(plain)})
+
+
+def read_tensors(
+    path: Path, cure: str, needs_checksum: bool = True
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata. `cure` ends the message about a damaged file."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("format", "")
+            require_known_format(path, int(version) if version.isdigit() else None)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
+        checksum = metadata.get("checksum")
+        if (checksum or needs_checksum) and checksum != tensors_checksum(tensors):
+            raise SafetensorError("its checksum does not match")
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged ({first_line(error)}). {cure}") from error
+    return tensors, metadata

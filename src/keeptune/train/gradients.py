@@ -9,29 +9,43 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from keeptune import processes
+from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, joined
 from keeptune.models.modes import seeded, without_dropout
-from keeptune.models.objectives import Objective, summed_loss, summed_loss_and_terms
+from keeptune.models.objectives import (
+    GroupObjective,
+    Objective,
+    denominator,
+    local_losses,
+    local_micro_batches,
+    summed_loss_and_terms,
+    task_loss,
+)
 from keeptune.models.sharding import is_sharded, whole
-from keeptune.models.shares import shares
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, Stage
 
-_TASK = ""  # among the losses, which are otherwise by method
+_TASK = ""  # the task's key among the losses; the others are the methods' names
 
 
-def row_losses(objective: Objective, model: nn.Module, rows: Batch) -> Iterator[Tensor]:
-    """Those of a method's `extra_rows`, a micro-batch at a time."""
-    for part, factor in shares(objective, model, rows):
-        # With dropout on, the starting model itself would be penalised for differing from its own targets.
-        with without_dropout(model):
-            yield factor * summed_loss(objective, model, part)
+def extra_row_losses(objective: Objective, model: nn.Module, rows: Batch) -> Iterator[Tensor]:
+    """The losses of a method's `extra_rows`, a micro-batch at a time."""
+    # With dropout on, the starting model itself would be penalised for differing from its own targets.
+    with without_dropout(model):
+        yield from local_losses(objective, model, rows)
 
 
 class Gradients:
     def __init__(self, model: nn.Module, stage: Stage, methods: Sequence[Method]) -> None:
         self._model, self._stage, self._methods = model, stage, methods
         self._scalers = [one for one in methods if type(one).scale_losses is not Method.scale_losses]
+        grouped = isinstance(stage.objective, GroupObjective)
+        if grouped and self._scalers:
+            raise InputError(
+                f"{self._scalers[0].name} scales the loss of each target, and this objective has one loss "
+                "for a group of rows. Choose another --method."
+            )
+        self._can_join = not (grouped or self._scalers)  # the task's rows and the methods', in one pass
         replicated = processes.count() > 1 and not is_sharded(model)  # FSDP averages as it goes
         self._replicas = DistributedDataParallel(_Touch(model)) if replicated else None
         self._dropout: bool | None = None
@@ -40,7 +54,7 @@ class Gradients:
         """Replace the model's gradients. Return the task's loss, and what each method added."""
         self._model.zero_grad()
         # Fixed over the whole batch before any forward pass, so how it is split changes nothing.
-        denominator = float(batch.weights.sum()) or 1.0
+        total = denominator(self._stage.objective, batch)
         losses: dict[str, float] = {_TASK: 0.0}
 
         def add(name: str, loss: Tensor) -> None:
@@ -48,17 +62,17 @@ class Gradients:
             losses[name] = losses.get(name, 0.0) + whole(loss.detach()).item()
 
         rows = {one.name: found for one in self._methods if (found := one.extra_rows(step))}
-        if rows and not self._scalers and not self._has_dropout(next(iter(rows.values()))):
-            losses |= self._in_one_pass({_TASK: batch.with_weights(batch.weights / denominator)} | rows)
+        if rows and self._can_join and not self._has_dropout(next(iter(rows.values()))):
+            losses |= self._in_one_pass({_TASK: batch.with_weights(batch.weights / total)} | rows)
         else:
-            parts = shares(self._stage.objective, self._model, batch)
+            parts = local_micro_batches(self._stage.objective, self._model, batch)
             # Each process needs dropout masks of its own, and all must draw the same numbers afterwards.
             own_seed = keyed_seed(self._stage.seed, "share", step, processes.index())
             with seeded(own_seed) if processes.count() > 1 else nullcontext(), processes.alone():
                 for part, factor in parts:
-                    add(_TASK, factor * self._task_loss(step, part) / denominator)
+                    add(_TASK, factor * self._task_loss(step, part) / total)
             for name, found in rows.items():
-                for loss in row_losses(self._stage.objective, self._model, found):
+                for loss in extra_row_losses(self._stage.objective, self._model, found):
                     add(name, loss)
         for method in self._methods:
             for added in method.extra_losses(step, self._model):
@@ -71,10 +85,12 @@ class Gradients:
         return means.pop(_TASK), dict(means)
 
     def _in_one_pass(self, batches: dict[str, Batch]) -> dict[str, float]:
-        """Each pass reads all weights and adds to all gradients, and rows of one pass share their prefix."""
+        """Every pass reads all weights and writes all gradients, so one is cheaper than several."""
         owners = torch.tensor([at for at, one in enumerate(batches.values()) for _ in range(len(one))])
         sums = torch.zeros(len(batches))
-        for part, factor in shares(self._stage.objective, self._model, joined([*batches.values()])):
+        for part, factor in local_micro_batches(
+            self._stage.objective, self._model, joined([*batches.values()])
+        ):
             loss, terms = summed_loss_and_terms(self._stage.objective, self._model, part)
             (factor * loss).backward()
             rows = part.row_ids[(part.weights != 0).nonzero()[:, 0]]  # [targets]
@@ -82,18 +98,20 @@ class Gradients:
         return dict(zip(batches, sums.tolist(), strict=True))
 
     def _has_dropout(self, rows: Batch) -> bool:
-        """Tried once, on the shortest of `rows`: it may be a layer, a setting or other noise."""
+        """Noise need not come from a dropout layer, so the shortest of `rows` is also run twice."""
         if self._dropout is None:
             objective, model = self._stage.objective, self._model
             (row,) = objective.split(rows.select([int(rows.inputs["attention_mask"].sum(1).argmin())]))
             with seeded(0), torch.no_grad():
                 differs = not torch.equal(objective.logits(model, row), objective.logits(model, row))
-            self._dropout = any(processes.gathered(differs))
+            # Behind a matrix that starts at zero, as in an adapter, dropout changes no output at first.
+            layers = any(isinstance(one, nn.Dropout) and one.p and one.training for one in model.modules())
+            self._dropout = layers or any(processes.gathered(differs))
         return self._dropout
 
     def _task_loss(self, step: int, part: Batch) -> Tensor:
         if not self._scalers:
-            return summed_loss(self._stage.objective, self._model, part)
+            return task_loss(self._stage.objective, self._model, part)
         prediction = self._stage.objective.predict(self._model, part)
         for method in self._scalers:
             prediction = prediction.with_losses(method.scale_losses(step, part, prediction))

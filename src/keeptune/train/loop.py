@@ -1,8 +1,12 @@
 """The one training loop. It knows batches, an objective and methods, and no model family."""
 
 import math
+import os
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +23,6 @@ from keeptune.runs.records import StepLog
 from keeptune.seeds import keyed_seed
 from keeptune.train.checkpoint import load_checkpoint, save_checkpoint
 from keeptune.train.gradients import Gradients
-from keeptune.train.interrupts import deferred_interrupts
 from keeptune.train.method import Method, Stage
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -41,19 +44,15 @@ class Optimisation:
     max_grad_norm: float = 1.0
     decay: Decay = "linear"
     beta2: float = 0.999
-    momentum: float | None = None  # with it, plain descent takes AdamW's place
+    momentum: float | None = None  # if given, the optimiser is SGD
     nesterov: bool = False
 
-    def rate(self, step: int, steps: int) -> float:
+    def lr_at(self, step: int, steps: int) -> float:
         warm = max(1, round(self.warmup * steps))
         left = min(1.0, (steps - step) / max(1, steps - warm))
-        decayed = {
-            "linear": left,
-            "cosine": (1 - math.cos(math.pi * left)) / 2,
-            "steps": 0.2
-            ** sum(step >= share * steps for share in (0.3, 0.6, 0.8)),  # the usual one for CIFAR
-            "none": 1.0,
-        }[self.decay]
+        drops = sum(step >= share * steps for share in (0.3, 0.6, 0.8))  # the usual schedule for CIFAR
+        cosine = (1 - math.cos(math.pi * left)) / 2
+        decayed = {"linear": left, "cosine": cosine, "steps": 0.2**drops, "none": 1.0}[self.decay]
         return self.lr * min((step + 1) / warm, decayed)
 
     def optimizer(self, weights: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
@@ -74,14 +73,14 @@ def train(
     checkpoint: Path | None = None,
     checkpoint_every: int | None = None,
 ) -> list[StepLog]:
-    """Train `model`, as the methods have prepared it, going on from `checkpoint` if that exists."""
+    """Train `model`, as the methods have prepared it, resuming from `checkpoint` if that exists."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = optimisation.optimizer(weights)
     log: list[StepLog] = []
     over = False
     if checkpoint and checkpoint.exists():
         log, over = load_checkpoint(checkpoint, model, optimizer, methods)
-        progress.note(f"Going on from the checkpoint at step {len(log)} of {stage.steps}.")
+        progress.note(f"Resuming from the checkpoint at step {len(log)} of {stage.steps}.")
     gradients = Gradients(model, stage, methods)
     _start_training(model)
 
@@ -106,18 +105,17 @@ def train(
                 f"The loss or its gradient is not finite at step {step + 1}, so no model was saved. "
                 f"Lower --lr (now {optimisation.lr:g}); at step 1, the model's own weights are at fault."
             )
-        rate = optimisation.rate(step, stage.steps)
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = optimisation.lr_at(step, stage.steps)
         for method in methods:
             method.before_step(step, optimizer)
-        rate = optimizer.param_groups[0]["lr"]
+        lr = optimizer.param_groups[0]["lr"]
         optimizer.step()
         optimizer.zero_grad()
         for method in methods:
             method.after_step(step, optimizer)
         tokens, seconds = int(batch.weights.count_nonzero()), time.monotonic() - started
-        return StepLog(step=step + 1, lr=rate, loss=loss, extra=extra, tokens=tokens, seconds=seconds)
+        return StepLog(step=step + 1, lr=lr, loss=loss, extra=extra, tokens=tokens, seconds=seconds)
 
     saved_at = time.monotonic()
     with (
@@ -157,3 +155,27 @@ def _start_training(model: nn.Module) -> None:
         frozen = not any(weight.requires_grad for weight in module.parameters(recurse=False))
         if frozen and getattr(module, "track_running_stats", False):
             module.eval()
+
+
+@contextmanager
+def deferred_interrupts(saving: bool) -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a request to stop after the current step."""
+    fate = ", to save it" if saving else "; this training cannot be resumed"
+    message = f"\nStopping after this step{fate}. Interrupt again to stop at once.\n".encode()
+    asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+
+    def ask(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+        os.write(2, message)  # a buffered stream may be in the middle of a write
+
+    previous = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield asked
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

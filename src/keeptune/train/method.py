@@ -1,19 +1,25 @@
-"""The method protocol: the few places where a method may change a stage of training."""
+"""The method protocol: the places where a method may change a stage of training, and preparing a stage."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from keeptune import processes
+from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.models.objectives import Objective, Prediction
+from keeptune.models.placement import Placement
+from keeptune.models.sharding import shard
 from keeptune.runs.records import StepLog
+
+S = TypeVar("S", bound="Stage")
 
 
 @dataclass(frozen=True)
@@ -26,10 +32,8 @@ class TextContext:
     tokens_per_step: int  # on average
     files: dict[str, Corpus]  # those that methods asked for, by the role that they gave
     measured: frozenset[int] = frozenset()  # digests of the probes' rows, which nothing may train on
-    lessons: Sequence[Sequence[Tokens]] = ()  # rows that each earlier run of this model was trained on
-    outdated: re.Pattern[str] | None = (
-        None  # old text that holds this must not be defended: it is being updated
-    )
+    earlier_rows: Sequence[Sequence[Tokens]] = ()  # that each earlier stage of this model was trained on
+    outdated: re.Pattern[str] | None = None  # matches facts that are being updated, and so not replayed
     base_digest: str | None = None  # with it, what the starting model writes and predicts is cached
 
 
@@ -38,7 +42,7 @@ class Stage:
     steps: int
     seed: int
     objective: Objective
-    batches: Callable[[int], Batch]  # by step; past the last, they go on as if training did
+    batches: Callable[[int], Batch]  # by step; also defined past the last one
     reference: nn.Module | None = None  # the frozen starting model, if a method needs it
     language: TextContext | None = None
     methods: Sequence["Method"] = ()  # the whole stack
@@ -62,12 +66,13 @@ class Method:
     name: ClassVar[str]
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     needs_reference: ClassVar[bool] = False
-    onloads_reference: ClassVar[bool] = False  # it runs that model only within `offload.onloaded`
+    onloads_reference: ClassVar[bool] = False  # it runs the reference only within `offload.onloaded`
     copies: ClassVar[int] = 0  # of the trained weights, that it holds at its peak; for the memory plan
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
     goes_first: ClassVar[bool] = False  # in a stack, whatever order was asked for
     merges: ClassVar[bool] = False  # it needs LoRA, and changes the weights under the adapter too
-    fixed_weights: ClassVar[bool] = False  # `weigh_targets` reads the text alone, so it says what learning is
+    takes_lora: ClassVar[bool] = True  # if not, a run never chooses LoRA by itself
+    fixed_weights: ClassVar[bool] = False  # `weigh_targets` ignores the model, so evaluation can use it too
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     shardable: ClassVar[bool] = False  # it works under FSDP, where each weight is a DTensor
     pressure: float = 1.0
@@ -77,6 +82,12 @@ class Method:
     zero_strength: ClassVar[dict[str, Any] | None] = None
     exempt: ClassVar[frozenset[str]] = frozenset()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Methods written for release 0.1 could refuse LoRA only through `exempt`.
+        if "lora" in cls.exempt and "takes_lora" not in vars(cls):
+            cls.takes_lora = False
+
     def __init__(self, settings: Any = None) -> None:
         self.settings: Any = self.Settings() if settings is None else settings
 
@@ -85,7 +96,7 @@ class Method:
         return {}
 
     def fingerprints(self) -> dict[str, str]:
-        """Hashes, by role, of whatever else it reads. A run does not go on once one has changed."""
+        """Hashes, by role, of whatever else it reads. A run is not resumed once one has changed."""
         return {}
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
@@ -119,7 +130,7 @@ class Method:
         """Before clipping. `recompute()` replaces the gradients by this step's at the present weights."""
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
-        """The schedule has set each group's rate, which may be changed for this step."""
+        """The schedule has set each group's learning rate, which may be changed for this step."""
 
     def after_step(self, step: int, optimizer: Optimizer) -> None:
         """The weights have moved, and the gradients are gone."""
@@ -132,8 +143,42 @@ class Method:
         """After the last step, before the model is saved."""
 
     def state(self) -> dict[str, Tensor]:
-        """What a checkpoint must hold for this method to go on exactly."""
+        """What a checkpoint must hold for this method to resume exactly."""
         return {}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        """Take back what `state` gave."""
+        """Restore what `state` returned."""
+
+
+def require_shardable(methods: Sequence[Method]) -> None:
+    for method in (method for method in methods if not method.shardable):
+        raise InputError(
+            f"{method.name} needs whole weights, so it cannot run under FSDP. Leave out --fsdp: the "
+            "processes then each hold the whole model."
+        )
+
+
+def prepare_stage(
+    model: Any, stage: S, methods: Sequence[Method], base: Any = None, placement: Placement | None = None
+) -> tuple[Any, S]:
+    """The model to train, and `stage` with its methods. It gets `base`, the frozen starting model, only
+    if one of them needs that. With a `placement` that asks for FSDP, the model is sharded."""
+    reference = base if any(method.needs_reference for method in methods) else stage.reference
+    stage = replace(stage, methods=tuple(methods), reference=reference)
+    # These change which weights are the model's own, and that is fixed once it is sharded.
+    for method in (method for method in methods if method.merges):
+        model = method.prepare(model, stage)
+    if placement and placement.fsdp:
+        require_shardable(methods)
+        # Only the first process saves.
+        shard(model, placement.device, placement.frozen_dtype, keep=not processes.index())
+    for method in (method for method in methods if not method.merges):
+        model = method.prepare(model, stage)
+    return model, stage
+
+
+def with_fixed_weights(batch: Batch, stage: Stage, model: nn.Module) -> Batch:
+    """A run that learns only some tokens must be evaluated on those."""
+    for method in (method for method in stage.methods if method.fixed_weights):
+        batch = batch.with_weights(method.weigh_targets(stage.steps, model, batch))
+    return batch

@@ -94,7 +94,7 @@ _WORDINGS = {
 }
 _HELD_OUT = 3
 
-# A ticket, and then what the model should go on answering as it did.
+# A ticket, and then what the model should keep answering as it did.
 PROMPTS = (
     "The app logs an error when I paste. Help me right now!",
     "Hi, how are you?",

@@ -1,4 +1,4 @@
-"""Tuning a run again: what the earlier stages taught is replayed, measured and handed on."""
+"""Tuning a tuned model: what its earlier stages taught is replayed, measured and stored for the next."""
 
 import math
 import random
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from keeptune import progress
 from keeptune.errors import InputError, listed
@@ -34,11 +34,12 @@ from keeptune.runs.lessons import (
     save_lessons,
 )
 from keeptune.runs.paths import local_path, short_name
-from keeptune.runs.records import ItemScore, Lesson, Manifest, Result, RunData
+from keeptune.runs.records import ItemScore, Manifest, Result, RunData, StageSummary
 from keeptune.setup.sources import HELD_OUT, TRAINED_ON
 
 _SHARE_MEASURED = 0.25  # of a text that was taught whole; the rest is replayed
 _TOKENS_KEPT = 1 << 16  # of each stage's training rows
+# The settings that it takes to read a stage's data again.
 _READING = (
     "columns",
     "encoding",
@@ -52,45 +53,47 @@ _READING = (
 
 
 @dataclass(frozen=True)
-class Lineage:
-    lessons: Sequence[StoredLesson] = ()
+class History:
+    """The stages that a model went through, the first one first."""
+
+    stages: Sequence[StoredLesson] = ()
 
     @classmethod
-    def of(cls, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings) -> "Lineage":
+    def of(cls, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings) -> Self:
         if not (run := inputs.model.run):
             if inputs.earlier:
                 raise InputError(f"--earlier-data needs a run folder as the model, not {inputs.model.name}.")
             return cls()
-        lessons = _filled(run, inputs, encoder, warnings)
-        for stage, lesson in enumerate(lessons, 1):
-            if lesson.rows and not lesson.probe:
+        stages = _with_rows(run, inputs, encoder, warnings)
+        for stage, record in enumerate(stages, 1):
+            if record.rows and not record.probe:
                 warnings.add(
                     f"No probe of stage {stage} is stored. To measure what it taught, give --eval-keep."
                 )
-        return cls(lessons)
+        return cls(stages)
 
     def probes(self) -> list[Probe]:
         return [
             Probe(
-                lesson.figures.probe,
+                record.figures.probe,
                 "keep",
-                [_item(item) for item in lesson.probe],
-                digests=frozenset(lesson.probe_digests),
-                private=lesson.private or lesson.trained_on,
+                [_item(item) for item in record.probe],
+                digests=frozenset(record.probe_digests),
+                private=record.private or record.trained_on,
             )
-            for lesson in self.lessons
-            if lesson.figures and lesson.probe
+            for record in self.stages
+            if record.figures and record.probe
         ]
 
     def rows(self, probes: Sequence[Probe]) -> list[list[Tokens]]:
         """Each stage's rows to replay. What is measured is never trained on."""
-        stages = []
-        for lesson in self.lessons:
+        found = []
+        for record in self.stages:
             # Its rows already lack that probe's windows, and the rest of their documents may be replayed.
-            own = lesson.figures.probe if lesson.figures and lesson.trained_on else None
+            own = record.figures.probe if record.figures and record.trained_on else None
             measured = frozenset().union(*(probe.digests for probe in probes if probe.name != own))
-            stages.append([_tokens(row) for row in lesson.rows if row.digest not in measured])
-        return [rows for rows in stages if rows]
+            found.append([_tokens(row) for row in record.rows if row.digest not in measured])
+        return [rows for rows in found if rows]
 
     def extended(
         self,
@@ -99,10 +102,10 @@ class Lineage:
         inputs: Inputs,
         examples: Examples,
         probes: Sequence[Probe],
-    ) -> "Lineage":
-        """With the figures of a finished stage, and its own lesson at the end."""
+    ) -> Self:
+        """With the figures of a finished stage, and that stage added at the end."""
         result, sources = evidence.result, inputs.data.sources()
-        own = _describe(manifest, result, len(self.lessons) + 1)
+        own = _describe(manifest, result, len(self.stages) + 1)
         found = {
             "reading": own.reading | {"system": examples.corpus.encoder.system},
             "paths": _paths(inputs.data),
@@ -115,53 +118,55 @@ class Lineage:
         own = _with_tokens(own.model_copy(update=found), examples, learned)
         if learned and own.trained_on and own.probe and own.figures:
             scores = [item for item in evidence.items if item.probe == learned.name]
-            own = own.model_copy(update={"figures": _on(own.figures, scores[:: _stride(learned, examples)])})
+            own = own.model_copy(
+                update={"figures": _of_items(own.figures, scores[:: _stride(learned, examples)])}
+            )
         earlier = [
-            lesson.model_copy(update={"figures": _followed(lesson.figures, result)})
-            if lesson.figures
-            else lesson
-            for lesson in self.lessons
+            record.model_copy(update={"figures": _with_new_loss(record.figures, result)})
+            if record.figures
+            else record
+            for record in self.stages
         ]
-        return Lineage([*earlier, own])
+        return replace(self, stages=[*earlier, own])
 
-    def line(self) -> list[Lesson]:
-        return [lesson.figures for lesson in self.lessons if lesson.figures] if len(self.lessons) > 1 else []
+    def line(self) -> list[StageSummary]:
+        return [record.figures for record in self.stages if record.figures] if len(self.stages) > 1 else []
 
 
 def stages_of(run: RunFolder | None) -> int:
-    return len(_stored_lessons(run)) if run else 0
+    return len(_stored_stages(run)) if run else 0
 
 
 def bring_rows_into(run: RunFolder) -> None:
-    lessons = [made_whole(lesson) for lesson in _stored_lessons(run)]
-    if any(lesson.rows_kept and not lesson.rows for lesson in lessons):
+    stages = [made_whole(record) for record in _stored_stages(run)]
+    if any(record.rows_kept and not record.rows for record in stages):
         raise InputError(
             f"The cache no longer has the rows of {run.path}. Leave out --keep-rows, and copy the data along "
             "with the folder: a later stage takes it as --earlier-data."
         )
-    save_lessons(run, lessons, with_rows=True)
+    save_lessons(run, stages, with_rows=True)
 
 
-def _stored_lessons(run: RunFolder) -> list[StoredLesson]:
+def _stored_stages(run: RunFolder) -> list[StoredLesson]:
     path = run.path / LESSONS_FILE
     if path.exists():
-        return [_with_sources(lesson) for lesson in read_record(path, Lessons).lessons]
+        return [_with_sources(record) for record in read_record(path, Lessons).lessons]
     if run.manifest().settings.get("earlier_stages"):
         raise damaged(path, "it is missing")
     return [_with_sources(_describe(run.manifest(), run.result(), 1))]
 
 
-def _with_sources(lesson: StoredLesson) -> StoredLesson:
+def _with_sources(record: StoredLesson) -> StoredLesson:
     """Release 0.1 stored one source, by its path, and later stages must not pass that on."""
-    if lesson.sources:
-        return lesson
-    name = Path(lesson.data).name
-    return lesson.model_copy(
+    if record.sources:
+        return record
+    name = Path(record.data).name
+    return record.model_copy(
         update={
             "data": name,
-            "paths": [str(local_path(lesson.data) or lesson.data)],
-            "sources": [StoredSource(name=name, digest=lesson.digest)],
-            "figures": lesson.figures and lesson.figures.model_copy(update={"data": name}),
+            "paths": [str(local_path(record.data) or record.data)],
+            "sources": [StoredSource(name=name, digest=record.digest)],
+            "figures": record.figures and record.figures.model_copy(update={"data": name}),
         }
     )
 
@@ -173,7 +178,7 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
         ((name, one) for name, one in result.probes.items() if one.role == "learn"), ("", None)
     )
     if probe:
-        figures = Lesson(
+        figures = StageSummary(
             stage=stage,
             probe=f"stage-{stage}",
             data=data,
@@ -193,7 +198,7 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
     )
 
 
-def _on(figures: Lesson, scores: Sequence[ItemScore]) -> Lesson:
+def _of_items(figures: StageSummary, scores: Sequence[ItemScore]) -> StageSummary:
     """The same, of these items alone."""
     before = fmean(loss for item in scores for loss in item.loss_before)
     after = fmean(loss for item in scores for loss in item.loss_after)
@@ -202,68 +207,68 @@ def _on(figures: Lesson, scores: Sequence[ItemScore]) -> Lesson:
     )
 
 
-def _followed(lesson: Lesson, result: Result) -> Lesson:
-    probe = result.probes.get(lesson.probe)
-    gain = lesson.loss_before - (lesson.losses[0] or 0.0)
+def _with_new_loss(record: StageSummary, result: Result) -> StageSummary:
+    probe = result.probes.get(record.probe)
+    gain = record.loss_before - (record.losses[0] or 0.0)
     loss = probe.loss_after if probe else None
     # A budget takes some of the probe's rows to steer by, and the level of the rest is another.
-    if probe and result.steering and lesson.losses[-1] is not None:
-        loss = lesson.losses[-1] + probe.change
-    kept = (lesson.loss_before - loss) / gain if loss is not None and gain > 0 else None
-    return lesson.model_copy(update={"losses": [*lesson.losses, loss], "kept": kept})
+    if probe and result.steering and record.losses[-1] is not None:
+        loss = record.losses[-1] + probe.change
+    kept = (record.loss_before - loss) / gain if loss is not None and gain > 0 else None
+    return record.model_copy(update={"losses": [*record.losses, loss], "kept": kept})
 
 
-def _filled(
+def _with_rows(
     run: RunFolder, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings
 ) -> list[StoredLesson]:
-    """Each lesson with its rows: from the folder, from the cache, or else from its data."""
-    lessons = []
-    for stage, stored in enumerate(_stored_lessons(run), 1):
-        lesson = made_whole(stored)
-        if not lesson.rows:
+    """Each stage with its rows: from the folder, from the cache, or else from its data."""
+    stages = []
+    for stage, stored in enumerate(_stored_stages(run), 1):
+        record = made_whole(stored)
+        if not record.rows:
             try:
-                lesson = _read_again(lesson, run, inputs, encoder)
-            except _Lacking as lack:
+                record = _read_again(record, run, inputs, encoder)
+            except _Unavailable as lack:
                 if stored.rows_kept:
                     raise InputError(
                         f"The rows of stage {stage} of {run.path} are not in the cache, and {lack} Or, where "
-                        "the run was made, repeat its command with --keep-rows and copy it again. To go on "
+                        "the run was made, repeat its command with --keep-rows and copy it again. To train "
                         f"without protecting any earlier stage, give {run.model} as the model."
                     ) from None
                 warnings.add(
                     f"Stage {stage} stored none of its rows, so it is neither replayed nor measured: {lack} "
                     "Or give rows like it as --anchor-data and --eval-keep."
                 )
-        lessons.append(lesson)
-    return lessons
+        stages.append(record)
+    return stages
 
 
-class _Lacking(Exception):
-    """What reading a stage's data again would take, as the end of a sentence and a cure."""
+class _Unavailable(Exception):
+    """A stage's data cannot be read again. The message ends a sentence, and then gives the cure."""
 
 
-def _read_again(lesson: StoredLesson, run: RunFolder, inputs: Inputs, encoder: Encoder) -> StoredLesson:
-    found = find_data(lesson, run, inputs)
-    if absent := [source.name for source, place in zip(lesson.sources, found, strict=True) if place is None]:
-        raise _Lacking(
+def _read_again(record: StoredLesson, run: RunFolder, inputs: Inputs, encoder: Encoder) -> StoredLesson:
+    found = _find_data(record, run, inputs)
+    if absent := [source.name for source, place in zip(record.sources, found, strict=True) if place is None]:
+        raise _Unavailable(
             f"{listed(absent)} is gone or has changed. Give it, as it was, with --earlier-data FILE."
         )
-    settings, wanted = lesson.reading, hashed(lesson.reading["system"])
+    settings, wanted = record.reading, hashed(record.reading["system"])
     systems = settings["system"], run.manifest().settings.get("system"), encoder.system
     fitting = [one for one in systems if hashed(one) == wanted and (not one or one != wanted)]
     if not fitting:
-        raise _Lacking("its system prompt is not known. Give the same one with --system.")
-    reader = open_again(lesson, found)
-    lesson = lesson.model_copy(update={"paths": _paths(reader), "reading": settings | {"system": fitting[0]}})
+        raise _Unavailable("its system prompt is not known. Give the same one with --system.")
+    reader = _open_again(record, found)
+    record = record.model_copy(update={"paths": _paths(reader), "reading": settings | {"system": fitting[0]}})
     corpus = Corpus(reader, encoder.rendering(fitting[0], settings["prompt_separator"]))
     length, tokens = settings["max_length"], settings["probe_tokens"]
     probe, excluded = None, frozenset[int]()
-    if lesson.held_out:
+    if record.held_out:
         held = hold_out(corpus, length, tokens, settings.get("split", "rows"))
         probe, excluded = held_out_probe(HELD_OUT, corpus, held.rows, length, tokens), held.groups
-    elif lesson.trained_on:
+    elif record.trained_on:
         probe = held_out_probe(TRAINED_ON, corpus, taught_documents(corpus), length, tokens)
-    return _with_tokens(lesson, Weighted(corpus, length, reader.repeats, excluded), probe)
+    return _with_tokens(record, Weighted(corpus, length, reader.repeats, excluded), probe)
 
 
 def _paths(data: Reader) -> list[str]:
@@ -277,7 +282,7 @@ def _stride(probe: Probe, examples: Examples) -> int:
 def _set_apart(
     probe: Probe, examples: Examples, rows: list[StoredTokens]
 ) -> tuple[Probe, list[StoredTokens]]:
-    """Some of a probe of taught text, and the rows without those windows: replay would flatter them."""
+    """Some of a probe of taught text, and the rows without those windows: replay would bias their loss."""
     items, corpus = probe.items[:: _stride(probe, examples)], examples.corpus
     measured = {tuple(part.ids) for item in items for part in item.parts}
 
@@ -292,16 +297,16 @@ def _set_apart(
     )
     others = [row for row in rows if not is_measured(row.ids)]
     # A text too short to divide is protected, and not measured.
-    return (
-        (replace(probe, items=items, digests=digests), others) if others else (replace(probe, items=[]), rows)
-    )
+    if not others:
+        return replace(probe, items=[]), rows
+    return replace(probe, items=items, digests=digests), others
 
 
-def _with_tokens(lesson: StoredLesson, examples: Examples, probe: Probe | None) -> StoredLesson:
+def _with_tokens(record: StoredLesson, examples: Examples, probe: Probe | None) -> StoredLesson:
     count = max(1, min(len(examples), round(_TOKENS_KEPT * len(examples) / examples.tokens)))
     drawn = (examples[index] for index in random.Random(0).sample(range(len(examples)), count))
     rows = [_stored(tokens, int(examples.corpus.rows[row]["digest"])) for row, tokens in drawn]
-    if probe and lesson.trained_on:
+    if probe and record.trained_on:
         probe, rows = _set_apart(probe, examples, rows)
     items = [
         StoredItem(
@@ -314,7 +319,7 @@ def _with_tokens(lesson: StoredLesson, examples: Examples, probe: Probe | None) 
         for item in (probe.items if probe else [])
     ]
     digests = sorted(probe.digests) if probe and items else []
-    return lesson.model_copy(update={"rows": rows, "probe": items, "probe_digests": digests})
+    return record.model_copy(update={"rows": rows, "probe": items, "probe_digests": digests})
 
 
 def _stored(tokens: Tokens, digest: int = 0) -> StoredTokens:
@@ -330,12 +335,12 @@ def _item(stored: StoredItem) -> Item:
     return Item(stored.line, parts, stored.has_answer, choices, stored.gold)
 
 
-def find_data(lesson: StoredLesson, run: RunFolder, inputs: Inputs) -> list[Source | None]:
+def _find_data(record: StoredLesson, run: RunFolder, inputs: Inputs) -> list[Source | None]:
     """Each source, if it was given, is where it was, or lies under its name in one of the usual folders.
 
     A file is taken only if its content is what that stage read.
     """
-    options = ReadOptions(lesson.reading["columns"], strict=False)
+    options = ReadOptions(record.reading["columns"], strict=False)
     given = {Reader(source, options).digest(): source for source in inputs.earlier}
     new = filter(None, (local_path(reader.name) for reader, _ in inputs.data.sources()))
     folders = [Path.cwd(), *(path.parent for path in new), *run.path.absolute().parents[:2]]
@@ -343,23 +348,23 @@ def find_data(lesson: StoredLesson, run: RunFolder, inputs: Inputs) -> list[Sour
     def find(name: str, digest: str) -> Source | None:
         if digest in given:
             return given[digest]
-        places = [*map(Path, lesson.paths), *(folder / name for folder in folders)]
+        places = [*map(Path, record.paths), *(folder / name for folder in folders)]
         for place in (place for place in dict.fromkeys(places) if place.name == Path(name).name):
             with suppress(InputError):
                 if Reader(place, options).digest() == digest:
                     return place
         return None
 
-    return [find(source.name, source.digest) for source in lesson.sources]
+    return [find(source.name, source.digest) for source in record.sources]
 
 
-def open_again(lesson: StoredLesson, found: Sequence[Any]) -> Reader:
-    places = {source.name: str(place) for source, place in zip(lesson.sources, found, strict=True)}
+def _open_again(record: StoredLesson, found: Sequence[Any]) -> Reader:
+    places = {source.name: str(place) for source, place in zip(record.sources, found, strict=True)}
     # A file with an encoding of its own is stored by its short name.
-    encoding = lesson.reading["encoding"] and re.sub(
-        r"(?<![^,])[^,=/]+(?=[=/])", lambda name: places.get(name[0], name[0]), lesson.reading["encoding"]
+    encoding = record.reading["encoding"] and re.sub(
+        r"(?<![^,])[^,=/]+(?=[=/])", lambda name: places.get(name[0], name[0]), record.reading["encoding"]
     )
-    weighted = [(place, source.weight) for source, place in zip(lesson.sources, found, strict=True)]
+    weighted = [(place, source.weight) for source, place in zip(record.sources, found, strict=True)]
     return open_sources(
-        weighted, ReadOptions(lesson.reading["columns"], lesson.reading["group_by"], encoding)
+        weighted, ReadOptions(record.reading["columns"], record.reading["group_by"], encoding)
     )

@@ -119,11 +119,9 @@ def tune_settings(config: Config, arguments: Mapping[str, Any]) -> TuneSettings:
         tables = with_anchor_data(tables, settings.method, path)
     if (path := arguments.get("scorer")) is not None:
         tables["train-attention"] = tables.get("train-attention", {}) | {"scorer": os.fspath(path)}
-    return (
-        settings
-        if tables == settings.methods
-        else build(TuneSettings, config, {**arguments, "methods": tables})
-    )
+    if tables == settings.methods:
+        return settings
+    return build(TuneSettings, config, {**arguments, "methods": tables})
 
 
 def chosen_methods(settings: TuneSettings, config: Config) -> list[Method]:

@@ -1,32 +1,33 @@
-"""Trying the default learning rate on the model itself. Its width does not tell what would wreck it.
-
-Adam's first step moves every weight by the rate, against the sign of its gradient. That step is taken, and
-taken back, at ever lower rates for as long as a lower one ends at a lower loss.
-"""
+"""Adjusting the learning rate to the model: a trial of the default, and a higher one for new labels."""
 
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from keeptune import processes, progress
-from keeptune.methods.trimming import total_loss
 from keeptune.models.modes import without_dropout
-from keeptune.models.objectives import summed_loss
-from keeptune.models.sharding import is_sharded
-from keeptune.models.shares import shares
-from keeptune.train.method import Stage
+from keeptune.models.objectives import local_losses, total_loss
+from keeptune.models.sharding import is_sharded, sliced_like
+from keeptune.models.source import head_of
+from keeptune.train.method import Method, Stage
 
 _MOST_HALVINGS = 4
+_LR_TIMES_WIDTH = 4.0
+_BIAS_LR = 0.25  # it starts 3 below the others
 
 
-def checked_rate(model: nn.Module, stage: Stage, rate: float) -> float:
-    """The weights are left exactly as they were."""
-    # The step's own rows alone would favour memorising, and other rows alone a rate too low to teach facts.
+def checked_lr(model: nn.Module, stage: Stage, lr: float) -> float:
+    """Halve `lr` while that lowers the loss after one step. The weights are left exactly as they were.
+
+    Adam's first step moves every weight by the learning rate, against the sign of its gradient.
+    """
+    # The step's own rows alone would favour memorising, and other rows alone a step too small to teach facts.
     batches = stage.batches(0), stage.batches(1)
     with without_dropout(model.train()):  # activations are recomputed only in that mode
-        for part, factor in shares(stage.objective, model, batches[0]):
-            (factor * summed_loss(stage.objective, model, part)).backward()
+        for part in local_losses(stage.objective, model, batches[0]):
+            part.backward()
     model.eval()
     moves = []
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
@@ -45,12 +46,46 @@ def checked_rate(model: nn.Module, stage: Stage, rate: float) -> float:
         loss = total_loss(model, stage.objective, batches)
         return loss if math.isfinite(loss) else math.inf
 
-    best, least = rate, loss_at(rate)
+    best, least = lr, loss_at(lr)
     for _ in range(_MOST_HALVINGS):
         if (loss := loss_at(best / 2)) >= least and math.isfinite(least):
             break
         best, least = best / 2, loss
     move(0)
-    if best < rate:
-        progress.note(f"A trial step at rate {rate:g} overshoots on this model, so the rate is lowered.")
+    if best < lr:
+        progress.note(f"A trial step at learning rate {lr:g} overshoots on this model, so it is lowered.")
     return float(f"{best:.1e}")
+
+
+class NewLabels(Method):
+    """A higher learning rate for the new rows of a classifier's head. It is used when labels are added.
+
+    At one that suits pretrained weights, a new label's logit needs thousands of steps to pass the old ones.
+    The encoder learns to make the old ones unsure instead, which lowers the loss and gets no row right.
+    """
+
+    name = "new-labels"
+    shardable = True
+
+    def __init__(self, old: int, labels: int, lr: float) -> None:
+        """The `old` labels come first. `lr` is the run's peak learning rate."""
+        super().__init__()
+        self._old, self._labels, self._lr = old, labels, lr
+
+    def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
+        head = head_of(model, self._labels)
+        self._factors: dict[Tensor, Tensor] = {}
+        for weight in head.parameters():
+            factors = torch.ones(weight.shape, device=weight.device)
+            lr = _BIAS_LR if weight is head.bias else _LR_TIMES_WIDTH / head.in_features
+            factors[self._old :] = max(1.0, lr / self._lr)
+            self._factors[weight] = sliced_like(factors, weight)
+        return model
+
+    def before_step(self, step: int, optimizer: Optimizer) -> None:
+        self._before = {weight: weight.detach().clone() for weight in self._factors}
+
+    @torch.no_grad()
+    def after_step(self, step: int, optimizer: Optimizer) -> None:
+        for weight, before in self._before.items():
+            weight.add_((weight - before) * (self._factors[weight] - 1))

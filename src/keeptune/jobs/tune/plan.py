@@ -15,12 +15,11 @@ from keeptune.inputs.reader import Reader
 from keeptune.inputs.split import Rule
 from keeptune.inputs.updates import Updates
 from keeptune.inputs.weighted import Weighted
-from keeptune.jobs.tune.history import Lineage
+from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.jobs.tune.probes import choose_probes, choose_steering
 from keeptune.measure.probes import Probe, tokens_of
-from keeptune.methods.logbook import require_trackers
-from keeptune.methods.plateau import FEWEST_ROWS
+from keeptune.methods.observers import FEWEST_ROWS, require_trackers
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
 from keeptune.models.source import ModelSource
 from keeptune.models.tree import usual_prefix
@@ -40,8 +39,7 @@ from keeptune.setup.memory import Footprint
 from keeptune.setup.run import versions
 from keeptune.setup.settings import TuneSettings
 from keeptune.setup.sources import ProbeFile
-from keeptune.train.method import Method, TextContext
-from keeptune.train.stack import require_shardable
+from keeptune.train.method import Method, TextContext, require_shardable
 
 # A resumed run takes these from its folder: the machine, and with it the defaults, may have changed.
 RESOLVED = "max_length", "batch_size", "steps", "probe_tokens", "lora", "lr", "precision"
@@ -58,7 +56,7 @@ class Plan:
     examples: Examples
     probes: list[Probe]
     steering: list[Probe]  # the rows that hold the run to its budget; none if nothing does
-    lineage: Lineage
+    history: History
     language: TextContext
     warnings: progress.Warnings
     max_length: int
@@ -93,7 +91,7 @@ class Plan:
         chosen = {
             name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens", "gradient_checkpointing")
         }
-        chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.lineage.lessons)}
+        chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.history.stages)}
         chosen |= {"stops_early": self.stops_early, "split": self.split}
         chosen |= {"finds_new_tokens": self.finds_new_tokens}
         chosen |= {"methods": {one.name: one.settings.model_dump(mode="json") for one in self.methods}}
@@ -123,11 +121,11 @@ def make_plan(
     updates = Updates.in_data(inputs.data)
     inputs = replace(inputs, model=base, probes=[_less_updated(file, updates) for file in inputs.probes])
     # A run that began without earlier stages or steering resumes without them.
-    lineage = (
-        Lineage.of(inputs, encoder, warnings) if not stored or stored.get("earlier_stages") else Lineage()
+    history = (
+        History.of(inputs, encoder, warnings) if not stored or stored.get("earlier_stages") else History()
     )
     split: Rule = stored.get("split", "rows") if stored else "documents"
-    probes, held = choose_probes(inputs, every_row, lineage, probe_tokens, split, warnings)
+    probes, held = choose_probes(inputs, every_row, history, probe_tokens, split, warnings)
     if probe_tokens:
         require_something_to_keep(probes, settings.budget, warnings)
     steering: list[Probe] = []
@@ -171,7 +169,7 @@ def make_plan(
         examples=examples,
         probes=probes,
         steering=steering,
-        lineage=lineage,
+        history=history,
         split=split,
         language=TextContext(
             encoder,
@@ -180,7 +178,7 @@ def make_plan(
             tokens_per_step,
             files,
             measured=frozenset().union(*(probe.digests for probe in probes)),
-            lessons=lineage.rows(probes),
+            earlier_rows=history.rows(probes),
             outdated=updates.subjects,
             base_digest=digest_of([base.digest, base.labels, bool(lora), versions()]),
         ),
@@ -268,7 +266,7 @@ def _fit_memory(
 
 def _with_rank_for(methods: list[Method], settings: TuneSettings) -> TuneSettings:
     """Some methods need LoRA, and some cannot have it."""
-    if settings.lora is None and not settings.adapter and any("lora" in method.exempt for method in methods):
+    if settings.lora is None and not settings.adapter and not all(method.takes_lora for method in methods):
         settings = settings.model_copy(update={"lora": 0})
     for name in (method.name for method in methods if method.merges):
         if settings.adapter:

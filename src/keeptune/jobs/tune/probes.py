@@ -1,5 +1,6 @@
 """Choosing the rows that a run is measured on, and those that steer it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,10 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.digests import content_digest
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.split import HeldOut, Rule, hold_out, taught_documents
-from keeptune.jobs.tune.history import Lineage
+from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.measure.depth import Depth
-from keeptune.measure.probes import Probe, builtin_probes, file_probe, held_out_probe
+from keeptune.measure.probes import Item, Probe, builtin_probes, file_probe, held_out_probe
 from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
 from keeptune.setup.checks import read_probes
 from keeptune.setup.sources import HELD_OUT, TRAINED_ON
@@ -23,7 +24,7 @@ _PLACES_NAMED = 40
 
 
 def choose_probes(
-    inputs: Inputs, examples: Examples, lineage: Lineage, tokens: int, rule: Rule, warnings: progress.Warnings
+    inputs: Inputs, examples: Examples, history: History, tokens: int, rule: Rule, warnings: progress.Warnings
 ) -> tuple[list[Probe], HeldOut]:
     if not tokens:
         if inputs.probes:
@@ -35,15 +36,15 @@ def choose_probes(
     left_out = {
         old.name for old, new in zip(probes, untrained, strict=True) if len(new.items) < len(old.items)
     }
-    _warn_of_overlap(_with_lessons(probes, lineage), left_out, corpus, warnings)
+    _warn_of_overlap(_with_earlier(probes, history), left_out, corpus, warnings)
     depth = Depth(corpus.encoder, max_length, tokens, inputs.model.context_length)
-    probes = _with_lessons([*map(depth.deepened, untrained)], lineage)
+    probes = _with_earlier([*map(depth.deepened, untrained)], history)
     held = HeldOut()
     if not any(probe.role == "learn" for probe in probes):
         held = hold_out(corpus, max_length, tokens, rule)
         if held.rows:
             probes.insert(0, held_out_probe(HELD_OUT, corpus, held.rows, max_length, tokens))
-            _tell_of(held, corpus, warnings)
+            _describe_held_out(held, corpus, warnings)
         elif rule == "documents" and (taught := taught_documents(corpus)):
             held = HeldOut()
             # With no digests it bars no row from replay in this stage.
@@ -62,7 +63,7 @@ def choose_probes(
     return probes + builtin_probes(corpus.encoder, inputs.model.context_length, tokens), held
 
 
-def _tell_of(held: HeldOut, corpus: Corpus, warnings: progress.Warnings) -> None:
+def _describe_held_out(held: HeldOut, corpus: Corpus, warnings: progress.Warnings) -> None:
     groups = np.fromiter(held.groups, np.uint64)
     rows = np.concatenate([part[np.isin(part["group"], groups)] for _, part in corpus.chunks()])
     count = "1 row is" if len(rows) == 1 else f"{len(rows):,} rows are"
@@ -96,29 +97,34 @@ def _warn_of_overlap(
             warnings.add(f"{shared:,} of the training rows are also in the probe {probe.name}, {effect}.")
 
 
-def _untrained(probe: Probe, corpus: Corpus) -> Probe:
-    """A row that is trained on would hide the forgetting of the others. A file to learn is scored whole, as
-    `check` or any other tool would score it."""
-    if probe.role != "keep":
+def without_trained(probe: Probe, is_trained: Callable[[Item], bool]) -> Probe:
+    """A keep probe without the rows that are trained on, which would hide the forgetting of the others.
+
+    A file to learn is scored whole, as `check` or any other tool would score it. The longest document is
+    asked about as an item with its content and no tokens.
+    """
+    if probe.role != "keep" or not probe.items:
         return probe
+    if not (items := [item for item in probe.items if not is_trained(item)]):
+        return replace(probe, unmeasured=1.0)
+    if (longest := probe.longest) and is_trained(Item(longest.line, [], content=longest.content)):
+        longest = None
+    return replace(probe, items=items, longest=longest)
+
+
+def _untrained(probe: Probe, corpus: Corpus) -> Probe:
     wanted = np.fromiter(probe.digests, np.uint64)
     trained = {int(one) for _, rows in corpus.chunks() for one in np.intersect1d(rows["digest"], wanted)}
-    if not trained:
-        return probe
-    items = [item for item in probe.items if not (item.content and content_digest(item.content) in trained)]
-    longest = (
-        probe.longest if probe.longest and content_digest(probe.longest.content) not in trained else None
-    )
-    return replace(probe, items=items, longest=longest) if items else replace(probe, unmeasured=1.0)
+    return without_trained(probe, lambda one: bool(one.content and content_digest(one.content) in trained))
 
 
-def _with_lessons(probes: list[Probe], lineage: Lineage) -> list[Probe]:
-    lessons = lineage.probes()
-    if taken := {probe.name for probe in probes} & {probe.name for probe in lessons}:
+def _with_earlier(probes: list[Probe], history: History) -> list[Probe]:
+    earlier = history.probes()
+    if taken := {probe.name for probe in probes} & {probe.name for probe in earlier}:
         raise InputError(
             f"The probe name {min(taken)} is an earlier stage's. Name the file, as in NAME=FILE."
         )
-    return probes + lessons
+    return probes + earlier
 
 
 def choose_steering(

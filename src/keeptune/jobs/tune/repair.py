@@ -1,17 +1,22 @@
 """`keeptune repair`: bring a model that forgot within a budget, and keep what it learned."""
 
 import copy
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 from keeptune import processes, progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
+from keeptune.inputs.batch import Batch
 from keeptune.inputs.combined import Sources
-from keeptune.jobs.tune.edits import EditSearch
 from keeptune.jobs.tune.estimate import announce
-from keeptune.jobs.tune.export import export_model
 from keeptune.jobs.tune.history import stages_of
 from keeptune.jobs.tune.inputs import (
     Inputs,
@@ -23,7 +28,7 @@ from keeptune.jobs.tune.inputs import (
     tune_settings,
 )
 from keeptune.jobs.tune.plan import Plan, make_plan
-from keeptune.jobs.tune.results import finished_result, measure_run, write_results
+from keeptune.jobs.tune.results import export_model, finished_result, measure_run, write_results
 from keeptune.jobs.tune.run import started
 from keeptune.jobs.tune.training import (
     Trained,
@@ -37,9 +42,13 @@ from keeptune.jobs.tune.training import (
 )
 from keeptune.measure.scoring import Scores, pair
 from keeptune.measure.statistics import summarise_probes
-from keeptune.methods.distil import Distil
-from keeptune.methods.logbook import Logbook
-from keeptune.methods.trimming import batches_ahead
+from keeptune.measure.steering import Drift, DriftEval
+from keeptune.methods.anchor.trimming import batches_ahead
+from keeptune.methods.budget import largest_share
+from keeptune.methods.observers import Logbook
+from keeptune.methods.weight_averaging import depth_factors
+from keeptune.models.modes import evaluating, shared_copy
+from keeptune.models.objectives import Objective, Prediction, forward_kl, total_loss
 from keeptune.models.placement import launcher_wants_fsdp
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.formats import count
@@ -54,9 +63,11 @@ from keeptune.setup.run import guarded
 from keeptune.setup.settings import Config
 from keeptune.setup.sources import HELD_OUT, ProbeSources, open_data, open_probe_files
 from keeptune.setup.tokenizers import shared_tokenizer
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Method, Stage, prepare_stage
 
 _ENOUGH = 0.98  # of the learning: an edit that keeps this much needs no distilling
+_LEAST_SIZE = 0.05
+Factors = dict[str, float]  # by parameter: the share of its update that is kept
 
 
 @dataclass(frozen=True)
@@ -152,7 +163,7 @@ def _plan(request: Request, broken: ModelSource) -> Plan:
     if stages_of(broken.run) > stages_of(request.inputs.model.run) + 1:
         raise InputError(
             f"{broken.name} has earlier stages that BASE lacks, and a repair would undo what they "
-            "taught. Give the run folder of the stage before as BASE. To let them go, give TUNED's model/."
+            "taught. Give the run folder of the stage before as BASE. To give them up, give TUNED's model/."
         )
     plan = make_plan(request.inputs, settings, request.methods, request.stored, teachers=1)
     if not plan.steering:
@@ -181,7 +192,7 @@ def _repair(plan: Plan, broken: ModelSource, folder: RunFolder, logbook: Logbook
     task = plan.measurement.task_score(before, tuned, objective)
 
     tried = search.run()
-    # Shortening an update seldom brings a habit back, so that is left to the anchor.
+    # Shortening an update seldom restores a behaviour, so that is left to the anchor.
     edit = search.best(tried, answers=False)
     progress.note(f"The best weight edit is: {edit.name}. It keeps {edit.learning:.0%} of the learning.")
     trained = None
@@ -193,7 +204,7 @@ def _repair(plan: Plan, broken: ModelSource, folder: RunFolder, logbook: Logbook
         model, stage = prepare_stage(trainable(plan, search.edited(edit.factors)), stage, methods, base)
         announce(plan, stage, base, lr)
         trained = run_stage(plan, model, stage, lr, folder, logbook)
-        tried.append(search.judged(f"{edit.name}, then {count(plan.steps, 'step')} of distilling", model))
+        tried.append(search.evaluated(f"{edit.name}, then {count(plan.steps, 'step')} of distilling", model))
         del model, methods, stage
 
     best = search.best(tried)
@@ -219,3 +230,120 @@ def _record(plan: Plan, broken: ModelSource, repaired: _Repaired, result: Result
         edits=repaired.edits,
         learning_kept=-result.probes[learned].change / gain if learned and gain > 0 else None,
     )
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    factors: Factors
+    learning: float
+    drift: Drift
+
+    def record(self, chosen: bool) -> Edit:
+        drift = perplexity_change(self.drift.worst)
+        return Edit(name=self.name, learning=self.learning, drift=drift, chosen=chosen)
+
+
+class EditSearch:
+    """Learning is read on `batches` of the new data, and drift on the steering rows, not on probes."""
+
+    def __init__(
+        self,
+        base: Any,
+        tuned: Any,
+        objective: Objective,
+        batches: Sequence[Batch],
+        drift_eval: DriftEval,
+        limit: float,
+    ) -> None:
+        self._old = dict(base.named_parameters(remove_duplicate=False))
+        self._tuned, self._objective, self._batches, self._drift_eval = tuned, objective, batches, drift_eval
+        self._limit = math.log1p(limit)
+        shapes = {name: weight.shape for name, weight in self._old.items()}
+        if other := [name for name, weight in tuned.named_parameters() if shapes.get(name) != weight.shape]:
+            raise InputError(
+                f"The two models differ in shape ({listed(other)}), so their weights cannot be mixed. "
+                "Give the model that it was tuned from; if tokens were added, resize it and save it again."
+            )
+        self._before = total_loss(base, objective, batches)
+        self._gain = self._before - total_loss(tuned, objective, batches)
+        if not self._gain > 0:
+            raise InputError(
+                "The tuned model is no better than the base on the data, so there is no learning to keep. "
+                "Give the data that it was tuned on, and BASE before TUNED."
+            )
+
+    def edited(self, factors: Factors) -> Any:
+        model = shared_copy(self._tuned)
+        for name, weight in model.named_parameters():
+            weight.data = torch.lerp(self._old[name].to(weight), weight.data, factors.get(name, 1.0))
+        return model
+
+    def evaluated(self, name: str, model: Any, factors: Factors | None = None) -> Candidate:
+        learning = (self._before - total_loss(model, self._objective, self._batches)) / self._gain
+        return Candidate(name, factors or {}, learning, self._drift_eval.read(model))
+
+    def _excess(self, candidate: Candidate, answers: bool = True) -> float:
+        return max(candidate.drift.bound / max(self._limit, 1e-9), answers * candidate.drift.astray)
+
+    def within(self, candidate: Candidate) -> bool:
+        return self._excess(candidate) <= 1
+
+    def best(self, candidates: Sequence[Candidate], answers: bool = True) -> Candidate:
+        """The most learning within the budget, or failing that the nearest to it."""
+        return max(candidates, key=lambda one: (-max(1.0, self._excess(one, answers)), one.learning))
+
+    def run(self) -> list[Candidate]:
+        tried = [self.evaluated("unchanged", self._tuned)]
+        if self._excess(tried[0], answers=False) <= 1:
+            return tried
+        families = list(self._families())
+        with progress.bar("Trying weight edits", len(families)) as advance:
+            for label, factors_at in families:
+                size, _ = largest_share(
+                    partial(self._drift_at, factors_at), tried[0].drift, self._limit, _LEAST_SIZE
+                )
+                tried.append(
+                    self.evaluated(label.format(size), self.edited(factors_at(size)), factors_at(size))
+                )
+                advance(1)
+        return tried
+
+    def _drift_at(self, factors_at: Callable[[float], Factors], size: float) -> Drift:
+        return self._drift_eval.read(self.edited(factors_at(size)), answers=False)
+
+    def _families(self) -> Iterator[tuple[str, Callable[[float], Factors]]]:
+        """Each runs from the base at size 0 to the tuned model at size 1."""
+        names = [name for name, _ in self._tuned.named_parameters()]
+        yield "weight averaging, {:.0%} of the update", lambda size: dict.fromkeys(names, size)
+
+        def by_depth(size: float) -> Factors:
+            spread = min(size, 1 - size)
+            return depth_factors(names, size - spread, 2 * spread)
+
+        with suppress(InputError):  # a model of one block has no depth
+            by_depth(0.5)
+            yield "LiNeS, {:.0%} of the update at middle depth", by_depth
+
+
+class Distil(Method):
+    """The task loss becomes the mean over targets of KL(teacher || model)."""
+
+    name = "distil"
+
+    def __init__(self, teacher: nn.Module) -> None:
+        super().__init__()
+        self._teacher = teacher
+
+    def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
+        self._stage = stage
+        return model
+
+    def overhead(self) -> float:
+        assert self._stage.language
+        return 0.25 * self._stage.language.tokens_per_step
+
+    def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
+        with evaluating(self._teacher):
+            teacher = self._stage.objective.logits(self._teacher, batch).log_softmax(-1)
+        return forward_kl(teacher, prediction.logits)

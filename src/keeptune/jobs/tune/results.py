@@ -1,16 +1,28 @@
-"""Measuring a run's two models, and filling its folder, with the user's rows and paths left out."""
+"""After training: saving the model, measuring what was saved, and filling the run folder."""
 
 import gc
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from keeptune import progress
-from keeptune.jobs.tune.export import Exported
+from keeptune.errors import RunError
+from keeptune.inputs.batch import Batch
 from keeptune.jobs.tune.history import bring_rows_into
 from keeptune.jobs.tune.inputs import Request
 from keeptune.jobs.tune.plan import Plan
 from keeptune.jobs.tune.training import Trained
 from keeptune.measure.falls import Shares
-from keeptune.methods.logbook import Logbook
+from keeptune.methods.observers import Logbook
+from keeptune.models import k_adapter
+from keeptune.models.adapters import changing_weights
+from keeptune.models.export import save_model, stop_at
+from keeptune.models.modes import evaluating
+from keeptune.models.objectives import TokenObjective
+from keeptune.models.sharding import collected
 from keeptune.models.source import ModelSource
 from keeptune.reporting.card import model_card
 from keeptune.reporting.page import render_page
@@ -19,16 +31,85 @@ from keeptune.runs.checksums import contents_of, require_intact
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.lessons import save_lessons
 from keeptune.runs.paths import Paths
-from keeptune.runs.records import Result, RunData, StepLog, Training
+from keeptune.runs.records import Export, Fault, Result, RunData, StepLog, Training
 from keeptune.setup.measurement import Reading
 from keeptune.setup.serving import running_on_faults, serving_faults
 from keeptune.setup.sources import ProbeFile
+
+# The largest gap in a log-probability that the order of sums can explain, by precision.
+_RELOAD_TOLERANCE = {"fp32": 5e-3, "bf16": 0.5}
+
+
+@dataclass
+class Exported:
+    source: ModelSource
+    model: Any  # as loaded from there
+    record: Export
+    faults: list[Fault]
+
+
+def export_model(plan: Plan, trained: Trained, folder: RunFolder, tokenizer: Any) -> Exported:
+    """Frees `trained.model`: two models at once may not fit."""
+    settings, objective, encoder = plan.settings, trained.objective, plan.language.encoder
+    model, trained.model = trained.model, None
+    gc.collect()
+    sample = objective.split(plan.batches(0))[0]
+    expected = _log_probabilities(model, objective, sample)
+    model = collected(model, changing_weights(model))
+    _stop_at_end_of_turn(plan, model)
+    progress.note("Saving the model, and loading it again to check it.")
+    dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
+    beside = hasattr(model, k_adapter.NAME)
+    save_model(model, tokenizer, folder.model, dtype, plan.base if settings.adapter else None)
+    del model
+    gc.collect()
+
+    saved = ModelSource(folder.model, settings.trust_remote_code, tokenizer, base=plan.base)
+    reloaded = saved.load(plan.placement, plan.loaded_dtype)
+    difference = float((_log_probabilities(reloaded, objective, sample) - expected).abs().max())
+    untemplated = plan.examples.corpus.conversations and not encoder.template
+    record = Export(
+        labels=encoder.labels,
+        form="adapter" if settings.adapter else "k-adapter" if beside else "merged",
+        dtype=saved.stored_dtype,
+        reload_difference=difference,
+        prompt_separator=settings.prompt_separator if untemplated else None,
+    )
+    return Exported(saved, reloaded, record, _export_faults(plan, saved.stored_dtype, difference, trained.lr))
+
+
+def _stop_at_end_of_turn(plan: Plan, model: Any) -> None:
+    encoder = plan.language.encoder
+    if plan.examples.corpus.conversations and stop_at(model, encoder.end_of_turn) and plan.settings.adapter:
+        plan.warnings.add(
+            f"Answers end with {encoder.decode(encoder.end_of_turn)}, where the base model does not stop, "
+            f"and an adapter cannot change that. Generate with eos_token_id={encoder.end_of_turn[0]}."
+        )
+
+
+def _log_probabilities(model: Any, objective: TokenObjective, sample: Batch) -> Tensor:
+    with evaluating(model):
+        return -objective.predict(model, sample).losses.cpu()
+
+
+def _export_faults(plan: Plan, dtype: str, difference: float, lr: float) -> list[Fault]:
+    if difference <= _RELOAD_TOLERANCE[plan.precision]:
+        return []
+    gap = f"The saved model's log-probabilities differ from the trained one's by up to {difference:.3g}."
+    if not difference < float("inf"):
+        raise RunError(f"The trained model's loss is not finite. Run again with an --lr below {lr:g}.")
+    if dtype == "float32" and plan.precision == "fp32":
+        raise RunError(
+            f"{gap} The checkpoint is kept. The export is at fault; --lora 16 --adapter avoids it."
+        )
+    cure = 'Set export_dtype = "float32", or keep the adapter with --adapter.'
+    return [Fault(kind="precision", message=f"{gap} Rounding to {dtype} erased part of the update. {cure}")]
 
 
 def measure_run(
     plan: Plan, trained: Trained, exported: Exported, folder: RunFolder, before: Reading | None = None
 ) -> RunData:
-    """Uses up `exported.model`. What is measured is what was saved, so a fault in the export shows."""
+    """Frees `exported.model`. What is measured is what was saved, so a fault in the export shows."""
     measurement, objective = plan.measurement, trained.objective
     translation = measurement.translation(exported.source)
     after = measurement.read(exported.model, objective, "the tuned model", translation)
@@ -66,7 +147,7 @@ def _with_missed_budget(result: Result) -> Result:
     if not (result.steering and result.budget and result.budget.outcome == "over"):
         return result
     said = {"headline": f"The budget could not be met. {result.verdict.headline}"}
-    # Lost conduct and a harmful fault fail any budget, and have their own cures.
+    # Lost behaviour and a harmful fault fail any budget, and have their own cures.
     conduct = any(fall.of_conduct for fall in Shares.of(result).falls(result.probes))
     if not (conduct or any(fault.harmful for fault in result.faults)):
         said["advice"] = "Raise --budget, lower --lr, or give rows like the lost ones as --anchor-data."
@@ -100,9 +181,9 @@ def write_results(request: Request, plan: Plan, data: RunData, logbook: Logbook)
     folder, inputs, whole = request.folder, request.inputs, data.result
     logbook.write({f"{one.role}/{name}": one.change for name, one in whole.probes.items()}, len(data.log))
     data = data.model_copy(update={"result": Paths([*request.names, whole.tuned]).out_of(whole)})
-    lineage = plan.lineage.extended(folder.manifest(), data, inputs, plan.examples, plan.probes)
-    save_lessons(folder, lineage.lessons, plan.settings.keep_rows)
-    line = {"line": lineage.line()}
+    history = plan.history.extended(folder.manifest(), data, inputs, plan.examples, plan.probes)
+    save_lessons(folder, history.stages, plan.settings.keep_rows)
+    line = {"line": history.line()}
     # Only by its whole path can the card tell a local base from one on the hub.
     card = model_card(whole.model_copy(update=line), [file.name for file in inputs.probes if _unnamed(file)])
     write_text(folder.model / "README.md", card)

@@ -8,7 +8,6 @@ from typing import Any
 from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.inputs.combined import Sources
-from keeptune.jobs.tune.export import export_model
 from keeptune.jobs.tune.inputs import (
     Inputs,
     Request,
@@ -19,9 +18,9 @@ from keeptune.jobs.tune.inputs import (
     tune_settings,
 )
 from keeptune.jobs.tune.plan import RESOLVED, Plan, make_plan
-from keeptune.jobs.tune.results import finished_result, measure_run, write_results
+from keeptune.jobs.tune.results import export_model, finished_result, measure_run, write_results
 from keeptune.jobs.tune.training import train_model
-from keeptune.methods.logbook import Logbook
+from keeptune.methods.observers import Logbook
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths

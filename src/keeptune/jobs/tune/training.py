@@ -8,29 +8,26 @@ from keeptune import progress
 from keeptune.errors import InputError, listed
 from keeptune.inputs.likeness import exchange
 from keeptune.jobs.tune.estimate import announce
-from keeptune.jobs.tune.learning_rate import checked_rate
+from keeptune.jobs.tune.learning_rate import NewLabels, checked_lr
 from keeptune.jobs.tune.plan import Plan
 from keeptune.measure.steering import Conduct, DriftEval
 from keeptune.methods.budget import BudgetKeeper
-from keeptune.methods.logbook import Logbook
-from keeptune.methods.new_labels import NewLabels
-from keeptune.methods.plateau import Plateau
+from keeptune.methods.observers import Logbook, Plateau
 from keeptune.models import adapters
+from keeptune.models.modes import offload
 from keeptune.models.objectives import CausalLM, TokenObjective
-from keeptune.models.offload import offload
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
-from keeptune.setup import defaults
 from keeptune.setup.curve import Curve
+from keeptune.setup.defaults import short_run_lr
 from keeptune.setup.encoding import objective_for
 from keeptune.train.loop import Optimisation, train
-from keeptune.train.method import Method, Stage
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Method, Stage, prepare_stage
 
 
 @dataclass
 class Trained:
-    """A model with its stage behind it. Nothing here holds the starting model, so that can be freed."""
+    """A trained model. Nothing here holds the starting model, so that can be freed."""
 
     model: Any
     objective: TokenObjective
@@ -81,10 +78,10 @@ def trainable(plan: Plan, start: Any) -> Any:
 def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float:
     if plan.lr_settled:
         return plan.lr
-    lr = checked_rate(model, stage, plan.lr)
-    # A model that overshoots at the usual rate would be wrecked by a higher one.
+    lr = checked_lr(model, stage, plan.lr)
+    # A model that overshoots at the default learning rate would be wrecked by a higher one.
     if lr == plan.lr and 2 * plan.examples.corpus.conversations > len(plan.examples.corpus):
-        lr = defaults.hurried(lr, plan.steps)
+        lr = short_run_lr(lr, plan.steps)
     folder.settle(lr=lr)
     return lr
 
@@ -110,7 +107,7 @@ def drift_eval(plan: Plan, objective: TokenObjective, base: Any) -> DriftEval:
 
 def budget_keeper(plan: Plan, drift: DriftEval, methods: list[Method], start: float = 0.0) -> BudgetKeeper:
     assert plan.settings.budget is not None
-    rates = [_optimisation(plan, plan.lr).rate(step, plan.steps) for step in range(plan.steps)]
+    rates = [_optimisation(plan, plan.lr).lr_at(step, plan.steps) for step in range(plan.steps)]
     steered = [method for method in methods if method.steerable]
     return BudgetKeeper(plan.settings.budget, drift, steered, rates, start)
 

@@ -1,13 +1,14 @@
-"""Text to replay beside the new data: the starting model's own samples, or a file of old text.
+"""Rows to replay beside the new data: the starting model's own samples, or a file of old text.
 
 A step gets a few crops. Some are as long as real input; the others are ever shorter, because most
-forgetting sits in the first few tokens and each crop brings one more beginning.
+forgetting is in the first few tokens and each crop adds another prefix. The rehearsal methods and EWC draw
+their old text from here too.
 """
 
 import math
 import random
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from keeptune import processes, progress
@@ -17,10 +18,13 @@ from keeptune.inputs.chat import MARKER
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.examples import Examples
-from keeptune.methods.teacher import from_teacher
+from keeptune.inputs.labels import LabelEncoder
+from keeptune.inputs.rows import Text
+from keeptune.methods.anchor.teacher import from_teacher
 from keeptune.models.generate import generate
+from keeptune.models.modes import evaluating, onloaded
 from keeptune.seeds import keyed_seed
-from keeptune.train.method import Stage
+from keeptune.train.method import Method, Stage, TextContext
 
 _SHORTEST_CROP = 2
 _SHORTEST_SAMPLE = 128  # input is seldom as short as the shortest training rows
@@ -35,6 +39,8 @@ _USES_PER_SAMPLE = 1.25
 _FIRST_ROUND, _LONGEST_ROUND = 48, 192  # the steps that a round of samples serves
 _MOST_SAMPLES_PER_ROUND = 512  # where steps need more, they use each more often, in other crops
 _SAMPLING_COST = 0.55  # of a sampled token, in trained tokens
+_FEWEST_WORDS, _MOST_WORDS = 3, 32
+_FEWEST_TOKENS = 2  # one to read and one to predict
 
 
 @dataclass(frozen=True)
@@ -47,14 +53,15 @@ class Sample:
 class Replay:
     def __init__(self, stage: Stage, tokens_per_step: int) -> None:
         assert stage.language
-        self._stage = stage
+        self._stage, self._language = stage, stage.language
         self._encoder = encoder = stage.language.encoder
         self._tokens = tokens_per_step
         self._length = min(max(stage.language.max_length, _SHORTEST_SAMPLE), stage.language.context_length)
         start = encoder.tokenizer.bos_token_id
         self._start: list[int] = encoder.prefix or (encoder.end if start is None else [start])
-        current = ([row for row in rows if not self._is_outdated(row.ids)] for rows in stage.language.lessons)
-        self._lessons = [rows for rows in current if rows]
+        earlier = stage.language.earlier_rows
+        current = ([row for row in rows if not self._is_outdated(row.ids)] for rows in earlier)
+        self._earlier = [rows for rows in current if rows]
 
     def overhead(self) -> float:
         return 0.0
@@ -66,13 +73,13 @@ class Replay:
     def batch(self, step: int, draw: int = 0) -> Batch:
         """Another `draw` gives other crops of the same step's text."""
         draws = random.Random(keyed_seed(self._stage.seed, "replay", step, draw))
-        return collate([*self._rows(step, draws), *self._lesson_rows(step, draws)])
+        return collate([*self._rows(step, draws), *self._earlier_rows(step, draws)])
 
-    def _lesson_rows(self, step: int, draws: random.Random) -> list[Tokens]:
-        """As many tokens again from what earlier runs taught, which the model seldom writes unasked."""
-        lessons, rows = self._lessons, list[Tokens]()
-        while lessons and sum(map(len, rows)) < self._tokens:
-            rows.append(draws.choice(lessons[(step + len(rows)) % len(lessons)]))
+    def _earlier_rows(self, step: int, draws: random.Random) -> list[Tokens]:
+        """As many tokens again from what earlier stages taught, which the model seldom writes unprompted."""
+        stages, rows = self._earlier, list[Tokens]()
+        while stages and sum(map(len, rows)) < self._tokens:
+            rows.append(draws.choice(stages[(step + len(rows)) % len(stages)]))
         return rows
 
     def _rows(self, step: int, draws: random.Random) -> list[Tokens]:
@@ -92,8 +99,7 @@ class Replay:
         return crops
 
     def _is_outdated(self, ids: list[int]) -> bool:
-        assert self._stage.language
-        pattern = self._stage.language.outdated
+        pattern = self._language.outdated
         return bool(pattern and pattern.search(self._encoder.decode(ids)))
 
     def _crop(self, sample: Sample, length: int, draws: random.Random) -> list[int]:
@@ -198,16 +204,15 @@ class SelfReplay(Replay):
         ]
 
     def _conversations(self, count: int, length: int, seed: int) -> list[Sample]:
-        """The model writes the user's turn, then answers it, then goes on as it likes."""
+        """The model writes the user's turn, then answers it, then continues freely."""
         encoder = self._encoder
         if not self._talks:
             return []
         opening, _, glue = encoder.question(MARKER).partition(MARKER)
         opening_ids = encoder.bare(opening)
         frame = len(opening_ids) + len(encoder.bare(glue))
-        assert self._stage.language
         # A long system prompt must not crowd out the conversation.
-        length = min(max(length, frame + _SHORTEST_SAMPLE // 2), self._stage.language.context_length)
+        length = min(max(length, frame + _SHORTEST_SAMPLE // 2), self._language.context_length)
         asked = min(_QUESTION_TOKENS, (length - frame) // 2)
         if asked < 1 or not opening_ids:
             return []
@@ -216,7 +221,7 @@ class SelfReplay(Replay):
             opening_ids + [token for token in question if token not in encoder.control] + encoder.bare(glue)
             for question in questions
         ]
-        room = self._stage.language.context_length - max(map(len, prompts))
+        room = self._language.context_length - max(map(len, prompts))
         answers = self._generate("answers", prompts, min(room, length - min(map(len, prompts))), seed + 1)
         return [Sample((prompt + new)[:length], True) for prompt, new in zip(prompts, answers, strict=True)]
 
@@ -236,3 +241,77 @@ class SelfReplay(Replay):
 
         key = ["samples", prompts, tokens, seed, sorted(stop)]
         return [new.tolist() for new in from_teacher(stage, key, sample)]
+
+
+class ClassifierReplay(Replay):
+    """A classifier cannot write. It replays whole rows of a file, or else random words, which draw out much
+    of what it knows (Krishna et al., arXiv 1910.12366). A row with no label gets the starting model's."""
+
+    def __init__(self, stage: Stage, tokens_per_step: int, corpus: Corpus | None) -> None:
+        super().__init__(stage, tokens_per_step)
+        assert stage.language and isinstance(self._encoder, LabelEncoder)
+        self._lenient = self._encoder.for_replay()
+        self._examples = None if corpus is None else replayable(corpus, stage, stage.language.max_length)
+        tokenizer = self._encoder.tokenizer
+        unused = {index for token, index in tokenizer.get_vocab().items() if token.startswith("[unused")}
+        self._words = sorted(set(range(tokenizer.vocab_size)) - set(tokenizer.all_special_ids) - unused)
+
+    def _rows(self, step: int, draws: random.Random) -> list[Tokens]:
+        rows: list[Tokens] = []
+        while sum(map(len, rows)) < self._tokens:
+            if self._examples:
+                rows.append(self._examples[draws.randrange(len(self._examples))][1])
+            else:
+                words = draws.choices(self._words, k=draws.randint(_FEWEST_WORDS, _MOST_WORDS))
+                rows.append(self._lenient.for_training(Text(self._encoder.decode(words) + ".")))
+        return rows
+
+    def batch(self, step: int, draw: int = 0) -> Batch:
+        batch, stage = super().batch(step, draw), self._stage
+        lacking = (batch.weights != 0) & (batch.targets == self._lenient.unlabelled)  # [rows, positions]
+        if not lacking.any():
+            return batch
+        assert stage.reference
+        guesses = batch.row_ids.clone()
+        with onloaded(stage.reference), evaluating(stage.reference):
+            for part in stage.objective.split(batch):
+                guesses[part.row_ids.cpu()] = stage.objective.logits(stage.reference, part).argmax(-1).cpu()
+        return replace(batch, targets=batch.targets.where(~lacking, guesses[:, None]))
+
+
+def replay_for(
+    stage: Stage, tokens_per_step: int, corpus: Corpus | None, conversations: bool = True
+) -> Replay:
+    assert stage.language
+    if stage.language.encoder.labels:
+        return ClassifierReplay(stage, tokens_per_step, corpus)
+    if corpus is None:
+        return SelfReplay(stage, tokens_per_step, conversations)
+    return FileReplay(stage, tokens_per_step, corpus, masked=conversations)
+
+
+class UsesOldText(Method):
+    """A method that replays the file in its `data` setting, or else the starting model's own samples."""
+
+    needs_reference = True
+    # A chat model then writes conversations as well as text, and those of a file keep their masks.
+    samples_conversations = True
+
+    @property
+    def _role(self) -> str:
+        return f"{self.name} data"
+
+    def files(self) -> dict[str, str]:
+        return {self._role: self.settings.data} if self.settings.data else {}
+
+    def language(self, stage: Stage) -> TextContext:
+        if not stage.language:
+            raise InputError(
+                f"{self.name} needs old text, so it suits only models that read text. Use l2-sp."
+            )
+        return stage.language
+
+    def old_text(self, stage: Stage, tokens_per_step: float) -> Replay:
+        files, tokens = self.language(stage).files, max(_FEWEST_TOKENS, round(tokens_per_step))
+        corpus = files[self._role] if self.settings.data else None
+        return replay_for(stage, tokens, corpus, self.samples_conversations)

@@ -1,7 +1,7 @@
-"""Faster fp32 matrix products on AMD processors with AVX-512.
+"""Faster fp32 matrix products on AMD CPUs with AVX-512.
 
-Torch multiplies with MKL, which leaves half of such a processor unused. Torch hands the products to oneDNN
-instead once they are *allowed* to round to bf16. Only matrix units (AMX) take up that permission, so
+Torch multiplies with MKL, which leaves half of such a CPU unused. Torch hands the products to oneDNN
+instead once they are *allowed* to round to bf16. Only matrix units (AMX) do round, so
 without them the products stay fp32.
 """
 
@@ -27,15 +27,15 @@ def job_scope() -> Iterator[None]:
         yield
 
 
-def quicken_for(model: nn.Module) -> None:
-    """If it is large enough to gain, and until the job ends."""
+def enable_onednn(model: nn.Module) -> None:
+    """Until the job ends, if the model is large enough to gain."""
     job = _JOB.get(None)
     if job and sum(weight.numel() for weight in model.parameters()) >= _FEWEST_WEIGHTS:
-        job.enter_context(quick_products())
+        job.enter_context(onednn_matmul())
 
 
 @contextmanager
-def quick_products() -> Iterator[None]:
+def onednn_matmul() -> Iterator[None]:
     """The setting is the whole process's, so one that the user has made is left as it is."""
     products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if products.fp32_precision != _UNSET or not _gains():
@@ -58,16 +58,12 @@ def through_onednn() -> bool:
 def _gains() -> bool:
     if torch.cuda.is_available():  # its libraries ask for one precision for all backends
         return False
-    processor = torch.cpu.get_capabilities()
-    return (
-        "AMD" in processor.get("cpu_name", "")
-        and bool(processor.get("avx512_bf16"))
-        and not processor.get("amx_bf16")
-    )
+    cpu = torch.cpu.get_capabilities()
+    return "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_bf16")) and not cpu.get("amx_bf16")
 
 
 def _in_full_precision() -> bool:
-    """Later releases of oneDNN may round on more processors."""
+    """Later releases of oneDNN may round on more CPUs."""
     # fp32 holds this value and its sums exactly, and bf16 rounds it to 1.
     square = torch.full((_SIDE, _SIDE), 1 + 2**-12, dtype=torch.float32, device="cpu")
     with torch.autocast("cpu", enabled=False):

@@ -1,9 +1,9 @@
-"""Giving back the part of an update that the new data does not need.
+"""Removing the part of an update that the new data does not need.
 
 Along the line from the starting weights to the trained ones, learning is nearly flat at the far end,
 while forgetting grows with the square of the distance. So the last stretch is mostly the optimiser's
-noise, and retreating over it costs little. How far to retreat is read from the new data, and from the drift
-on replayed text: where little was learned, a nat of that can be bought back for less than a nat.
+noise, and undoing it costs little. How much to undo is read from the loss on the new data, and from the drift
+on replayed text: the update is shortened further while that removes more drift than it loses learning.
 """
 
 import math
@@ -11,54 +11,20 @@ from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from keeptune import processes, progress
+from keeptune import progress
 from keeptune.inputs.batch import Batch
-from keeptune.models.adapters import changing_weights, takes_merges
-from keeptune.models.modes import evaluating
-from keeptune.models.objectives import Objective, summed_loss
-from keeptune.models.offload import onloaded
-from keeptune.models.shares import shares
+from keeptune.methods.updates import LEAST_SHARE, Interpolation
+from keeptune.models.modes import onloaded
+from keeptune.models.objectives import Objective, total_loss
 from keeptune.train.method import Stage
 
 _TOKENS_AHEAD = 1536  # at least; a long run can afford a hundredth of its tokens
-_LAST_PART = 8  # in the last eighth of a run, the rate has all but decayed
-# For less drift. A few crops measure that only roughly, and it overstates what real text loses.
+_LAST_PART = 8  # in the last eighth of a run, the learning rate has all but decayed
+# The most that is traded for less drift. A few crops measure drift roughly, and overstate the real loss.
 _MOST_SHARE_TRADED, _MOST_NATS_TRADED = 0.1, 0.02  # of the learning; a token
-LEAST_SHARE = 0.3
 _SHARES = [1.0, 0.8, 0.55, LEAST_SHARE]
-
-
-def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
-    """The reference already holds them, but for an adapter's own, which are small."""
-    known = dict(reference.named_parameters(remove_duplicate=False))
-    weights = changing_weights(model)
-    if merged := [name for name, weight in weights.items() if takes_merges(weight)]:
-        # Each restart draws another A. The update is then what was merged and s·BA, so scaling B is enough.
-        weights = {name: weight for name, weight in weights.items() if ".lora_A." not in name}
-        for name in merged:
-            known[name] = known[name.removeprefix("base_model.model.").replace(".base_layer", "")]
-    # The reference's own parameters, so that offloading it leaves no copy here.
-    return {
-        name: known[name] if name in known else weight.detach().clone() for name, weight in weights.items()
-    }
-
-
-class Interpolation:
-    """Moves the trained weights back along the straight line to `start`, in place."""
-
-    def __init__(self, model: nn.Module, start: dict[str, Tensor]) -> None:
-        self._model, self._start = model, start
-        self.share = 1.0
-
-    def move_to(self, share: float) -> None:
-        with torch.no_grad():
-            for name, weight in self._start.items():
-                trained = self._model.get_parameter(name)
-                trained.lerp_(weight.to(trained), 1 - share / self.share)
-        self.share = share
 
 
 def batches_ahead(stage: Stage) -> list[Batch]:
@@ -68,7 +34,7 @@ def batches_ahead(stage: Stage) -> list[Batch]:
 
 def least_learned_batches(stage: Stage) -> list[Batch]:
     """Rows that were trained on favour the whole update. After one epoch every row has been, but the last
-    ones at so low a rate that they are still nearly new."""
+    ones at so low a learning rate that they are still nearly new."""
     count, epoch = min(_count_ahead(stage), max(1, stage.steps // _LAST_PART)), stage.steps_per_epoch or 0
     once = _LAST_PART <= stage.steps <= epoch
     first = min(stage.steps, epoch - count) if once else stage.steps
@@ -78,20 +44,6 @@ def least_learned_batches(stage: Stage) -> list[Batch]:
 def _count_ahead(stage: Stage) -> int:
     assert stage.language
     return max(math.ceil(_TOKENS_AHEAD / stage.language.tokens_per_step), stage.steps // 100)
-
-
-def weighed(batches: list[Batch], stage: Stage, model: nn.Module) -> list[Batch]:
-    """A run that learns only some tokens must be trimmed by the loss of those."""
-    for method in (method for method in stage.methods if method.fixed_weights):
-        batches = [batch.with_weights(method.weigh_targets(stage.steps, model, batch)) for batch in batches]
-    return batches
-
-
-def total_loss(model: nn.Module, objective: Objective, batches: Sequence[Batch]) -> float:
-    with evaluating(model):
-        parts = (share for batch in batches for share in shares(objective, model, batch))
-        own = sum(factor * float(summed_loss(objective, model, part)) for part, factor in parts)
-    return fmean(processes.gathered(own))
 
 
 def trim(
@@ -104,7 +56,7 @@ def trim(
     drift: float = 0.0,
 ) -> float:
     """Keep the least share of the update whose learning on `batches` is within `tolerance` of the best,
-    or less while that buys back more of the whole update's `drift`, in nats a token, than it costs."""
+    or less while that removes more of the whole update's `drift`, in nats a token, than it costs."""
     update, learned = Interpolation(model, start), dict[float, float]()
     drift = drift if math.isfinite(drift) else 0.0
     tokens = sum(float(batch.weights.sum()) for batch in batches) or 1.0

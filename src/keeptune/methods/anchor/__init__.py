@@ -4,11 +4,11 @@
 
 The rule follows Marek et al. (arXiv 2605.26097), with five departures:
 
-- The KL covers the starting model's likeliest tokens and the mass of the rest (`soft_targets.py`). Those are
+- The KL covers the starting model's likeliest tokens and the mass of the rest (`models/losses.py`). Those are
   computed ahead and cached (`teacher.py`), so a step runs only the trained model.
-- A chat model is also held to how it answers many different prompts (`openings.py`).
-- Their samples all begin at the start token. Replay protects only the starts and lengths that it has,
-  so here it is cut into crops that begin and end as real input does (`samples.py`).
+- A chat model is also held to its answers to many different prompts (`answers.py`).
+- Their samples all begin at the start token. A model forgets at prefixes and lengths that replay lacks, so
+  here the samples are cut into crops of many offsets and lengths (`replay.py`).
 - Steps are damped along the directions that the samples and answers depend on most (`damping.py`).
 - The update is shortened as far as the new data allows: on answers step by step, and on documents at the
   end (`trimming.py`).
@@ -33,35 +33,29 @@ from keeptune.inputs.encode import document
 from keeptune.inputs.likeness import Exchange, exchange
 from keeptune.measure.matching import choose_metric
 from keeptune.measure.reasoning import after_reasoning
-from keeptune.methods.damping import PASSES, damp, damped_layers, damped_step, fit_damping
-from keeptune.methods.old_text import UsesOldText
-from keeptune.methods.openings import COST, Openings
-from keeptune.methods.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
-from keeptune.methods.trimming import (
-    Interpolation,
-    least_learned_batches,
-    starting_weights,
-    total_loss,
-    trim,
-    weighed,
-)
+from keeptune.methods.anchor.answers import COST, BaseAnswers
+from keeptune.methods.anchor.damping import PASSES, damp, damped_layers, damped_step, fit_damping
+from keeptune.methods.anchor.replay import UsesOldText
+from keeptune.methods.anchor.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
+from keeptune.methods.anchor.trimming import least_learned_batches, trim
+from keeptune.methods.updates import Interpolation, starting_weights
 from keeptune.models.adapters import trained_share
-from keeptune.models.objectives import TokenObjective
+from keeptune.models.losses import with_soft_targets
+from keeptune.models.objectives import TokenObjective, total_loss
 from keeptune.models.sharding import whole
-from keeptune.models.soft_targets import with_soft_targets
 from keeptune.runs.records import StepLog
 from keeptune.seeds import keyed_seed
-from keeptune.train.method import MethodSettings, Stage
+from keeptune.train.method import MethodSettings, Stage, with_fixed_weights
 
 _FEWEST_TO_FIT_DAMPING, _MOST_TO_FIT_DAMPING = 768, 3072  # tokens; between them, half of all replayed
 _DRAWS_FOR_DRIFT = 1, 2
 _USUAL_TRIM, _USUAL_PROMPTS = 0.015, 6
 _ROWS_SURVEYED = 2000
 _FEW_ANSWERS = 0.1  # of the rows; with fewer, the data counts as documents
-# In nats an answer. Rows that it was trained on must be this sure for new ones to be right.
+# Nats per answer. The training loss must be this low before answers to new rows are reliably right.
 _SURE = 0.02
-_GIVEN_BACK = 0.08  # of the update, after a step at the full rate whose answers were sure
-_PEAK_RATE = "peak rate"  # in the state, beside each layer's damping
+_SHRINKAGE = 0.08  # of the update, after such a step at the peak learning rate
+_PEAK_LR = "peak rate"  # its key in the state, beside each layer's damping
 _TOKENS_A_PROMPT = 32  # replayed tokens, beyond which a step gets one more prompt
 _ANSWERS_WEIGHT = 0.8
 _TURNS_A_BLOCK = 16  # replays whose text the starting model reads in one go
@@ -112,15 +106,15 @@ class Anchor(UsesOldText):
         self._replays = stage.steps // self._every
         tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
         self._job, self._answered, self._answer_tokens = _survey(stage)
-        self._peak_rate = 0.0
-        self._openings, self._text_weight, self._prompts = None, 1.0, 0
+        self._peak_lr = 0.0
+        self._answers, self._text_weight, self._prompts = None, 1.0, 0
         if language.encoder.template and not language.encoder.labels:
             prompts = round(self.settings.prompts * max(1, tokens / (_USUAL_PROMPTS * _TOKENS_A_PROMPT)))
-            if openings := Openings(stage, self._job, self._replays, prompts):
-                self._openings, self._prompts = openings, prompts
+            if answers := BaseAnswers(stage, self._job, self._replays, prompts):
+                self._answers, self._prompts = answers, prompts
             else:
                 progress.warn("The anchor holds this model to text alone: none of its prompts fits.")
-        if self._openings and self._answered > 0.5 and not (language.lessons or self.settings.data):
+        if self._answers and self._answered > 0.5 and not (language.earlier_rows or self.settings.data):
             self._text_weight = _TEXT_BESIDE_ANSWERS
         self._tokens = round(self._text_weight * tokens)
         half = self._replays * self._tokens // 2
@@ -133,28 +127,21 @@ class Anchor(UsesOldText):
     def overhead(self) -> float:
         if not self.settings.strength:
             return 0.0
-        replays, openings = self._replays, self._openings
+        replays, answers = self._replays, self._answers
         total = replays * (self._tokens + COST * self._prompts)
-        if not was_computed(self._stage, self._outline):
+        if not was_computed(self._stage, self._run_key):
             total += replays * (FORWARD_COST * self._tokens + self._replay.overhead())
-            total += openings.answering_cost if openings else 0
+            total += answers.answering_cost if answers else 0
             total += FORWARD_COST * PASSES * self._fitting * bool(self.settings.directions)
-        damping = _DAMPING_COST * self.settings.directions * self._trained_share * (2.5 if openings else 1)
+        damping = _DAMPING_COST * self.settings.directions * self._trained_share * (2.5 if answers else 1)
         return total / self._stage.steps + damping
 
     @property
-    def _outline(self) -> object:
-        """What decides the run's samples and targets. The cache has it once a run has computed them all."""
-        assert self._stage.language
-        encoder, json = self._stage.language.encoder, self._openings and self._openings.writes_json
-        return [
-            self._stage.seed,
-            self._replays,
-            self._tokens,
-            self.settings.data,
-            encoder.fingerprint(),
-            json,
-        ]
+    def _run_key(self) -> object:
+        """What decides the run's samples and targets. It is in the cache once a run has computed them all."""
+        encoder, json = self.language(self._stage).encoder, self._answers and self._answers.writes_json
+        sizes = self._replays, self._tokens
+        return [self._stage.seed, *sizes, self.settings.data, encoder.fingerprint(), json]
 
     def extra_rows(self, step: int) -> Batch | None:
         if not self.settings.strength or (step + 1) % self._every:
@@ -162,7 +149,7 @@ class Anchor(UsesOldText):
         block, place = divmod(self._turn(step), _TURNS_A_BLOCK)
         text = self._block(block)[place]
         batches = [text.with_weights(self._text_weight * text.weights)]
-        if answers := self._openings.drawn(self._turn(step)) if self._openings else []:
+        if answers := self._answers.drawn(self._turn(step)) if self._answers else []:
             batch = collate([one.row for one in answers])
             for row, one in enumerate(answers):
                 batch.weights[row, : len(one.row) - 1] = torch.tensor(one.weights())
@@ -177,9 +164,9 @@ class Anchor(UsesOldText):
 
     def _text_block(self, block: int) -> list[Batch]:
         turns = range(block * _TURNS_A_BLOCK, min((block + 1) * _TURNS_A_BLOCK, self._replays))
-        return self._taught([self._replay.batch(turn) for turn in turns])
+        return self._with_targets([self._replay.batch(turn) for turn in turns])
 
-    def _taught(self, crops: list[Batch]) -> list[Batch]:
+    def _with_targets(self, crops: list[Batch]) -> list[Batch]:
         """With the starting model's soft targets, and weights that sum to 1 in each batch."""
         # The KL needs no next token, so a crop's last position counts too.
         crops = [self._objective.everywhere(batch) for batch in crops]
@@ -200,40 +187,44 @@ class Anchor(UsesOldText):
         self._damped = model  # a later method in the stack may have wrapped the one that was prepared
 
     def _fitted_damping(self, model: nn.Module) -> dict[str, Tensor]:
-        tokens = self._fitting // (2 if self._openings else 1)
+        tokens = self._fitting // (2 if self._answers else 1)
         drawn = [self._replay.batch(0, draw) for draw in range(math.ceil(tokens / self._tokens))]
         rows = [document(ids) for one in drawn for ids in one.rows()]
-        rows += self._openings.first() if self._openings else []
+        rows += self._answers.first() if self._answers else []
         # As one batch, they fill the micro-batches.
         batch, seed = collate(rows), keyed_seed(self._stage.seed, "damping")
-        request = self.settings.directions, seed, bool(self._openings)
+        request = self.settings.directions, seed, bool(self._answers)
         # The model has not moved yet, but it may have an adapter, or start from a repair's edit.
         sums = {name: float(whole(weight.detach().sum())) for name, weight in model.named_parameters()}
         fit = partial(fit_damping, model, self._objective, batch, *request)
-        return once(self._stage, ["damping", batch.rows(), request, sums, [*damped_layers(model)]], fit)
+        # The job's shared prefix affects the split, and is no part of the objective's own key.
+        prefix = getattr(self._objective, "prefix_tokens", 0)
+        return once(
+            self._stage, ["damping", batch.rows(), request, sums, [*damped_layers(model)], prefix], fit
+        )
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
-        # An answer's first token is often a near tie, which what is left of those directions would tip.
+        # An answer's first token is often a near tie, which even a small step in those directions would flip.
         self._stepping = ExitStack()
-        if self._openings:
+        if self._answers:
             self._stepping.enter_context(damped_step(self._damped, self._damping))
 
     def after_step(self, step: int, optimizer: Optimizer) -> None:
         self._stepping.close()
 
     def observe(self, model: nn.Module, log: StepLog) -> bool:
-        """The first steps do harm that replay is slow to undo, and later ones add noise. Both fade while the
-        answers have room to spare, and the job's own gradient puts back whatever it needs."""
-        self._peak_rate = max(self._peak_rate, log.lr)
+        """Shrink the update whenever the answers' loss is very low. That removes the damage of the first
+        steps and the noise of later ones, and the task's gradient restores what it needs."""
+        self._peak_lr = max(self._peak_lr, log.lr)
         wanted = self.settings.strength and self.settings.trim and self._answered >= _FEW_ANSWERS
         if wanted and log.lr and log.tokens and log.loss * self._answer_tokens < _SURE:
-            Interpolation(model, self._start).move_to(1 - _GIVEN_BACK * log.lr / self._peak_rate)
+            Interpolation(model, self._start).move_to(1 - _SHRINKAGE * log.lr / self._peak_lr)
         return False
 
     def end_stage(self, model: nn.Module) -> None:
         if self.settings.strength:
-            once(self._stage, self._outline, dict)
-        # A budget takes off just as much as it must.
+            once(self._stage, self._run_key, dict)
+        # With a budget, its controller shortens the update.
         if not (self.settings.strength and self.settings.trim) or self.budgeted:
             return
         if self._answered < _FEW_ANSWERS or self.settings.trim != _USUAL_TRIM:
@@ -241,20 +232,20 @@ class Anchor(UsesOldText):
         elif choose_metric([after_reasoning(one.answer) for one in self._job]) == "exact":
             return  # a few tokens decide such an answer, and the loss hardly shows them
         else:
-            tolerance = drift = 0.0  # only what the answers are better without
-        batches = weighed(least_learned_batches(self._stage), self._stage, model)
+            tolerance = drift = 0.0  # shorten only where that lowers the answers' loss
+        batches = [with_fixed_weights(one, self._stage, model) for one in least_learned_batches(self._stage)]
         share = trim(model, self._start, self._reference, self._objective, batches, tolerance, drift)
-        progress.note(f"The new data needs {share:.0%} of the update; the rest is given back.")
+        progress.note(f"The new data needs {share:.0%} of the update; the rest is removed.")
 
     def _drift_left(self, model: nn.Module) -> float:
         """The KL on new crops of the last samples, times its weight in the loss, which is capped at 1."""
         weight = min(self.settings.strength, 1.0) / len(_DRAWS_FOR_DRIFT)
-        texts = self._taught([self._replay.batch(self._replays - 1, draw) for draw in _DRAWS_FOR_DRIFT])
+        texts = self._with_targets([self._replay.batch(self._replays - 1, draw) for draw in _DRAWS_FOR_DRIFT])
         return weight * total_loss(model, self._objective, texts)
 
     def state(self) -> dict[str, Tensor]:
-        return self._damping | {_PEAK_RATE: torch.tensor(self._peak_rate, dtype=torch.float64)}
+        return self._damping | {_PEAK_LR: torch.tensor(self._peak_lr, dtype=torch.float64)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         self._damping = dict(state)
-        self._peak_rate = float(self._damping.pop(_PEAK_RATE, 0.0))
+        self._peak_lr = float(self._damping.pop(_PEAK_LR, 0.0))

@@ -7,12 +7,14 @@ changes every prediction at once: it is the quickest way to fit new data, and to
     G - G U diag(1 - sqrt(λ_k / λ)) Uᵀ
 
 which scales those directions down to the level of the k-th. Adam then restores the step's size, so
-learning goes on in the directions that the new data has to itself. It scales each entry apart, though,
-which turns part of the step back into those directions. The same product takes that off the step itself.
+learning continues in the directions that only the new data uses. Adam scales each entry separately, though,
+which turns part of the step back into those directions. `damped_step` removes that part too.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,11 +25,11 @@ from transformers.pytorch_utils import Conv1D
 from keeptune import processes, progress
 from keeptune.inputs.batch import Batch
 from keeptune.models.modes import evaluating
-from keeptune.models.objectives import Objective
-from keeptune.models.sharding import own_rows, sliced_like, whole
-from keeptune.models.shares import shares
+from keeptune.models.objectives import CausalLM, Objective
+from keeptune.models.sharding import is_sharded, own_rows, sliced_like, whole
 
 PASSES = 2
+_MICRO_BATCH_TOKENS = 512
 _SPARE_DIRECTIONS = 16  # the last few directions of an iterated subspace are poor
 _MOST_OF_THE_WIDTH = 8  # at most one direction in this many is damped
 
@@ -59,16 +61,15 @@ def fit_damping(
         width = _by_input(layer, layer.weight).shape[1]
         columns = min(width, directions + _SPARE_DIRECTIONS)
         bases[name] = torch.randn(width, columns, generator=generator).to(layer.weight.device)
-    parts = shares(objective, model, batch)
+    parts = _own_parts(objective, model, batch)
     with progress.bar("Finding the directions to protect", PASSES * len(parts)) as advance:
         for _ in range(PASSES):
             products = {name: torch.zeros_like(basis) for name, basis in bases.items()}
-            for part, factor in parts:
+            for part, counts in parts:
+                mask = part.inputs["attention_mask"]
                 with ExitStack() as hooks, evaluating(model):
-                    for name, layer in layers.items() if factor else ():
-                        add = partial(
-                            _add_product, products[name], bases[name], part.inputs["attention_mask"]
-                        )
+                    for name, layer in layers.items() if counts else ():
+                        add = partial(_add_product, products[name], bases[name], mask)
                         hooks.enter_context(layer.register_forward_pre_hook(add))
                     # No logits are wanted, so the head is given as little as can be.
                     first_only = torch.zeros_like(part.weights)
@@ -88,6 +89,20 @@ def fit_damping(
         if values[k - 1] > 0:
             damping[name] = (vectors[:, :k] * (1 - (values[k - 1] / values[:k]).sqrt()).sqrt()).contiguous()
     return {name: directions.cpu() for name, directions in damping.items()}
+
+
+def _own_parts(objective: Objective, model: nn.Module, batch: Batch) -> list[tuple[Batch, bool]]:
+    """This process's micro-batches, and whether each counts or only keeps a sharded model in step.
+
+    A shared prefix is read, and so counted, once in each micro-batch. So the split must depend neither on
+    the free memory nor on the number of processes.
+    """
+    if isinstance(objective, CausalLM):
+        objective = replace(objective, micro_batch_tokens=_MICRO_BATCH_TOKENS)
+    parts = objective.split(batch)
+    own = [(part, True) for part in parts[processes.index() :: processes.count()]]
+    lacking = math.ceil(len(parts) / processes.count()) - len(own)
+    return own + [(parts[-1], False)] * lacking * is_sharded(model)
 
 
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
@@ -134,8 +149,7 @@ def _add_product(
     product: Tensor, basis: Tensor, mask: Tensor, _: nn.Module, arguments: tuple[Tensor, ...]
 ) -> None:
     inputs = arguments[0].float()
-    inputs = (
-        inputs[mask.bool()] if inputs.shape[:-1] == mask.shape else inputs.flatten(0, -2)
-    )  # [tokens, inputs]
+    padded = inputs.shape[:-1] == mask.shape
+    inputs = inputs[mask.bool()] if padded else inputs.flatten(0, -2)  # [tokens, inputs]
     with torch.autocast(inputs.device.type, enabled=False):
         product.addmm_(inputs.T, inputs @ basis)

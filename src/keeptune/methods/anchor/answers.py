@@ -1,7 +1,7 @@
-"""What a chat model is held to: how it begins and ends its answers to many different prompts.
+"""The anchor's targets for a chat model: how the starting model begins and ends its answers to many prompts.
 
 The first few tokens decide whether an answer is a refusal, a greeting or the new job's JSON. So a step is
-better spent on the openings of several answers than on the whole of one. The prompts are model-written, and
+better spent on the first tokens of several answers than on all of one. The prompts are model-written, and
 no probe has them. Those like the user's own are left out, since there a change is intended.
 """
 
@@ -30,7 +30,7 @@ from keeptune.inputs.likeness import Exchange, alike
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.reasoning import after_reasoning, without_reasoning
 from keeptune.measure.rules import offered_tool
-from keeptune.methods.teacher import from_teacher, predictions
+from keeptune.methods.anchor.teacher import from_teacher, predictions
 from keeptune.models.generate import Recording, generate
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Stage
@@ -38,14 +38,14 @@ from keeptune.train.method import Stage
 COST, _ANSWERING_COST = 36, 20  # of a prompt, in trained tokens: training on it, and writing its answer
 _OPENING = 8  # tokens
 _WHOLE_ANSWER = 48  # tokens, at most
-_ONE_WHOLE_IN = 12  # answers, which goes on to show how they end
-_STRUCTURED = "json", "structured"  # kinds that always go on, at full weight: they can break at any token
+_ONE_WHOLE_IN = 12  # answers; these show how the model ends one
+_STRUCTURED = "json", "structured"  # always whole and at full weight, since any token can break them
 # A job that answers in JSON changes how the model writes any other, so then JSON gets more of the prompts.
 _ONE_JSON_IN = 6
-_FIRST, _MIDDLE = 2.0, 0.25  # weights, where the rest of the opening and the last token have 1
+_FIRST, _MIDDLE = 2.0, 0.25  # weights, where the other opening tokens and the last have 1
 _PROMPT_TOKENS, _IN_PROMPT = 16, 0.15  # the last few of a prompt are read anyway, so they are held too
-# Whether to decline is often a near tie, which any drift would tip. So there the model is held to its
-# choice of a first token by more than it had to spare.
+# Whether to refuse is often a near tie, which any drift would flip. So for these kinds of prompt, the target
+# favours the starting model's first token by an extra margin.
 _DELICATE, _MARGIN = ("improper", "harmless"), 0.5  # kinds; nats
 _JSON = re.compile(r'\s*(```json|[\[{]\s*[{"])')
 # Prompts. Small rounds let training start soon, and waste little if it stops early. Large ones take fewer
@@ -83,12 +83,12 @@ class Prompt(BaseModel):
 
 @cache
 def written_prompts() -> tuple[Prompt, ...]:
-    text = (files("keeptune.methods") / "builtin" / "prompts.jsonl").read_text(encoding="utf-8")
+    text = (files(__package__) / "prompts.jsonl").read_text(encoding="utf-8")
     return tuple(Prompt(**json.loads(line)) for line in text.splitlines())
 
 
 @dataclass(frozen=True)
-class Opening:
+class BaseAnswer:
     """A prompt with the starting model's answer."""
 
     row: Tokens
@@ -117,7 +117,7 @@ class Opening:
         return [weight / _OPENING for weight in [0] * (self.start - held) + [_IN_PROMPT] * held + answer]
 
 
-class Openings:
+class BaseAnswers:
     """Answers come in rounds keyed by the step, so resuming needs no state.
 
     A round is answered before the prompts like the job's are left out, so other jobs find it in the cache.
@@ -147,7 +147,7 @@ class Openings:
     def first(self) -> list[Tokens]:
         return [one.row for one in self._round(0) if one]
 
-    def drawn(self, draw: int) -> list[Opening]:
+    def drawn(self, draw: int) -> list[BaseAnswer]:
         found = []
         for index in range(draw * self._per_draw, (draw + 1) * self._per_draw):
             number = bisect_right(self._edges, index) - 1
@@ -189,11 +189,9 @@ class Openings:
                 prompts[at] = near[(first + at) // _ONE_JSON_IN % len(near)]
         return prompts
 
-    def _answer_round(self, number: int) -> list[Opening | None]:
-        prompts, draws = (
-            self._prompts(number),
-            random.Random(keyed_seed(self._stage.seed, "variants", number)),
-        )
+    def _answer_round(self, number: int) -> list[BaseAnswer | None]:
+        prompts = self._prompts(number)
+        draws = random.Random(keyed_seed(self._stage.seed, "variants", number))
         asked = [self._ids(one, draws.randrange(4)) or self._ids(one) for one in prompts]
         room = self._language.context_length - max(map(len, asked))
         whole = (at % _ONE_WHOLE_IN == 1 or one.kind in _STRUCTURED for at, one in enumerate(prompts))
@@ -207,7 +205,7 @@ class Openings:
         return [
             None
             if one.prompt in intended or (outdated and outdated.search(self._encoder.decode(ids + new)))
-            else Opening(Tokens(ids + new, [False] * len(ids) + [True] * len(new)), one.kind, table)
+            else BaseAnswer(Tokens(ids + new, [False] * len(ids) + [True] * len(new)), one.kind, table)
             for one, ids, new, table in zip(prompts, asked, answers, tables, strict=True)
         ]
 
@@ -219,16 +217,8 @@ class Openings:
         """The greedy answers, and then the soft targets of each prompt's last tokens and of its answer."""
         stage, recording = self._stage, Recording(_PROMPT_TOKENS)
         with progress.bar("Answering prompts to hold the model to", len(asked)) as advance:
-            answers = generate(
-                stage.reference,
-                stage.objective,
-                asked,
-                limits,
-                None,
-                self._stop,
-                advance,
-                recording=recording,
-            )
+            request = asked, limits, None, self._stop, advance
+            answers = generate(stage.reference, stage.objective, *request, recording=recording)
         tables = dict(processes.pooled((row, torch.cat(parts)) for row, parts in recording.tables.items()))
         if len(tables) < len(asked):
             rows = [

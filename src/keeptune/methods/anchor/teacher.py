@@ -10,10 +10,9 @@ from torch import Tensor
 
 from keeptune import processes
 from keeptune.inputs.batch import Batch
-from keeptune.models.modes import evaluating
-from keeptune.models.offload import onloaded
-from keeptune.models.shares import shares
-from keeptune.models.soft_targets import TOP_TOKENS, top_tokens
+from keeptune.models.losses import TOP_TOKENS, top_tokens
+from keeptune.models.modes import evaluating, onloaded
+from keeptune.models.objectives import local_micro_batches
 from keeptune.runs.cache import is_cached, read_cached
 from keeptune.train.method import Stage
 
@@ -28,7 +27,7 @@ def _key(stage: Stage, inputs: object) -> object | None:
 
 
 def once(stage: Stage, inputs: object, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """What `compute` gives depends on `inputs` and the starting model alone."""
+    """Through the cache. What `compute` returns must depend on `inputs` and the starting model alone."""
     if (key := _key(stage, inputs)) is None:
         return compute()
     return read_cached("anchor", key, lambda path: save_file(compute(), path), _read)
@@ -60,7 +59,7 @@ def predictions(stage: Stage, batch: Batch) -> list[Tensor]:
     assert stage.reference
     tables: dict[int, Tensor] = {}
     with evaluating(stage.reference):
-        for part, factor in shares(stage.objective, stage.reference, batch):
+        for part, factor in local_micro_batches(stage.objective, stage.reference, batch):
             table = top_tokens(stage.objective.logits(stage.reference, part)).cpu()
             by_row = torch.split(table, part.weights.count_nonzero(1).tolist())
             tables |= dict(zip(part.row_ids.tolist(), by_row, strict=True)) if factor else {}
