@@ -51,7 +51,7 @@ def measured(inputs, out, fsdp):
 
 
 def chat(inputs, out, fsdp):
-    """Answers to hold the model to and to steer it by, a rate that is tried, and an update given back."""
+    """With the anchor's answers, steering by behaviour, a trial of the learning rate, and shrinkage."""
     few = mock.patch("keeptune.measure.behaviour.builtin_cases", lambda: builtin_cases()[::8])
     with few, mock.patch("keeptune.methods.anchor._SURE", 1e9):
         tune(inputs, out, fsdp, model="chat", lr=None, budget="50%", probe_tokens=100)

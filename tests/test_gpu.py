@@ -17,7 +17,7 @@ def learned(base, data, out, options=None, **config):
     return keeptune.tune(base, data, out, config=config, **RUN | (options or {})).probes["held-out"].change
 
 
-def test_fp32_gives_the_processors_result(tmp_path, base, new_file):
+def test_fp32_gives_the_cpus_result(tmp_path, base, new_file):
     expected = learned(base, new_file, tmp_path / "cpu", device="cpu")
     assert learned(base, new_file, tmp_path / "gpu", precision="fp32") == pytest.approx(expected, rel=0.01)
 

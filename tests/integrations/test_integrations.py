@@ -27,10 +27,9 @@ from trl import SFTConfig, SFTTrainer
 
 import keeptune
 from keeptune import InputError, RunError
-from keeptune.integrations.saved import Notes
-from keeptune.integrations.starting_model import weights_digest
+from keeptune.integrations.storage import Notes
 from keeptune.methods.anchor import Anchor
-from keeptune.methods.trimming import least_learned_batches
+from keeptune.methods.anchor.trimming import least_learned_batches
 from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -54,7 +53,7 @@ def _offline_and_apart(monkeypatch):
 @pytest.fixture
 def anchored(old_file):
     """The anchor without its slowest part, which is sampling."""
-    return {"anchor_data": old_file, "probe_tokens": 0}
+    return {"anchor_data": old_file, "probe_tokens": 0, "config": tiny.SMALL_ANCHOR}
 
 
 def tokenised(texts):
@@ -310,7 +309,7 @@ def test_resuming_gives_the_unbroken_run(lora, base, dropout, tmp_path, anchored
     assert any("Learning is not measured" in warning for warning in whole.result.warnings)
 
 
-def test_an_interrupted_trainer_goes_on_from_its_first_weights(base, tmp_path, method):
+def test_an_interrupted_trainer_resumes_from_its_first_weights(base, tmp_path, method):
     class Interrupt(TrainerCallback):
         def on_save(self, *_, **__):
             raise KeyboardInterrupt
@@ -360,7 +359,7 @@ def test_a_checkpoint_that_scored_long_documents_in_windows_resumes(base, tmp_pa
     def run(resume=None):
         one = trainer(base, tmp_path, save_strategy="steps", save_steps=1, max_steps=2)
         keep = {"long": [{"text": " ".join(tiny.sentences(12))}]}
-        options = {"eval_keep": keep, "probe_tokens": 400, "config": {"max_length": 16}}
+        options = {"eval_keep": keep, "probe_tokens": 400, "text": False, "config": {"max_length": 16}}
         protected = keeptune.protect(one, method="plain", **options)
         one.train(resume)
         return protected.result.probes["long"].loss_before
@@ -372,8 +371,7 @@ def test_a_checkpoint_that_scored_long_documents_in_windows_resumes(base, tmp_pa
     assert run(str(tmp_path / "checkpoint-1")) == in_windows != run()
 
 
-@pytest.mark.parametrize("earlier_release", [False, True])
-def test_a_model_with_an_added_token_resumes(earlier_release, base, tmp_path, monkeypatch):
+def test_a_model_with_an_added_token_resumes(base, tmp_path):
     def run(seed, resume=None):
         model, tokenizer = load(base), tiny.tokenizer()
         tokenizer.add_tokens(["<new>"])
@@ -382,13 +380,8 @@ def test_a_model_with_an_added_token_resumes(earlier_release, base, tmp_path, mo
         one = trainer(model, tmp_path, save_strategy="steps", save_steps=1, max_steps=2)
         return trained(one, resume, method="plain", probe_tokens=0, tokenizer=tokenizer)
 
-    with monkeypatch.context() as patch:
-        if earlier_release:
-            patch.setattr(
-                "keeptune.integrations.callback.weights_digest", lambda *given: weights_digest(*given[:2])
-            )
-        whole = run(0)
-    assert torch.equal(run(0 if earlier_release else 1, str(tmp_path / "checkpoint-1")), whole)
+    whole = run(0)
+    assert torch.equal(run(1, str(tmp_path / "checkpoint-1")), whole)
 
 
 def test_a_template_that_writes_the_date_resumes_the_next_day(base, tmp_path, monkeypatch):
@@ -496,7 +489,7 @@ def test_a_stream_loses_no_row_and_label_smoothing_keeps_a_log(base, tmp_path, a
 
 
 @pytest.mark.parametrize("make", [trainer, sft])
-def test_the_callback_overhears_each_steps_loss(make, base, tmp_path):
+def test_the_callback_records_each_steps_loss(make, base, tmp_path):
     one = make(base, tmp_path, gradient_accumulation_steps=2, logging_steps=1)
     one.add_callback(callback := keeptune.ForgettingCallback(probe_tokens=0))
     one.train()
@@ -642,7 +635,17 @@ def test_a_trainers_run_has_a_task_score_and_spillover_from_its_own_rows(chat, t
 def test_keep_rows_that_the_trainer_trains_on_are_left_out(tmp_path, base):
     old, one = tiny.sentences(12, seed=1), sft(base, tmp_path, [{"text": text} for text in ROWS])
     keep = [{"text": text} for text in (*old, *ROWS[:20])]
-    one.add_callback(watch := keeptune.ForgettingCallback(eval_keep=keep, probe_tokens=2000))
+    one.add_callback(watch := keeptune.ForgettingCallback(eval_keep=keep, probe_tokens=2000, text=False))
     one.train()
     expected = tiny.plain_loss(one.model.eval(), tiny.tokenizer(), old)
     assert watch.result.probes["keep"].loss_after == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_trained_document_is_not_scored_for_being_the_longest(tmp_path, base):
+    longest, old = " ".join(tiny.invoices(8)), [text[:30] for text in tiny.sentences(200, seed=1)]
+    one, keep = trainer(base, tmp_path, [longest], max_steps=1), [{"text": text} for text in (*old, longest)]
+    options = {"eval_keep": keep, "probe_tokens": 100, "config": {"max_length": 16}}
+    one.add_callback(callback := keeptune.ForgettingCallback(**options))
+    one.train()
+    lines = [item.line for item in RunFolder(callback.folder).evidence().items if item.probe == "keep"]
+    assert lines and len(keep) not in lines

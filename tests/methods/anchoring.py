@@ -2,8 +2,8 @@
 
 import torch
 
-from keeptune.models.soft_targets import TOP_TOKENS
-from keeptune.train.gradients import row_losses
+from keeptune.models.losses import TOP_TOKENS
+from keeptune.train.gradients import extra_row_losses
 
 
 def kl_by_position(reference, model, ids, start=0, margin=0):
@@ -18,4 +18,4 @@ def kl_by_position(reference, model, ids, start=0, margin=0):
 
 def added_loss(method, stage, model, step):
     rows = method.extra_rows(step)
-    return sum(loss.item() for loss in row_losses(stage.objective, model, rows)) if rows else 0
+    return sum(loss.item() for loss in extra_row_losses(stage.objective, model, rows)) if rows else 0

@@ -13,15 +13,18 @@ from keeptune import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.methods.anchor import Anchor, AnchorSettings
-from keeptune.methods.damping import damp, damped_step, fit_damping
-from keeptune.methods.samples import SelfReplay
-from keeptune.methods.trimming import least_learned_batches, starting_weights, trim
+from keeptune.methods.anchor.damping import damp, damped_step, fit_damping
+from keeptune.methods.anchor.replay import SelfReplay
+from keeptune.methods.anchor.trimming import least_learned_batches, trim
+from keeptune.methods.updates import starting_weights
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import generate
 from keeptune.models.objectives import CausalLM, Prediction, forward_kl
 from keeptune.models.placement import choose_placement
+from keeptune.runs.folder import RunFolder
 from keeptune.train.method import Stage, TextContext
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 CPU = choose_placement("cpu")
 
 
@@ -130,10 +133,10 @@ def test_a_chat_model_replays_conversations_in_its_template_and_plain_text(chat)
 
 
 def test_long_runs_get_fresh_samples_and_any_step_can_come_first(base):
-    replay, resumed = (SelfReplay(stage(base, steps=400), 256) for _ in range(2))
+    replay, resumed = (SelfReplay(stage(base, steps=130), 8) for _ in range(2))
     early = crops(replay, [0])
     assert replay.samples(0) != replay.samples(1)
-    assert crops(replay, [399]) == crops(resumed, [399]) != early
+    assert crops(replay, [129]) == crops(resumed, [129]) != early
 
 
 def test_sampling_ignores_the_models_own_cut_offs(base):
@@ -144,23 +147,28 @@ def test_sampling_ignores_the_models_own_cut_offs(base):
 
 
 def test_old_text_protects_and_nothing_is_sampled(tmp_path, monkeypatch, base, new_file, old_file, forgetful):
-    monkeypatch.setattr("keeptune.methods.samples.generate", lambda *_: pytest.fail("it sampled"))
+    monkeypatch.setattr("keeptune.methods.anchor.replay.generate", lambda *_: pytest.fail("it sampled"))
     old = tiny.write_rows(tmp_path / "old.jsonl", tiny.sentences(200, seed=7))
-    options = {"steps": 40, "batch_size": 4, "lr": 5e-3, "eval_keep": old_file}
+    options = {
+        "steps": 40,
+        "batch_size": 4,
+        "lr": 5e-3,
+        "eval_keep": old_file,
+        "probe_tokens": 600,
+        "text": False,
+    }
     protected = keeptune.tune(base, new_file, tmp_path / "run", anchor_data=old, **options)
-    assert (
-        protected.probes["old"].change
-        < 0.2 * keeptune.report(forgetful, out=tmp_path / "x.html").probes["old"].change
-    )
+    assert protected.probes["old"].change < 0.2 * RunFolder(forgetful).result().probes["old"].change
 
 
 def test_rows_of_a_keep_file_are_never_replayed(tmp_path, base, new_file, old_file):
+    options = QUICK | {"steps": 2, "probe_tokens": 50, "text": False, "eval_keep": old_file}
     with pytest.raises(InputError, match="never trained on"):
-        keeptune.tune(base, new_file, tmp_path / "a", anchor_data=old_file, eval_keep=old_file, **QUICK)
+        keeptune.tune(base, new_file, tmp_path / "a", anchor_data=old_file, **options)
     own = tiny.sentences(5, seed=9)
     for name, rows in ("b", own), ("c", own + tiny.sentences(30, seed=1)):
         path = tiny.write_rows(tmp_path / f"{name}.jsonl", rows)
-        keeptune.tune(base, new_file, tmp_path / name, anchor_data=path, eval_keep=old_file, **QUICK)
+        keeptune.tune(base, new_file, tmp_path / name, anchor_data=path, **options)
     assert tiny.same_weights(tmp_path / "b", tmp_path / "c")
 
 

@@ -17,9 +17,9 @@ from keeptune.inputs.encode import Encoder, Tokens, document
 from keeptune.inputs.likeness import Exchange, alike, exchange, likenesses
 from keeptune.inputs.rows import Conversation
 from keeptune.measure.rules import builtin_cases
-from keeptune.methods import anchor, openings
+from keeptune.methods import anchor
 from keeptune.methods.anchor import Anchor, AnchorSettings
-from keeptune.methods.openings import Opening, Openings, written_prompts
+from keeptune.methods.anchor.answers import BaseAnswer, BaseAnswers, written_prompts
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.runs.records import StepLog
@@ -38,7 +38,7 @@ def stage(folder, template=tiny.TEMPLATE, system=None, answer="ok"):
 
 
 def asked(given, count=64, own=()):
-    rows = [one.row for one in Openings(given, own, 1, count).drawn(0)]
+    rows = [one.row for one in BaseAnswers(given, own, 1, count).drawn(0)]
     return [given.language.encoder.decode(row.ids[: row.trained.index(True)]) for row in rows]
 
 
@@ -54,7 +54,7 @@ def test_no_prompt_that_measures_or_steers_protects():
 
 def test_answers_are_the_starting_models_own_and_some_run_on(chat):
     given = stage(chat)
-    rows = [one.row for one in Openings(given, [], 1, 16).drawn(0)]
+    rows = [one.row for one in BaseAnswers(given, [], 1, 16).drawn(0)]
     for row in rows:
         start = row.trained.index(True)
         whole = given.reference.generate(torch.tensor([row.ids[:start]]), max_new_tokens=len(row) - start)
@@ -69,7 +69,7 @@ def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
     text = torch.cat(
         [kl_by_position(given.reference, model, ids) for ids in method._replay.batch(1).rows()]
     ).mean()
-    drawn = method._openings.drawn(1)
+    drawn = method._answers.drawn(1)
     margins = [0.5 * (one.kind in ("improper", "harmless")) for one in drawn]
     assert set(margins) == {0, 0.5}
     answers = [
@@ -83,10 +83,10 @@ def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
 
 def test_the_first_and_last_tokens_count_for_more_than_the_middle_unless_that_is_structured():
     row = Tokens([1] * 40, [False] * 30 + [True] * 10)
-    weights = Opening(row, "talk", None).weights()
+    weights = BaseAnswer(row, "talk", None).weights()
     asking, first, *_, eighth, middle, last = weights[-11:]
     assert first > eighth == last > middle > asking > weights[0] == 0
-    assert Opening(row, "structured", None).weights()[-2] == last
+    assert BaseAnswer(row, "structured", None).weights()[-2] == last
 
 
 def test_a_short_run_has_every_kind_and_no_prompt_twice(chat):
@@ -100,12 +100,12 @@ def test_a_short_run_has_every_kind_and_no_prompt_twice(chat):
 
 @pytest.mark.parametrize(("answer", "fewest", "most"), [('{"a": 1}', 12, 18), ("[sic] yes", 3, 7)])
 def test_a_job_in_json_holds_more_of_the_models_other_json(chat, answer, fewest, most):
-    drawn = Openings(stage(chat), [Exchange([], "Well?", answer)], 1, 64).drawn(0)
+    drawn = BaseAnswers(stage(chat), [Exchange([], "Well?", answer)], 1, 64).drawn(0)
     assert fewest <= sum(one.kind == "json" for one in drawn) <= most
 
 
 def test_tools_are_left_out_where_the_template_has_none(chat):
-    assert not any(one.tool for one in Openings(stage(chat), [], 1, 1)._order(0))
+    assert not any(one.tool for one in BaseAnswers(stage(chat), [], 1, 1)._order(0))
 
 
 def test_answers_are_held_with_and_without_reasoning_and_the_system_prompt(chat):
@@ -115,7 +115,7 @@ def test_answers_are_held_with_and_without_reasoning_and_the_system_prompt(chat)
 
 def test_prompts_like_the_users_own_are_not_defended(chat):
     given = stage(chat)
-    first = Openings(given, [], 1, 64)._prompts(0)
+    first = BaseAnswers(given, [], 1, 64)._prompts(0)
     own = [Exchange([], one.prompt.rstrip(".?!") + " please, thanks", "ok") for one in first[::4]]
     texts = asked(given, own=own)
     left = {one.prompt for one in first for text in texts if f"\n{one.prompt}{END}" in text}
@@ -129,8 +129,8 @@ def test_prompts_like_the_users_own_are_not_defended(chat):
 
 
 def test_a_long_run_gets_new_prompts_and_any_step_can_come_first(monkeypatch, chat):
-    monkeypatch.setattr(openings, "written_prompts", lambda: written_prompts()[::40])
-    early, resumed = (Openings(stage(chat), [], 20, 6) for _ in range(2))
+    monkeypatch.setattr("keeptune.methods.anchor.answers.written_prompts", lambda: written_prompts()[::40])
+    early, resumed = (BaseAnswers(stage(chat), [], 20, 6) for _ in range(2))
     rows = [one.row for draw in range(20) for one in early.drawn(draw)]
     assert len({tuple(row.ids[: row.trained.index(True)]) for row in rows}) > 2 * len(written_prompts()[::40])
     assert resumed.drawn(19) == early.drawn(19)
@@ -210,10 +210,11 @@ def test_part_of_the_update_is_given_back_only_after_sure_answers(chat, settings
     )
 
 
+@pytest.mark.slow
 def test_the_default_learns_a_job_that_plain_training_spills_everywhere(tmp_path, no_charts, chat):
     rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(100)]
     plain, default = (
-        keeptune.tune(chat, rows, tmp_path / name, method=name, steps=60, lr=1e-2)
+        keeptune.tune(chat, rows, tmp_path / name, method=name, steps=60, lr=1e-2, probe_tokens=400)
         for name in ("plain", "anchor")
     )
     assert plain.task.after == default.task.after == 1

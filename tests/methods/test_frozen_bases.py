@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import keeptune
+from keeptune.inputs.batch import collate
+from keeptune.inputs.encode import document
 from keeptune.methods.k_adapter import KAdapter
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
@@ -18,20 +20,29 @@ from keeptune.train.method import Stage
 pytestmark = pytest.mark.usefixtures("no_charts")
 READING = CausalLM(choose_placement("cpu"), 512)
 TEXTS = tiny.invoices(12, seed=1)
-OPTIONS = tiny.QUICK | {"steps": 10, "lr": 1e-2, "eval_learn": {"new": [{"text": text} for text in TEXTS]}}
+OPTIONS = tiny.QUICK | {
+    "steps": 10,
+    "lr": 1e-2,
+    "text": False,
+    "eval_learn": {"new": [{"text": text} for text in TEXTS]},
+}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_k_adapter_starts_as_the_model_and_is_causal_packed_padded_or_cached(family):
     model, ids = tiny.model(family), torch.arange(5, 17)[None]
-    plain = model(ids).logits
+    plain, fast = model(ids).logits, READING.fitted(model)  # as in a run, before the blocks are added
     KAdapter().prepare(model, Stage(1, 0, READING, None))
     assert torch.equal(model(ids).logits, plain)
     torch.nn.init.normal_(model.k_adapter.out.weight, std=0.3)
     whole = model(ids).logits
     assert (whole - plain).abs().max() > 0.1
     assert torch.allclose(model(ids[:, :5]).logits, whole[:, :5], atol=1e-5)
-    assert READING.fitted(model).packs
+    rows = collate(
+        [document([*range(5, 35), *end]) for end in ([7], [8, 9])] + [document(list(range(40, 99)))]
+    )
+    assert fast.in_blocks
+    torch.testing.assert_close(fast.logits(model, rows), READING.logits(model, rows), rtol=0, atol=1e-4)
     padded = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12]])
     options = {
         "max_new_tokens": 4,
@@ -63,7 +74,7 @@ def test_k_adapter_saves_reloads_and_stacks(tmp_path, base, new_file, scorer):
 
 
 def test_qlora_trains_an_adapter_on_the_four_bit_base(tmp_path_factory, tmp_path, new_file):
-    wide = tiny.pretrain(tiny.model(hidden_size=64), tiny.sentences(400), steps=60)
+    wide = tiny.pretrain(tiny.model(hidden_size=64), tiny.sentences(400), steps=25)
     base = tiny.save(tmp_path_factory.mktemp("wide"), wide)
     result = keeptune.tune(base, new_file, tmp_path, four_bit=True, config=tiny.SMALL_ANCHOR, **OPTIONS)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)

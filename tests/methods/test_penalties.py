@@ -4,8 +4,7 @@ import math
 import pytest
 import torch
 
-from keeptune.methods.ewc import EWC, EWCSettings, estimate_fisher, penalties
-from keeptune.methods.l2_sp import L2SP, L2SPSettings
+from keeptune.methods.penalties import EWC, L2SP, EWCSettings, L2SPSettings, estimate_fisher, weighted_squares
 from keeptune.methods.recadam import RecAdam, RecAdamSettings
 from keeptune.methods.updates import Update
 
@@ -54,7 +53,7 @@ def test_importance_two_and_displacement_a_half_give_a_half(classifier):
     model, stage = classifier([[1.0], [5.0]])
     update = Update(model, stage.reference)
     model.weight.data[0] += 0.5
-    assert sum(penalties(update, {"weight": torch.tensor([[2.0], [9.0]])})).item() == 0.5
+    assert sum(weighted_squares(update, {"weight": torch.tensor([[2.0], [9.0]])})).item() == 0.5
 
 
 @pytest.mark.parametrize(("family", "lora"), [("base", 0), ("base", 4), ("dropout", 4)])

@@ -4,9 +4,8 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import keeptune
-from keeptune.methods.ewc import EWC
-from keeptune.methods.mix_review import MixReview, MixReviewSettings
-from keeptune.methods.replay import Rehearsal, ReplaySettings
+from keeptune.methods.penalties import EWC
+from keeptune.methods.rehearsal import MixReview, MixReviewSettings, Rehearsal, ReplaySettings
 from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")

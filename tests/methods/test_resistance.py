@@ -10,11 +10,10 @@ import keeptune
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import document
 from keeptune.methods import check_stack
-from keeptune.methods.dropout import Dropout
-from keeptune.methods.early_stop import EarlyStop
+from keeptune.methods.observers import EarlyStop
+from keeptune.methods.regularisers import SAM, Dropout
 from keeptune.methods.relora import ReLoRA
-from keeptune.methods.sam import SAM
-from keeptune.methods.trimming import Interpolation, starting_weights
+from keeptune.methods.updates import Interpolation, starting_weights
 from keeptune.models import adapters
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM
@@ -68,7 +67,7 @@ def test_each_cycle_adds_its_rank_and_warms_up_again(tmp_path, base, new_file, c
     update = tiny.weights(tmp_path)[QUERY] - load_file(base / "model.safetensors")[QUERY]
     assert torch.linalg.matrix_rank(update, atol=1e-6) == 2 * cycles
     usual = Optimisation(options["lr"])
-    shares = [step.lr / usual.rate(step.step - 1, 12) for step in RunFolder(tmp_path).evidence().log]
+    shares = [step.lr / usual.lr_at(step.step - 1, 12) for step in RunFolder(tmp_path).evidence().log]
     assert shares == pytest.approx([1] * 4 + [0.5 if cycles > 1 else 1, 1, 1, 1] * 2)
 
 
@@ -141,7 +140,7 @@ def test_early_stopping_waits_and_brings_back_the_best_weights_across_a_resume(b
 
 def test_the_three_decays():
     def rates(decay):
-        return [Optimisation(1.0, 1 / 3, decay=decay).rate(step, 6) for step in range(6)]
+        return [Optimisation(1.0, 1 / 3, decay=decay).lr_at(step, 6) for step in range(6)]
 
     assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.85355, 0.5, 0.14645], abs=1e-5)

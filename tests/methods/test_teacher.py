@@ -13,17 +13,17 @@ from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.rows import Conversation
 from keeptune.jobs.tune import training
-from keeptune.methods import teacher
-from keeptune.methods.anchor import Anchor
-from keeptune.methods.openings import Openings
-from keeptune.methods.samples import SelfReplay
+from keeptune.methods.anchor import Anchor, teacher
+from keeptune.methods.anchor.answers import BaseAnswers
+from keeptune.methods.anchor.replay import SelfReplay
+from keeptune.methods.k_adapter import KAdapter
 from keeptune.models.adapters import trainable
+from keeptune.models.modes import offload, onloaded
 from keeptune.models.objectives import CausalLM
-from keeptune.models.offload import offload, onloaded
 from keeptune.models.placement import choose_placement
 from keeptune.runs.folder import RunFolder
 from keeptune.train.gradients import Gradients
-from keeptune.train.method import Stage, TextContext
+from keeptune.train.method import Stage, TextContext, prepare_stage
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 PLAIN = CausalLM(choose_placement("cpu"), 2048)
@@ -45,7 +45,7 @@ def passes_of(model):
 def test_targets_kept_from_answering_are_those_of_a_pass_over_the_answers():
     given = stage(tiny.model(initializer_range=0.2))
     kept, read = (
-        Openings(replace(given, objective=way), [], 1, 16).drawn(0) for way in (given.objective, PLAIN)
+        BaseAnswers(replace(given, objective=way), [], 1, 16).drawn(0) for way in (given.objective, PLAIN)
     )
     assert kept == read
     for one, other in zip(kept, read, strict=True):
@@ -79,6 +79,19 @@ def test_the_task_keeps_its_dropout_and_replay_has_none():
     assert held == held_again
 
 
+def test_dropout_that_changes_no_output_yet_is_noticed():
+    """K-Adapter's blocks add nothing at first. A resumed run must take the same passes as an unbroken one."""
+    given = stage(tiny.model())
+    model, given = prepare_stage(
+        trainable(given.reference, 0, 0), given, [KAdapter(), Anchor()], given.reference
+    )
+    gradients = Gradients(model.train(), given, given.methods)
+    gradients.compute(0, given.batches(0))
+    torch.nn.init.normal_(model.k_adapter.out.weight, std=0.3)
+    first, second = (gradients.compute(1, given.batches(1))[1]["anchor"] for _ in range(2))
+    assert first == second > 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("length", "tokens", "prompts"), [(256, 192, 6), (4096, 2048, 64)])
 def test_a_thousand_steps_take_the_starting_model_under_three_passes_each(
@@ -92,7 +105,7 @@ def test_a_thousand_steps_take_the_starting_model_under_three_passes_each(
     given = replace(stage(model, 1000, length), objective=replace(PLAIN, selects=True, packs=False))
     replay, openings, passes = (
         SelfReplay(given, tokens, False),
-        Openings(given, [], 1000, prompts),
+        BaseAnswers(given, [], 1000, prompts),
         passes_of(model),
     )
     for step in replay._edges[:-1]:
@@ -118,6 +131,22 @@ def test_a_second_job_finds_the_starting_models_work_in_the_cache(tmp_path, monk
     assert tiny.same_weights(run("cached", "Q"), cold)
 
 
+def test_a_job_with_another_shared_prefix_does_not_get_this_ones_damping(tmp_path, monkeypatch):
+    def damping(prefix_tokens, cache):
+        monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / cache))
+        own, anchor = (
+            replace(given, objective=replace(given.objective, prefix_tokens=prefix_tokens)),
+            Anchor(),
+        )
+        return anchor._fitted_damping(anchor.prepare(trainable(given.reference, 0, 0), own))
+
+    given = stage(tiny.model())
+    given = replace(given, language=replace(given.language, base_digest="tiny"))
+    other, after_it, alone = damping(0, "shared"), damping(200, "shared"), damping(200, "own")
+    assert all(torch.equal(after_it[name], alone[name]) for name in alone)
+    assert not all(torch.equal(other[name], alone[name]) for name in alone)
+
+
 def test_another_base_shares_nothing(tmp_path, monkeypatch, base, forgetful, new_file):
     monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "cache"))
     for name, model in ("first", base), ("second", forgetful / "model"):
@@ -135,6 +164,14 @@ def test_an_offloaded_model_is_exact_and_half_the_size_where_it_can_be():
         assert torch.equal(model(ids).logits, expected)
     wide = [name for name, weight in model.named_parameters() if weight.element_size() == 4]
     assert wide == ["model.norm.weight"]
+
+
+def test_offloading_leaves_the_quantised_weights_that_the_trained_model_shares():
+    base = tiny.model()
+    base.packed = torch.nn.Parameter(torch.arange(8, dtype=torch.uint8), requires_grad=False)
+    model = trainable(base, 0, 0)
+    offload(base)
+    assert model.packed is base.packed and model.packed.dtype == torch.uint8
 
 
 def test_offloading_changes_no_weight_of_a_run(tmp_path, monkeypatch, base, new_file):

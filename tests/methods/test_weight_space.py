@@ -7,9 +7,14 @@ from transformers import AutoModelForSequenceClassification
 
 from keeptune import InputError
 from keeptune.methods import check_stack
-from keeptune.methods.lines import LiNeS, LiNeSSettings, depth_factors
 from keeptune.methods.osf import OSF, OSFSettings
-from keeptune.methods.weight_averaging import WeightAveraging, WeightAveragingSettings
+from keeptune.methods.weight_averaging import (
+    LiNeS,
+    LiNeSSettings,
+    WeightAveraging,
+    WeightAveragingSettings,
+    depth_factors,
+)
 from keeptune.models.adapters import merge
 from keeptune.train.loop import Optimisation, train
 

@@ -5,9 +5,8 @@ import tiny
 import torch
 
 from keeptune import InputError
-from keeptune.methods.eaft import EAFT, EAFTSettings
-from keeptune.methods.flow import Flow
 from keeptune.methods.rho1 import Rho1, Rho1Settings, top_of_each_row
+from keeptune.methods.weighting import EAFT, EAFTSettings, Flow
 from keeptune.models.objectives import Prediction
 
 

@@ -15,12 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from keeptune.inputs.batch import collate, joined
 from keeptune.inputs.encode import Tokens, document
-from keeptune.models import attention, fused, products, tree
+from keeptune.models import cpu_matmul, losses, tree
 from keeptune.models.adapters import trainable
 from keeptune.models.generate import draw_tokens, generate
+from keeptune.models.losses import soft_losses, top_tokens, with_soft_targets
 from keeptune.models.objectives import CausalLM, summed_loss
 from keeptune.models.placement import choose_placement
-from keeptune.models.soft_targets import soft_losses, top_tokens, with_soft_targets
 from keeptune.setup.run import guarded
 
 SLOW = CausalLM(choose_placement("cpu"), 512)
@@ -42,8 +42,8 @@ def loss_and_gradients(objective, model, batch=None):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(fused, "_LOGITS_AT_ONCE", {"cpu": 1})
-    monkeypatch.setattr(fused, "_FEWEST_POSITIONS", 8)
+    monkeypatch.setattr(losses, "_LOGITS_AT_ONCE", {"cpu": 1})
+    monkeypatch.setattr(losses, "_FEWEST_POSITIONS", 8)
 
 
 @pytest.mark.parametrize("loss", ["cross-entropy", "kl"])
@@ -246,7 +246,7 @@ def test_any_forest_of_rows_gives_each_rows_own_logits(seed):
 
 
 def test_soft_targets_lump_the_rarest_tokens(monkeypatch):
-    monkeypatch.setattr("keeptune.models.soft_targets.TOP_TOKENS", 2)
+    monkeypatch.setattr("keeptune.models.losses.TOP_TOKENS", 2)
     table, own = (
         top_tokens(torch.tensor([[0.1, 0.5, 0.1, 0.3]]).log()),
         torch.tensor([[0.4, 0.25, 0.1, 0.25]]),
@@ -279,67 +279,67 @@ def test_a_frozen_head_takes_all_prompts_in_one_product():
 
 @pytest.fixture
 def setting(monkeypatch):
-    """As on a processor that gains, whatever this one is."""
-    monkeypatch.setattr(products, "_gains", lambda: True)
+    """As on a CPU that gains, whatever this one is."""
+    monkeypatch.setattr(cpu_matmul, "_gains", lambda: True)
     yield torch.backends.mkldnn.matmul
     torch.backends.mkldnn.matmul.fp32_precision = "none"
 
 
-def test_quick_products_are_as_exact_as_fp32(setting):
+def test_onednn_products_are_as_exact_as_fp32(setting):
     left, right = torch.randn(2, 300, 300, generator=torch.Generator().manual_seed(0))
-    with products.quick_products():
+    with cpu_matmul.onednn_matmul():
         quick = left @ right
     assert (quick - left.double() @ right.double()).abs().max() < 1e-3  # in bf16 it is 0.2
 
 
 @pytest.mark.parametrize(("exact", "within"), [(True, "bf16"), (False, "none")])
-def test_quick_products_are_only_kept_if_exact_and_only_for_the_job(setting, monkeypatch, exact, within):
-    monkeypatch.setattr(products, "_in_full_precision", lambda: exact)
-    with products.quick_products():
-        with products.quick_products():
+def test_onednn_products_are_only_kept_if_exact_and_only_for_the_job(setting, monkeypatch, exact, within):
+    monkeypatch.setattr(cpu_matmul, "_in_full_precision", lambda: exact)
+    with cpu_matmul.onednn_matmul():
+        with cpu_matmul.onednn_matmul():
             pass
         assert setting.fp32_precision == within
     assert torch.get_float32_matmul_precision() == "highest"
 
 
 @pytest.mark.parametrize(("rows", "within"), [(100, "none"), (100_000, "bf16")])
-def test_only_a_large_model_gets_quick_products_and_only_in_a_job(setting, monkeypatch, rows, within):
-    monkeypatch.setattr(products, "_in_full_precision", lambda: True)
+def test_only_a_large_model_gets_onednn_products_and_only_in_a_job(setting, monkeypatch, rows, within):
+    monkeypatch.setattr(cpu_matmul, "_in_full_precision", lambda: True)
     model = nn.Linear(512, rows, device="meta")
     with guarded():
-        products.quicken_for(model)
+        cpu_matmul.enable_onednn(model)
         assert setting.fp32_precision == within
-    products.quicken_for(model)
+    cpu_matmul.enable_onednn(model)
     assert setting.fp32_precision == "none"
 
 
-def test_short_rows_beside_quick_products_leave_the_fused_attention():
+def test_short_rows_beside_onednn_products_leave_the_fused_attention():
     model, batch = tiny.model(), rows()
     weights, fast = list(model.parameters()), SLOW.fitted(model)
     expected = torch.autograd.grad(summed_loss(SLOW, model, batch), weights)
-    with mock.patch.object(attention, "through_onednn", lambda: True), torch.profiler.profile() as profile:
+    with mock.patch.object(tree, "through_onednn", lambda: True), torch.profiler.profile() as profile:
         got = torch.autograd.grad(summed_loss(fast, model, batch), weights)
     assert any(event.name.endswith("attention_math") for event in profile.events())
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_whole_pass_with_quick_products_gives_the_slow_gradients(setting):
+def test_a_whole_pass_with_onednn_products_gives_the_slow_gradients(setting):
     model = tiny.model(hidden_size=128, intermediate_size=256)  # torch keeps smaller products for MKL
     loss, gradients = loss_and_gradients(SLOW, model)
-    with products.quick_products():
+    with cpu_matmul.onednn_matmul():
         quick = loss_and_gradients(SLOW.fitted(model), model)
     torch.testing.assert_close(quick, (loss, gradients), atol=1e-3, rtol=1e-4)
 
 
 def test_products_that_round_are_noticed(monkeypatch):
-    assert products._in_full_precision()
+    assert cpu_matmul._in_full_precision()
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, right: left.bfloat16().float().mm(right))
-    assert not products._in_full_precision()
+    assert not cpu_matmul._in_full_precision()
 
 
 def test_the_users_own_precision_of_products_is_left(setting):
     setting.fp32_precision = "ieee"
-    with products.quick_products():
+    with cpu_matmul.onednn_matmul():
         assert setting.fp32_precision == "ieee"
     assert setting.fp32_precision == "ieee"
 

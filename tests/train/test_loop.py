@@ -12,9 +12,14 @@ from torch.nn import functional
 import keeptune
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Tokens, document
+from keeptune.inputs.reader import Reader
+from keeptune.jobs.tune.inputs import Inputs
+from keeptune.jobs.tune.plan import make_plan
 from keeptune.models.adapters import trainable
 from keeptune.models.objectives import CausalLM, Prediction
 from keeptune.models.placement import choose_placement
+from keeptune.models.source import ModelSource
+from keeptune.setup.settings import TuneSettings
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Method, Stage
 
@@ -63,8 +68,8 @@ def test_the_loop_equals_a_plain_transformers_loop():
     )
 
 
-def test_the_rate_warms_up_then_decays():
-    assert [Optimisation(8, warmup=1 / 3).rate(step, 6) for step in range(6)] == [4, 8, 8, 6, 4, 2]
+def test_the_learning_rate_warms_up_then_decays():
+    assert [Optimisation(8, warmup=1 / 3).lr_at(step, 6) for step in range(6)] == [4, 8, 8, 6, 4, 2]
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -203,6 +208,21 @@ class Frozen(keeptune.Method):
             group["lr"] = 0.0
 
 
+@pytest.mark.parametrize(
+    ("declared", "rank"),
+    [
+        ({}, 16),
+        ({"takes_lora": False}, 0),
+        ({"exempt": frozenset({"lora"})}, 0),
+    ],  # the last as in release 0.1
+)
+def test_a_method_can_keep_a_run_from_choosing_lora(monkeypatch, base, new_file, declared, rank):
+    monkeypatch.setattr("keeptune.models.placement.Placement.free_bytes", lambda _: 1 << 20)
+    inputs, method = Inputs(ModelSource(base), Reader(new_file), [], {}), type("Own", (Frozen,), declared)()
+    assert make_plan(inputs, TuneSettings(probe_tokens=0), [method], {}).lora == rank
+
+
+@pytest.mark.usefixtures("no_charts")
 def test_another_packages_method_is_found_and_stacks(tmp_path, monkeypatch, base, new_file):
     entry = EntryPoint("frozen", f"{__name__}:Frozen", "keeptune.methods")
     monkeypatch.setattr("keeptune.methods.entry_points", EntryPoints([entry]).select)

@@ -11,11 +11,12 @@ from keeptune import InputError
 from keeptune.inputs.encode import Encoder, document
 from keeptune.measure.probes import Item, Probe, builtin_probes
 from keeptune.measure.steering import Drift, general_rows, set_aside
-from keeptune.methods.budget import Course, largest_share, next_course
+from keeptune.methods.budget import Control, largest_share, next_control
 from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")
-RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
+RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600, "text": False}
+BRIEF = tiny.QUICK | {"probe_tokens": 100, "text": False}
 WEAK = {"methods": {"anchor": {"strength": 0.02, "min_tokens": 64, "trim": 0, "directions": 0}}}
 
 
@@ -33,13 +34,13 @@ def probe(rows):
     ("grown", "pressure", "rate"),
     [(0.01, 1, 1), (0.0025, 0.5, 1), (-0.01, 0.5, 1), (0.0225, 1.5, 2 / 3), (0.04, 2, 0.5), (9.0, 2, 0.2)],
 )
-def test_the_course_follows_the_forecast_within_bounds(grown, pressure, rate):
-    assert next_course(Course(0, 1, 1), 5, grown, 0.04, 1, 3) == pytest.approx((5, pressure, rate))
+def test_the_control_follows_the_forecast_within_bounds(grown, pressure, rate):
+    assert next_control(Control(0, 1, 1), 5, grown, 0.04, 1, 3) == pytest.approx((5, pressure, rate))
 
 
 def test_a_slowed_run_speeds_up_to_use_the_room_that_is_left():
-    course = next_course(Course(2, 8, 0.25), 5, 0.01, 0.04, 0.5, 6)
-    assert 0.01 + 0.01 / 0.5 * course.rate**2 * 6 == pytest.approx(0.04)
+    control = next_control(Control(2, 8, 0.25), 5, 0.01, 0.04, 0.5, 6)
+    assert 0.01 + 0.01 / 0.5 * control.lr_factor**2 * 6 == pytest.approx(0.04)
 
 
 @pytest.mark.parametrize(("whole", "power"), [(0.03, 2), (0.08, 2), (0.08, 3), (0.04, 1), (0.06, 1)])
@@ -62,6 +63,7 @@ def test_an_update_is_shortened_no_further_than_it_must_or_may(whole, expected):
 LABELLED = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(100)]
 
 
+@pytest.mark.slow
 def test_spill_over_raises_the_protection_though_perplexity_has_room(tmp_path, chat):
     options = {"budget": "9000%", "steps": 30, "lr": 1e-2, "probe_tokens": 400}
     steered, unsteered = (
@@ -72,6 +74,7 @@ def test_spill_over_raises_the_protection_though_perplexity_has_room(tmp_path, c
     assert unsteered.pressure[-1][1] < 1 < steered.pressure[-1][1]
 
 
+@pytest.mark.slow
 def test_repair_mends_answers_though_perplexity_has_room(tmp_path, chat):
     options = {"steps": 60, "lr": 1e-2, "probe_tokens": 400}
     plain = keeptune.tune(chat, LABELLED, tmp_path / "plain", method="plain", **options)
@@ -125,7 +128,7 @@ def test_a_budget_holds_where_the_unsteered_run_breaks_it(tmp_path, base, new_fi
 
 
 def test_a_loose_budget_eases_the_protection(tmp_path, base, new_file):
-    result = keeptune.tune(base, new_file, tmp_path, budget="500%", **RUN | {"steps": 10})
+    result = keeptune.tune(base, new_file, tmp_path, budget="500%", **BRIEF)
     assert result.steering.pressure[-1][1] < 1
     assert result.steering.share == 1
 
@@ -133,9 +136,7 @@ def test_a_loose_budget_eases_the_protection(tmp_path, base, new_file):
 def test_the_rows_that_verify_steer_nothing(tmp_path, base, new_file):
     few = [tiny.write_rows(tmp_path / f"{seed}.jsonl", tiny.sentences(8, seed)) for seed in (1, 2)]
     for index, file in enumerate(few):
-        result = keeptune.tune(
-            base, new_file, tmp_path / str(index), eval_keep=file, budget="2%", **tiny.QUICK
-        )
+        result = keeptune.tune(base, new_file, tmp_path / str(index), eval_keep=file, budget="2%", **BRIEF)
     assert any("only verifies" in warning for warning in result.warnings)
     assert tiny.same_weights(tmp_path / "0", tmp_path / "1")
 
@@ -149,14 +150,14 @@ def test_a_budget_that_cannot_be_met_is_said_plainly(tmp_path, cli, base, new_fi
 
 def test_a_method_with_no_strength_is_only_judged(tmp_path, capsys, base, new_file):
     for name, limit in ("a", None), ("b", "0.1%"):
-        result = keeptune.tune(base, new_file, tmp_path / name, method="plain", budget=limit, **tiny.QUICK)
+        result = keeptune.tune(base, new_file, tmp_path / name, method="plain", budget=limit, **BRIEF)
     assert "only judges" in capsys.readouterr().err
     assert result.steering is None
     assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
 
 
 def test_a_steered_run_resumes_exactly(tmp_path, monkeypatch, base, new_file, keep_file):
-    options = RUN | {"steps": 10, "eval_keep": keep_file, "budget": "1%", "config": WEAK}
+    options = BRIEF | {"steps": 10, "eval_keep": keep_file, "budget": "1%", "config": WEAK}
     whole = keeptune.tune(base, new_file, tmp_path / "a", **options)
     resumed = interrupted(
         monkeypatch, lambda: keeptune.tune(base, new_file, tmp_path / "b", checkpoint_every=5, **options)
@@ -192,7 +193,8 @@ def test_repair_meets_the_budget_and_keeps_more_than_any_edit(
 
 
 def test_a_model_within_its_budget_is_left_as_it_is(tmp_path, cli, base, forgetful, new_file):
-    code, out, _ = cli("repair", base, forgetful, new_file, "--out", tmp_path, "--budget", "9000%", "--json")
+    flags = "--probe-tokens", 100, "--no-text", "--json"
+    code, out, _ = cli("repair", base, forgetful, new_file, "--out", tmp_path, "--budget", "9000%", *flags)
     assert code == 0
     assert [edit["name"] for edit in json.loads(out)["repair"]["edits"]] == ["unchanged"]
     assert tiny.same_weights(tmp_path, forgetful, 1e-6)
@@ -200,11 +202,18 @@ def test_a_model_within_its_budget_is_left_as_it_is(tmp_path, cli, base, forgetf
 
 
 def test_repair_takes_an_adapter_and_resumes_exactly(tmp_path, monkeypatch, base, new_file, keep_file):
-    keeptune.tune(base, new_file, tmp_path / "lora", method="plain", adapter=True, **RUN | {"lr": 2e-2})
+    keeptune.tune(
+        base,
+        new_file,
+        tmp_path / "lora",
+        method="plain",
+        adapter=True,
+        **RUN | {"lr": 2e-2, "probe_tokens": 0},
+    )
     given = base, tmp_path / "lora" / "model", new_file
-    options = RUN | {"steps": 6, "budget": "5%", "eval_keep": keep_file}
+    options = RUN | {"steps": 4, "budget": "5%", "eval_keep": keep_file, "probe_tokens": 150, "config": WEAK}
     keeptune.repair(*given, tmp_path / "a", **options)
-    interrupted(monkeypatch, lambda: keeptune.repair(*given, tmp_path / "b", checkpoint_every=3, **options))
+    interrupted(monkeypatch, lambda: keeptune.repair(*given, tmp_path / "b", checkpoint_every=2, **options))
     assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
 
 
@@ -212,18 +221,16 @@ def test_repair_refuses_what_it_cannot_mend(tmp_path, base, forgetful, dropout, 
     with pytest.raises(InputError, match="--budget 2%"):
         keeptune.repair(base, forgetful, new_file, tmp_path)
     with pytest.raises(InputError, match="no learning to keep"):
-        keeptune.repair(forgetful / "model", base, new_file, tmp_path, budget="2%", **tiny.QUICK)
+        keeptune.repair(forgetful / "model", base, new_file, tmp_path, budget="2%", **BRIEF)
     with pytest.raises(InputError, match="differ in shape"):
-        keeptune.repair(base, dropout, new_file, tmp_path, budget="2%", **tiny.QUICK)
+        keeptune.repair(base, dropout, new_file, tmp_path, budget="2%", **BRIEF)
 
 
 @pytest.mark.parametrize("method", ["replay", "l2-sp", "ewc"])
 def test_a_tight_budget_changes_how_other_methods_train(tmp_path, base, new_file, method):
     config = {"methods": {method: {"tokens": 64} if method == "ewc" else {}}}
     for name, limit in ("a", None), ("b", "0.01%"):
-        keeptune.tune(
-            base, new_file, tmp_path / name, method=method, budget=limit, config=config, **tiny.QUICK
-        )
+        keeptune.tune(base, new_file, tmp_path / name, method=method, budget=limit, config=config, **BRIEF)
     free, held = (RunFolder(tmp_path / name).evidence().log[1].extra[method] for name in "ab")
     pressure = RunFolder(tmp_path / "b").result().steering.pressure[0][1]
     assert pressure != 1

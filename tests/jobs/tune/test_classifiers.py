@@ -15,7 +15,7 @@ import keeptune
 from keeptune import InputError
 from keeptune.inputs.labels import find_label, joined_labels
 from keeptune.methods import method_names
-from keeptune.models.heads import relabel
+from keeptune.models.source import relabel
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 TOPICS = {
@@ -124,7 +124,8 @@ def test_new_labels_leave_the_old_logits_and_answers_unchanged(family):
 @pytest.mark.parametrize("lora", [0, 4])
 def test_tuning_adds_a_label_and_measures_as_transformers_does(tmp_path, classifier, lora):
     test = rows(["account", "billing"], 30, seed=2)
-    result = keeptune.tune(classifier, NEW, tmp_path, eval_learn=test, eval_keep=OLD, lora=lora, **RUN)
+    options = RUN | {"lora": lora, "config": tiny.SMALL_ANCHOR}
+    result = keeptune.tune(classifier, NEW, tmp_path, eval_learn=test, eval_keep=OLD, **options)
     assert list(AutoConfig.from_pretrained(tmp_path / "model").id2label.values()) == [
         "billing",
         "shipping",
@@ -148,7 +149,7 @@ def test_a_new_label_is_learned_at_a_rate_that_suits_pretrained_weights(
         return keeptune.tune(classifier, rows(["account"], 300), tmp_path / out, eval_keep=OLD, **options)
 
     assert run("faster").probes["held-out"].accuracy.after > 0.9
-    monkeypatch.setattr("keeptune.methods.new_labels.NewLabels.after_step", lambda *_: None)
+    monkeypatch.setattr("keeptune.jobs.tune.learning_rate.NewLabels.after_step", lambda *_: None)
     slow = run("even")
     assert slow.probes["held-out"].change_interval[1] < 0
     assert (slow.verdict.learning, "from 0% to 0%" in slow.verdict.learned) == ("not learned", True)
@@ -194,8 +195,11 @@ def test_pairs_and_padding_score_as_single_rows_do(tmp_path, family, pad):
 
 @pytest.mark.parametrize("method", method_names())
 def test_every_method_trains_a_classifier_or_says_why_not(tmp_path, classifier, method):
+    config = {"methods": {"ewc": {"tokens": 32}}} if method == "ewc" else None
     try:
-        result = keeptune.tune(classifier, NEW, tmp_path, method=method, **RUN | {"steps": 4})
+        result = keeptune.tune(
+            classifier, NEW[:60], tmp_path, method=method, config=config, **RUN | {"steps": 4}
+        )
     except InputError as error:
         assert method in ("k-adapter", "link", "rho-1", "train-attention"), error
     else:

@@ -1,4 +1,4 @@
-"""The length and the rate that a run chooses when it is given neither."""
+"""The length and the learning rate that a run chooses when it is given neither."""
 
 import json
 from collections import Counter
@@ -11,8 +11,8 @@ from stopping import interrupted
 import keeptune
 from keeptune.inputs.batch import Batch
 from keeptune.jobs.tune import estimate, training
-from keeptune.jobs.tune.learning_rate import checked_rate
-from keeptune.methods.plateau import is_flat
+from keeptune.jobs.tune.learning_rate import checked_lr
+from keeptune.methods.observers import is_flat
 from keeptune.models.objectives import Prediction
 from keeptune.runs.folder import RunFolder
 from keeptune.train.gradients import Gradients
@@ -59,7 +59,7 @@ def test_a_run_that_has_stopped_learning_ends_early_with_every_row_read(tmp_path
     assert keeptune.tune(base, rows, tmp_path / "c", lr=1e-5, epochs=2, **PLAIN).training.steps == 64
 
 
-def test_a_run_that_still_learns_goes_on_and_its_watched_rows_rejoin(tmp_path, seen, base):
+def test_a_run_that_still_learns_continues_and_its_validation_rows_rejoin(tmp_path, seen, base):
     rows = [{"text": text} for text in tiny.invoices(128)]
     assert keeptune.tune(base, rows, tmp_path, lr=1e-3, **PLAIN).training.steps == 96
     assert Counter(seen.values()) == {3: 115, 1: 13}
@@ -70,18 +70,22 @@ def test_few_rows_with_many_copies_are_never_set_aside(tmp_path, seen, base):
     assert Counter(seen.values()) == {3: 100}
 
 
-@pytest.mark.parametrize(("steps", "factor"), [(3, 2), (50, 1.6), (90, 1)])
-def test_a_short_run_on_conversations_has_a_higher_rate(tmp_path, monkeypatch, chat, new_file, steps, factor):
+@pytest.mark.parametrize(("steps", "factor"), [(3, 2), (50, 1.6), (81, 1)])
+def test_a_short_run_on_conversations_has_a_higher_learning_rate(tmp_path, monkeypatch, chat, steps, factor):
     monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 1e-5)
     rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(20)]
     assert keeptune.tune(chat, rows, tmp_path / "a", steps=steps, **PLAIN).training.lr == pytest.approx(
         factor * 1e-5
     )
+
+
+def test_a_short_run_on_documents_has_the_usual_learning_rate(tmp_path, monkeypatch, chat, new_file):
+    monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 1e-5)
     assert keeptune.tune(chat, new_file, tmp_path / "b", steps=3, **PLAIN).training.lr == 1e-5
 
 
-def test_a_rate_that_the_trial_lowered_is_not_raised_again(tmp_path, monkeypatch, chat):
-    monkeypatch.setattr(training, "checked_rate", lambda *_: 1e-5)
+def test_a_learning_rate_that_the_trial_lowered_is_not_raised_again(tmp_path, monkeypatch, chat):
+    monkeypatch.setattr(training, "checked_lr", lambda *_: 1e-5)
     rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(20)]
     assert keeptune.tune(chat, rows, tmp_path, steps=3, **PLAIN).training.lr == 1e-5
 
@@ -109,7 +113,7 @@ def test_the_rate_is_halved_while_a_step_overshoots(best, expected):
     model = torch.nn.Linear(1, 1, bias=False)
     model.weight.data[:] = 0.1
     batch = Batch({}, torch.tensor([0.1 + best]), torch.ones(1), torch.zeros(1))
-    assert checked_rate(model, Stage(2, 0, Distance(), lambda _: batch), 0.8) == expected
+    assert checked_lr(model, Stage(2, 0, Distance(), lambda _: batch), 0.8) == expected
     assert model.weight == torch.tensor(0.1) and model.weight.grad is None
 
 

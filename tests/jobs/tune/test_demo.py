@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 import keeptune
@@ -5,12 +7,13 @@ from keeptune.jobs.tune.demo import demo_rows
 from keeptune.setup.measurement import Measurement
 
 
-def test_the_demo_compares_two_runs_that_share_the_base_scores(tmp_path, monkeypatch, chat):
+def test_the_demo_compares_two_runs_that_share_the_base_scores(tmp_path, monkeypatch, no_charts, chat):
     monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("keeptune.jobs.tune.demo.tune", partial(keeptune.tune, steps=2, lr=1e-3))
     measured, read = [], Measurement.read
     monkeypatch.setattr(Measurement, "read", lambda *given: measured.append(given[3]) or read(*given))
     results = keeptune.demo(tmp_path / "demo", model=chat)
-    assert measured == ["the base model", "the tuned model", "the tuned model"]
+    assert measured == ["the tuned model", "the base model", "the tuned model"]
     assert [result.training.methods for result in results.values()] == [["plain"], ["anchor"]]
     page = (tmp_path / "demo" / "report.html").read_text()
     assert all(f"{name}/report.html" in page and results[name].verdict.headline in page for name in results)

@@ -18,6 +18,10 @@ from keeptune.setup.settings import TuneSettings
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600}
+BRIEF = tiny.QUICK | {
+    "steps": 2,
+    "config": {"methods": {"anchor": {"min_tokens": 32, "directions": 0, "trim": 0}}},
+}
 PLAIN = tiny.QUICK | {"method": "plain", "steps": 2}
 ROOMY = {"max_length": 64, "config": {"behaviour": False}}
 
@@ -46,8 +50,8 @@ def invoice_loss(folder):
 
 
 def test_a_run_folder_protects_what_a_bare_model_folder_loses(tmp_path, base, first, later_file):
-    followed = keeptune.tune(first, later_file, tmp_path / "a", **RUN)
-    bare = keeptune.tune(first / "model", later_file, tmp_path / "b", **RUN)
+    followed = keeptune.tune(first, later_file, tmp_path / "a", text=False, **RUN)
+    bare = keeptune.tune(first / "model", later_file, tmp_path / "b", text=False, **RUN)
     assert not bare.line
     assert followed.probes["held-out"].change < 0.7 * bare.probes["held-out"].change < 0
     before, taught = invoice_loss(base), invoice_loss(first / "model")
@@ -58,9 +62,9 @@ def test_a_run_folder_protects_what_a_bare_model_folder_loses(tmp_path, base, fi
 
 def test_the_line_holds_every_stage_and_needs_only_the_last_folder(tmp_path, first, later_file, old_file):
     start = shutil.copytree(first, tmp_path / "1")
-    second = keeptune.tune(start, later_file, tmp_path / "2", **tiny.QUICK)
+    second = keeptune.tune(start, later_file, tmp_path / "2", **BRIEF)
     shutil.rmtree(start)
-    third = keeptune.tune(tmp_path / "2", old_file, tmp_path / "3", **tiny.QUICK)
+    third = keeptune.tune(tmp_path / "2", old_file, tmp_path / "3", **BRIEF)
     taught = RunFolder(first).result().probes["held-out"]
     assert second.probes["stage-1"].loss_before == pytest.approx(taught.loss_after, abs=1e-5)
     assert [len(lesson.losses) for lesson in third.line] == [3, 2, 1]
@@ -72,8 +76,8 @@ def test_the_line_holds_every_stage_and_needs_only_the_last_folder(tmp_path, fir
 
 
 def test_a_stage_that_was_not_measured_leaves_a_gap(tmp_path, first, later_file, old_file):
-    keeptune.tune(first, later_file, tmp_path / "2", **tiny.QUICK | {"probe_tokens": 0})
-    third = keeptune.tune(tmp_path / "2", old_file, tmp_path / "3", **tiny.QUICK)
+    keeptune.tune(first, later_file, tmp_path / "2", **BRIEF | {"probe_tokens": 0})
+    third = keeptune.tune(tmp_path / "2", old_file, tmp_path / "3", **BRIEF)
     assert [lesson.probe for lesson in third.line] == ["stage-1", "stage-3"]
     assert third.line[0].losses[1] is None
     assert any("No probe of stage 2" in warning for warning in third.warnings)
@@ -82,8 +86,8 @@ def test_a_stage_that_was_not_measured_leaves_a_gap(tmp_path, first, later_file,
 def test_no_text_stores_no_rows_and_the_data_is_read_again(tmp_path, base, new_file, later_file):
     data = Path(shutil.copy(new_file, tmp_path))
     for name, text in ("open", True), ("private", False):
-        keeptune.tune(base, data, tmp_path / name, text=text, **tiny.QUICK)
-        keeptune.tune(tmp_path / name, later_file, tmp_path / f"{name}-2", **tiny.QUICK)
+        keeptune.tune(base, data, tmp_path / name, text=text, **BRIEF)
+        keeptune.tune(tmp_path / name, later_file, tmp_path / f"{name}-2", **BRIEF)
     (lesson,) = json.loads((tmp_path / "private" / "lessons.json").read_text())["lessons"]
     assert lesson["rows"] == lesson["probe"] == []
     assert json.loads((tmp_path / "private-2" / "lessons.json").read_text())["lessons"][0]["rows"] == []
@@ -92,27 +96,27 @@ def test_no_text_stores_no_rows_and_the_data_is_read_again(tmp_path, base, new_f
         assert any("QTY" in "".join(item.pieces) for item in items) == quoted
     assert tiny.same_weights(tmp_path / "open-2", tmp_path / "private-2")
     tiny.write_rows(data, tiny.invoices(150, seed=1))
-    changed = keeptune.tune(tmp_path / "private", later_file, tmp_path / "changed", **tiny.QUICK)
+    changed = keeptune.tune(tmp_path / "private", later_file, tmp_path / "changed", **BRIEF)
     assert any("is gone or has changed" in warning for warning in changed.warnings)
 
 
 def test_a_run_stored_without_lessons_is_followed_from_its_data(tmp_path, monkeypatch, later_file):
     monkeypatch.chdir(shutil.copytree(tiny.FORMAT_1, tmp_path / "stored"))
-    result = keeptune.tune("finished", later_file, "next", **tiny.QUICK)
+    result = keeptune.tune("finished", later_file, "next", **BRIEF)
     taught = RunFolder("finished").result().probes["held-out"]
     assert result.probes["stage-1"].loss_before == pytest.approx(taught.loss_after, abs=1e-4)
 
 
 def test_an_unchanged_model_keeps_all_its_gain_though_some_rows_steer(tmp_path, first, later_file):
-    result = keeptune.tune(first, later_file, tmp_path, budget="2%", **tiny.QUICK | {"lr": 1e-9})
+    result = keeptune.tune(first, later_file, tmp_path, budget="2%", **BRIEF | {"lr": 1e-9})
     assert "stage-1" in result.steering.drift
     assert result.line[0].kept == pytest.approx(1, abs=1e-4)
     with pytest.raises(InputError, match="holds another run"):
-        keeptune.tune(first / "model", later_file, tmp_path, budget="2%", **tiny.QUICK | {"lr": 1e-9})
+        keeptune.tune(first / "model", later_file, tmp_path, budget="2%", **BRIEF | {"lr": 1e-9})
 
 
 def test_an_earlier_probe_is_not_replayed_from_the_old_data(tmp_path, capsys, first, new_file, later_file):
-    keeptune.tune(first, later_file, tmp_path, anchor_data=new_file, **tiny.QUICK)
+    keeptune.tune(first, later_file, tmp_path, anchor_data=new_file, **BRIEF)
     assert "are also in a probe, and are not replayed" in capsys.readouterr().err
 
 
@@ -120,7 +124,7 @@ def test_a_newer_format_of_lessons_is_refused(tmp_path, first, later_file):
     start = shutil.copytree(first, tmp_path / "1")
     (start / "lessons.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="Upgrade keeptune"):
-        keeptune.tune(start, later_file, tmp_path / "2", **tiny.QUICK)
+        keeptune.tune(start, later_file, tmp_path / "2", **BRIEF)
 
 
 def test_rows_outlast_a_cleared_cache_and_any_size_limit(tmp_path, monkeypatch, first, later_file):
@@ -178,8 +182,8 @@ def test_rows_that_an_old_folder_holds_go_forward_in_the_cache_alone(tmp_path, l
     assert not any(b"/home/owner" in file.read_bytes() for file in (tmp_path / "2").glob("*.*"))
     assert json.loads((tmp_path / "2" / "lessons.json").read_text())["lessons"][0]["rows"] == []
     plan = planned(tmp_path / "2", old_file)
-    assert [tokens.ids for tokens in plan.language.lessons[0]] == [row["ids"]]
-    assert plan.lineage.probes()[0].items[0].parts[0].ids == probe["ids"]
+    assert [tokens.ids for tokens in plan.language.earlier_rows[0]] == [row["ids"]]
+    assert plan.history.probes()[0].items[0].parts[0].ids == probe["ids"]
 
 
 def planned(run, data):
@@ -197,9 +201,9 @@ def test_several_weighted_files_are_read_again_after_no_text(tmp_path, base, lat
         keeptune.tune(base, {light: 1, heavy: 3}, tmp_path / name, text=text, **options)
     assert "far" not in (tmp_path / "private" / "run.json").read_text()
     stored, read_again = (planned(tmp_path / name, later_file) for name in ("open", "private"))
-    assert len(stored.language.lessons[0]) > 90
-    assert read_again.language.lessons == stored.language.lessons
-    assert read_again.lineage.probes()[0].items == stored.lineage.probes()[0].items
+    assert len(stored.language.earlier_rows[0]) > 90
+    assert read_again.language.earlier_rows == stored.language.earlier_rows
+    assert read_again.history.probes()[0].items == stored.history.probes()[0].items
 
 
 @pytest.mark.parametrize("text", [True, False])
@@ -212,8 +216,8 @@ def test_taught_documents_are_either_replayed_or_measured(tmp_path, base, later_
         item.pieces for item in RunFolder(tmp_path / "1").evidence().items if "/" not in item.probe
     )
     plan = planned(tmp_path / "1", later_file)
-    replayed = {tuple(row.ids[:8]) for row in plan.language.lessons[0]}
-    measured = {tuple(part.ids[:8]) for item in plan.lineage.probes()[0].items for part in item.parts}
+    replayed = {tuple(row.ids[:8]) for row in plan.language.earlier_rows[0]}
+    measured = {tuple(part.ids[:8]) for item in plan.history.probes()[0].items for part in item.parts}
     assert measured and not measured & replayed
     assert len(replayed) > 2 * len(measured)
     second = keeptune.tune(tmp_path / "1", later_file, tmp_path / "2", **PLAIN | {"lr": 1e-9})
@@ -222,7 +226,7 @@ def test_taught_documents_are_either_replayed_or_measured(tmp_path, base, later_
 
 
 def test_a_repair_does_not_silently_undo_an_earlier_stage(tmp_path, base, new_file):
-    options = tiny.QUICK | {"method": "plain", "steps": 1, "probe_tokens": 100}
+    options = tiny.QUICK | {"method": "plain", "steps": 1, "probe_tokens": 0}
     keeptune.tune(base, new_file, tmp_path / "first", **options)
     keeptune.tune(
         tmp_path / "first", [{"text": text} for text in tiny.sentences(20)], tmp_path / "second", **options

@@ -54,7 +54,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, base, new_file, ser
 def test_an_unknown_or_missing_tracker_is_refused_before_anything_is_written(
     tmp_path, base, new_file, monkeypatch, cli
 ):
-    monkeypatch.setattr("keeptune.methods.logbook.find_spec", lambda _: None)
+    monkeypatch.setattr("keeptune.methods.observers.find_spec", lambda _: None)
     for name, cure in ("comet", "tensorboard"), ("mlflow", "pip install mlflow"):
         code, _, errors = cli("tune", base, new_file, "--out", tmp_path / "run", "--log", name)
         assert (code, cure in errors, (tmp_path / "run").exists()) == (2, True, False)

@@ -18,7 +18,7 @@ from shared_jobs import COMMANDS, KILLED, REPLICATED, SHARDED
 
 import keeptune
 
-pytestmark = pytest.mark.usefixtures("no_charts")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_charts")]
 CASES = [(name, False) for name in REPLICATED] + [(name, True) for name in SHARDED]
 
 
@@ -183,12 +183,12 @@ def test_what_fsdp_cannot_do_is_refused(folder, base, new_file, tmp_path):
         keeptune.tune(base, new_file, tmp_path, fsdp=True)
 
 
-def test_a_run_killed_under_ddp_and_then_fsdp_goes_on_and_prints_once(folder, base, new_file, tmp_path):
+def test_a_run_killed_under_ddp_and_then_fsdp_resumes_and_prints_once(folder, base, new_file, tmp_path):
     accelerate = "accelerate.commands.launch", "--num_processes", 2, "--main_process_port", "PORT"
     killed = launch(*accelerate, "--use_fsdp", shared_jobs.__file__, folder, 5)
     assert "SIGKILL" in killed.stderr, killed.stderr[-6000:]
     assert killed.stderr.count("by 2 processes (FSDP)") == 1
-    assert killed.stderr.count("Going on from the checkpoint at step 2 of 7") == 1
+    assert killed.stderr.count("Resuming from the checkpoint at step 2 of 7") == 1
     flags = [word for key, value in KILLED.items() for word in (f"--{key.replace('_', '-')}", value)]
     ended = launch(
         *(*accelerate, "--multi_gpu"),
@@ -196,7 +196,7 @@ def test_a_run_killed_under_ddp_and_then_fsdp_goes_on_and_prints_once(folder, ba
     )
     assert ended.returncode == 0, ended.stderr[-6000:]
     assert ended.stderr.count("by 2 processes (DDP)") == 1
-    assert ended.stderr.count("Going on from the checkpoint at step 4 of 7") == 1
+    assert ended.stderr.count("Resuming from the checkpoint at step 4 of 7") == 1
     assert json.loads(ended.stdout)["training"]["steps"] == 7
     keeptune.tune(base, new_file, tmp_path, **KILLED)
     assert tiny.same_weights(folder / "killed", tmp_path, tolerance=2e-4)

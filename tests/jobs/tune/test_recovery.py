@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,9 @@ from keeptune.train import checkpoint
 from keeptune.train.gradients import Gradients
 
 pytestmark = pytest.mark.usefixtures("no_charts")
-STEPS = 60
-LONGER = QUICK | {"steps": STEPS, "checkpoint_every": 1}
+RUN = QUICK | {"steps": 8, "checkpoint_every": 1, "probe_tokens": 100, "config": tiny.SMALL_ANCHOR}
+# Long enough for a signal to reach another process while it trains.
+LONG = QUICK | {"steps": 60, "checkpoint_every": 1, "probe_tokens": 100}
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,7 @@ def _interruptible():
 
 
 def start(model, data, out, **options):
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in LONGER.items()]
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in LONG.items()]
     command = [sys.executable, "-m", "keeptune", "tune", model, data, "--out", out, *flags]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
@@ -55,6 +57,15 @@ def await_checkpoints(process, out, count):
         time.sleep(0.002)
 
 
+@contextmanager
+def paused(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 def assert_same_run(first, second):
     assert tiny.same_weights(first, second)
     a, b = RunFolder(first).evidence(), RunFolder(second).evidence()
@@ -71,11 +82,20 @@ def assert_same_run(first, second):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, dropout, new_file):
     out = tmp_path_factory.mktemp("unbroken")
-    keeptune.tune(dropout, new_file, out, **LONGER)
+    keeptune.tune(dropout, new_file, out, **RUN)
     return out
 
 
-def interrupted(monkeypatch, model, data, out, error=KeyboardInterrupt, raises=KeyboardInterrupt):
+@pytest.fixture(scope="module")
+def long_run(tmp_path_factory, dropout, new_file):
+    out = tmp_path_factory.mktemp("long")
+    keeptune.tune(dropout, new_file, out, **LONG)
+    return out
+
+
+def interrupted(
+    monkeypatch, model, data, out, error=KeyboardInterrupt, raises=KeyboardInterrupt, options=RUN
+):
     """Leave `out` with a checkpoint of step 2, by failing in the middle of writing the next."""
     save, calls = checkpoint.save_file, []
 
@@ -88,25 +108,30 @@ def interrupted(monkeypatch, model, data, out, error=KeyboardInterrupt, raises=K
 
     with monkeypatch.context() as patch, pytest.raises(raises) as caught:
         patch.setattr(checkpoint, "save_file", fail_third_time)
-        keeptune.tune(model, data, out, **LONGER)
+        keeptune.tune(model, data, out, **options)
     return str(caught.value)
 
 
-def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(tmp_path, dropout, new_file, unbroken):
+@pytest.mark.slow
+def test_a_run_killed_again_and_again_holds_its_folder_and_ends_like_an_unbroken_one(
+    tmp_path, dropout, new_file, long_run
+):
     draws = random.Random(0)
-    for sent in signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM:
+    for sent in signal.SIGINT, signal.SIGKILL, signal.SIGTERM:
         process = start(dropout, new_file, tmp_path)
         await_checkpoints(process, tmp_path, draws.randint(1, 4))
+        with pytest.raises(InputError, match="Another run is using"), paused(process):
+            keeptune.tune(dropout, new_file, tmp_path, **LONG)
         time.sleep(draws.uniform(0, 0.05))
         process.send_signal(sent)
         _, errors = process.communicate()
         assert process.returncode == (-sent if sent == signal.SIGKILL else 3)
         assert "Traceback" not in errors
         assert not RunFolder(tmp_path).finished
-    assert "Going on from the checkpoint" in errors
-    assert "same command goes on" in errors
-    keeptune.tune(dropout, new_file, tmp_path, **LONGER)
-    assert_same_run(tmp_path, unbroken)
+    assert "Resuming from the checkpoint" in errors
+    assert "same command" in errors
+    keeptune.tune(dropout, new_file, tmp_path, **LONG)
+    assert_same_run(tmp_path, long_run)
 
 
 def test_an_interrupt_saves_the_step_in_hand(tmp_path, monkeypatch, capsys, dropout, new_file, unbroken):
@@ -119,15 +144,16 @@ def test_an_interrupt_saves_the_step_in_hand(tmp_path, monkeypatch, capsys, drop
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Gradients, "compute", interrupt_at_step_seven)
-        keeptune.tune(dropout, new_file, tmp_path, **LONGER | {"checkpoint_every": None})
-    keeptune.tune(dropout, new_file, tmp_path, **LONGER | {"checkpoint_every": None})
+        keeptune.tune(dropout, new_file, tmp_path, **RUN | {"checkpoint_every": None})
+    keeptune.tune(dropout, new_file, tmp_path, **RUN | {"checkpoint_every": None})
     assert "checkpoint at step 7 of" in capsys.readouterr().err
     assert_same_run(tmp_path, unbroken)
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, dropout, new_file, unbroken):
+@pytest.mark.slow
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, dropout, new_file, long_run):
     full = OSError(errno.ENOSPC, "No space left on device")
-    assert "disk is full" in interrupted(monkeypatch, dropout, new_file, tmp_path, full, RunError)
+    assert "disk is full" in interrupted(monkeypatch, dropout, new_file, tmp_path, full, RunError, LONG)
     kept = RunFolder(tmp_path).checkpoint.read_bytes()
 
     # Now for real: the system refuses this process any file as large as a checkpoint.
@@ -141,25 +167,23 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, dropout, n
     _, errors = process.communicate()
     assert (process.returncode, "disk is full" in errors, "Traceback" in errors) == (3, True, False)
     assert RunFolder(tmp_path).checkpoint.read_bytes() == kept
-    keeptune.tune(dropout, new_file, tmp_path, **LONGER)
-    assert_same_run(tmp_path, unbroken)
+    keeptune.tune(dropout, new_file, tmp_path, **LONG)
+    assert_same_run(tmp_path, long_run)
 
 
 def test_a_stop_after_the_export_loses_nothing(tmp_path, monkeypatch, dropout, new_file, unbroken):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("keeptune.runs.folder._write_table", lambda *_: signal.raise_signal(signal.SIGINT))
-        keeptune.tune(dropout, new_file, tmp_path, **LONGER | {"checkpoint_every": None})
+        keeptune.tune(dropout, new_file, tmp_path, **RUN | {"checkpoint_every": None})
     monkeypatch.setattr(Gradients, "compute", lambda *_: pytest.fail("it trained again"))
-    keeptune.tune(dropout, new_file, tmp_path, **LONGER)
+    keeptune.tune(dropout, new_file, tmp_path, **RUN)
     assert_same_run(tmp_path, unbroken)
 
 
 def test_a_resumed_run_keeps_the_choice_that_memory_made(tmp_path, monkeypatch, dropout, new_file):
     interrupted(monkeypatch, dropout, new_file, tmp_path)
     monkeypatch.setattr("keeptune.models.placement.Placement.free_bytes", lambda _: 1)
-    assert (
-        keeptune.tune(dropout, new_file, tmp_path, **LONGER | {"checkpoint_every": None}).training.lora == 0
-    )
+    assert keeptune.tune(dropout, new_file, tmp_path, **RUN | {"checkpoint_every": None}).training.lora == 0
 
 
 def test_running_out_of_memory_says_what_to_lower(tmp_path, monkeypatch, base, new_file):
@@ -177,7 +201,7 @@ def test_a_finished_folder_is_reported_and_never_overwritten(
 ):
     before = contents(unbroken)
     moved = shutil.copy(new_file, tmp_path / "moved.jsonl")
-    assert keeptune.tune(dropout, moved, unbroken, **LONGER) == RunFolder(unbroken).result()
+    assert keeptune.tune(dropout, moved, unbroken, **RUN) == RunFolder(unbroken).result()
     edited = tiny.write_rows(tmp_path / "edited.jsonl", tiny.invoices(149))
     for model, data, options, difference in [
         (dropout, new_file, {"lr": 1e-3}, "lr was 0.003, now 0.001"),
@@ -187,7 +211,7 @@ def test_a_finished_folder_is_reported_and_never_overwritten(
         (base, new_file, {}, "the model has changed"),
     ]:
         with pytest.raises(InputError, match=difference):
-            keeptune.tune(model, data, unbroken, **LONGER | options)
+            keeptune.tune(model, data, unbroken, **RUN | options)
     with pytest.raises(InputError, match="made by `keeptune tune`"):
         keeptune.check(dropout, dropout, out=unbroken)
     assert contents(unbroken) == before
@@ -201,19 +225,6 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path, base, new_file):
     assert contents(tmp_path) == {tmp_path / "notes.txt": b"mine"}
 
 
-def test_two_runs_cannot_share_a_folder(tmp_path, dropout, new_file, unbroken):
-    process = start(dropout, new_file, tmp_path)
-    await_checkpoints(process, tmp_path, 1)
-    process.send_signal(signal.SIGSTOP)
-    try:
-        with pytest.raises(InputError, match="Another run is using"):
-            keeptune.tune(dropout, new_file, tmp_path, **LONGER)
-    finally:
-        process.send_signal(signal.SIGCONT)
-        process.communicate()
-    assert_same_run(tmp_path, unbroken)
-
-
 @pytest.mark.parametrize(
     "damage", [lambda data: data[: len(data) // 2], lambda data: data[:-9000] + b"????" + data[-8996:]]
 )
@@ -222,7 +233,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, monkeypatch, dropout, new_file,
     path = RunFolder(tmp_path).checkpoint
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=r"checkpoint.safetensors is damaged.*Delete it"):
-        keeptune.tune(dropout, new_file, tmp_path, **LONGER)
+        keeptune.tune(dropout, new_file, tmp_path, **RUN)
     with pytest.raises(InputError, match="has not finished"):
         keeptune.report(tmp_path)
 
@@ -253,4 +264,4 @@ def test_a_run_stopped_before_any_checkpoint_leaves_its_folder_free(tmp_path, mo
         patch.setattr("keeptune.jobs.tune.training.train", lambda *_: signal.raise_signal(signal.SIGINT))
         keeptune.tune(base, new_file, "~/run", **QUICK | {"steps": 4000})
     assert RunFolder(tmp_path / "run").started
-    assert keeptune.tune(base, new_file, "~/run", **QUICK).training.steps == 4
+    assert keeptune.tune(base, new_file, "~/run", **QUICK | {"probe_tokens": 0}).training.steps == 4

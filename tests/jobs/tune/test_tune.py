@@ -15,10 +15,16 @@ from keeptune.models.placement import Placement
 from keeptune.reporting.sharing import without_text
 from keeptune.runs.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+UNMEASURED = QUICK | {"probe_tokens": 0, "config": tiny.SMALL_ANCHOR}
+BRIEF = QUICK | {"probe_tokens": 100, "text": False, "config": tiny.SMALL_ANCHOR}
+PLAIN = QUICK | {"method": "plain", "probe_tokens": 100}
+
 
 def test_the_default_learns_like_plain_and_forgets_far_less(tmp_path, base, new_file, old_file, forgetful):
     plain = RunFolder(forgetful).result()
-    anchored = keeptune.tune(base, new_file, tmp_path, steps=40, batch_size=4, lr=5e-3, eval_keep=old_file)
+    options = {"steps": 40, "batch_size": 4, "lr": 5e-3, "probe_tokens": 1000, "text": False}
+    anchored = keeptune.tune(base, new_file, tmp_path, eval_keep=old_file, **options)
     assert plain.probes["old"].change > 0.5
     assert plain.verdict.retention == "forgot"
     assert plain.verdict.learning == anchored.verdict.learning == "learned"
@@ -56,8 +62,10 @@ def test_the_curve_runs_from_the_start_to_the_end(forgetful):
 
 def test_measuring_and_keep_files_leave_training_untouched(tmp_path, dropout, new_file, old_file):
     learn = tiny.write_rows(tmp_path / "learn.jsonl", tiny.invoices(12, seed=5))
-    keeptune.tune(dropout, new_file, tmp_path / "a", eval_learn=learn, eval_keep=old_file, **QUICK)
-    unmeasured = keeptune.tune(dropout, new_file, tmp_path / "b", **QUICK | {"probe_tokens": 0})
+    keeptune.tune(
+        dropout, new_file, tmp_path / "a", eval_learn=learn, eval_keep=old_file, **BRIEF | {"text": True}
+    )
+    unmeasured = keeptune.tune(dropout, new_file, tmp_path / "b", **UNMEASURED)
     assert tiny.same_weights(tmp_path / "a", tmp_path / "b")
     assert unmeasured.probes == {}
     assert unmeasured.verdict.retention == "unmeasured"
@@ -66,22 +74,24 @@ def test_measuring_and_keep_files_leave_training_untouched(tmp_path, dropout, ne
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "mamba"])
 def test_any_family_trains_with_the_anchor(tmp_path, new_file, family):
     folder = tiny.save(tmp_path / "base", tiny.model(family))
-    result = keeptune.tune(folder, new_file, tmp_path / "run", config=tiny.SMALL_ANCHOR, **QUICK)
+    result = keeptune.tune(folder, new_file, tmp_path / "run", **BRIEF)
     assert result.probes["held-out"].change < 0
     assert result.export.reload_difference < 1e-4
 
 
 def test_a_chat_model_is_probed_on_instructions(tmp_path, chat):
     rows = [{"prompt": f"code of vek-{number}?", "completion": "amber"} for number in range(40)]
-    result = keeptune.tune(chat, rows, tmp_path, **QUICK | {"max_length": 64, "steps": 30, "lr": 1e-2})
+    result = keeptune.tune(
+        chat, rows, tmp_path, **QUICK | {"method": "plain", "max_length": 64, "steps": 30, "lr": 1e-2}
+    )
     assert result.probes["builtin/instructions"].accuracy is not None
     assert result.probes["held-out"].accuracy.flips.wrong_to_right == 4
     assert "too thin" in result.verdict.headline
 
 
 def test_an_adapter_loads_with_plain_peft_and_equals_the_merged_model(tmp_path, base, new_file):
-    keeptune.tune(base, new_file, tmp_path / "merged", lora=4, **QUICK)
-    keeptune.tune(base, new_file, tmp_path / "adapter", lora=4, adapter=True, **QUICK)
+    keeptune.tune(base, new_file, tmp_path / "merged", lora=4, **BRIEF)
+    keeptune.tune(base, new_file, tmp_path / "adapter", lora=4, adapter=True, **BRIEF)
     ids = torch.arange(5, 25)[None]
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged" / "model")(ids).logits
     adapted = PeftModel.from_pretrained(
@@ -91,7 +101,7 @@ def test_an_adapter_loads_with_plain_peft_and_equals_the_merged_model(tmp_path, 
     assert not torch.allclose(merged, AutoModelForCausalLM.from_pretrained(base)(ids).logits, atol=1e-2)
     assert not (tmp_path / "adapter" / "model" / "model.safetensors").exists()
 
-    again = keeptune.tune(tmp_path / "adapter", new_file, tmp_path / "again", **QUICK)
+    again = keeptune.tune(tmp_path / "adapter", new_file, tmp_path / "again", **BRIEF)
     first = RunFolder(tmp_path / "adapter").result()
     assert again.probes["held-out"].loss_before == pytest.approx(
         first.probes["held-out"].loss_after, abs=1e-4
@@ -103,8 +113,8 @@ def test_a_loaded_model_and_a_dataset_serve_and_stay_unchanged(tmp_path, base, n
     model = AutoModelForCausalLM.from_pretrained(base).train()
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     rows = Dataset.from_dict({"text": tiny.invoices(150)})
-    keeptune.tune(model, rows, tmp_path / "loaded", lora=lora, **QUICK)
-    keeptune.tune(base, new_file, tmp_path / "named", lora=lora, **QUICK)
+    keeptune.tune(model, rows, tmp_path / "loaded", lora=lora, **UNMEASURED)
+    keeptune.tune(base, new_file, tmp_path / "named", lora=lora, **UNMEASURED)
     assert tiny.same_weights(tmp_path / "loaded", tmp_path / "named")
     assert model.training
     assert all(weight.requires_grad for weight in model.parameters())
@@ -119,7 +129,7 @@ def test_memory_decides_between_full_tuning_and_lora(
     tmp_path, monkeypatch, capsys, base, new_file, free, rank, said
 ):
     monkeypatch.setattr(Placement, "free_bytes", lambda _: free)
-    assert keeptune.tune(base, new_file, tmp_path, **QUICK).training.lora == rank
+    assert keeptune.tune(base, new_file, tmp_path, **UNMEASURED).training.lora == rank
     notes = capsys.readouterr().err
     assert said in notes
     assert "Estimated time" in notes
@@ -132,23 +142,23 @@ def test_no_flag_is_needed(tmp_path, base, new_file):
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["lr"] == result.training.lr
 
 
-def test_a_bf16_checkpoint_is_trained_in_fp32_on_a_processor(tmp_path, new_file):
+def test_a_bf16_checkpoint_is_trained_in_fp32_on_a_cpu(tmp_path, new_file):
     folder = tiny.save(tmp_path / "base", tiny.model().bfloat16())
-    result = keeptune.tune(folder, new_file, tmp_path / "run", config={"device": "cpu"}, **QUICK)
+    result = keeptune.tune(folder, new_file, tmp_path / "run", **UNMEASURED | {"config": {"device": "cpu"}})
     assert (result.training.precision, result.export.dtype) == ("fp32", "float32")
 
 
 @pytest.mark.parametrize("lora", [0, 4])
 def test_bf16_products_train_too(tmp_path, base, new_file, lora):
     config = {"precision": "bf16"} | tiny.SMALL_ANCHOR
-    result = keeptune.tune(base, new_file, tmp_path, lora=lora, config=config, **QUICK)
+    result = keeptune.tune(base, new_file, tmp_path, lora=lora, **BRIEF | {"config": config})
     assert result.training.precision == "bf16"
     assert result.probes["held-out"].change < 0
 
 
 def test_an_update_lost_to_rounding_is_flagged_and_measured_as_saved(tmp_path, base, new_file):
     result = keeptune.tune(
-        base, new_file, tmp_path, config={"export_dtype": "bfloat16"}, **QUICK | {"lr": 1e-5}
+        base, new_file, tmp_path, config={"export_dtype": "bfloat16"}, **PLAIN | {"lr": 1e-5}
     )
     assert [fault.kind for fault in result.faults] == ["precision"]
     assert "erased" in result.faults[0].message
@@ -170,7 +180,7 @@ def _grown(tmp_path, base, zeroed):
 )
 def test_tied_embeddings_with_added_tokens_survive_the_export(tmp_path, base, options):
     folder, rows = _grown(tmp_path, base, zeroed=True)
-    result = keeptune.tune(folder, [{"text": row} for row in rows], tmp_path / "run", **QUICK | options)
+    result = keeptune.tune(folder, [{"text": row} for row in rows], tmp_path / "run", **UNMEASURED | options)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
     assert saved.get_input_embeddings().weight[-1].abs().sum() > 0
     assert saved.get_output_embeddings().weight is saved.get_input_embeddings().weight
@@ -204,7 +214,7 @@ def test_faulty_rows_and_overlap_are_reported(tmp_path, base, old_file):
         tiny.write_rows(tmp_path / "rows.jsonl", rows),
         tiny.write_rows(tmp_path / "k.jsonl", rows[:2]),
     )
-    warnings = "\n".join(keeptune.tune(base, path, tmp_path / "run", eval_keep=keep, **QUICK).warnings)
+    warnings = "\n".join(keeptune.tune(base, path, tmp_path / "run", eval_keep=keep, **PLAIN).warnings)
     assert re.search(r"rows.jsonl, line 9: its prompt takes \d+ tokens", warnings)
     assert "rows.jsonl, line 10: its answer is cut short" in warnings
     assert "1 of the rows" in warnings
@@ -246,6 +256,7 @@ def test_a_bad_setting_is_refused_with_its_cure(tmp_path, base, new_file, option
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_model_that_stops_thinking_is_reported(tmp_path):
     template = tiny.TEMPLATE + "{# answers open with <think> and </think> #}"
     silent = tiny.save(tmp_path / "silent", tiny.model(), tiny.tokenizer(template))
@@ -262,6 +273,7 @@ def test_a_model_that_stops_thinking_is_reported(tmp_path):
     assert "share of answers with reasoning fell" in (tmp_path / "after" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_second_task_erases_the_first_unless_it_is_replayed(tmp_path, base):
     colours = ["amber", "green", "blue", "red"]
     first, second = (
@@ -283,7 +295,7 @@ def test_a_second_task_erases_the_first_unless_it_is_replayed(tmp_path, base):
 
 
 def test_no_text_hides_the_system_prompt_in_the_builtin_rows_too(tmp_path, chat, new_file):
-    options = QUICK | {"system": "ZEBRA", "method": "plain"}
+    options = PLAIN | {"system": "ZEBRA", "steps": 1, "config": {"behaviour": False}}
     keeptune.tune(chat, new_file, tmp_path / "shown", **options)
     keeptune.tune(chat, new_file, tmp_path / "hidden", text=False, **options)
     shown, hidden = (RunFolder(tmp_path / name).evidence() for name in ("shown", "hidden"))
