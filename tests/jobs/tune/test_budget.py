@@ -211,7 +211,7 @@ def test_repair_takes_an_adapter_and_resumes_exactly(tmp_path, monkeypatch, base
         **RUN | {"lr": 2e-2, "probe_tokens": 0},
     )
     given = base, tmp_path / "lora" / "model", new_file
-    options = RUN | {"steps": 4, "budget": "5%", "eval_keep": keep_file, "probe_tokens": 150, "config": WEAK}
+    options = RUN | {"steps": 4, "budget": "5%", "eval_keep": keep_file, "config": WEAK}
     keeptune.repair(*given, tmp_path / "a", **options)
     interrupted(monkeypatch, lambda: keeptune.repair(*given, tmp_path / "b", checkpoint_every=2, **options))
     assert tiny.same_weights(tmp_path / "a", tmp_path / "b")

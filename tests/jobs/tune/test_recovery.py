@@ -205,7 +205,7 @@ def test_a_finished_folder_is_reported_and_never_overwritten(
     edited = tiny.write_rows(tmp_path / "edited.jsonl", tiny.invoices(149))
     for model, data, options, difference in [
         (dropout, new_file, {"lr": 1e-3}, "lr was 0.003, now 0.001"),
-        (dropout, new_file, {"method": "plain"}, "method was"),
+        (dropout, new_file, {"method": "plain", "config": None}, "method was"),
         (dropout, new_file, {"eval_keep": old_file}, "the keep probe old is new"),
         (dropout, edited, {}, "the data has changed"),
         (base, new_file, {}, "the model has changed"),
