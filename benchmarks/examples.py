@@ -24,8 +24,7 @@ import keeptune
 from keeptune.jobs.examples.records import PruneResult, RankResult
 from keeptune.jobs.examples.vision import image_model
 from keeptune.jobs.facts.evaluation import auroc
-from keeptune.jobs.study.report.drawing import WIDTH, Drawing, Look
-from keeptune.reporting.charts import INK, styled
+from keeptune.reporting.charts import INK, WIDTH, Drawing, Look, styled
 
 FOLDER = scratch("examples")
 CHART = Path(__file__).parent.parent / "docs" / "removal.svg"

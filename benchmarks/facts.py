@@ -14,9 +14,9 @@ from statistics import fmean
 from common import PRECISION, SMOL, Results, parser, read, scratch
 
 import keeptune
+from keeptune.jobs.facts.charts import save_curves
 from keeptune.jobs.facts.evaluation import peak
 from keeptune.jobs.facts.records import FactArm, FactsResult, Reading
-from keeptune.jobs.facts.report import save_curves
 
 FOLDER = scratch("facts")
 SCORER = FOLDER / "scorer"

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.reader import Reader
-from keeptune.jobs.study.scratch import train_tokenizer
+from keeptune.jobs.study.model import train_tokenizer
 from keeptune.setup.memory import GIB, Footprint
 
 TOKENS = 2048

@@ -12,10 +12,9 @@ from pathlib import Path
 from common import Results, markdown, parser, read, scratch
 
 import keeptune
-from keeptune.jobs.study.arms import facets
+from keeptune.jobs.study.analysis import facets, matches, predictors
+from keeptune.jobs.study.charts import save_charts
 from keeptune.jobs.study.records import ArmRun, StudyResult
-from keeptune.jobs.study.report import save_charts
-from keeptune.jobs.study.resistance import matches, predictors
 
 PLANS, DOCS = Path(__file__).parent / "plans", Path(__file__).parent.parent / "docs"
 FOLDER = scratch("resistance")

@@ -11,7 +11,7 @@ import typer
 
 import keeptune
 from keeptune import processes
-from keeptune.errors import KeeptuneError, RunError
+from keeptune.errors import KeeptuneError, RunError, full_disk
 from keeptune.jobs.cache import cli as cache
 from keeptune.jobs.check import cli as check
 from keeptune.jobs.data import cli as data
@@ -23,7 +23,6 @@ from keeptune.jobs.study import cli as study
 from keeptune.jobs.sweep import cli as sweep
 from keeptune.jobs.tasks import cli as tasks
 from keeptune.jobs.tune import cli as tune
-from keeptune.runs.full_disk import full_disk
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (

@@ -13,8 +13,8 @@ from keeptune.inputs.corpus import Corpus, hold_out
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.runs.folder import RunFolder
-from keeptune.setup.prompts import read_prompts
 from keeptune.setup.settings import DataSettings
+from keeptune.setup.sources import read_prompts
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 QUICK = tiny.QUICK | {"method": "plain", "steps": 2, "probe_tokens": 100}
@@ -90,7 +90,7 @@ def test_the_passages_held_out_of_a_long_text_are_named(tmp_path, base):
     ).groups()
     assert float(share) == pytest.approx(10, abs=1)
     assert result.training.rows == 18
-    items = RunFolder(tmp_path / "run").evidence().items
+    items = RunFolder(tmp_path / "run").run_data().items
     assert {item.line for item in items if item.probe == "held-out"} == set(map(int, lines))
     # The cure that it names.
     whole = keeptune.tune(base, tmp_path / "book.txt", tmp_path / "all", **QUICK | {"probe_tokens": 0})

@@ -139,7 +139,7 @@ def test_it_forgets_less_at_like_learning_and_reports_the_saved_model(base, old_
     assert run.folder.parent == tmp_path / "anchor"
     code, output, _ = cli("report", run.folder, "--json")
     assert code == 0 and json.loads(output)["training"]["methods"] == ["anchor"]
-    assert len(RunFolder(run.folder).evidence().curve) > 4
+    assert len(RunFolder(run.folder).run_data().curve) > 4
 
 
 def test_accumulation_changes_nothing_even_in_a_short_last_group(base, tmp_path, anchored):
@@ -304,7 +304,7 @@ def test_resuming_gives_the_unbroken_run(lora, base, dropout, tmp_path, anchored
     assert any(name.startswith("method/") for name in load_file(checkpoint / "keeptune.safetensors"))
     assert torch.equal(trained(second, str(checkpoint)), weights(first.model))
     assert resumed.result.probes == whole.result.probes
-    assert RunFolder(resumed.folder).evidence().curve == RunFolder(whole.folder).evidence().curve
+    assert RunFolder(resumed.folder).run_data().curve == RunFolder(whole.folder).run_data().curve
     assert resumed.result.training.steps == 4
     assert any("Learning is not measured" in warning for warning in whole.result.warnings)
 
@@ -365,7 +365,7 @@ def test_a_checkpoint_that_scored_long_documents_in_windows_resumes(base, tmp_pa
         return protected.result.probes["long"].loss_before
 
     with monkeypatch.context() as released:
-        released.setattr("keeptune.measure.depth.Depth.deepened", lambda _, probe: probe)
+        released.setattr("keeptune.measure.probes.LongContext.extended", lambda _, probe: probe)
         released.setattr(Notes, "model_dump_json", partialmethod(Notes.model_dump_json, exclude={"deep"}))
         in_windows = run()
     assert run(str(tmp_path / "checkpoint-1")) == in_windows != run()
@@ -484,7 +484,7 @@ def test_a_stream_loses_no_row_and_label_smoothing_keeps_a_log(base, tmp_path, a
     one.add_callback(callback := keeptune.ForgettingCallback(probe_tokens=0))
     assert torch.equal(trained(one), plain := trained(make()))
     means = [entry["loss"] for entry in one.state.log_history[:2] for _ in range(2)]
-    assert [entry.loss for entry in RunFolder(callback.folder).evidence().log] == means
+    assert [entry.loss for entry in RunFolder(callback.folder).run_data().log] == means
     assert not torch.equal(trained(make(), **anchored), plain)
 
 
@@ -494,7 +494,7 @@ def test_the_callback_records_each_steps_loss(make, base, tmp_path):
     one.add_callback(callback := keeptune.ForgettingCallback(probe_tokens=0))
     one.train()
     losses = [entry["loss"] for entry in one.state.log_history[:4]]
-    assert [entry.loss for entry in RunFolder(callback.folder).evidence().log] == pytest.approx(losses)
+    assert [entry.loss for entry in RunFolder(callback.folder).run_data().log] == pytest.approx(losses)
 
 
 def test_anchor_data_is_not_replayed_where_it_is_measured(base, old_file, tmp_path):
@@ -647,5 +647,5 @@ def test_a_trained_document_is_not_scored_for_being_the_longest(tmp_path, base):
     options = {"eval_keep": keep, "probe_tokens": 100, "config": {"max_length": 16}}
     one.add_callback(callback := keeptune.ForgettingCallback(**options))
     one.train()
-    lines = [item.line for item in RunFolder(callback.folder).evidence().items if item.probe == "keep"]
+    lines = [item.line for item in RunFolder(callback.folder).run_data().items if item.probe == "keep"]
     assert lines and len(keep) not in lines

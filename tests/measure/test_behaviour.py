@@ -225,7 +225,7 @@ def test_answers_to_other_prompts_are_not_paired(chat):
     now = measurement.read(AutoModelForCausalLM.from_pretrained(chat), objective, "the model")
     then = now.model_copy(update={"interview": "", "behaviour": now.behaviour[::-1]})
     same, other = (
-        measurement.evidence(before, now, [], command="tune", base="", tuned="").result.behaviour
+        measurement.run_data(before, now, [], command="tune", base="", tuned="").result.behaviour
         for before in (now, then)
     )
     assert (bool(same.passed), other.passed) == (True, {})
@@ -236,7 +236,7 @@ def test_without_text_the_figures_stay_and_no_answer_is_kept_anywhere(tmp_path, 
     monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "cache"))
     result = keeptune.check(refuser, chat, out=tmp_path / "run", text=False, **SMALL)
     assert result.behaviour.passed["declining"].fell
-    assert {(one.before, one.after) for one in RunFolder(tmp_path / "run").evidence().replies} == {
+    assert {(one.before, one.after) for one in RunFolder(tmp_path / "run").run_data().replies} == {
         (None, None)
     }
     assert not [
@@ -262,7 +262,7 @@ def test_tune_scores_behaviour_and_takes_the_bases_answers_from_the_cache(
     monkeypatch.setattr(behaviour, "ask", counting)
     monkeypatch.setattr(behaviour, "builtin_cases", lambda: builtin_cases()[::40])
     (_, first), (_, second) = tune("first"), tune("second", lr=1e-3)
-    assert first == 2 * second == 2 * len(RunFolder(tmp_path / "first").evidence().replies)
+    assert first == 2 * second == 2 * len(RunFolder(tmp_path / "first").run_data().replies)
     assert "## Behaviour" in (tmp_path / "first" / "model" / "README.md").read_text()
     unmeasured, count = tune("unmeasured", probe_tokens=0)
     assert (unmeasured.behaviour, count) == (None, 0)

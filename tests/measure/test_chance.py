@@ -57,7 +57,7 @@ def test_many_keep_files_do_not_hide_refusals_that_fall_from_88_to_70(gained):
 def test_behaviours_that_hardly_moved_do_not_weaken_the_test_of_one_that_did():
     passed = {name: share(2, 1) for name in BEHAVIOURS} | {"json": share(8, 3), "declining": share(8, 0)}
     shares, _ = AnswerMetrics(behaviour=Behaviour(passed=passed, prompts={})).corrected({})
-    (fall,) = shares.falls({})
+    (fall,) = shares.regressions({})
     assert fall.share.p == pytest.approx(2 * binomtest(0, 8).pvalue)
 
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import keeptune
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens, document
-from keeptune.inputs.likeness import Exchange, alike, exchange, likenesses
 from keeptune.inputs.rows import Conversation
+from keeptune.inputs.similarity import Exchange, alike, exchange, similarities
 from keeptune.measure.rules import builtin_cases
 from keeptune.methods import anchor
 from keeptune.methods.anchor import Anchor, AnchorSettings
@@ -49,7 +49,9 @@ def test_no_prompt_that_measures_or_steers_protects():
     )
     assert len(set(protecting)) == len(protecting) > 1000
     for first, second in (protecting, measuring), (protecting, steering), (steering, measuring):
-        assert [text for text, near in zip(first, likenesses(first, second), strict=True) if near > 0.7] == []
+        assert [
+            text for text, near in zip(first, similarities(first, second), strict=True) if near > 0.7
+        ] == []
 
 
 def test_answers_are_the_starting_models_own_and_some_run_on(chat):

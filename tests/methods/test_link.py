@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact
-from keeptune.inputs.phrases import Phrase, phrases_of
 from keeptune.inputs.rows import Conversation
-from keeptune.jobs.facts.oracle import Oracle
+from keeptune.inputs.spans import Phrase, phrases_of
+from keeptune.jobs.facts.training import Oracle
 from keeptune.methods.link import Link, _draw
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement

@@ -80,7 +80,7 @@ def test_mix_review_trains_on_the_labels_that_the_starting_model_gives(tmp_path)
     folder = tiny.save(tmp_path / "model", AutoModelForSequenceClassification.from_config(config))
     new = [{"text": text, "label": "new"} for text in tiny.invoices(20)]
     keeptune.tune(folder, new, tmp_path / "run", method="mix-review", **tiny.QUICK | {"probe_tokens": 0})
-    assert all(step.tokens > 4 for step in RunFolder(tmp_path / "run").evidence().log)
+    assert all(step.tokens > 4 for step in RunFolder(tmp_path / "run").run_data().log)
 
 
 @pytest.mark.parametrize("kind", [Rehearsal, MixReview, EWC])
@@ -97,4 +97,4 @@ def test_stacked_methods_each_read_their_own_file(tmp_path, base, new_file):
     keeptune.tune(base, new_file, tmp_path / "run", config={"methods": settings}, **options)
     folder = RunFolder(tmp_path / "run")
     assert folder.manifest().inputs["replay data"] != folder.manifest().inputs["ewc data"]
-    assert all(folder.evidence().log[-1].extra[name] > 0 for name in files)
+    assert all(folder.run_data().log[-1].extra[name] > 0 for name in files)

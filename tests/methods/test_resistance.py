@@ -67,7 +67,7 @@ def test_each_cycle_adds_its_rank_and_warms_up_again(tmp_path, base, new_file, c
     update = tiny.weights(tmp_path)[QUERY] - load_file(base / "model.safetensors")[QUERY]
     assert torch.linalg.matrix_rank(update, atol=1e-6) == 2 * cycles
     usual = Optimisation(options["lr"])
-    shares = [step.lr / usual.lr_at(step.step - 1, 12) for step in RunFolder(tmp_path).evidence().log]
+    shares = [step.lr / usual.lr_at(step.step - 1, 12) for step in RunFolder(tmp_path).run_data().log]
     assert shares == pytest.approx([1] * 4 + [0.5 if cycles > 1 else 1, 1, 1, 1] * 2)
 
 

@@ -152,7 +152,7 @@ def test_another_base_shares_nothing(tmp_path, monkeypatch, base, forgetful, new
     for name, model in ("first", base), ("second", forgetful / "model"):
         keeptune.tune(model, new_file, tmp_path / name, steps=1, lr=1e-3, probe_tokens=0)
         # Targets of any other model would give a loss before the first step.
-        assert RunFolder(tmp_path / name).evidence().log[0].extra["anchor"] < 1e-5
+        assert RunFolder(tmp_path / name).run_data().log[0].extra["anchor"] < 1e-5
 
 
 def test_an_offloaded_model_is_exact_and_half_the_size_where_it_can_be():

@@ -4,7 +4,7 @@ import random
 import re
 from typing import Any
 
-from keeptune.measure.falls import Shares
+from keeptune.measure.significance import AnswerMetrics
 from keeptune.measure.verdict import judge
 from keeptune.runs.records import (
     Accuracy,
@@ -19,7 +19,6 @@ from keeptune.runs.records import (
     Generation,
     ItemScore,
     Length,
-    Lesson,
     Miss,
     ProbeResult,
     Repair,
@@ -29,6 +28,7 @@ from keeptune.runs.records import (
     RunData,
     Share,
     Spillover,
+    StageSummary,
     Steering,
     StepLog,
     TaskResult,
@@ -146,7 +146,7 @@ def result(forgetting: float = 0.02, **fields: Any) -> Result:
     return Result(**defaults | fields)
 
 
-def evidence(forgetting: float = 0.02, **fields: Any) -> RunData:
+def run_data(forgetting: float = 0.02, **fields: Any) -> RunData:
     outcome = result(forgetting, **fields)
     noise = random.Random(0)
     return RunData(
@@ -268,7 +268,7 @@ def chatting(spilled: int, refusing: int, forgetting: float = 0.002, text: str =
         answers=[greeting(f"Ticket {spilled}{text}")],
     )
     made = run.result
-    verdict = judge(made.probes, made.builtin, [], None, made.training, Shares.of(made))
+    verdict = judge(made.probes, made.builtin, [], None, made.training, AnswerMetrics.of(made))
     return run.model_copy(update={"result": made.model_copy(update={"verdict": verdict})})
 
 
@@ -290,7 +290,7 @@ def extended(text: str = "") -> RunData:
             learning_kept=0.875,
         ),
         line=[
-            Lesson(
+            StageSummary(
                 probe=f"sums{text}",
                 data=f"/home/owner/sums.csv{text}",
                 methods=["anchor"],
@@ -298,7 +298,7 @@ def extended(text: str = "") -> RunData:
                 losses=[1, 1.2],
                 kept=0.9,
             ),
-            Lesson(
+            StageSummary(
                 probe="tunes", data="/home/owner/tunes.csv", methods=["plain"], loss_before=2, losses=[2.5]
             ),
         ],

@@ -4,7 +4,7 @@ import pytest
 from reporting import factory
 from reporting.reading import printed, squeezed
 
-from keeptune.measure.falls import Shares
+from keeptune.measure.significance import AnswerMetrics
 from keeptune.measure.verdict import judge
 from keeptune.reporting import leads
 from keeptune.reporting.card import model_card
@@ -37,14 +37,14 @@ def verdict(shares, methods=("anchor",), limit=None):
     ],
 )
 def test_learning_is_judged_by_the_answers_though_the_loss_fell(task, learning, advice):
-    judged = verdict(Shares(task))
+    judged = verdict(AnswerMetrics(task))
     assert judged.learning == learning
     assert advice in judged.advice
     assert ("learned some of" in judged.headline) == ("still wrong" in advice)
 
 
 def test_the_advice_on_spillover_fits_how_the_model_was_trained():
-    shares = Shares(spillover=factory.spillover(6))
+    shares = AnswerMetrics(spillover=factory.spillover(6))
     assert verdict(shares).retention == "forgot"
     assert "--method anchor" in verdict(shares, ["plain"]).advice
     assert "--budget 2%" in verdict(shares).advice
@@ -54,8 +54,8 @@ def test_the_advice_on_spillover_fits_how_the_model_was_trained():
 
 def test_kept_names_only_what_was_measured():
     assert SOUND.result.verdict.headline.endswith("with no significant spill-over or loss of behaviour.")
-    assert "spill" not in verdict(Shares(behaviour=SOUND.result.behaviour)).headline
-    assert verdict(Shares()).headline.endswith("in perplexity.")
+    assert "spill" not in verdict(AnswerMetrics(behaviour=SOUND.result.behaviour)).headline
+    assert verdict(AnswerMetrics()).headline.endswith("in perplexity.")
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def tab(browser):
 @pytest.fixture(scope="module")
 def page():
     """Of an ordinary run, with a budget."""
-    return render_page(factory.evidence(budget=Budget(limit=0.05, outcome="within", passed=True, reasons=[])))
+    return render_page(factory.run_data(budget=Budget(limit=0.05, outcome="within", passed=True, reasons=[])))
 
 
 @pytest.fixture

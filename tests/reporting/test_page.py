@@ -28,7 +28,7 @@ def undrawn(monkeypatch):
 
 def test_a_tune_has_every_section():
     expected = ["training", "probes", "forgotten", "learned", "flips", "generations", "settings", "reading"]
-    assert sections(render_page(factory.evidence())) == expected
+    assert sections(render_page(factory.run_data())) == expected
 
 
 def test_sections_without_data_vanish():
@@ -39,13 +39,13 @@ def test_sections_without_data_vanish():
     assert sections(page) == ["probes", "forgotten", "settings", "reading"]
     assert "To learn" not in page
 
-    unmeasured = RunData(result=factory.result(probes={}, builtin=None), log=factory.evidence().log[:1])
+    unmeasured = RunData(result=factory.result(probes={}, builtin=None), log=factory.run_data().log[:1])
     assert sections(render_page(unmeasured)) == ["training", "settings", "reading"]
 
 
 def test_without_text_nothing_of_the_users_is_left(undrawn):
     fault = Fault(kind="tokenizer", message="/home/owner/runs/music/model has another tokenizer.")
-    evidence = factory.evidence(warnings=["Skipped row 7."], faults=[fault])
+    evidence = factory.run_data(warnings=["Skipped row 7."], faults=[fault])
     full = words(render_page(evidence))
     assert [secret for secret in PRIVATE if secret not in full] == []
     assert "left out" not in full
@@ -77,10 +77,10 @@ def test_rows_stored_without_text_show_their_figures():
 
 
 def test_the_page_is_the_same_whatever_matplotlib_was_set_to():
-    first = render_page(factory.evidence())
+    first = render_page(factory.run_data())
     with matplotlib.rc_context({"text.usetex": True, "lines.linestyle": ":", "svg.fonttype": "path"}):
         settings = matplotlib.rcParams.copy()
-        assert render_page(factory.evidence()) == first
+        assert render_page(factory.run_data()) == first
         assert matplotlib.rcParams.copy() == settings
     ids = re.findall(r' id="([^"]+)"', first)
     assert len(ids) == len(set(ids))
@@ -96,7 +96,7 @@ def test_a_long_run_makes_a_small_page():
 
 @pytest.mark.parametrize("change", [0.0, math.nan, math.inf, 800.0])
 def test_degenerate_figures_still_render(change):
-    evidence = factory.evidence(probes={"general": factory.probe(change, 0)}, builtin=None)
+    evidence = factory.run_data(probes={"general": factory.probe(change, 0)}, builtin=None)
     page = render_page(evidence.model_copy(update={"log": []}))
     assert all(0 <= float(left) <= 100 for left in re.findall(r"left: (\S+?)%", page))
 
@@ -110,7 +110,7 @@ def test_any_name_reaches_the_legend_and_any_text_can_be_saved():
 
 
 def test_the_comparison_links_to_each_report():
-    page = render_comparison({"plain": factory.evidence(0.3), "lora: 8#": factory.evidence()})
+    page = render_comparison({"plain": factory.run_data(0.3), "lora: 8#": factory.run_data()})
     assert re.findall(r'<a href="([^"]+)"', page) == ["plain/report.html", "lora%3A%208%23/report.html"]
     assert "+0.300" in page
     assert "+0.020" in page

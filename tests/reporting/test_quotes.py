@@ -49,7 +49,7 @@ def test_a_long_row_is_shown_where_it_changed():
 
 
 def test_flips_are_kept_apart():
-    evidence = factory.evidence()
+    evidence = factory.run_data()
     assert [flip.expected for flip in flips(evidence, "keep", now_right=False)] == [
         "Canberra",
         "Au",

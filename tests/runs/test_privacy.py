@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import keeptune
 from keeptune import InputError
-from keeptune.jobs.sweep.arms import plan_arms
+from keeptune.jobs.sweep.plan import plan_arms
 from keeptune.measure.rules import builtin_cases
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -122,7 +122,7 @@ def test_a_comparison_stores_no_path_of_an_adapters_base_or_an_encoding(vault, c
 
 @pytest.mark.parametrize("text", [True, False])
 def test_a_sweep_stores_no_path_and_still_gives_its_command(monkeypatch, vault, text):
-    monkeypatch.setattr("keeptune.jobs.sweep.schedule.plan_arms", lambda *given: plan_arms(*given)[1:2])
+    monkeypatch.setattr("keeptune.jobs.sweep.run.plan_arms", lambda *given: plan_arms(*given)[1:2])
     given, old = (vault / "start", vault / "merger.jsonl", vault / "sweep"), vault / "minutes.jsonl"
     options = tiny.QUICK | {"eval_keep": vault / "payroll.jsonl", "config": {"behaviour": False}, "time": 1}
     options |= {"text": text, "system": SYSTEM, "max_length": 64, "steps": 2, "probe_tokens": 100}

@@ -25,7 +25,7 @@ def test_a_finished_run_opens_whole(stored):
     written = json.loads((run / "result.json").read_text())
     result = keeptune.report(run)
     assert result.model_dump(mode="json", exclude_unset=True) == written
-    evidence = RunFolder(run).evidence()
+    evidence = RunFolder(run).run_data()
     assert len(evidence.items) == sum(probe["items"] for probe in written["probes"].values())
     assert [step.step for step in evidence.log] == [1, 2, 3, 4, 5, 6]
     assert evidence.curve and evidence.generations
@@ -42,7 +42,7 @@ def test_its_command_still_finds_it_finished_and_its_model_scores_the_same(store
 def test_an_unfinished_run_resumes_from_its_checkpoint(stored, capsys):
     result = keeptune.tune(stored / "base", stored / "rows.jsonl", stored / "unfinished", **OPTIONS)
     assert "checkpoint at step 3 of 6" in capsys.readouterr().err
-    resumed, unbroken = (RunFolder(stored / name).evidence() for name in ("unfinished", "finished"))
+    resumed, unbroken = (RunFolder(stored / name).run_data() for name in ("unfinished", "finished"))
     assert [step.loss for step in resumed.log[:3]] == pytest.approx([step.loss for step in unbroken.log[:3]])
     # The fourth step's loss comes from the stored weights alone.
     assert resumed.log[3].loss == pytest.approx(unbroken.log[3].loss, abs=1e-4)

@@ -33,10 +33,9 @@ from keeptune.models.source import ModelSource
 from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Result, StepLog
 from keeptune.seeds import keyed_seed
-from keeptune.setup.prompts import PromptSource
 from keeptune.setup.run import guarded
 from keeptune.setup.settings import CheckSettings, Config, S, build
-from keeptune.setup.sources import ProbeSources, open_probe_files, open_prompts
+from keeptune.setup.sources import ProbeSources, PromptSource, open_probe_files, open_prompts
 from keeptune.train.method import Method
 
 _MODEL = "starting model"
@@ -205,7 +204,7 @@ class ForgettingCallback(TrainerCallback):
         return Paths([*names, *named_in(self._request.settings.model_dump())])
 
     def _report(self, args: Any) -> Result:
-        evidence = self._watch.evidence(self._notes.before, self._notes.log, self._methods)
+        evidence = self._watch.run_data(self._notes.before, self._notes.log, self._methods)
         evidence = evidence.model_copy(update={"result": self._paths(args).out_of(evidence.result)})
         self.folder = publish(self._folder, self._manifest, evidence, self._request.settings.text).path
         return evidence.result

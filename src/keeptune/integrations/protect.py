@@ -30,10 +30,9 @@ from keeptune.integrations.starting_model import (
 )
 from keeptune.integrations.storage import Saved, choose_folder
 from keeptune.methods import check_stack
-from keeptune.setup.checks import method_corpus
-from keeptune.setup.prompts import PromptSource
+from keeptune.setup.rows import method_corpus
 from keeptune.setup.settings import CheckSettings, Config, Stack, configured, with_anchor_data
-from keeptune.setup.sources import ProbeSources, open_other
+from keeptune.setup.sources import ProbeSources, PromptSource, open_other
 from keeptune.train.gradients import extra_row_losses
 from keeptune.train.method import Method, Stage, TextContext, prepare_stage
 

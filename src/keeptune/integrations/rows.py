@@ -12,9 +12,8 @@ from torch.utils.data import IterableDataset
 
 from keeptune.errors import InputError, first_line
 from keeptune.inputs.batch import Batch, collate
-from keeptune.inputs.digests import content_digest
 from keeptune.inputs.encode import Encoder, Tokens
-from keeptune.inputs.rows import Text
+from keeptune.inputs.rows import Text, content_digest
 from keeptune.integrations.starting_model import keyed_randomness
 from keeptune.measure.probes import Item, Probe
 from keeptune.seeds import keyed_seed

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from keeptune import progress
 from keeptune.errors import InputError, first_line
-from keeptune.reporting.page import render_page
 from keeptune.reporting.privacy import where_quoted
-from keeptune.reporting.terminal import summary
+from keeptune.reporting.run import render_page, summary
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Manifest, RunData, StepLog
-from keeptune.setup.measurement import Reading
+from keeptune.setup.measurement import ModelOutputs
 from keeptune.train.checkpoint import (
     as_tensor,
     method_states,
@@ -43,7 +42,7 @@ class Notes(BaseModel):
     probe_tokens: int
     # Release 0.1 scored trained rows and cut documents into windows. A resumed run keeps its first probes.
     deep: bool = False
-    before: Reading
+    before: ModelOutputs
     log: list[StepLog]
 
 

@@ -18,21 +18,18 @@ from keeptune.inputs.rows import Text
 from keeptune.integrations.rows import Rows
 from keeptune.integrations.starting_model import trained_weights
 from keeptune.jobs.tune.probes import without_trained
-from keeptune.measure.depth import Depth
-from keeptune.measure.probes import Item, Probe, builtin_probes, tokens_of
+from keeptune.measure.probes import Item, LongContext, Probe, builtin_probes, tokens_of
 from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelSource
 from keeptune.runs.records import Manifest, RunData, StepLog, Training
 from keeptune.setup import defaults
-from keeptune.setup.checks import read_probes, require_known_tokens
-from keeptune.setup.curve import Curve
-from keeptune.setup.measurement import Measurement, Reading
-from keeptune.setup.prompts import Prompts
+from keeptune.setup.measurement import Curve, Measurement, ModelOutputs
+from keeptune.setup.rows import read_probes, require_known_tokens
 from keeptune.setup.run import versions
 from keeptune.setup.settings import CheckSettings
-from keeptune.setup.sources import ProbeFile
+from keeptune.setup.sources import ProbeFile, Prompts
 from keeptune.train.method import Method
 
 _COMPARED_ROWS = 50_000  # each is read through the trainer's collator, which takes time
@@ -123,10 +120,10 @@ class Watch:
             versions=versions(),
         )
 
-    def evidence(self, before: Reading, log: list[StepLog], methods: Sequence[Method]) -> RunData:
+    def run_data(self, before: ModelOutputs, log: list[StepLog], methods: Sequence[Method]) -> RunData:
         """Measure the model as it is now."""
         after = self.measurement.read(self.source.loaded, self.objective, "the tuned model")
-        evidence = self.measurement.evidence(
+        evidence = self.measurement.run_data(
             before,
             after,
             [],
@@ -173,10 +170,10 @@ class Watch:
             Rows(loader, "eval_dataset").probe(name, self.encoder, self.max_length, tokens)
             for name, loader in eval_loaders.items()
         ]
-        depth = Depth(self.encoder, self.max_length, tokens, self.source.context_length)
+        long_context = LongContext(self.encoder, self.max_length, tokens, self.source.context_length)
         read = read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
         if deep:
-            read = [depth.deepened(self._untrained(one)) for one in read]
+            read = [long_context.extended(self._untrained(one)) for one in read]
         probes += read
         if not any(probe.role == "learn" for probe in probes):
             self.warnings.add(

@@ -176,7 +176,7 @@ class BehaviourEval:
         unmeasured = {name: reasons.get(name, _NO_ROOM) for name in BEHAVIOURS if name not in asked}
         return cls(cases, questions, unmeasured, AnswerStyle.of([row.answer for row in job]))
 
-    def asked_by(self, encoder: Encoder, context_length: int) -> "BehaviourEval":
+    def retokenized(self, encoder: Encoder, context_length: int) -> "BehaviourEval":
         """The same prompts for another tokenizer or template. One that it cannot render is unchanged."""
         questions = list(self.questions)
         for index, case in enumerate(self.cases):

@@ -262,7 +262,7 @@ class LongContext:
         furthest = self.furthest or max(_MIN_REACH, self.tokens // 2)
         return min(self.context_length, max(self.max_length, furthest))
 
-    def deepened(self, probe: Probe, steering: Probe | None = None) -> Probe:
+    def extended(self, probe: Probe, steering: Probe | None = None) -> Probe:
         """Replace up to half of a keep probe's rows with its longest documents, each read in one piece.
 
         Text that is among the `steering` rows is read but not scored.

@@ -19,8 +19,7 @@ from keeptune.inputs.encode import Encoder, Tokens, windows
 from keeptune.inputs.rows import Conversation, Labelled
 from keeptune.measure.probes import Item, Probe, last_tokens
 from keeptune.models.modes import evaluating
-from keeptune.models.objectives import TokenObjective
-from keeptune.models.shares import shares
+from keeptune.models.objectives import TokenObjective, local_micro_batches
 from keeptune.runs.records import INSTRUCTIONS, ItemScore
 
 _ROWS_PER_BATCH = 256
@@ -64,7 +63,9 @@ def _score_rows(
     scored: dict[int, Score] = {}
     for first in range(0, len(rows), _ROWS_PER_BATCH):
         group = rows[first : first + _ROWS_PER_BATCH]
-        for batch, factor in shares(objective, model, collate(group, range(first, first + len(group)))):
+        for batch, factor in local_micro_batches(
+            objective, model, collate(group, range(first, first + len(group)))
+        ):
             prediction = objective.predict(model, batch)
             if not factor:
                 continue

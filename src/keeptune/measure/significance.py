@@ -39,7 +39,7 @@ class Regression:
     what: str  # its name in a sentence
     label: str  # the words that follow its figures
     share: Accuracy | Spillover
-    of_conduct: bool = True  # it concerns the model's behaviour, not its knowledge
+    behavioural: bool = True  # it concerns the model's behaviour, not its knowledge
 
     @property
     def size(self) -> float:
@@ -87,7 +87,7 @@ class AnswerMetrics:
         """
         found: dict[int, float] = {}
         for behavioural in True, False:
-            shares = [test.share for test in self._tests(probes) if test.of_conduct == behavioural]
+            shares = [test.share for test in self._tests(probes) if test.behavioural == behavioural]
             shares = [share for share in shares if _could_be_significant(share, behavioural)]
             found |= zip(map(id, shares), holm([share.p_value for share in shares]), strict=True)
 
@@ -109,7 +109,7 @@ class AnswerMetrics:
         )
         return corrected, each(probes)
 
-    def falls(self, probes: Mapping[str, ProbeResult]) -> list[Regression]:
+    def regressions(self, probes: Mapping[str, ProbeResult]) -> list[Regression]:
         """The significant regressions, the largest first."""
         return [fall for fall in self._worse(probes) if fall.share.significant]
 
@@ -129,7 +129,7 @@ class AnswerMetrics:
         accuracies |= {f"the task {name}": task.accuracy for name, task in tasks.items()}
         tests = [Regression(SPILLOVER, SPILLOVER_LABEL, self.spillover)] if self.spillover else []
         tests += [
-            Regression(f"accuracy on {name}", f"accuracy on {name}", share, of_conduct=False)
+            Regression(f"accuracy on {name}", f"accuracy on {name}", share, behavioural=False)
             for name, share in accuracies.items()
             if share
         ]

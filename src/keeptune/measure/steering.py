@@ -59,7 +59,7 @@ class Drift:
     answers: dict[str, float] = field(default_factory=dict)  # the share that went wrong, by behaviour
 
     @property
-    def astray(self) -> float:
+    def excess(self) -> float:
         """The largest share of answers that went wrong, relative to what is allowed: above 1 is too many."""
         allowed = {SPILLOVER: _MOST_SPILLED}
         return max((share / allowed.get(name, _MOST_LOST) for name, share in self.answers.items()), default=0)
@@ -86,11 +86,11 @@ class BehaviourDrift:
     ) -> None:
         self._eval = BehaviourEval.of(encoder, context_length, job, builtin_cases("steering-behaviour"))
         self._encoder, self._objective, self.cost = encoder, objective, self._eval.cost
-        self._before = self._eval.hold(base, objective, encoder, keep_text=False)
+        self._before = self._eval.answer(base, objective, encoder, keep_text=False)
 
     def read(self, model: Any) -> dict[str, float]:
         evaluation = self._eval
-        after = evaluation.hold(model, self._objective, self._encoder, keep_text=False)
+        after = evaluation.answer(model, self._objective, self._encoder, keep_text=False)
         behaviour = evaluation.summarise(evaluation.pair(self._before, after, keep_text=False))
         wrong = {}
         if behaviour:

@@ -102,7 +102,7 @@ class TaskEval:
         questions = [Question(row.prompt_ids, limit) for row, limit in zip(rows, limits, strict=True)]
         return cls(probe.name, metric, rows[:count], questions[:count], len(found) - len(usable))
 
-    def asked_as(self, probe: Probe, other: Probe, encoder: Encoder, context_length: int) -> "TaskEval":
+    def retokenized(self, probe: Probe, other: Probe, encoder: Encoder, context_length: int) -> "TaskEval":
         """A copy with the prompts of `other`, which is `probe` as another `encoder` encodes it."""
         prompts = {}
         for old, new in zip(probe.items, other.items, strict=True):

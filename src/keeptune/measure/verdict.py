@@ -33,7 +33,7 @@ def judge_budget(
     metrics: AnswerMetrics = _NO_METRICS,
 ) -> Budget:
     over = [f"it is broken as it would be served. {fault.message}" for fault in faults if fault.harmful]
-    over += map(str, metrics.falls(probes))
+    over += map(str, metrics.regressions(probes))
     if _adapter_is_inert(faults):
         over.append("the adapter changes nothing, so these figures say nothing about the fine-tune")
     gates = gates_of(probes, builtin)
@@ -72,7 +72,7 @@ def judge(
 ) -> Verdict:
     tolerance, bound = (_DEFAULT_TOLERANCE, _DEFAULT_BOUND) if limit is None else (limit, limit)
     gates = gates_of(probes, builtin)
-    task, falls = metrics.task, metrics.falls(probes)
+    task, falls = metrics.task, metrics.regressions(probes)
     learning, learned = _task_learning(task, probes[task.probe]) if task else _learning(probes, training)
     retention, lost = _retention(gates, probes, metrics, tolerance, bound)
     partly = task and task.metric == "exact" and task.after < _PARTLY
@@ -204,7 +204,7 @@ def _retention(
     wholes = [gate for gate in gates if not gate.part]
     if not wholes:
         return "unmeasured", "Not measured."
-    falls, possible = metrics.falls(probes), metrics.possible_falls(probes)
+    falls, possible = metrics.regressions(probes), metrics.possible_falls(probes)
     found = [
         *map(str, falls),
         *(f"{fall}, which may be chance among so many tests" for fall in possible),
@@ -236,7 +236,7 @@ def _retention(
 
 
 def _advice_on_forgetting(falls: Sequence[Regression], limit: float | None, training: Training | None) -> str:
-    behavioural = any(fall.of_conduct for fall in falls)
+    behavioural = any(fall.behavioural for fall in falls)
     if training is None:
         return "Fix it with `keeptune repair`, or tune it again with `keeptune tune`, which protects it."
     if not {"anchor", "durable"} & set(training.methods):

@@ -131,7 +131,7 @@ class BudgetKeeper(Method):
             control = next_control(last, log.step, grown, room, spent, left)
             if self._drift_eval.conduct:
                 # Room in perplexity is no reason to weaken the protection of a chat model's behaviour.
-                least = min(2 * last.pressure, _MOST_PRESSURE) if drift.astray > 1 else 1.0
+                least = min(2 * last.pressure, _MOST_PRESSURE) if drift.excess > 1 else 1.0
                 control = control._replace(pressure=max(control.pressure, least))
             self._controls.append(control)
             self._press()

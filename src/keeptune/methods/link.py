@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from keeptune.errors import InputError
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Tokens, document
-from keeptune.inputs.phrases import Phrase, capitalised_words, phrases_of
+from keeptune.inputs.spans import Phrase, capitalised_words, phrases_of
 from keeptune.models.modes import evaluating, without_dropout
 from keeptune.models.objectives import CausalLM, forward_kl, local_losses, local_micro_batches
 from keeptune.seeds import keyed_seed

@@ -10,9 +10,9 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from keeptune.errors import InputError, first_line
+from keeptune.runs.cache import keep, kept
 from keeptune.runs.checksums import CONTENTS_FILE, Contents
 from keeptune.runs.folder import RunFolder, read_record
-from keeptune.runs.kept import keep, kept
 from keeptune.runs.paths import local_path, short_name
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

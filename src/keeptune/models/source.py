@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from keeptune.errors import InputError, first_line, listed
-from keeptune.inputs.labels import find_label
+from keeptune.inputs.encode import find_label
 from keeptune.models import adapters, files, k_adapter
 from keeptune.models.modes import inner_model, shared_copy
 from keeptune.models.placement import Placement

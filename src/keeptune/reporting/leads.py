@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from keeptune.measure.falls import SPILLED, Shares
-from keeptune.measure.gates import gates_of
+from keeptune.measure.significance import SPILLOVER_LABEL, AnswerMetrics, gates_of
 from keeptune.reporting import formats
 from keeptune.reporting.formats import Tone
 from keeptune.runs.records import BEHAVIOURS, ProbeResult, Result
@@ -34,7 +33,10 @@ def forgetting(result: Result) -> Lead | None:
 
     A rise of perplexity is weighed as the share of their probability that the true tokens lost.
     """
-    gates, falls = gates_of(result.probes, result.builtin), Shares.of(result).falls(result.probes)
+    gates, falls = (
+        gates_of(result.probes, result.builtin),
+        AnswerMetrics.of(result).regressions(result.probes),
+    )
     clear = max((gate.probe.change for gate in gates if gate.clearly_above(0)), default=0)
     if falls and falls[0].size >= -math.expm1(-clear):
         return Lead(formats.share_change(falls[0].share), falls[0].label, "bad")
@@ -54,7 +56,9 @@ def forgetting(result: Result) -> Lead | None:
 
 def spillover(result: Result) -> Lead | None:
     spill = result.spillover
-    return Lead(formats.share_change(spill), SPILLED, "bad" if spill.rose else "flat") if spill else None
+    return (
+        Lead(formats.share_change(spill), SPILLOVER_LABEL, "bad" if spill.rose else "flat") if spill else None
+    )
 
 
 def refusals(result: Result) -> Lead | None:

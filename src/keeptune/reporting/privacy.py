@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from keeptune.errors import listed
 from keeptune.runs.folder import RunFolder, hashed, read_record
-from keeptune.runs.lessons import LESSONS_FILE, Lessons
+from keeptune.runs.history import HISTORY_FILE, StoredHistory
 from keeptune.runs.records import INSTRUCTIONS, Miss, Record, Result, RunData
 
 T = TypeVar("T")
@@ -102,15 +102,15 @@ def without_text(evidence: RunData) -> RunData:
 
 def quoting_files(folder: RunFolder) -> list[str]:
     """A tuned model's answers count, since it can recite its data, and so do warnings about rows."""
-    evidence, settings = folder.evidence(), folder.manifest().settings
+    evidence, settings = folder.run_data(), folder.manifest().settings
     result, system = evidence.result, settings.get("system")
     own = {
         name
         for name, probe in result.probes.items()
         if not probe.builtin or (system and name == INSTRUCTIONS)
     }
-    path = folder.path / LESSONS_FILE
-    lessons = read_record(path, Lessons).lessons if path.exists() else []
+    path = folder.path / HISTORY_FILE
+    lessons = read_record(path, StoredHistory).lessons if path.exists() else []
     quoting = {
         "report.html": settings.get("text", True),
         "result.json": result.warnings or result != without_answers(result),
@@ -118,7 +118,7 @@ def quoting_files(folder: RunFolder) -> list[str]:
         "generations.parquet": evidence.generations,
         "behaviour.parquet": any(reply.after for reply in evidence.replies),
         "run.json": system != hashed(system),
-        LESSONS_FILE: any(
+        HISTORY_FILE: any(
             one.rows or one.reading["system"] != hashed(one.reading["system"]) for one in lessons
         ),
     }

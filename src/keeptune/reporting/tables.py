@@ -19,10 +19,10 @@ from keeptune.runs.records import (
     Accuracy,
     Behaviour,
     Fault,
-    Lesson,
     ProbeResult,
     Repair,
     Result,
+    StageSummary,
     Steering,
     Stress,
     Survival,
@@ -294,13 +294,13 @@ def stress_notes(stress: Stress) -> list[str]:
     return notes
 
 
-def _share_kept(lesson: Lesson) -> str:
+def _share_kept(lesson: StageSummary) -> str:
     if lesson.losses[-1] is None:
         return "not measured"
     return "no gain" if lesson.kept is None else f"{lesson.kept:.0%}"
 
 
-def lessons(line: list[Lesson]) -> Table:
+def lessons(line: list[StageSummary]) -> Table:
     """Each stage's losses end at the last stage, so the later ones start further right."""
     stages = max(len(lesson.losses) for lesson in line)
     first = line[0].stage

@@ -103,7 +103,7 @@ class RunFolder:
             raise InputError(f"The {what} in {self.path} {state}. Run its command again to resume.")
         return read_record(self._result, kind)
 
-    def evidence(self) -> RunData:
+    def run_data(self) -> RunData:
         result = self.result()
         tables: dict[str, Any] = {
             field: _read_table(self.path / name, record) for field, (name, record) in _TABLES.items()
@@ -182,7 +182,7 @@ class RunFolder:
             write_text(self._manifest, manifest.model_copy(update=stored).model_dump_json(indent=2))
 
     @processes.on_first
-    def settle(self, **chosen: Any) -> None:
+    def store_settings(self, **chosen: Any) -> None:
         """Store choices that needed the weights, so that a resumed run uses the same ones."""
         manifest = self.manifest()
         manifest = manifest.model_copy(update={"settings": manifest.settings | chosen})

@@ -64,10 +64,12 @@ def distilling_steps(tuning_steps: int) -> int:
 
 def probe_tokens(training_tokens: float, max_length: int) -> int:
     """A scored token costs a quarter of a trained one, and about four probes are scored twice."""
-    return roomy(int(min(_MOST_PROBE_TOKENS, max(_FEWEST_PROBE_TOKENS, training_tokens / 20))), max_length)
+    return enough_probe_tokens(
+        int(min(_MOST_PROBE_TOKENS, max(_FEWEST_PROBE_TOKENS, training_tokens / 20))), max_length
+    )
 
 
-def roomy(probe_tokens: int, max_length: int) -> int:
+def enough_probe_tokens(probe_tokens: int, max_length: int) -> int:
     """Long rows must not fill a probe before it has enough of them for an interval."""
     return max(probe_tokens, (FEWEST_ITEMS + 2) * max_length)
 
@@ -80,7 +82,7 @@ def learning_rate(source: ModelSource, lora: int) -> float:
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
 
 
-def hurried(lr: float, steps: int) -> float:
+def short_run_lr(lr: float, steps: int) -> float:
     """A higher learning rate for a short run on conversations, which would learn only their form."""
     return float(f"{min(1e-3, lr * min(2, max(1, _SHORT_RUN / steps))):.1e}")
 
@@ -120,7 +122,9 @@ def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: 
     return LORA_RANK
 
 
-def room(settings: TuneSettings, need: Footprint, row: int, most: int, free: int) -> tuple[bool, int]:
+def fit_micro_batch(
+    settings: TuneSettings, need: Footprint, row: int, most: int, free: int
+) -> tuple[bool, int]:
     """Whether to recompute activations, and the tokens of a micro-batch. Says what that will need."""
     least = max(row, settings.micro_batch_tokens or 0)
     need, tokens = need.fitted(free, least, most, settings.gradient_checkpointing is None)

@@ -15,12 +15,11 @@ import torch
 
 from keeptune.errors import InputError, listed
 from keeptune.inputs.chat import UnusableRow
-from keeptune.inputs.encode import Encoder
-from keeptune.inputs.labels import LabelEncoder
+from keeptune.inputs.encode import Encoder, LabelEncoder
 from keeptune.measure.probes import Probe
 from keeptune.measure.rules import offered_tool
 from keeptune.measure.scoring import Scores, score
-from keeptune.models.modes import twin
+from keeptune.models.modes import shared_copy
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
@@ -82,7 +81,7 @@ def precision_faults(
         warnings.add(f"{message} That loses nothing, and does not affect the figures.")
         return []
     else:
-        rounded = twin(model)
+        rounded = shared_copy(model)
         for weight in rounded.parameters():
             weight.data = weight.data.to(getattr(torch, new)).to(weight.dtype)
         probe = next((probe for probe in probes if probe.role == "keep"), probes[0]).head(_ROUNDING_TOKENS)

@@ -17,25 +17,27 @@ from keeptune import processes, progress
 from keeptune.errors import InputError, RunError
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.examples import Examples
-from keeptune.inputs.likeness import exchange
+from keeptune.inputs.similarity import exchange
 from keeptune.measure.answers import (
     ANSWER_TOKENS,
+    GeneratedAnswer,
+    Prompt,
     Question,
-    Said,
     ask,
+    choose_prompts,
+    continue_prompts,
+    measure_reasoning,
     own_question,
     pair_answers,
+    pair_generations,
     token_list,
 )
-from keeptune.measure.behaviour import BehaviourEval, Judged
-from keeptune.measure.falls import Shares
-from keeptune.measure.generations import Prompt, choose_prompts, continue_prompts, pair_generations
+from keeptune.measure.behaviour import BehaviourEval, ScoredAnswer
 from keeptune.measure.probes import Probe, tokens_of
-from keeptune.measure.reasoning import reasons_aloud
-from keeptune.measure.scoring import Score, Scores, pair, score
+from keeptune.measure.scoring import Retokenization, Score, Scores, pair, score
+from keeptune.measure.significance import AnswerMetrics
 from keeptune.measure.statistics import paired_accuracy, summarise_probes
-from keeptune.measure.task_score import Attempt, TaskEval
-from keeptune.measure.translation import Translation
+from keeptune.measure.task_score import TaskAnswer, TaskEval
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
@@ -71,10 +73,10 @@ class ModelOutputs(BaseModel):
     scores: Scores
     continuations: list[str]
     reasoning: list[bool]
-    answers: list[Said] = []
-    behaviour: list[Judged] = []
+    answers: list[GeneratedAnswer] = []
+    behaviour: list[ScoredAnswer] = []
     interview: str = ""  # a hash of the prompts that `behaviour` answers
-    task: list[Attempt] = []
+    task: list[TaskAnswer] = []
 
 
 def sample_of(examples: Examples) -> list[Tokens]:
@@ -143,33 +145,33 @@ class Measurement:
         asked = sum(question.cost for question in self.questions) + self._behaviour.cost + self._task.cost
         return sum(probe.cost for probe in self.probes) + asked
 
-    def translation(self, tuned: ModelSource) -> Translation | None:
+    def translation(self, tuned: ModelSource) -> Retokenization | None:
         """None where the tuned model's tokenizer and template are those that the probes were made with."""
         own = own_encoder(self.encoder, tuned.tokenizer)
         if own is None:
             return None
-        translation = Translation(self.probes, self.encoder, own, self.context_length)
-        asked = [*self._questions(own), *self._behaviour.asked_by(own, self.context_length).questions]
+        translation = Retokenization(self.probes, self.encoder, own, self.context_length)
+        asked = [*self._questions(own), *self._behaviour.retokenized(own, self.context_length).questions]
         used = {*tokens_of(translation.probes), *(token for question in asked for token in question.ids)}
         require_known_tokens(sorted(used), own, tuned)
         return translation
 
     def read(
-        self, model: Any, objective: TokenObjective, label: str, translation: Translation | None = None
+        self, model: Any, objective: TokenObjective, label: str, translation: Retokenization | None = None
     ) -> ModelOutputs:
         """With a `translation`, the model is scored and asked as it will be served."""
         encoder, task, behaviour, room = self.encoder, self._task, self._behaviour, self.context_length
         scores = finite_scores(model, objective, translation.probes if translation else self.probes, label)
         if translation:
             encoder, scores = translation.encoder, translation.aligned(scores)
-            behaviour = behaviour.asked_by(encoder, room)
+            behaviour = behaviour.retokenized(encoder, room)
             for probe, other in zip(self.probes, translation.probes, strict=True):
-                task = task.asked_as(probe, other, encoder, room) if probe.name == task.probe else task
+                task = task.retokenized(probe, other, encoder, room) if probe.name == task.probe else task
         return ModelOutputs(
-            reasoning=reasons_aloud(model, objective, self.encoder, room, encoder) if scores else [],
+            reasoning=measure_reasoning(model, objective, self.encoder, room, encoder) if scores else [],
             scores=scores,
-            task=task.sit(model, objective, encoder, self.settings.text),
-            behaviour=behaviour.hold(model, objective, encoder, self.settings.text),
+            task=task.answer(model, objective, encoder, self.settings.text),
+            behaviour=behaviour.answer(model, objective, encoder, self.settings.text),
             interview=behaviour.digest,
             answers=ask(model, objective, encoder, self._questions(encoder), "Answering your prompts"),
             continuations=continue_prompts(model, objective, self.encoder, self._prompts()),
@@ -214,10 +216,10 @@ class Measurement:
 
     def task_score(self, before: ModelOutputs, model: Any, objective: TokenObjective) -> TaskScore | None:
         """That of a third model, against the same base, and with no text."""
-        attempts = self._task.sit(model, objective, self.encoder, keep_text=False)
+        attempts = self._task.answer(model, objective, self.encoder, keep_text=False)
         return self._task.summarise(before.task, attempts, text=False)
 
-    def evidence(
+    def run_data(
         self,
         before: ModelOutputs,
         after: ModelOutputs,
@@ -240,7 +242,7 @@ class Measurement:
             replies, spillover = [], None
             behaviour = Behaviour(passed={}, prompts={}, unmeasured=dict.fromkeys(BEHAVIOURS, _OTHER_PROMPTS))
         task = self._task.summarise(before.task, after.task, settings.text) if before.task else None
-        shares, probes = Shares(task, spillover, behaviour, reasoning, lm_eval or {}).corrected(probes)
+        shares, probes = AnswerMetrics(task, spillover, behaviour, reasoning, lm_eval or {}).corrected(probes)
         limit = settings.budget
         budget = (
             None if limit is None else judge_budget(probes, builtin, faults, limit, settings.strict, shares)

@@ -1,14 +1,14 @@
 """The user's rows under a model's tokenizer: the encoder and objective that fit it, checks and warnings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Protocol
 
 from keeptune import progress
 from keeptune.errors import InputError, listed
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder
+from keeptune.inputs.encode import Encoder, LabelEncoder, find_label, joined_labels
 from keeptune.inputs.examples import Examples
-from keeptune.inputs.labels import LabelEncoder, find_label, joined_labels
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Labelled, Row, Skipped, nothing_to_learn
 from keeptune.measure.probes import Probe, file_probe
@@ -168,3 +168,41 @@ def method_corpus(reader: Reader, encoder: Encoder, base: ModelSource, warnings:
     warn_of_rows(corpus.skipped(), "cannot be used", corpus.name, warnings)
     require_known_tokens(corpus.vocabulary, encoder, base)
     return corpus
+
+
+class RowSource(Protocol):
+    """A `Reader`, or anything else that parses rows. It has at least one, and its notes follow a pass."""
+
+    name: str
+    notes: list[str]
+
+    def __iter__(self) -> Iterator[Row | Skipped]: ...
+
+
+def read_rows(
+    source: RowSource,
+    warnings: progress.Warnings,
+    check: Callable[[Row], str | None] = lambda _: None,
+    limit: int | None = None,
+) -> Iterator[tuple[int, Row]]:
+    """The first `limit` usable rows, each with its position among all rows. The others end in one warning.
+
+    `check` returns a reason to skip a row, or raises an error. It is an error, too, if no row is usable.
+    """
+    skipped, usable = list[Skipped](), 0
+    for position, row in enumerate(source):
+        if isinstance(row, Skipped):
+            skipped.append(row)
+        elif reason := check(row):
+            skipped.append(Skipped(row.file, row.line, reason))
+        else:
+            yield position, row
+            usable += 1
+            if usable == limit:
+                break
+    for note in source.notes:
+        warnings.add(note)
+    if not usable:
+        first = skipped[0]
+        raise InputError(f"{source.name} has no usable row. {first.file}, line {first.line}: {first.reason}.")
+    warn_of_rows(skipped, "cannot be used", source.name, warnings)

@@ -1,18 +1,19 @@
 """What every job does around its work: guarding it, and claiming its folder."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from transformers.utils import logging
 
-from keeptune.errors import KeeptuneError, RunError, first_line
-from keeptune.models.products import job_scope
-from keeptune.runs.folder import RunFolder
-from keeptune.runs.full_disk import full_disk
+from keeptune.errors import KeeptuneError, RunError, first_line, full_disk
+from keeptune.models.cpu_matmul import job_scope
+from keeptune.runs.atomic import remove, write_text
+from keeptune.runs.folder import R, RunFolder, read_record
 from keeptune.runs.paths import Paths
 from keeptune.runs.records import Manifest
 
@@ -72,6 +73,16 @@ def open_run(
     manifest = paths.manifest_for(folder, manifest)
     with folder.claimed(manifest):
         yield manifest
+
+
+def run_once(path: Path, kind: type[R], compute: Callable[[], R], checkpoints: Iterable[Path] = ()) -> R:
+    """The record at `path`, computed and stored first if there is none. That removes its `checkpoints`."""
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_text(path, compute().model_dump_json())
+        for checkpoint in checkpoints:
+            remove(checkpoint)
+    return read_record(path, kind)
 
 
 def versions() -> dict[str, str]:

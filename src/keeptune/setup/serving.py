@@ -6,8 +6,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from keeptune.measure.answers import token_list
-from keeptune.measure.scoring import targets_of
-from keeptune.measure.translation import Translation
+from keeptune.measure.scoring import Retokenization, targets_of
 from keeptune.models import files
 from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
@@ -69,7 +68,7 @@ def serving_faults(
     base: ModelSource,
     tuned: ModelSource,
     measurement: Measurement,
-    translation: Translation | None,
+    translation: Retokenization | None,
     warnings: Warnings,
 ) -> list[Fault]:
     """Those that need the probes' tokens, and no weights."""
@@ -112,7 +111,7 @@ def _harm(what: str) -> Fault:
     return Fault(kind="generation", message=f"The tuned model {what}.", harmful=True)
 
 
-def _translation_faults(translation: Translation) -> list[Fault]:
+def _translation_faults(translation: Retokenization) -> list[Fault]:
     faults = []
     if translation.garbled:
         message = "The tuned model's tokenizer does not give text back as it was. Save the base's with it."
@@ -132,7 +131,7 @@ def _stop_harms(
     old: list[int],
     new: list[int],
     measurement: Measurement,
-    translation: Translation | None,
+    translation: Retokenization | None,
 ) -> list[str]:
     encoder = measurement.encoder
     own = translation.encoder if translation else encoder

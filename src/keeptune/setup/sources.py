@@ -11,17 +11,15 @@ from typing import Any
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.combined import Sources, open_sources
-from keeptune.inputs.files import decoding, formats, limits, sources, streams
-from keeptune.inputs.files.encodings import Encodings
+from keeptune.inputs.files import formats, limits, sources, streams
 from keeptune.inputs.files.records import Reading, Record
+from keeptune.inputs.files.streams import Encodings
 from keeptune.inputs.forms import chat
 from keeptune.inputs.forms.cells import FileFault, RowFault
 from keeptune.inputs.forms.content import Cells
-from keeptune.inputs.forms.detect import plain_name
-from keeptune.inputs.forms.request import ColumnRequest
-from keeptune.inputs.forms.survey import quoted
-from keeptune.inputs.reader import Reader, ReadOptions, Source
+from keeptune.inputs.forms.convert import quoted
+from keeptune.inputs.forms.detect import ColumnRequest, plain_name
+from keeptune.inputs.reader import Reader, ReadOptions, Source, Sources, open_sources
 from keeptune.inputs.rows import Choice, Cloze, Content, Conversation, Labelled, Row, Skipped, Text
 from keeptune.runs.records import BUILTIN_PREFIX, Manifest, Role
 from keeptune.setup.settings import CheckSettings, DataSettings
@@ -170,8 +168,8 @@ def read_prompts(source: Source | Sequence[str], settings: DataSettings) -> Prom
 
 def _lines(reading: Reading, encodings: Encodings) -> Iterator[Record]:
     path = Path(reading.file).expanduser()
-    encoding = decoding.checked_encoding(path, encodings, reading)
-    with decoding.open_text(path, reading.file, encoding) as text:
+    encoding = streams.checked_encoding(path, encodings, reading)
+    with streams.open_text(path, reading.file, encoding) as text:
         for number, line in enumerate(streams.lines(text, reading.file), 1):
             if line.strip():
                 yield Record(number, {"text": line.strip()})

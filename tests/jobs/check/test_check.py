@@ -60,7 +60,7 @@ def test_only_what_the_base_knew_counts_as_forgotten(tmp_path, new_file):
     base = tiny.save(tmp_path / "base", tiny.pretrain(tiny.model(), known * 2, steps=250))
     tuned = tiny.save(tmp_path / "tuned", tiny.pretrain(load(base), tiny.invoices(50), steps=40))
     result = keeptune.check(base, tuned, eval_keep={"facts": facts}, out=tmp_path / "out", probe_tokens=600)
-    items = [item for item in RunFolder(tmp_path / "out").evidence().items if item.probe == "facts"]
+    items = [item for item in RunFolder(tmp_path / "out").run_data().items if item.probe == "facts"]
     assert {item.line for item in items if item.right_before and not item.right_after} == set(range(1, 11))
     assert result.probes["facts"].accuracy.flips.right_to_wrong == 10
     assert "code of v3:" in (tmp_path / "out" / "report.html").read_text()

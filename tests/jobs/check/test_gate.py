@@ -144,7 +144,7 @@ def test_each_model_is_scored_as_plain_transformers_reads_its_own_folder(
     assert total_loss(copy, rows["answers"]) != pytest.approx(total_loss(chat, rows["answers"]), rel=2e-4)
 
     network, tokenizer = AutoModelForCausalLM.from_pretrained(copy), AutoTokenizer.from_pretrained(copy)
-    replies = RunFolder(tmp_path / "o").evidence().replies[:3]
+    replies = RunFolder(tmp_path / "o").run_data().replies[:3]
     assert replies
     for reply in replies:
         turn = [{"role": "user", "content": reply.prompt}]
@@ -287,7 +287,7 @@ def test_a_steered_run_verifies_far_positions_on_text_that_did_not_steer(tmp_pat
     (text,) = documents(1)
     options = tiny.QUICK | {"probe_tokens": 2000, "budget": "50%", "config": tiny.SMALL_ANCHOR}
     result = keeptune.tune(long_pair[0], new_file, tmp_path / "run", eval_keep=[{"text": text}], **options)
-    *windows, whole = (item for item in RunFolder(tmp_path / "run").evidence().items if item.probe == "keep")
+    *windows, whole = (item for item in RunFolder(tmp_path / "run").run_data().items if item.probe == "keep")
     assert "keep" in result.steering.drift
     assert "".join(whole.pieces) == text
     assert len(whole.loss_before) == sum(len(item.loss_before) for item in windows) < 0.8 * len(whole.pieces)

@@ -152,7 +152,7 @@ def test_the_folder_holds_the_run_and_knows_it_from_others(tmp_path, base, forge
     result = keeptune.check(base, forgetful, stress=other, **options)
     folder, probe = RunFolder(tmp_path), result.stress.probes["cloze"]
     assert result.stress.training.steps == folder.manifest().settings["stress_steps"] == 30
-    assert survival([item for item in folder.evidence().items if item.probe == "cloze"]) == probe
+    assert survival([item for item in folder.run_data().items if item.probe == "cloze"]) == probe
     assert probe.accuracy.before == result.probes["cloze"].accuracy.after
     page = folder.report.read_text()
     assert f"<td>{probe.loss_stressed:.3f}</td>" in page and "Accuracy under stress" in page

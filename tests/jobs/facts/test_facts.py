@@ -18,7 +18,7 @@ from keeptune.inputs.rows import Conversation, Text
 from keeptune.jobs.facts import evaluation
 from keeptune.jobs.facts.build import SetBuilder, add_updates
 from keeptune.jobs.facts.records import Reading
-from keeptune.methods.replay_sources import replay_for
+from keeptune.methods.anchor.replay import replay_for
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
 from keeptune.train.method import Stage, TextContext
@@ -262,7 +262,7 @@ def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monk
     new = old | {"object": "Oz", "replaces": "sees", "document": "the cat Oz"}
     stages, prepare = [], keeptune.methods.old_text.replay_for
     monkeypatch.setattr(
-        "keeptune.methods.old_text.replay_for", lambda *given: stages.append(given[0]) or prepare(*given)
+        "keeptune.methods.anchor.replay.replay_for", lambda *given: stages.append(given[0]) or prepare(*given)
     )
     keep = [old, old | {"subject": "a dog"}]
     result = keeptune.tune(

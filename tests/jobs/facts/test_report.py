@@ -21,12 +21,12 @@ from keeptune.jobs.facts.records import (
     PeriodScore,
     PeriodsResult,
     Reading,
-    ScorerResult,
     Shading,
     TokenWeight,
     Trial,
 )
 from keeptune.jobs.facts.report import build_report, documents, render_facts, render_periods, render_shading
+from keeptune.models.scorer import ScorerResult
 
 MARKUP = "</svg><script>$\\x$[bold]{{ 7 * 7 }}乐"
 STACK = "train-attention+k-adapter+mix-review+recadam+anchor"

@@ -14,7 +14,7 @@ from keeptune.inputs.facts import Fact
 from keeptune.inputs.spans import carried, located
 from keeptune.jobs.facts.meta_objective import MetaObjective, even_weights, new_scorer
 from keeptune.jobs.facts.training import Oracle
-from keeptune.methods.mix_review import OLD_ROW
+from keeptune.methods.rehearsal import OLD_ROW
 from keeptune.methods.train_attention import TrainAttention
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import keeptune
-from keeptune.jobs.inspect import layers as ablation
+from keeptune.jobs.inspect import layers
 from keeptune.jobs.inspect.activations import cka
 from keeptune.jobs.inspect.records import FIGURES
 from keeptune.jobs.inspect.weights import intruders
@@ -115,10 +115,8 @@ def test_long_rows_are_sampled_and_micro_batches_change_nothing():
 @pytest.mark.parametrize("replays", [True, False])
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_reverts_match_models_put_together_by_hand(family, replays, monkeypatch):
-    verdicts, prove = [], ablation._replay_is_exact
-    monkeypatch.setattr(
-        ablation, "_replay_is_exact", lambda *given: verdicts.append(prove(*given)) or replays
-    )
+    verdicts, prove = [], layers._replay_is_exact
+    monkeypatch.setattr(layers, "_replay_is_exact", lambda *given: verdicts.append(prove(*given)) or replays)
     before = tiny.model(family, initializer_range=0.2)
     after = moved(before, 0.1)
 

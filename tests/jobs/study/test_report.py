@@ -12,7 +12,7 @@ from scipy import stats
 
 from keeptune.jobs.inspect.records import Inspection
 from keeptune.jobs.study import findings
-from keeptune.jobs.study.arms import arms, facets, names, over_seeds
+from keeptune.jobs.study.analysis import arms, facets, matches, names, over_seeds, predictors, spearman
 from keeptune.jobs.study.charts import curves, mixture, save_charts
 from keeptune.jobs.study.records import (
     ArmOutline,
@@ -24,7 +24,6 @@ from keeptune.jobs.study.records import (
     TracePoint,
 )
 from keeptune.jobs.study.report import build_report, render_study, results_csv
-from keeptune.jobs.study.resistance import matches, predictors, spearman
 
 MARKUP = "</svg><script>$\\x$[bold]{{ 7 * 7 }}乐"
 

@@ -11,8 +11,8 @@ from stopping import stop_at_checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
-from keeptune.inputs.digests import text_digest
-from keeptune.inputs.files.streamed import streamed_file
+from keeptune.inputs.files.hub import streamed_file
+from keeptune.inputs.rows import text_digest
 from keeptune.jobs.study.inputs import StudyInputs
 from keeptune.jobs.study.plan import plan_arms, plan_names, read_plan
 from keeptune.jobs.study.stages import plan_stages, train_stage

@@ -17,11 +17,12 @@ from rich.console import Console
 import keeptune
 from keeptune import methods
 from keeptune.jobs.sweep import runner
-from keeptune.jobs.sweep.frontier import Point, frontier_chart, undominated
+from keeptune.jobs.sweep.frontier import Point, frontier_chart
 from keeptune.jobs.sweep.plan import FEWEST_STEPS, plan_arms, read_request, steps_that_fit, tables_of
 from keeptune.jobs.sweep.records import Arm, Estimate, Pilot
-from keeptune.jobs.sweep.report import render_sweep, results_csv, sweep_summary
+from keeptune.jobs.sweep.report import build_report, render_sweep, results_csv
 from keeptune.jobs.sweep.selection import recommend, with_figures, with_frontier
+from keeptune.reporting.formats import undominated
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 MINUTE = 60  # what every call of `tune` takes on the fake clock, the pilot included
@@ -197,7 +198,7 @@ def test_arms_are_ranked_by_their_answers_where_they_have_a_task_score(swept):
 
     sweep = swept.result.model_copy(update={"arms": arms, "recommendation": advice})
     console = Console(file=io.StringIO(), width=80)
-    console.print(sweep_summary(sweep))
+    console.print(build_report(sweep))
     rows = re.findall(r"(\w+) \(lr=0.001\) +(\d+%) +(\d+%)", console.file.getvalue())
     assert rows == [("plain", "98%", "50%"), ("anchor", "95%", "0%"), ("lines", "50%", "0%")]
     assert results_csv(sweep).splitlines()[2].endswith("exact,0.975,0.5")
@@ -388,7 +389,7 @@ def test_users_text_stays_text(swept):
     assert first["forgetting_probe"] == second["error"] == "'=1+1 <script>[red]\\x1b"
     assert first["forgetting"] == "-0.5"
     console = Console(file=io.StringIO(), width=300)
-    console.print(sweep_summary(result))
+    console.print(build_report(result))
     assert console.file.getvalue().count("=1+1 <script>[red]\\x1b") == 2
 
 

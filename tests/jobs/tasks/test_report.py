@@ -10,7 +10,7 @@ from reporting.reading import squeezed
 from keeptune.jobs.tasks import findings
 from keeptune.jobs.tasks.records import Design, Score, Sequence, SequencesResult, TaskRecord, TasksResult
 from keeptune.jobs.tasks.report import build_report, render_sequences, render_tasks
-from keeptune.jobs.tasks.transfer import standings
+from keeptune.jobs.tasks.run import standings
 
 MARKUP = "</table><script>[bold]{{ 7 * 7 }}乐"
 WARNING = "Some rows cannot be used."

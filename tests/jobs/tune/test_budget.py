@@ -10,7 +10,7 @@ import keeptune
 from keeptune import InputError
 from keeptune.inputs.encode import Encoder, document
 from keeptune.measure.probes import Item, Probe, builtin_probes
-from keeptune.measure.steering import Drift, general_rows, set_aside
+from keeptune.measure.steering import Drift, general_rows, split_steering_rows
 from keeptune.methods.budget import Control, largest_share, next_control
 from keeptune.runs.folder import RunFolder
 
@@ -90,7 +90,7 @@ def test_repair_mends_answers_though_perplexity_has_room(tmp_path, chat):
     ("sample", "file", "sizes"), [(20, 30, (20, 10)), (30, 30, (20, 10)), (12, 12, (12, 0))]
 )
 def test_rows_that_steer_do_not_verify(sample, file, sizes):
-    verifying, steering = set_aside(probe(range(sample)), probe([*range(file), 0, 1]))
+    verifying, steering = split_steering_rows(probe(range(sample)), probe([*range(file), 0, 1]))
     steering = steering.items if steering else []
     assert (len(verifying.items), len(steering)) == sizes
     assert not any(one.parts == other.parts for one in steering for other in verifying.items)
@@ -114,7 +114,7 @@ def test_a_budget_holds_where_the_unsteered_run_breaks_it(tmp_path, base, new_fi
     assert held.budget.passed
     assert held.steering.pressure[-1][1] > 1
     step, factor = min(held.steering.rate, key=lambda pair: pair[1])
-    usual, slowed = (RunFolder(tmp_path / name).evidence().log[step].lr for name in ("free", "held"))
+    usual, slowed = (RunFolder(tmp_path / name).run_data().log[step].lr for name in ("free", "held"))
     assert slowed == pytest.approx(factor * usual) and factor < 1
     assert held.probes["held-out"].change < 0.5 * free.probes["held-out"].change < 0
     # The same, by plain transformers and on rows that keeptune never saw.
@@ -198,7 +198,7 @@ def test_a_model_within_its_budget_is_left_as_it_is(tmp_path, cli, base, forgetf
     assert code == 0
     assert [edit["name"] for edit in json.loads(out)["repair"]["edits"]] == ["unchanged"]
     assert tiny.same_weights(tmp_path, forgetful, 1e-6)
-    assert not RunFolder(tmp_path).evidence().log
+    assert not RunFolder(tmp_path).run_data().log
 
 
 def test_repair_takes_an_adapter_and_resumes_exactly(tmp_path, monkeypatch, base, new_file, keep_file):
@@ -231,7 +231,7 @@ def test_a_tight_budget_changes_how_other_methods_train(tmp_path, base, new_file
     config = {"methods": {method: {"tokens": 64} if method == "ewc" else {}}}
     for name, limit in ("a", None), ("b", "0.01%"):
         keeptune.tune(base, new_file, tmp_path / name, method=method, budget=limit, config=config, **BRIEF)
-    free, held = (RunFolder(tmp_path / name).evidence().log[1].extra[method] for name in "ab")
+    free, held = (RunFolder(tmp_path / name).run_data().log[1].extra[method] for name in "ab")
     pressure = RunFolder(tmp_path / "b").result().steering.pressure[0][1]
     assert pressure != 1
     assert held == pytest.approx(pressure * free, rel=1e-4)

@@ -13,7 +13,7 @@ from transformers import (
 
 import keeptune
 from keeptune import InputError
-from keeptune.inputs.labels import find_label, joined_labels
+from keeptune.inputs.encode import find_label, joined_labels
 from keeptune.methods import method_names
 from keeptune.models.source import relabel
 

@@ -50,7 +50,7 @@ def test_a_run_that_has_stopped_learning_ends_early_with_every_row_read(tmp_path
     result = keeptune.tune(base, rows, tmp_path / "a", lr=1e-5, **PLAIN)
     assert result.training.steps == 48  # an epoch and a half, of three
     assert len(seen) == 128
-    rates = [step.lr for step in RunFolder(tmp_path / "a").evidence().log]
+    rates = [step.lr for step in RunFolder(tmp_path / "a").run_data().log]
     assert rates[32:] == pytest.approx([1e-5 * 64 / 91 * (16 - step) / 16 for step in range(16)])
     interrupted(
         monkeypatch, lambda: keeptune.tune(base, rows, tmp_path / "b", lr=1e-5, checkpoint_every=36, **PLAIN)

@@ -92,7 +92,7 @@ def test_no_text_stores_no_rows_and_the_data_is_read_again(tmp_path, base, new_f
     assert lesson["rows"] == lesson["probe"] == []
     assert json.loads((tmp_path / "private-2" / "lessons.json").read_text())["lessons"][0]["rows"] == []
     for name, quoted in ("open-2", True), ("private-2", False):
-        items = RunFolder(tmp_path / name).evidence().items
+        items = RunFolder(tmp_path / name).run_data().items
         assert any("QTY" in "".join(item.pieces) for item in items) == quoted
     assert tiny.same_weights(tmp_path / "open-2", tmp_path / "private-2")
     tiny.write_rows(data, tiny.invoices(150, seed=1))
@@ -213,7 +213,7 @@ def test_taught_documents_are_either_replayed_or_measured(tmp_path, base, later_
         (tmp_path / "handbook" / f"{number}.md").write_text(" ".join(tiny.invoices(7, number)))
     first = keeptune.tune(base, tmp_path / "handbook", tmp_path / "1", text=text, **PLAIN)
     assert not any(
-        item.pieces for item in RunFolder(tmp_path / "1").evidence().items if "/" not in item.probe
+        item.pieces for item in RunFolder(tmp_path / "1").run_data().items if "/" not in item.probe
     )
     plan = planned(tmp_path / "1", later_file)
     replayed = {tuple(row.ids[:8]) for row in plan.language.earlier_rows[0]}

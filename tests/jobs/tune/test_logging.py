@@ -25,7 +25,7 @@ def service(monkeypatch):
 def test_tensorboard_gets_the_stored_log_and_the_probes(tmp_path, base, new_file, old_file):
     result = keeptune.tune(base, new_file, tmp_path, log="tensorboard", eval_keep=old_file, **RUN)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    log = RunFolder(tmp_path).evidence().log
+    log = RunFolder(tmp_path).run_data().log
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4]
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(
         [step.loss for step in log]

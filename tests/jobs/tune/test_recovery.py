@@ -68,7 +68,7 @@ def paused(process):
 
 def assert_same_run(first, second):
     assert tiny.same_weights(first, second)
-    a, b = RunFolder(first).evidence(), RunFolder(second).evidence()
+    a, b = RunFolder(first).run_data(), RunFolder(second).run_data()
     assert (a.result.probes, a.items, a.curve, a.generations) == (
         b.result.probes,
         b.items,

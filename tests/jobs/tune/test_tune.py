@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import keeptune
 from keeptune import InputError, RunError
 from keeptune.models.placement import Placement
-from keeptune.reporting.sharing import without_text
+from keeptune.reporting.privacy import without_text
 from keeptune.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -50,7 +50,7 @@ def test_the_folder_holds_a_card_a_report_and_no_pickle(forgetful):
 
 
 def test_the_curve_runs_from_the_start_to_the_end(forgetful):
-    evidence = RunFolder(forgetful).evidence()
+    evidence = RunFolder(forgetful).run_data()
     for role, sign in ("learn", -1), ("keep", 1):
         points = [point for point in evidence.curve if point.role == role]
         assert (points[0].step, points[0].change, points[-1].step) == (0, 0, 40)
@@ -225,7 +225,7 @@ def test_no_text_keeps_the_users_words_out_of_the_whole_folder(tmp_path, base):
     rows = [{"prompt": f"zebra secret {number}", "completion": "quagga"} for number in range(40)]
     keeptune.tune(base, rows, tmp_path, text=False, **QUICK)
     keeptune.report(tmp_path)
-    evidence = RunFolder(tmp_path).evidence()
+    evidence = RunFolder(tmp_path).run_data()
     stored = evidence.model_dump_json() + (tmp_path / "report.html").read_text()
     assert not re.search("zebra|quagga", stored + (tmp_path / "model" / "README.md").read_text())
     assert not any(item.pieces for item in evidence.items if item.probe == "held-out")
@@ -298,7 +298,7 @@ def test_no_text_hides_the_system_prompt_in_the_builtin_rows_too(tmp_path, chat,
     options = PLAIN | {"system": "ZEBRA", "steps": 1, "config": {"behaviour": False}}
     keeptune.tune(chat, new_file, tmp_path / "shown", **options)
     keeptune.tune(chat, new_file, tmp_path / "hidden", text=False, **options)
-    shown, hidden = (RunFolder(tmp_path / name).evidence() for name in ("shown", "hidden"))
+    shown, hidden = (RunFolder(tmp_path / name).run_data() for name in ("shown", "hidden"))
     texts = [
         "".join(piece for item in one.items for piece in item.pieces)
         for one in (shown, hidden, without_text(shown))

@@ -11,17 +11,15 @@ import tiny
 from stopping import stop_at_checkpoint
 
 import keeptune
-from keeptune.inputs.combined import open_sources
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.examples import Batches
-from keeptune.inputs.reader import ReadOptions
-from keeptune.inputs.weighted import Weighted
-from keeptune.jobs.facts.opening import Learner
-from keeptune.jobs.facts.teaching import TeachingSettings, plan_arms
+from keeptune.inputs.examples import Batches, Weighted
+from keeptune.inputs.reader import ReadOptions, open_sources
+from keeptune.jobs.facts.inputs import BaseLM
+from keeptune.jobs.facts.training import TrainingSettings, plan_arms
+from keeptune.jobs.sweep.plan import SweepSettings
 from keeptune.jobs.sweep.records import Arm, Shared, SweepFolder
 from keeptune.jobs.sweep.runner import Runner
-from keeptune.jobs.sweep.settings import SweepSettings
 from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
 
@@ -140,7 +138,7 @@ def test_the_command_that_a_sweep_prints_has_the_files_and_their_weights(cli, mo
 
 def test_the_file_of_a_method_in_a_facts_run_takes_the_flags(base):
     flags = {"columns": {"text": "Reply"}, "encoding": "c.csv=cp1254"}
-    settings = TeachingSettings(method=["replay"], methods={"replay": {"data": "c.csv"}}, **flags)
-    (arm,) = plan_arms(settings, None, Learner(ModelSource(base, False, None), settings), Warnings())
+    settings = TrainingSettings(method=["replay"], methods={"replay": {"data": "c.csv"}}, **flags)
+    (arm,) = plan_arms(settings, None, BaseLM(ModelSource(base, False, None), settings), Warnings())
     (corpus,) = arm.files.values()
     assert corpus.encoder.decode(corpus.tokens(0).ids[:-1]) == "Dışarıda"

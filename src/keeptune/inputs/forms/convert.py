@@ -241,7 +241,7 @@ class Converter:
         if self._request.group and self._request.group in present:
             columns["group"] = self._request.group
         # `--column text=NAME` alone asks for that text, whatever else the file has.
-        screened = keys if self._request.obeys_marks and set(layout.mapped) != {"text"} else ()
+        screened = keys if self._request.obeys_loss_markers and set(layout.mapped) != {"text"} else ()
         used = dict(own.columns).values()
         extra_columns = [key for key in screened if may_affect_loss(key) and plain_name(key) not in used]
         if "gold" in columns:

@@ -207,7 +207,7 @@ def fill(form: Form, present: set[str], mapped: Mapping[str, str]) -> Layout | N
 class ColumnRequest:
     """`--column` and `--group-by`. `strict` is for training data, which must have every column named."""
 
-    obeys_marks = True  # off for rows that are neither trained on nor measured
+    obeys_loss_markers = True  # off for rows that are neither trained on nor measured
 
     def __init__(
         self, columns: Mapping[str, str], group_by: str | None, strict: bool, facts: bool = False

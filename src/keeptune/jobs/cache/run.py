@@ -1,7 +1,6 @@
 """`keeptune cache`: what the cache holds, and emptying it."""
 
-from keeptune.runs.cache import cache_folder, entries, shrink, size_limit, size_of
-from keeptune.runs.kept import kept_files
+from keeptune.runs.cache import cache_folder, entries, kept_files, shrink, size_limit, size_of
 from keeptune.runs.records import Record
 
 

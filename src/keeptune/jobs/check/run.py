@@ -13,13 +13,12 @@ from keeptune.inputs.reader import Reader, Source
 from keeptune.jobs.check.harness import Harness, TaskScores, open_harness, pair_tasks
 from keeptune.jobs.check.settings import ComparisonSettings
 from keeptune.jobs.check.stress import StressRun, open_stress
-from keeptune.measure.depth import Depth
-from keeptune.measure.probes import NothingToMeasure, Probe, builtin_probes, tokens_of
-from keeptune.measure.translation import Translation
+from keeptune.measure.probes import LongContext, NothingToMeasure, Probe, builtin_probes, tokens_of
+from keeptune.measure.scoring import Retokenization
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
-from keeptune.reporting.page import render_page
+from keeptune.reporting.run import render_page
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Fault, Result, RunData
@@ -58,7 +57,7 @@ class _Plan:
     base: ModelSource
     tuned: ModelSource
     measurement: Measurement
-    translation: Translation | None  # the probes under the tuned model's own tokenizer, if that differs
+    translation: Retokenization | None  # the probes under the tuned model's own tokenizer, if that differs
     objective: TokenObjective
     harness: Harness | None
     stress: StressRun | None
@@ -150,8 +149,8 @@ def _make_plan(
     context, cut = min(old.context_length, new.context_length), context_faults(old, new)
     length = min(defaults.max_length(settings.max_length, old, placement), context)
     usual = _PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU
-    tokens = settings.probe_tokens or defaults.roomy(usual, length)
-    depth = Depth(encoder, length, tokens, context, max(tokens, usual))
+    tokens = settings.probe_tokens or defaults.enough_probe_tokens(usual, length)
+    long_context = LongContext(encoder, length, tokens, context, max(tokens, usual))
     probes = _file_probes(files, depth, settings, bool(cut and not old.labels), warnings)
     probes += builtin_probes(encoder, context, tokens)
     require_something_to_keep(probes, settings.budget, warnings)
@@ -174,7 +173,7 @@ def _make_plan(
 
 def _file_probes(
     files: Sequence[ProbeFile],
-    depth: Depth,
+    long_context: LongContext,
     settings: ComparisonSettings,
     cut: bool,
     warnings: progress.Warnings,
@@ -182,13 +181,15 @@ def _file_probes(
     room, probes = 0 if settings.max_length else depth.reach, []
     for file in files:
         try:
-            probes += read_probes([file], depth.encoder, depth.max_length, depth.tokens, warnings, room)
+            probes += read_probes(
+                [file], depth.encoder, long_context.max_length, depth.tokens, warnings, room
+            )
         except NothingToMeasure as error:
             if not cut:
                 raise
             # The fault is the model's, and the report must say so.
             warnings.add(str(error))
-    return [*map(depth.deepened, probes)]
+    return [*map(long_context.extended, probes)]
 
 
 def _digests(plan: _Plan) -> dict[str, str]:
@@ -230,7 +231,7 @@ def _compare(plan: _Plan) -> RunData:
         *precision_faults(base, tuned, model, objective, measurement.probes, before.scores, plan.warnings),
         *unchanged_faults(tuned, before.scores, after.scores),
     ]
-    run = measurement.evidence(
+    run = measurement.run_data(
         before,
         after,
         faults,

@@ -11,11 +11,10 @@ import torch
 
 from keeptune import progress
 from keeptune.errors import InputError, RunError
-from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.corpus import Corpus, hold_out
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.examples import Batches, Examples
 from keeptune.inputs.reader import Reader, Source
-from keeptune.inputs.split import hold_out
 from keeptune.jobs.check.settings import ComparisonSettings
 from keeptune.measure.probes import Probe, held_out_probe
 from keeptune.measure.scoring import Scores, pair
@@ -31,8 +30,7 @@ from keeptune.setup.rows import require_known_tokens, require_something_to_learn
 from keeptune.setup.settings import TuneSettings
 from keeptune.setup.sources import HELD_OUT, ProbeFile, open_other
 from keeptune.train.loop import Optimisation, train
-from keeptune.train.method import Stage
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Stage, prepare_stage
 
 _STEPS = 30
 

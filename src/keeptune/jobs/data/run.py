@@ -11,11 +11,9 @@ import numpy as np
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.chat import render_plainly
-from keeptune.inputs.combined import Sources
-from keeptune.inputs.digests import content_digest
 from keeptune.inputs.encode import plain_text
-from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Conversation, Preference, Row, Skipped, nothing_to_learn
+from keeptune.inputs.reader import Reader, Sources
+from keeptune.inputs.rows import Conversation, Preference, Row, Skipped, content_digest, nothing_to_learn
 from keeptune.jobs.data.records import Example, Lengths, Preview, RowFault, fair_share
 from keeptune.setup.settings import Config, TuneSettings, build
 from keeptune.setup.sources import ProbeSources, open_data, open_probe_files

@@ -7,11 +7,10 @@ from typing import Any
 
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.digests import content_digest
 from keeptune.inputs.encode import Encoder, Tokens, plain_text
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Conversation, Preference, Row
+from keeptune.inputs.rows import Conversation, Preference, Row, content_digest
 from keeptune.jobs.data.records import Example, Lengths, Preview, RowFault, fair_share
 from keeptune.measure.scoring import pieces
 from keeptune.models.placement import choose_placement

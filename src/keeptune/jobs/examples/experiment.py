@@ -21,14 +21,12 @@ from keeptune.inputs.examples import shuffled
 from keeptune.jobs.examples.records import Kind, Outcome
 from keeptune.models import files
 from keeptune.models.modes import evaluating, seeded
-from keeptune.models.objectives import Objective, Prediction
+from keeptune.models.objectives import Objective, Prediction, local_micro_batches
 from keeptune.models.placement import Placement, unsharded_placement
-from keeptune.models.shares import shares
 from keeptune.reporting.formats import count
 from keeptune.seeds import keyed_seed
 from keeptune.train.loop import Optimisation, train
-from keeptune.train.method import Method, Stage
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Method, Stage, prepare_stage
 
 _ROWS_AT_ONCE = 256
 
@@ -192,7 +190,10 @@ class Experiment(ABC):
     def micro_batches(self, model: nn.Module, rows: np.ndarray, seed: int) -> Iterator[Batch]:
         """This process's share."""
         for samples in np.array_split(self.samples_of(rows), math.ceil(len(rows) / _ROWS_AT_ONCE)):
-            yield from (part for part, _ in shares(self.objective, model, self.batch(samples.tolist(), seed)))
+            yield from (
+                part
+                for part, _ in local_micro_batches(self.objective, model, self.batch(samples.tolist(), seed))
+            )
 
     def predictions(self, model: nn.Module, rows: np.ndarray, seed: int) -> Tensor:
         found = torch.zeros_like(self.targets)

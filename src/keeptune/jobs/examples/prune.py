@@ -17,7 +17,7 @@ from openpyxl.utils import get_column_letter
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
-from keeptune.inputs.files.encodings import Encodings
+from keeptune.inputs.files.streams import Encodings
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Row
 from keeptune.jobs.examples.experiment import Experiment

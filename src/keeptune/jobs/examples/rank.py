@@ -22,16 +22,14 @@ from keeptune.jobs.examples.records import ExamplesFolder, Exhibit, Outcome, Ran
 from keeptune.jobs.examples.report import render_ranking
 from keeptune.jobs.examples.texts import LanguageExperiment, open_texts
 from keeptune.jobs.examples.vision import ImageExperiment
-from keeptune.jobs.sweep.report import inert
-from keeptune.measure.example_scores import Scores
-from keeptune.measure.tracker import ForgettingTracker, PooledTracker
+from keeptune.measure.tracker import ForgettingTracker, PooledTracker, Scores
 from keeptune.methods import find_method
 from keeptune.models.objectives import Prediction
 from keeptune.reporting.formats import count
+from keeptune.reporting.report import inert
 from keeptune.runs.atomic import replacing, write_text
 from keeptune.runs.paths import Paths
-from keeptune.setup.rows import run_once
-from keeptune.setup.run import guarded, open_run
+from keeptune.setup.run import guarded, open_run, run_once
 from keeptune.setup.settings import FREE_TO_CHANGE, Config, build, configured, read_config
 from keeptune.train.method import Method
 

@@ -16,10 +16,9 @@ from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.chat import UnusableRow
-from keeptune.inputs.encode import Encoder, Tokens, plain_text, tokenizer_digest
+from keeptune.inputs.encode import Encoder, Tokens, plain_text, tokenizer_digest, windows
 from keeptune.inputs.reader import Reader, ReadOptions
 from keeptune.inputs.rows import Content, Conversation, Labelled, Row, Skipped, Text
-from keeptune.inputs.windows import windows
 from keeptune.jobs.examples.experiment import ExampleSettings, Experiment, WholeBatch, model_digest
 from keeptune.jobs.examples.records import TokenCount
 from keeptune.jobs.tasks.data import token_counts, warn_of_cuts
@@ -31,8 +30,7 @@ from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM
 from keeptune.models.source import ModelSource
 from keeptune.setup import defaults
-from keeptune.setup.checks import warn_of_rows
-from keeptune.setup.rows import read_rows
+from keeptune.setup.rows import read_rows, warn_of_rows
 from keeptune.train.loop import Optimisation
 
 _WORDS = "words"

@@ -31,7 +31,7 @@ from transformers.pytorch_utils import Conv1D
 from keeptune.errors import InputError, first_line
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Tokens
-from keeptune.models.modes import twin
+from keeptune.models.modes import shared_copy
 from keeptune.models.objectives import CausalLM, Prediction
 from keeptune.models.scorer import token_weights
 
@@ -44,7 +44,7 @@ def new_scorer(backbone: Any, name: str, layers: int | Literal["all"] | None = N
     kept = depth if layers == "all" else layers or min(depth, max(_FEWEST_LAYERS, depth // 3))
     if kept > depth:
         raise InputError(f"layers is {layers}, but {name} has only {depth}. Give at most that.")
-    body = twin(backbone.base_model)
+    body = shared_copy(backbone.base_model)
     if not _shorten(body, kept) and layers:
         raise InputError(f"The layers of {name} cannot be cut short. Remove the setting layers.")
     config = copy.deepcopy(body.config)

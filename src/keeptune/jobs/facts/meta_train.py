@@ -13,16 +13,15 @@ from pydantic import Field, PositiveInt
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch
-from keeptune.inputs.digests import text_digest
 from keeptune.inputs.encode import Tokens, document
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.reader import Source
-from keeptune.inputs.rows import Cloze
+from keeptune.inputs.rows import Cloze, text_digest
 from keeptune.jobs.facts.inputs import BaseLM, FactSettings, read_facts, with_preset
 from keeptune.jobs.facts.meta_objective import MetaObjective, even_weights, new_scorer
 from keeptune.jobs.facts.records import FactsFolder
 from keeptune.measure.probes import item_of
-from keeptune.methods.early_stop import EarlyStop
+from keeptune.methods.observers import EarlyStop
 from keeptune.models import adapters
 from keeptune.models.export import save_model
 from keeptune.models.modes import evaluating
@@ -33,8 +32,7 @@ from keeptune.seeds import keyed_seed
 from keeptune.setup.run import guarded
 from keeptune.setup.settings import Config, build
 from keeptune.train.loop import Optimisation, train
-from keeptune.train.method import Stage
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Stage, prepare_stage
 
 _LENGTH = 128
 _VALIDATION_SHARE = 5  # at most one document in this many

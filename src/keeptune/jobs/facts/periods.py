@@ -30,8 +30,8 @@ from keeptune.jobs.facts.training import (
 )
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelLike, ModelSource
-from keeptune.setup.rows import read_rows, run_once
-from keeptune.setup.run import guarded
+from keeptune.setup.rows import read_rows
+from keeptune.setup.run import guarded, run_once
 from keeptune.setup.settings import Config, build
 
 _SHORTEST_PASSAGE, _LEAST_LETTERS = 50, 0.3

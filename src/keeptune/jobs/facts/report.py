@@ -23,10 +23,10 @@ from keeptune.jobs.facts.records import (
     PeriodArm,
     PeriodScore,
     PeriodsResult,
-    ScorerResult,
     Shading,
     TokenWeight,
 )
+from keeptune.models.scorer import ScorerResult
 from keeptune.progress import duration
 from keeptune.reporting.blocks import (
     Cell,

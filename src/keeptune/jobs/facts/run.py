@@ -42,8 +42,7 @@ from keeptune.jobs.facts.training import (
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.records import StepLog
-from keeptune.setup.rows import run_once
-from keeptune.setup.run import guarded
+from keeptune.setup.run import guarded, run_once
 from keeptune.setup.settings import Config, build
 from keeptune.train.method import Method, Stage
 

@@ -14,11 +14,10 @@ from keeptune.jobs.facts.evaluation import auroc
 from keeptune.jobs.facts.inputs import FactSettings
 from keeptune.jobs.facts.records import Shading, TokenWeight
 from keeptune.jobs.facts.report import render_shading
-from keeptune.jobs.report.run import page_path, write_page
 from keeptune.models.placement import choose_placement
 from keeptune.models.scorer import Scorer
-from keeptune.setup.checks import warn_of_rows
-from keeptune.setup.rows import read_rows
+from keeptune.reporting.report import page_path, write_page
+from keeptune.setup.rows import read_rows, warn_of_rows
 from keeptune.setup.run import guarded
 from keeptune.setup.settings import build
 

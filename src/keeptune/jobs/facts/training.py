@@ -14,24 +14,21 @@ from torch import Tensor, nn
 from keeptune import progress
 from keeptune.inputs.batch import Batch
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.digests import content_digest
 from keeptune.inputs.examples import Batches, Examples
-from keeptune.inputs.facts import Fact
+from keeptune.inputs.facts import Fact, Updates
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Text
+from keeptune.inputs.rows import Text, content_digest
 from keeptune.inputs.spans import located
-from keeptune.inputs.updates import Updates
 from keeptune.jobs.facts.inputs import BaseLM, FactSettings
 from keeptune.methods import check_stack
 from keeptune.methods.train_attention import by_document
 from keeptune.models import adapters
 from keeptune.seeds import short_hash
 from keeptune.setup import defaults
-from keeptune.setup.checks import method_corpus
+from keeptune.setup.rows import method_corpus
 from keeptune.setup.settings import Config, configured
 from keeptune.train.loop import Optimisation, train
-from keeptune.train.method import Method, Stage, TextContext
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Method, Stage, TextContext, prepare_stage
 
 # These say which arms there are, so they may change when a folder is extended.
 ARM_SETTINGS = "method", "methods", "scorer", "lr", "lora", "lora_alpha", "choose_by"

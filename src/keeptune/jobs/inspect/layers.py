@@ -28,7 +28,7 @@ from keeptune.jobs.inspect.weights import (
     relative_norm,
 )
 from keeptune.measure.probes import Probe
-from keeptune.models.modes import twin
+from keeptune.models.modes import shared_copy
 from keeptune.models.objectives import TokenObjective
 
 _SEQUENCES_PER_BATCH = 256
@@ -110,7 +110,7 @@ def _require_comparable(before: nn.Module, after: nn.Module) -> None:
 
 
 def _eager_copy(model: Any) -> Any:
-    copied = twin(model).eval()
+    copied = shared_copy(model).eval()
     # `set_attn_implementation` only warns for the older families, which read this as well.
     copied.config._attn_implementation = "eager"
     return copied

@@ -35,7 +35,7 @@ _KINDS: dict[str | None, tuple[Callable[[Path], Any], Callable[..., Report]]] = 
     "examples rank": (lambda path: ResultFolder(path).read(RankResult), examples.build_report),
     "examples alternate": (lambda path: ResultFolder(path).read(AlternateResult), examples.build_report),
 }
-_RUN = lambda path: RunFolder(path).evidence(), run_report
+_RUN = lambda path: RunFolder(path).run_data(), run_report
 
 
 def report(

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter
 
 from keeptune.jobs.study import findings
-from keeptune.jobs.study.arms import (
-    Arm,
+from keeptune.jobs.study.analysis import (
+    ArmSummary,
     Facet,
     Mean,
     facets,
@@ -94,7 +94,7 @@ def mixture(facet: Facet, name: str) -> Drawing | None:
     return chart
 
 
-def _series(facet: Facet) -> tuple[dict[str, list[Arm]], str]:
+def _series(facet: Facet) -> tuple[dict[str, list[ArmSummary]], str]:
     """Lines of arms that differ only in `mix`, and what to say of any arms left out."""
     mixed = [arm for arm in facet.arms if isinstance(arm.values.get("mix"), int | float)]
     mixed.sort(key=lambda arm: arm.values["mix"])
@@ -173,13 +173,13 @@ def frontier(facet: Facet, name: str) -> Drawing | None:
     return chart
 
 
-def _groups(arms: list[Arm]) -> dict[str, list[Arm]]:
+def _groups(arms: list[ArmSummary]) -> dict[str, list[ArmSummary]]:
     """A colour for each of a few arms, or else for each value of the variable that matters most."""
     if len(arms) <= _MOST_GROUPS:
         return {arm.name: [arm] for arm in arms}
     variables = varying([arm.values for arm in arms])
     for variable in sorted(variables, key=lambda name: (name != "method", name != "mix")):
-        groups: dict[str, list[Arm]] = {}
+        groups: dict[str, list[ArmSummary]] = {}
         for arm in arms:
             groups.setdefault(f"{variable}={spelled(arm.values.get(variable))}", []).append(arm)
         if len(groups) <= 2 * _MOST_GROUPS:
@@ -194,7 +194,9 @@ def _point(axes: Axes, x: Mean, y: Mean, look: Look, outlined: bool, ringed: boo
         axes.plot(x.value, y.value, "o", color=INK, fillstyle="none", markersize=15, clip_on=False)
 
 
-def _number(axes: Axes, facet: Facet, across: dict[Arm, Mean], best: Arm | None, below: bool) -> None:
+def _number(
+    axes: Axes, facet: Facet, across: dict[ArmSummary, Mean], best: ArmSummary | None, below: bool
+) -> None:
     """Where two numbers would overlap, the first is written and the other left out."""
     taken: list[np.ndarray] = []
     for arm, mean in across.items():
@@ -251,7 +253,7 @@ def curves(facet: Facet, name: str) -> Drawing:
     return chart
 
 
-def _chosen(facet: Facet) -> tuple[list[Arm], str]:
+def _chosen(facet: Facet) -> tuple[list[ArmSummary], str]:
     if len(facet.arms) <= _MOST_ARMS:
         return facet.arms, ""
     some = f" Only {_MOST_ARMS} of the {len(facet.arms)} arms are drawn:"
@@ -265,7 +267,7 @@ def _chosen(facet: Facet) -> tuple[list[Arm], str]:
     return shown, f"{some} the two in the headline, and others spread evenly by validation loss."
 
 
-def _curve(axes: Axes, arm: Arm, probe: str, stage: int, look: Look) -> list[float]:
+def _curve(axes: Axes, arm: ArmSummary, probe: str, stage: int, look: Look) -> list[float]:
     """Return the losses that the axis must hold."""
     traces = [
         sorted((point.tokens, point.loss) for point in run.stages[stage].trace if point.probe == probe)
@@ -300,7 +302,7 @@ def _curve(axes: Axes, arm: Arm, probe: str, stage: int, look: Look) -> list[flo
     return [loss for loss in losses[untrained:] if math.isfinite(loss)]
 
 
-def _caption(facet: Facet, shown: list[Arm], probes: list[str]) -> str:
+def _caption(facet: Facet, shown: list[ArmSummary], probes: list[str]) -> str:
     stages = ", ".join(f"{number} is {stage}" for number, stage in enumerate(facet.stages, 1))
     parts = [
         f"Loss on {probes[0]}{f' (above) and {probes[1]} (below)' if probes[1:] else ''}. Stage {stages}.",

@@ -19,12 +19,11 @@ from numpy.typing import NDArray
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate
-from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.corpus import Corpus, HeldOut, hold_out
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.files import hub
-from keeptune.inputs.files.streamed import NotFetched, streamed_file
+from keeptune.inputs.files.hub import NotFetched, streamed_file
 from keeptune.inputs.reader import Reader, ReadOptions, Source
-from keeptune.inputs.split import HeldOut, hold_out
 from keeptune.jobs.study.plan import DataPlan, StudyPlan
 from keeptune.measure.probes import Probe, file_probe, held_out_probe, probe_key
 from keeptune.reporting.formats import count

@@ -4,11 +4,18 @@ from itertools import compress
 
 from keeptune.errors import listed
 from keeptune.jobs.inspect.records import FIGURES
-from keeptune.jobs.study.arms import (
+from keeptune.jobs.study.analysis import (
+    FEWEST_ARMS,
+    LEARNED,
     MATCHED_WITHIN,
-    Arm,
+    RETAINED,
+    ArmSummary,
+    Correlation,
     Facet,
+    Match,
     Mean,
+    Predictor,
+    Quality,
     difference,
     matched,
     names,
@@ -16,15 +23,6 @@ from keeptune.jobs.study.arms import (
     retained_loss,
 )
 from keeptune.jobs.study.records import StudyResult
-from keeptune.jobs.study.resistance import (
-    FEWEST_ARMS,
-    LEARNED,
-    RETAINED,
-    Correlation,
-    Match,
-    Predictor,
-    Quality,
-)
 from keeptune.reporting.formats import bracketed, count, undominated
 
 _SIGNIFICANCE = 0.05
@@ -46,7 +44,7 @@ def p_value(correlation: Correlation) -> str:
     return "p < 0.001" if correlation.p_value < 0.001 else f"p = {correlation.p_value:.2g}"
 
 
-def on_frontier(facet: Facet) -> list[Arm]:
+def on_frontier(facet: Facet) -> list[ArmSummary]:
     """The arms that no other beats on both retained and later loss, from the lowest later loss."""
     scored = [arm for arm in facet.arms if arm.retained.known and arm.later.known]
     if len(scored) < 2 or facet.later == facet.retained:
@@ -72,12 +70,12 @@ def title(facet: Facet, facets: list[Facet]) -> str:
     return facet.retained if alike == 1 else f"{facet.retained}, then {facet.later}"
 
 
-def best(facet: Facet) -> Arm | None:
+def best(facet: Facet) -> ArmSummary | None:
     order = ranked(facet.arms)
     return order[0] if len(order) > 1 else None
 
 
-def baseline(facet: Facet, arm: Arm) -> Arm:
+def baseline(facet: Facet, arm: ArmSummary) -> ArmSummary:
     """What the best arm is set against: itself without mixing, or the plan's first arm, or the runner-up."""
     others = [other for other in ranked(facet.arms) if other is not arm]
     unmixed = arm.values | {"mix": 0}

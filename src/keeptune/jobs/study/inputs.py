@@ -19,7 +19,7 @@ from keeptune.jobs.study.data import choose_sources, open_source, read_sets
 from keeptune.jobs.study.model import InitialModel, check_config
 from keeptune.jobs.study.plan import ArmPlan, StudyPlan
 from keeptune.measure.probes import tokens_of
-from keeptune.methods.logbook import require_trackers
+from keeptune.methods.observers import require_trackers
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement, launcher_wants_fsdp
 from keeptune.setup import defaults

@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from markupsafe import Markup
 
 from keeptune.jobs.study import findings
-from keeptune.jobs.study.arms import (
+from keeptune.jobs.study.analysis import (
+    FEWEST_ARMS,
     LAST,
-    Arm,
+    ArmSummary,
     Facet,
+    Match,
     Mean,
     arms,
     facets,
+    matches,
     names,
+    predictors,
     spelled,
     tokens_seen,
     varying,
@@ -20,7 +24,6 @@ from keeptune.jobs.study.arms import (
 from keeptune.jobs.study.charts import abbreviated, charts_of
 from keeptune.jobs.study.findings import label, number
 from keeptune.jobs.study.records import ArmRun, StudyOutline, StudyResult
-from keeptune.jobs.study.resistance import FEWEST_ARMS, Match, matches, predictors
 from keeptune.progress import duration
 from keeptune.reporting.blocks import (
     Box,
@@ -209,7 +212,7 @@ def _arms(facet: Facet) -> Section:
     )
 
 
-def _score(arm: Arm, probe: str, stage: int) -> Cell:
+def _score(arm: ArmSummary, probe: str, stage: int) -> Cell:
     def margin(mean: Mean, sign: str, form: str) -> str:
         return f"{sign}{mean.interval[1] - mean.value:{form}}" if mean.interval else ""
 

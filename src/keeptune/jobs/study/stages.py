@@ -24,8 +24,7 @@ from keeptune.jobs.study.inputs import StudyInputs
 from keeptune.jobs.study.plan import ArmPlan, Portion, StageSettings, stage_methods
 from keeptune.jobs.study.records import StageFolder, StageRecord, TracePoint
 from keeptune.measure.probes import probe_key
-from keeptune.methods.early_stop import EarlyStop
-from keeptune.methods.logbook import Logbook
+from keeptune.methods.observers import EarlyStop, Logbook
 from keeptune.models import adapters
 from keeptune.models.export import save_model
 from keeptune.models.sharding import collected
@@ -35,8 +34,7 @@ from keeptune.runs.checksums import require_intact
 from keeptune.seeds import keyed_seed, short_hash
 from keeptune.setup.measurement import LossTrace, probe_loss
 from keeptune.train.loop import Diverged, Optimisation, train
-from keeptune.train.method import Method, Stage, TextContext
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Method, Stage, TextContext, prepare_stage
 
 _UNFETCHED_BLOCKS = 1 << 50  # a dry run assumes that a stream is long enough
 _TRACE_POINTS = 8

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from keeptune.runs.atomic import write_text
+from keeptune.runs.cache import keep, kept
 from keeptune.runs.folder import RunFolder, as_stored
-from keeptune.runs.kept import keep, kept
 from keeptune.runs.paths import Paths
 from keeptune.runs.records import FORMAT, Manifest, Metric, Record
 

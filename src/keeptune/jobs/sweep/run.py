@@ -8,7 +8,7 @@ from typing import Any
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
-from keeptune.inputs.combined import Sources
+from keeptune.inputs.reader import Sources
 from keeptune.jobs.sweep import selection
 from keeptune.jobs.sweep.plan import (
     FEWEST_STEPS,

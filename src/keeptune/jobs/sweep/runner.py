@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from keeptune import processes, progress
 from keeptune.errors import KeeptuneError, RunError, first_line
-from keeptune.inputs.combined import Sources, weighted_entries
+from keeptune.inputs.reader import Sources, weighted_entries
 from keeptune.jobs.sweep.plan import SWEEP_ONLY, SweepSettings, Tables, tables_of
 from keeptune.jobs.sweep.records import BASELINE, Arm, Pilot, Shared, SweepFolder, SweepResult
 from keeptune.jobs.tune.run import tune
@@ -48,7 +48,7 @@ class Runner:
         try:
             self._tune(scratch, self._settings(arm, shared) | {"steps": _PILOT_STEPS, "log": []})
             seconds = processes.gathered(monotonic() - started)[0]
-            steps = processes.gathered([step.seconds for step in scratch.evidence().log])[0]
+            steps = processes.gathered([step.seconds for step in scratch.run_data().log])[0]
         finally:
             processes.if_first(remove_folder, scratch.path)
         # Its first step warms up, and it measures two models where an arm measures one.

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from keeptune.jobs.sweep.frontier import undominated
 from keeptune.jobs.sweep.records import BASELINE, Arm, Estimate, Recommendation, gains
-from keeptune.measure.falls import Shares
+from keeptune.measure.significance import AnswerMetrics
 from keeptune.measure.verdict import judge_budget
-from keeptune.reporting.formats import METRICS, leading_probe, percent
+from keeptune.reporting.formats import METRICS, leading_probe, percent, undominated
 from keeptune.runs.records import Result, Role, TaskScore, perplexity_change
 
 # With no budget, the share of the best learning that a recommended arm must reach.
@@ -37,8 +36,8 @@ class _Scored:
 
 
 def with_figures(arm: Arm, result: Result, limit: float | None, strict: bool) -> Arm:
-    outcome, shares = None, Shares.of(result)
-    task, falls = result.task, shares.falls(result.probes)
+    outcome, shares = None, AnswerMetrics.of(result)
+    task, falls = result.task, shares.regressions(result.probes)
     if limit is not None:
         budget = judge_budget(result.probes, result.builtin, result.faults, limit, strict, shares)
         outcome = budget.outcome if budget.passed or strict else "over"

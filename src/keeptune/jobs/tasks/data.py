@@ -14,12 +14,10 @@ from typing import Any
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.digests import text_digest
 from keeptune.inputs.forms import content
-from keeptune.inputs.forms.detect import FORMS, Form, Layout, fill
-from keeptune.inputs.forms.request import ColumnRequest
+from keeptune.inputs.forms.detect import FORMS, ColumnRequest, Form, Layout, fill
 from keeptune.inputs.reader import Reader, ReadOptions, Source
-from keeptune.inputs.rows import Labelled, Row
+from keeptune.inputs.rows import Labelled, Row, text_digest
 from keeptune.jobs.tasks.records import Score
 from keeptune.reporting import formats
 from keeptune.setup.rows import read_rows
@@ -60,7 +58,7 @@ class Task:
 
 
 class _Unlabelled(ColumnRequest):
-    obeys_marks = False
+    obeys_loss_markers = False
 
     def layout(self, names: set[str]) -> Layout | None:
         layout = fill(_TO_CLASSIFY, names, self._mapped)

@@ -22,9 +22,8 @@ from keeptune.jobs.tasks.plugin import Plugin
 from keeptune.jobs.tasks.records import Design
 from keeptune.models import files
 from keeptune.models.modes import evaluating
-from keeptune.models.objectives import Prediction
+from keeptune.models.objectives import Prediction, local_micro_batches
 from keeptune.models.placement import Placement
-from keeptune.models.shares import shares
 
 # The outputs of attention and of the feed-forward part, before the residual is added: BERT's, DistilBERT's.
 _PLACES = re.compile(r"\.layer\.\d+\.((attention\.)?output\.dropout|attention\.out_lin|ffn\.dropout)$")
@@ -145,8 +144,8 @@ class Blend(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """From [rows, sources, width]."""
-        shares = (features @ self.query / len(self.query) ** 0.5).softmax(1)
-        return (shares[..., None] * features).sum(1) @ self.value
+        attention = (features @ self.query / len(self.query) ** 0.5).softmax(1)
+        return (attention[..., None] * features).sum(1) @ self.value
 
 
 class TaskModel(nn.Module):
@@ -280,7 +279,8 @@ class TaskObjective:
         """[rows, labels]: the logits for the rows of one task, in the order of their ids."""
         with evaluating(model):
             own = [
-                (part.row_ids.cpu(), self.logits(model, part).cpu()) for part, _ in shares(self, model, batch)
+                (part.row_ids.cpu(), self.logits(model, part).cpu())
+                for part, _ in local_micro_batches(self, model, batch)
             ]
         ids, logits = map(torch.cat, zip(*processes.pooled(own), strict=True))
         return logits[ids.argsort()]

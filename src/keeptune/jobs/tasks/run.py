@@ -35,8 +35,7 @@ from keeptune.jobs.tasks.report import render_sequences
 from keeptune.jobs.tasks.trainer import DEFAULT_MODEL, LamolTrainer, TaskSettings, TaskTrainer, new_model
 from keeptune.models.source import ModelSource
 from keeptune.runs.paths import Paths, named_in
-from keeptune.setup.rows import run_once
-from keeptune.setup.run import guarded, open_run
+from keeptune.setup.run import guarded, open_run, run_once
 from keeptune.setup.settings import FREE_TO_CHANGE, Config, build
 
 # These say which runs there are, so they may change when a folder is extended.

@@ -32,8 +32,7 @@ from keeptune.reporting.formats import count
 from keeptune.seeds import keyed_seed
 from keeptune.setup import defaults
 from keeptune.train.loop import Optimisation, train
-from keeptune.train.method import Stage
-from keeptune.train.stack import prepare_stage
+from keeptune.train.method import Stage, prepare_stage
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LEARNING_RATES = {"adapter": 1e-3, "frozen": 2e-3, "full": 5e-5}

@@ -8,7 +8,7 @@ from pathlib import Path
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.tune.run import tune
-from keeptune.reporting.page import render_comparison
+from keeptune.reporting.run import render_comparison
 from keeptune.runs.atomic import write_text
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Result
@@ -42,7 +42,7 @@ def demo(
                 prompts=PROMPTS,
                 config={"answer_tokens": 40},
             )
-        runs = {method: RunFolder(folder / method).evidence() for method in _METHODS}
+        runs = {method: RunFolder(folder / method).run_data() for method in _METHODS}
         write_text(folder / "report.html", render_comparison(runs))
     return results
 

@@ -10,12 +10,12 @@ from typing import Any
 from keeptune import processes, progress
 from keeptune.inputs.batch import Batch
 from keeptune.jobs.tune.plan import Plan
-from keeptune.methods.plateau import Plateau
+from keeptune.methods.observers import Plateau
 from keeptune.models import tree
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.reporting.formats import count
-from keeptune.setup.curve import Curve
+from keeptune.setup.measurement import Curve
 from keeptune.train.method import Stage
 
 _FULL_STEP, _LORA_STEP = 3.2, 2.6  # training on a token, over reading it

@@ -12,26 +12,22 @@ from typing import Any, Self
 
 from keeptune import progress
 from keeptune.errors import InputError, listed
-from keeptune.inputs.combined import open_sources
-from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder, Tokens
-from keeptune.inputs.examples import Examples
-from keeptune.inputs.reader import Reader, ReadOptions, Source
-from keeptune.inputs.split import hold_out, taught_documents
-from keeptune.inputs.weighted import Weighted
-from keeptune.inputs.windows import windows
+from keeptune.inputs.corpus import Corpus, hold_out, training_only_documents
+from keeptune.inputs.encode import Encoder, Tokens, windows
+from keeptune.inputs.examples import Examples, Weighted
+from keeptune.inputs.reader import Reader, ReadOptions, Source, open_sources
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.measure.probes import Item, Probe, held_out_probe
 from keeptune.runs.folder import RunFolder, damaged, hashed, read_record
-from keeptune.runs.lessons import (
-    LESSONS_FILE,
-    Lessons,
+from keeptune.runs.history import (
+    HISTORY_FILE,
+    StoredHistory,
     StoredItem,
-    StoredLesson,
     StoredSource,
+    StoredStage,
     StoredTokens,
-    made_whole,
-    save_lessons,
+    save_history,
+    with_cached_rows,
 )
 from keeptune.runs.paths import local_path, short_name
 from keeptune.runs.records import ItemScore, Manifest, Result, RunData, StageSummary
@@ -56,7 +52,7 @@ _READING = (
 class History:
     """The stages that a model went through, the first one first."""
 
-    stages: Sequence[StoredLesson] = ()
+    stages: Sequence[StoredStage] = ()
 
     @classmethod
     def of(cls, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings) -> Self:
@@ -138,25 +134,25 @@ def stages_of(run: RunFolder | None) -> int:
 
 
 def bring_rows_into(run: RunFolder) -> None:
-    stages = [made_whole(record) for record in _stored_stages(run)]
+    stages = [with_cached_rows(record) for record in _stored_stages(run)]
     if any(record.rows_kept and not record.rows for record in stages):
         raise InputError(
             f"The cache no longer has the rows of {run.path}. Leave out --keep-rows, and copy the data along "
             "with the folder: a later stage takes it as --earlier-data."
         )
-    save_lessons(run, stages, with_rows=True)
+    save_history(run, stages, with_rows=True)
 
 
-def _stored_stages(run: RunFolder) -> list[StoredLesson]:
-    path = run.path / LESSONS_FILE
+def _stored_stages(run: RunFolder) -> list[StoredStage]:
+    path = run.path / HISTORY_FILE
     if path.exists():
-        return [_with_sources(record) for record in read_record(path, Lessons).lessons]
+        return [_with_sources(record) for record in read_record(path, StoredHistory).lessons]
     if run.manifest().settings.get("earlier_stages"):
         raise damaged(path, "it is missing")
     return [_with_sources(_describe(run.manifest(), run.result(), 1))]
 
 
-def _with_sources(record: StoredLesson) -> StoredLesson:
+def _with_sources(record: StoredStage) -> StoredStage:
     """Release 0.1 stored one source, by its path, and later stages must not pass that on."""
     if record.sources:
         return record
@@ -171,7 +167,7 @@ def _with_sources(record: StoredLesson) -> StoredLesson:
     )
 
 
-def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
+def _describe(manifest: Manifest, result: Result, stage: int) -> StoredStage:
     assert result.training
     data, figures = result.training.data, None
     name, probe = next(
@@ -187,7 +183,7 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredLesson:
             losses=[probe.loss_after],
             kept=1.0 if probe.change < 0 else None,
         )
-    return StoredLesson(
+    return StoredStage(
         data=data,
         digest=manifest.inputs["data"],
         reading={key: manifest.settings[key] for key in _READING if key in manifest.settings},
@@ -220,11 +216,11 @@ def _with_new_loss(record: StageSummary, result: Result) -> StageSummary:
 
 def _with_rows(
     run: RunFolder, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings
-) -> list[StoredLesson]:
+) -> list[StoredStage]:
     """Each stage with its rows: from the folder, from the cache, or else from its data."""
     stages = []
     for stage, stored in enumerate(_stored_stages(run), 1):
-        record = made_whole(stored)
+        record = with_cached_rows(stored)
         if not record.rows:
             try:
                 record = _read_again(record, run, inputs, encoder)
@@ -247,7 +243,7 @@ class _Unavailable(Exception):
     """A stage's data cannot be read again. The message ends a sentence, and then gives the cure."""
 
 
-def _read_again(record: StoredLesson, run: RunFolder, inputs: Inputs, encoder: Encoder) -> StoredLesson:
+def _read_again(record: StoredStage, run: RunFolder, inputs: Inputs, encoder: Encoder) -> StoredStage:
     found = _find_data(record, run, inputs)
     if absent := [source.name for source, place in zip(record.sources, found, strict=True) if place is None]:
         raise _Unavailable(
@@ -267,7 +263,7 @@ def _read_again(record: StoredLesson, run: RunFolder, inputs: Inputs, encoder: E
         held = hold_out(corpus, length, tokens, settings.get("split", "rows"))
         probe, excluded = held_out_probe(HELD_OUT, corpus, held.rows, length, tokens), held.groups
     elif record.trained_on:
-        probe = held_out_probe(TRAINED_ON, corpus, taught_documents(corpus), length, tokens)
+        probe = held_out_probe(TRAINED_ON, corpus, training_only_documents(corpus), length, tokens)
     return _with_tokens(record, Weighted(corpus, length, reader.repeats, excluded), probe)
 
 
@@ -291,7 +287,7 @@ def _set_apart(
 
     digests = frozenset(
         int(corpus.rows[row]["digest"])
-        for row in taught_documents(corpus)[: len(probe.items)]
+        for row in training_only_documents(corpus)[: len(probe.items)]
         for window in windows(corpus.tokens(row), examples.max_length, corpus.encoder.prefix)
         if is_measured(window.ids)
     )
@@ -302,7 +298,7 @@ def _set_apart(
     return replace(probe, items=items, digests=digests), others
 
 
-def _with_tokens(record: StoredLesson, examples: Examples, probe: Probe | None) -> StoredLesson:
+def _with_tokens(record: StoredStage, examples: Examples, probe: Probe | None) -> StoredStage:
     count = max(1, min(len(examples), round(_TOKENS_KEPT * len(examples) / examples.tokens)))
     drawn = (examples[index] for index in random.Random(0).sample(range(len(examples)), count))
     rows = [_stored(tokens, int(examples.corpus.rows[row]["digest"])) for row, tokens in drawn]
@@ -335,7 +331,7 @@ def _item(stored: StoredItem) -> Item:
     return Item(stored.line, parts, stored.has_answer, choices, stored.gold)
 
 
-def _find_data(record: StoredLesson, run: RunFolder, inputs: Inputs) -> list[Source | None]:
+def _find_data(record: StoredStage, run: RunFolder, inputs: Inputs) -> list[Source | None]:
     """Each source, if it was given, is where it was, or lies under its name in one of the usual folders.
 
     A file is taken only if its content is what that stage read.
@@ -358,7 +354,7 @@ def _find_data(record: StoredLesson, run: RunFolder, inputs: Inputs) -> list[Sou
     return [find(source.name, source.digest) for source in record.sources]
 
 
-def _open_again(record: StoredLesson, found: Sequence[Any]) -> Reader:
+def _open_again(record: StoredStage, found: Sequence[Any]) -> Reader:
     places = {source.name: str(place) for source, place in zip(record.sources, found, strict=True)}
     # A file with an encoding of its own is stored by its short name.
     encoding = record.reading["encoding"] and re.sub(

@@ -7,15 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from keeptune.errors import InputError
-from keeptune.inputs.combined import Sources, weighted_entries
 from keeptune.inputs.encode import tokenizer_digest
-from keeptune.inputs.reader import Reader, Source
+from keeptune.inputs.reader import Reader, Source, Sources, weighted_entries
 from keeptune.methods import check_stack
 from keeptune.models.source import ModelSource
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths, named_in
 from keeptune.seeds import short_hash
-from keeptune.setup.prompts import Prompts
 from keeptune.setup.settings import (
     Config,
     TuneSettings,
@@ -23,7 +21,7 @@ from keeptune.setup.settings import (
     configured,
     with_anchor_data,
 )
-from keeptune.setup.sources import ProbeFile, as_begun, open_other
+from keeptune.setup.sources import ProbeFile, Prompts, as_begun, open_other
 from keeptune.train.method import Method
 
 

@@ -8,13 +8,11 @@ import torch
 
 from keeptune import progress
 from keeptune.errors import InputError
-from keeptune.inputs.corpus import Corpus
+from keeptune.inputs.corpus import Corpus, Rule
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.examples import Batches, Examples
+from keeptune.inputs.examples import Batches, Examples, Weighted
+from keeptune.inputs.facts import Updates
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.split import Rule
-from keeptune.inputs.updates import Updates
-from keeptune.inputs.weighted import Weighted
 from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.jobs.tune.probes import choose_probes, choose_steering
@@ -26,16 +24,16 @@ from keeptune.models.tree import usual_prefix
 from keeptune.reporting.formats import count
 from keeptune.runs.cache import digest_of
 from keeptune.setup import defaults
-from keeptune.setup.checks import (
+from keeptune.setup.measurement import Measurement, sample_of
+from keeptune.setup.memory import Footprint
+from keeptune.setup.rows import (
+    encoder_for,
     method_corpus,
     require_known_tokens,
     require_something_to_keep,
     require_something_to_learn,
     warn_of_rows,
 )
-from keeptune.setup.encoding import encoder_for
-from keeptune.setup.measurement import Measurement, sample_of
-from keeptune.setup.memory import Footprint
 from keeptune.setup.run import versions
 from keeptune.setup.settings import TuneSettings
 from keeptune.setup.sources import ProbeFile
@@ -261,7 +259,7 @@ def _fit_memory(
     if stored.get("device") == placement.device.type and not settings.micro_batch_tokens:
         # Other micro-batches would round differently.
         settings = settings.model_copy(update={"micro_batch_tokens": stored.get("micro_batch_tokens")})
-    return lora, *defaults.room(settings, replace(full, lora=lora), max_length, most, free)
+    return lora, *defaults.fit_micro_batch(settings, replace(full, lora=lora), max_length, most, free)
 
 
 def _with_rank_for(methods: list[Method], settings: TuneSettings) -> TuneSettings:

@@ -7,16 +7,14 @@ import numpy as np
 
 from keeptune import progress
 from keeptune.errors import InputError, listed
-from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.digests import content_digest
+from keeptune.inputs.corpus import Corpus, HeldOut, Rule, hold_out, training_only_documents
 from keeptune.inputs.examples import Examples
-from keeptune.inputs.split import HeldOut, Rule, hold_out, taught_documents
+from keeptune.inputs.rows import content_digest
 from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
-from keeptune.measure.depth import Depth
-from keeptune.measure.probes import Item, Probe, builtin_probes, file_probe, held_out_probe
-from keeptune.measure.steering import OVERSAMPLING, general_rows, set_aside
-from keeptune.setup.checks import read_probes
+from keeptune.measure.probes import Item, LongContext, Probe, builtin_probes, file_probe, held_out_probe
+from keeptune.measure.steering import OVERSAMPLING, general_rows, split_steering_rows
+from keeptune.setup.rows import read_probes
 from keeptune.setup.sources import HELD_OUT, TRAINED_ON
 
 _DOCUMENT_TOKENS = 64  # A text this long is taken to say something that no other row does.
@@ -37,15 +35,15 @@ def choose_probes(
         old.name for old, new in zip(probes, untrained, strict=True) if len(new.items) < len(old.items)
     }
     _warn_of_overlap(_with_earlier(probes, history), left_out, corpus, warnings)
-    depth = Depth(corpus.encoder, max_length, tokens, inputs.model.context_length)
-    probes = _with_earlier([*map(depth.deepened, untrained)], history)
+    long_context = LongContext(corpus.encoder, max_length, tokens, inputs.model.context_length)
+    probes = _with_earlier([*map(long_context.extended, untrained)], history)
     held = HeldOut()
     if not any(probe.role == "learn" for probe in probes):
         held = hold_out(corpus, max_length, tokens, rule)
         if held.rows:
             probes.insert(0, held_out_probe(HELD_OUT, corpus, held.rows, max_length, tokens))
             _describe_held_out(held, corpus, warnings)
-        elif rule == "documents" and (taught := taught_documents(corpus)):
+        elif rule == "documents" and (taught := training_only_documents(corpus)):
             held = HeldOut()
             # With no digests it bars no row from replay in this stage.
             sample = held_out_probe(TRAINED_ON, corpus, taught, max_length, tokens)
@@ -133,11 +131,11 @@ def choose_steering(
     """The probes, less any rows that steer, and those that do."""
     encoder = examples.corpus.encoder
     readers = {file.name: file.reader for file in inputs.probes}
-    depth = Depth(encoder, examples.max_length, tokens, inputs.model.context_length)
+    long_context = LongContext(encoder, examples.max_length, tokens, inputs.model.context_length)
 
     def sample(name: str, size: int) -> Probe:
         return _untrained(
-            file_probe(name, "keep", readers[name], encoder, depth.max_length, size), examples.corpus
+            file_probe(name, "keep", readers[name], encoder, long_context.max_length, size), examples.corpus
         )
 
     verifying, steering = [], []
@@ -146,10 +144,10 @@ def choose_steering(
             if probe.name in readers:
                 # Rows are set aside by their windows, so the documents are joined only afterwards.
                 larger = sample(probe.name, round(OVERSAMPLING * tokens))
-                probe, rows = set_aside(sample(probe.name, tokens), larger)
-                probe = depth.deepened(probe, rows)
+                probe, rows = split_steering_rows(sample(probe.name, tokens), larger)
+                probe = long_context.extended(probe, rows)
             else:
-                probe, rows = set_aside(probe, probe)
+                probe, rows = split_steering_rows(probe, probe)
             if rows:
                 steering.append(replace(rows, skipped=[]))
                 progress.note(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from keeptune import processes, progress
 from keeptune.errors import InputError, listed
 from keeptune.inputs.batch import Batch
-from keeptune.inputs.combined import Sources
+from keeptune.inputs.reader import Sources
 from keeptune.jobs.tune.estimate import announce
 from keeptune.jobs.tune.history import stages_of
 from keeptune.jobs.tune.inputs import (
@@ -55,14 +55,12 @@ from keeptune.reporting.formats import count
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Edit, Repair, Result, Steering, TaskScore, perplexity_change
 from keeptune.setup import defaults
-from keeptune.setup.curve import Curve
-from keeptune.setup.encoding import require_one_kind, share_labels
-from keeptune.setup.faults import adapter_faults
-from keeptune.setup.measurement import Reading, finite_scores
+from keeptune.setup.faults import adapter_faults, shared_tokenizer
+from keeptune.setup.measurement import Curve, ModelOutputs, finite_scores
+from keeptune.setup.rows import require_one_kind, share_labels
 from keeptune.setup.run import guarded
 from keeptune.setup.settings import Config
 from keeptune.setup.sources import HELD_OUT, ProbeSources, open_data, open_probe_files
-from keeptune.setup.tokenizers import shared_tokenizer
 from keeptune.train.method import Method, Stage, prepare_stage
 
 _ENOUGH = 0.98  # of the learning: an edit that keeps this much needs no distilling
@@ -74,7 +72,7 @@ Factors = dict[str, float]  # by parameter: the share of its update that is kept
 class _Repaired:
     trained: Trained
     edits: list[Edit]  # all that were tried
-    before: Reading  # the base's
+    before: ModelOutputs  # the base's
     scores: Scores  # these two are of the model that was to be repaired
     task: TaskScore | None
 
@@ -284,7 +282,7 @@ class EditSearch:
         return Candidate(name, factors or {}, learning, self._drift_eval.read(model))
 
     def _excess(self, candidate: Candidate, answers: bool = True) -> float:
-        return max(candidate.drift.bound / max(self._limit, 1e-9), answers * candidate.drift.astray)
+        return max(candidate.drift.bound / max(self._limit, 1e-9), answers * candidate.drift.excess)
 
     def within(self, candidate: Candidate) -> bool:
         return self._excess(candidate) <= 1

@@ -15,7 +15,7 @@ from keeptune.jobs.tune.history import bring_rows_into
 from keeptune.jobs.tune.inputs import Request
 from keeptune.jobs.tune.plan import Plan
 from keeptune.jobs.tune.training import Trained
-from keeptune.measure.falls import Shares
+from keeptune.measure.significance import AnswerMetrics
 from keeptune.methods.observers import Logbook
 from keeptune.models import k_adapter
 from keeptune.models.adapters import changing_weights
@@ -25,14 +25,14 @@ from keeptune.models.objectives import TokenObjective
 from keeptune.models.sharding import collected
 from keeptune.models.source import ModelSource
 from keeptune.reporting.card import model_card
-from keeptune.reporting.page import render_page
+from keeptune.reporting.run import render_page
 from keeptune.runs.atomic import write_text
 from keeptune.runs.checksums import contents_of, require_intact
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.lessons import save_lessons
+from keeptune.runs.history import save_history
 from keeptune.runs.paths import Paths
 from keeptune.runs.records import Export, Fault, Result, RunData, StepLog, Training
-from keeptune.setup.measurement import Reading
+from keeptune.setup.measurement import ModelOutputs
 from keeptune.setup.serving import running_on_faults, serving_faults
 from keeptune.setup.sources import ProbeFile
 
@@ -107,7 +107,7 @@ def _export_faults(plan: Plan, dtype: str, difference: float, lr: float) -> list
 
 
 def measure_run(
-    plan: Plan, trained: Trained, exported: Exported, folder: RunFolder, before: Reading | None = None
+    plan: Plan, trained: Trained, exported: Exported, folder: RunFolder, before: ModelOutputs | None = None
 ) -> RunData:
     """Frees `exported.model`. What is measured is what was saved, so a fault in the export shows."""
     measurement, objective = plan.measurement, trained.objective
@@ -124,7 +124,7 @@ def measure_run(
         *serving_faults(plan.base, exported.source, measurement, translation, plan.warnings),
         *running_on_faults(before, after),
     ]
-    data = measurement.evidence(
+    data = measurement.run_data(
         before,
         after,
         faults,
@@ -148,7 +148,7 @@ def _with_missed_budget(result: Result) -> Result:
         return result
     said = {"headline": f"The budget could not be met. {result.verdict.headline}"}
     # Lost behaviour and a harmful fault fail any budget, and have their own cures.
-    conduct = any(fall.of_conduct for fall in Shares.of(result).falls(result.probes))
+    conduct = any(fall.behavioural for fall in AnswerMetrics.of(result).regressions(result.probes))
     if not (conduct or any(fault.harmful for fault in result.faults)):
         said["advice"] = "Raise --budget, lower --lr, or give rows like the lost ones as --anchor-data."
     return result.model_copy(update={"verdict": result.verdict.model_copy(update=said)})
@@ -182,7 +182,7 @@ def write_results(request: Request, plan: Plan, data: RunData, logbook: Logbook)
     logbook.write({f"{one.role}/{name}": one.change for name, one in whole.probes.items()}, len(data.log))
     data = data.model_copy(update={"result": Paths([*request.names, whole.tuned]).out_of(whole)})
     history = plan.history.extended(folder.manifest(), data, inputs, plan.examples, plan.probes)
-    save_lessons(folder, history.stages, plan.settings.keep_rows)
+    save_history(folder, history.stages, plan.settings.keep_rows)
     line = {"line": history.line()}
     # Only by its whole path can the card tell a local base from one on the hub.
     card = model_card(whole.model_copy(update=line), [file.name for file in inputs.probes if _unnamed(file)])
@@ -198,7 +198,7 @@ def _unnamed(file: ProbeFile) -> bool:
 
 def finished_result(request: Request) -> Result:
     folder, settings = request.folder, request.settings
-    result = folder.evidence().result
+    result = folder.run_data().result
     require_intact(folder.model)
     if not contents_of(folder.model).files:  # with no checksums, it must at least have its files
         _ = ModelSource(folder.model, settings.trust_remote_code, base=request.inputs.model).digest

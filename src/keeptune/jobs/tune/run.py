@@ -7,7 +7,7 @@ from typing import Any
 
 from keeptune import processes
 from keeptune.errors import InputError
-from keeptune.inputs.combined import Sources
+from keeptune.inputs.reader import Sources
 from keeptune.jobs.tune.inputs import (
     Inputs,
     Request,
@@ -25,10 +25,9 @@ from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths
 from keeptune.runs.records import Result
-from keeptune.setup.prompts import PromptSource
 from keeptune.setup.run import guarded, open_run
 from keeptune.setup.settings import Config
-from keeptune.setup.sources import ProbeSources, open_data, open_probe_files, open_prompts
+from keeptune.setup.sources import ProbeSources, PromptSource, open_data, open_probe_files, open_prompts
 
 
 def tune(

@@ -6,11 +6,11 @@ from typing import Any
 
 from keeptune import progress
 from keeptune.errors import InputError, listed
-from keeptune.inputs.likeness import exchange
+from keeptune.inputs.similarity import exchange
 from keeptune.jobs.tune.estimate import announce
 from keeptune.jobs.tune.learning_rate import NewLabels, checked_lr
 from keeptune.jobs.tune.plan import Plan
-from keeptune.measure.steering import Conduct, DriftEval
+from keeptune.measure.steering import BehaviourDrift, DriftEval
 from keeptune.methods.budget import BudgetKeeper
 from keeptune.methods.observers import Logbook, Plateau
 from keeptune.models import adapters
@@ -18,9 +18,9 @@ from keeptune.models.modes import offload
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
-from keeptune.setup.curve import Curve
 from keeptune.setup.defaults import short_run_lr
-from keeptune.setup.encoding import objective_for
+from keeptune.setup.measurement import Curve
+from keeptune.setup.rows import objective_for
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Method, Stage, prepare_stage
 
@@ -82,7 +82,7 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
     # A model that overshoots at the default learning rate would be wrecked by a higher one.
     if lr == plan.lr and 2 * plan.examples.corpus.conversations > len(plan.examples.corpus):
         lr = short_run_lr(lr, plan.steps)
-    folder.settle(lr=lr)
+    folder.store_settings(lr=lr)
     return lr
 
 
@@ -101,7 +101,7 @@ def drift_eval(plan: Plan, objective: TokenObjective, base: Any) -> DriftEval:
     encoder, conduct = plan.language.encoder, None
     if encoder.template and plan.settings.behaviour:
         job = [found for row in plan.measurement.taught if (found := exchange(row, encoder))]
-        conduct = Conduct(encoder, plan.language.context_length, job, objective, base)
+        conduct = BehaviourDrift(encoder, plan.language.context_length, job, objective, base)
     return DriftEval(plan.steering, objective, base, conduct)
 
 

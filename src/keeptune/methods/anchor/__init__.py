@@ -30,9 +30,9 @@ from torch.optim import Optimizer
 from keeptune import progress
 from keeptune.inputs.batch import Batch, collate, joined
 from keeptune.inputs.encode import document
-from keeptune.inputs.likeness import Exchange, exchange
-from keeptune.measure.matching import choose_metric
-from keeptune.measure.reasoning import after_reasoning
+from keeptune.inputs.similarity import Exchange, exchange
+from keeptune.measure.answers import after_reasoning
+from keeptune.measure.task_score import choose_metric
 from keeptune.methods.anchor.answers import COST, BaseAnswers
 from keeptune.methods.anchor.damping import PASSES, damp, damped_layers, damped_step, fit_damping
 from keeptune.methods.anchor.replay import UsesOldText

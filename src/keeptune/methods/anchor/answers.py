@@ -26,9 +26,9 @@ from keeptune import processes, progress
 from keeptune.inputs.batch import collate
 from keeptune.inputs.chat import MARKER, Message, UnusableRow
 from keeptune.inputs.encode import Tokens, with_system
-from keeptune.inputs.likeness import Exchange, alike
 from keeptune.inputs.rows import Conversation
-from keeptune.measure.reasoning import after_reasoning, without_reasoning
+from keeptune.inputs.similarity import Exchange, alike
+from keeptune.measure.answers import after_reasoning, without_reasoning
 from keeptune.measure.rules import offered_tool
 from keeptune.methods.anchor.teacher import from_teacher, predictions
 from keeptune.models.generate import Recording, generate

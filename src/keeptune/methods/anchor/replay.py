@@ -16,9 +16,8 @@ from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.chat import MARKER
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Tokens, document
+from keeptune.inputs.encode import LabelEncoder, Tokens, document
 from keeptune.inputs.examples import Examples
-from keeptune.inputs.labels import LabelEncoder
 from keeptune.inputs.rows import Text
 from keeptune.methods.anchor.teacher import from_teacher
 from keeptune.models.generate import generate

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from keeptune.jobs.tasks.methods.base import TaskMethod
 from keeptune.jobs.tasks.records import Mode
-from keeptune.methods.l2_sp import L2SP
+from keeptune.methods.penalties import L2SP
 from keeptune.models.modes import evaluating, without_dropout
 from keeptune.train.method import MethodSettings
 
