@@ -13,11 +13,11 @@ from keeptune.inputs.reader import Reader
 from keeptune.measure.answers import has_reasoning
 from keeptune.measure.probes import builtin_probes, file_probe
 from keeptune.measure.scoring import pair, score
-from keeptune.measure.statistics import Estimate, bootstrap_interval, mcnemar, mean_estimate, summarise
+from keeptune.measure.statistics import bootstrap_interval, mcnemar, mean_estimate, summarise
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
-from keeptune.runs.records import Accuracy, Flips, ItemScore, ProbeResult
+from keeptune.runs.records import Accuracy, Estimate, Flips, ItemScore, ProbeResult
 
 CPU = choose_placement("cpu")
 

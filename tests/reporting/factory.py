@@ -260,7 +260,7 @@ def chatting(spilled: int, refusing: int, forgetting: float = 0.002, text: str =
     """A chat model's run, with the verdict that its figures earn. It declined 60 of 80 prompts before."""
     lost = 60 - refusing
     declining = share(0.75, refusing / 80, lost, 0, min(1, 2 * 0.5**lost))
-    run = evidence(
+    run = run_data(
         forgetting,
         task=task(text=text),
         spillover=spillover(spilled, text),
@@ -274,7 +274,7 @@ def chatting(spilled: int, refusing: int, forgetting: float = 0.002, text: str =
 
 def extended(text: str = "") -> RunData:
     """A run with every optional record, and `text` after each of the user's words in them."""
-    run = evidence(
+    run = run_data(
         command="repair",
         budget=Budget(limit=0.03, outcome="within", passed=True, reasons=[]),
         steering=Steering(
@@ -340,7 +340,7 @@ def saturated(text: str) -> RunData:
     plain = result()
     assert plain.training and plain.export
     sentences = dict.fromkeys(("headline", "learned", "lost", "advice"), text)
-    run = evidence(
+    run = run_data(
         base=text,
         tuned=text,
         verdict=plain.verdict.model_copy(update=sentences),

@@ -45,12 +45,12 @@ def test_sections_without_data_vanish():
 
 def test_without_text_nothing_of_the_users_is_left(undrawn):
     fault = Fault(kind="tokenizer", message="/home/owner/runs/music/model has another tokenizer.")
-    evidence = factory.run_data(warnings=["Skipped row 7."], faults=[fault])
-    full = words(render_page(evidence))
+    run_data = factory.run_data(warnings=["Skipped row 7."], faults=[fault])
+    full = words(render_page(run_data))
     assert [secret for secret in PRIVATE if secret not in full] == []
     assert "left out" not in full
 
-    page = render_page(evidence, text=False)
+    page = render_page(run_data, text=False)
     assert [secret for secret in PRIVATE if secret in page + words(page)] == []
     for kept in (
         "Text was left out",
@@ -64,8 +64,8 @@ def test_without_text_nothing_of_the_users_is_left(undrawn):
 
 def test_a_users_probe_is_private_whatever_its_name():
     result = factory.result(probes={"builtin/prose": factory.probe(0.1, builtin=False)})
-    evidence = RunData(result=result, items=[factory.row("builtin/prose", 1, factory.DIARY, 0.5)])
-    assert "harbour" not in words(render_page(evidence, text=False))
+    run_data = RunData(result=result, items=[factory.row("builtin/prose", 1, factory.DIARY, 0.5)])
+    assert "harbour" not in words(render_page(run_data, text=False))
 
 
 def test_rows_stored_without_text_show_their_figures():
@@ -96,8 +96,8 @@ def test_a_long_run_makes_a_small_page():
 
 @pytest.mark.parametrize("change", [0.0, math.nan, math.inf, 800.0])
 def test_degenerate_figures_still_render(change):
-    evidence = factory.run_data(probes={"general": factory.probe(change, 0)}, builtin=None)
-    page = render_page(evidence.model_copy(update={"log": []}))
+    run_data = factory.run_data(probes={"general": factory.probe(change, 0)}, builtin=None)
+    page = render_page(run_data.model_copy(update={"log": []}))
     assert all(0 <= float(left) <= 100 for left in re.findall(r"left: (\S+?)%", page))
 
 

@@ -10,7 +10,7 @@ def holding(*items):
 
 
 def test_rows_are_ranked_by_total_change_within_their_role():
-    evidence = holding(
+    run_data = holding(
         item("general", 1, list("ab"), [1], [3]),
         item("general", 2, list("abcd"), [1, 1, 1], [2, 2, 2]),
         item("general", 3, list("ab"), [1], [0.5]),
@@ -18,8 +18,8 @@ def test_rows_are_ranked_by_total_change_within_their_role():
         item("music", 5, list("ab"), [1], [9]),
         item("music", 6, list("ab"), [4], [1]),
     )
-    assert [row.line for row in most_changed(evidence, "keep", 6)] == [2, 1]
-    assert [row.line for row in most_changed(evidence, "learn", 6)] == [6]
+    assert [row.line for row in most_changed(run_data, "keep", 6)] == [2, 1]
+    assert [row.line for row in most_changed(run_data, "learn", 6)] == [6]
 
 
 def test_one_probe_does_not_take_every_place():
@@ -29,8 +29,8 @@ def test_one_probe_does_not_take_every_place():
 
 
 def test_a_character_split_over_tokens_carries_the_loss_of_them_all():
-    evidence = holding(item("general", 1, ["Q:", "", "", "猫", "!", ""], [1, 2, 3, 4, 5], [2, 3, 4, 3.4, 5]))
-    (row,) = most_changed(evidence, "keep", 1)
+    run_data = holding(item("general", 1, ["Q:", "", "", "猫", "!", ""], [1, 2, 3, 4, 5], [2, 3, 4, 3.4, 5]))
+    (row,) = most_changed(run_data, "keep", 1)
     assert [(token.text, token.scored, token.before, token.shade) for token in row.tokens] == [
         ("Q:", False, 0, 0),
         ("猫", True, 6, 4),
@@ -49,18 +49,18 @@ def test_a_long_row_is_shown_where_it_changed():
 
 
 def test_flips_are_kept_apart():
-    evidence = factory.run_data()
-    assert [flip.expected for flip in flips(evidence, "keep", now_right=False)] == [
+    run_data = factory.run_data()
+    assert [flip.expected for flip in flips(run_data, "keep", now_right=False)] == [
         "Canberra",
         "Au",
         "marmalade",
     ]
-    assert [flip.expected for flip in flips(evidence, "keep", now_right=True)] == ["Jupiter"]
+    assert [flip.expected for flip in flips(run_data, "keep", now_right=True)] == ["Jupiter"]
 
 
 def test_a_system_message_shared_by_all_prompts_is_not_repeated():
-    evidence = holding(
+    run_data = holding(
         fact("general", 1, "Be helpful.\nWhat is 2+2?\nAnswer:", "4", "4", "5"),
         fact("general", 2, "Be helpful.\nWhat is 3+3?\nAnswer:", "6", "6", "6"),
     )
-    assert [flip.prompt for flip in flips(evidence, "keep", now_right=False)] == ["What is 2+2?\nAnswer:"]
+    assert [flip.prompt for flip in flips(run_data, "keep", now_right=False)] == ["What is 2+2?\nAnswer:"]

@@ -25,10 +25,10 @@ def test_a_finished_run_opens_whole(stored):
     written = json.loads((run / "result.json").read_text())
     result = keeptune.report(run)
     assert result.model_dump(mode="json", exclude_unset=True) == written
-    evidence = RunFolder(run).run_data()
-    assert len(evidence.items) == sum(probe["items"] for probe in written["probes"].values())
-    assert [step.step for step in evidence.log] == [1, 2, 3, 4, 5, 6]
-    assert evidence.curve and evidence.generations
+    run_data = RunFolder(run).run_data()
+    assert len(run_data.items) == sum(probe["items"] for probe in written["probes"].values())
+    assert [step.step for step in run_data.log] == [1, 2, 3, 4, 5, 6]
+    assert run_data.curve and run_data.generations
     assert result.verdict.headline in (run / "report.html").read_text()
 
 

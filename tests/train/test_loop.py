@@ -213,7 +213,6 @@ class Frozen(keeptune.Method):
     [
         ({}, 16),
         ({"takes_lora": False}, 0),
-        ({"exempt": frozenset({"lora"})}, 0),
     ],  # the last as in release 0.1
 )
 def test_a_method_can_keep_a_run_from_choosing_lora(monkeypatch, base, new_file, declared, rank):

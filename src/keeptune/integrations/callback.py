@@ -204,10 +204,10 @@ class ForgettingCallback(TrainerCallback):
         return Paths([*names, *named_in(self._request.settings.model_dump())])
 
     def _report(self, args: Any) -> Result:
-        evidence = self._watch.run_data(self._notes.before, self._notes.log, self._methods)
-        evidence = evidence.model_copy(update={"result": self._paths(args).out_of(evidence.result)})
-        self.folder = publish(self._folder, self._manifest, evidence, self._request.settings.text).path
-        return evidence.result
+        run_data = self._watch.run_data(self._notes.before, self._notes.log, self._methods)
+        run_data = run_data.model_copy(update={"result": self._paths(args).out_of(run_data.result)})
+        self.folder = publish(self._folder, self._manifest, run_data, self._request.settings.text).path
+        return run_data.result
 
     # `protect` overrides these, since it has the trainer and a callback does not.
 

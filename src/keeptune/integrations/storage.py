@@ -110,20 +110,20 @@ def reserve(folder: RunFolder, manifest: Manifest) -> None:
         pass
 
 
-def publish(folder: RunFolder, manifest: Manifest, evidence: RunData, text: bool) -> RunFolder:
+def publish(folder: RunFolder, manifest: Manifest, run_data: RunData, text: bool) -> RunFolder:
     """Write the run, and print its summary. Return the folder that it went to."""
-    page = render_page(evidence, text=text)
+    page = render_page(run_data, text=text)
     while True:
         free = _first_free(folder.path)
         with free.claimed(manifest):
             if not free.finished:
-                free.finish(evidence, page)
+                free.finish(run_data, page)
                 break
     if free.path != folder.path:
         progress.warn(f"Another run has filled {folder.path} meanwhile, so this one went to {free.path}.")
     console = Console(highlight=False)
     console.print()
-    console.print(summary(evidence.result))
+    console.print(summary(run_data.result))
     console.print(progress.literal(f"Report   {free.report}"), soft_wrap=True)
     console.print(progress.literal(f"Private  {where_quoted(free)}"), soft_wrap=True)
     return free

@@ -123,7 +123,7 @@ class Watch:
     def run_data(self, before: ModelOutputs, log: list[StepLog], methods: Sequence[Method]) -> RunData:
         """Measure the model as it is now."""
         after = self.measurement.read(self.source.loaded, self.objective, "the tuned model")
-        evidence = self.measurement.run_data(
+        run_data = self.measurement.run_data(
             before,
             after,
             [],
@@ -134,7 +134,7 @@ class Watch:
             warnings=self.warnings,
         )
         known = [entry for entry in log if math.isfinite(entry.loss)]
-        return evidence.model_copy(update={"log": known, "curve": self.curve.points(before, after, len(log))})
+        return run_data.model_copy(update={"log": known, "curve": self.curve.points(before, after, len(log))})
 
     def _training(self, methods: Sequence[Method], log: list[StepLog]) -> Training:
         args, model = self.args, self.source.loaded

@@ -194,7 +194,7 @@ class BehaviourEval:
         content = repr([self.cases, self.style.features])
         return hashlib.sha256(content.encode()).hexdigest() if self.cases else ""
 
-    def hold(
+    def answer(
         self, model: Any, objective: TokenObjective, encoder: Encoder, keep_text: bool
     ) -> list[ScoredAnswer]:
         """Generate the model's answers, and score them by rule."""

@@ -8,17 +8,12 @@ from numpy.typing import ArrayLike
 from scipy.special import bdtr, stdtrit
 
 from keeptune.measure.probes import FEWEST_ITEMS, Probe
-from keeptune.runs.records import Accuracy, Flips, ItemScore, ProbeResult, Record, Role, Survival
+from keeptune.runs.records import Accuracy, Estimate, Flips, ItemScore, ProbeResult, Role, Survival
 
 _RESAMPLES = 2000
 _PARTS = 20  # of the resamples, drawn one after another to bound the memory
 _FEWEST_TOKENS = 20
 _LEAST_TOTAL = 1e-9
-
-
-class Estimate(Record):
-    value: float
-    interval: tuple[float, float] | None = None  # 95%; None where there is only one observation
 
 
 def mean_estimate(values: Sequence[float]) -> Estimate:

@@ -122,7 +122,7 @@ class TaskEval:
             for row, question in zip(self.rows, self.questions, strict=True)
         )
 
-    def sit(
+    def answer(
         self, model: Any, objective: TokenObjective, encoder: Encoder, keep_text: bool
     ) -> list[TaskAnswer]:
         """Generate the model's answers, and score them."""

@@ -250,9 +250,9 @@ class Scale:
         return [(round(float(x), 9), signed_tick(x)) for x in values if self.low <= x <= self.high]
 
 
-def run_charts(evidence: RunData) -> list[Drawing]:
+def run_charts(run_data: RunData) -> list[Drawing]:
     """Learning and forgetting each get an axis: on one, forgetting would be a flat line."""
-    log, curve = evidence.log, evidence.curve
+    log, curve = run_data.log, run_data.curve
     width = max(1, math.ceil(len(log) / _MOST_POINTS))
     smoothing = f"Each point is the mean of {width:,} steps." if width > 1 else "On each step’s own batch."
     methods = sorted({name for entry in log for name in entry.extra})

@@ -86,24 +86,24 @@ def without_answers(result: Result) -> Result:
     return result.model_copy(update={"answers": [], "task": task, "spillover": spillover})
 
 
-def without_text(evidence: RunData) -> RunData:
+def without_text(run_data: RunData) -> RunData:
     """Only the built-in probes keep their text. All generations go: a tuned model can recite its data."""
-    public = {name for name, probe in evidence.result.probes.items() if probe.builtin} - {INSTRUCTIONS}
+    public = {name for name, probe in run_data.result.probes.items() if probe.builtin} - {INSTRUCTIONS}
     blank: dict[str, object] = {"pieces": [], "scored": [], "answer_before": None, "answer_after": None}
-    items = [item if item.probe in public else item.model_copy(update=blank) for item in evidence.items]
+    items = [item if item.probe in public else item.model_copy(update=blank) for item in run_data.items]
     return RunData(
-        result=without_answers(without_directories(evidence.result)),
+        result=without_answers(without_directories(run_data.result)),
         items=items,
-        log=evidence.log,
-        curve=evidence.curve,
-        replies=[reply.model_copy(update={"before": None, "after": None}) for reply in evidence.replies],
+        log=run_data.log,
+        curve=run_data.curve,
+        replies=[reply.model_copy(update={"before": None, "after": None}) for reply in run_data.replies],
     )
 
 
 def quoting_files(folder: RunFolder) -> list[str]:
     """A tuned model's answers count, since it can recite its data, and so do warnings about rows."""
-    evidence, settings = folder.run_data(), folder.manifest().settings
-    result, system = evidence.result, settings.get("system")
+    run_data, settings = folder.run_data(), folder.manifest().settings
+    result, system = run_data.result, settings.get("system")
     own = {
         name
         for name, probe in result.probes.items()
@@ -114,9 +114,9 @@ def quoting_files(folder: RunFolder) -> list[str]:
     quoting = {
         "report.html": settings.get("text", True),
         "result.json": result.warnings or result != without_answers(result),
-        "scores.parquet": any(item.pieces for item in evidence.items if item.probe in own),
-        "generations.parquet": evidence.generations,
-        "behaviour.parquet": any(reply.after for reply in evidence.replies),
+        "scores.parquet": any(item.pieces for item in run_data.items if item.probe in own),
+        "generations.parquet": run_data.generations,
+        "behaviour.parquet": any(reply.after for reply in run_data.replies),
         "run.json": system != hashed(system),
         HISTORY_FILE: any(
             one.rows or one.reading["system"] != hashed(one.reading["system"]) for one in lessons

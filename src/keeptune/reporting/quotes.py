@@ -261,15 +261,15 @@ def _brief(label: str, text: str, stopped: bool = True) -> Paragraph:
     return Paragraph(clipped(words, _CHARACTERS) or "(nothing)", label, "quote")
 
 
-def most_changed(evidence: RunData, role: Role, limit: int) -> list[Excerpt]:
+def most_changed(run_data: RunData, role: Role, limit: int) -> list[Excerpt]:
     """The keep rows that lost most, or the learn rows that gained most.
 
     Rows are ranked by total change: by the mean, one-token answers would take every place.
     Each probe has a share of the places, so that one with long rows does not take them all either.
     """
-    names = {name for name, probe in evidence.result.probes.items() if probe.role == role}
+    names = {name for name, probe in run_data.result.probes.items() if probe.role == role}
     sign = 1 if role == "keep" else -1
-    moved = [item for item in evidence.items if item.probe in names and sign * _total(item) > 1e-3]
+    moved = [item for item in run_data.items if item.probe in names and sign * _total(item) > 1e-3]
     moved.sort(key=lambda item: -sign * _total(item))
     share = max(2, math.ceil(limit / max(1, len({item.probe for item in moved}))))
     taken: Counter[str] = Counter()
@@ -281,11 +281,11 @@ def most_changed(evidence: RunData, role: Role, limit: int) -> list[Excerpt]:
     return [_excerpt(item, sign) for item in chosen[:limit]]
 
 
-def flips(evidence: RunData, role: Role, *, now_right: bool) -> list[Flip]:
+def flips(run_data: RunData, role: Role, *, now_right: bool) -> list[Flip]:
     """The answers whose correctness changed one way, the largest change of loss first."""
-    by_probe, task = defaultdict(list), evidence.result.task
-    for item in evidence.items:
-        probe = evidence.result.probes.get(item.probe)
+    by_probe, task = defaultdict(list), run_data.result.task
+    for item in run_data.items:
+        probe = run_data.result.probes.get(item.probe)
         # The task's generated answers have a section of their own, which these would seem to contradict.
         if task and item.probe == task.probe:
             continue
@@ -302,15 +302,15 @@ def flips(evidence: RunData, role: Role, *, now_right: bool) -> list[Flip]:
     return sorted(found, key=lambda flip: flip.change, reverse=not now_right)
 
 
-def flipped_replies(evidence: RunData, *, now_passing: bool) -> list[tuple[list[str], Reply]]:
+def flipped_replies(run_data: RunData, *, now_passing: bool) -> list[tuple[list[str], Reply]]:
     """The answers that flipped one way, each with the rules that it flipped on.
 
     The rules take turns, the most significant first, so that the first few shown tell the whole story.
     """
-    passed = evidence.result.behaviour.passed if evidence.result.behaviour else {}
+    passed = run_data.result.behaviour.passed if run_data.result.behaviour else {}
     turns: Counter[str] = Counter()
     ranked = []
-    for reply in evidence.replies:
+    for reply in run_data.replies:
         after = reply.passed_after
         names = [name for name, old in reply.passed_before.items() if old != after[name] == now_passing]
         if names:

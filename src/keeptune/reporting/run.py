@@ -33,9 +33,9 @@ _UNITS = "Loss is in nats per token, lower is better; PPL is perplexity."
 _THIN = "* Thin evidence: too few rows or tokens to trust the interval."
 
 
-def render_page(evidence: RunData, *, text: bool = True) -> str:
+def render_page(run_data: RunData, *, text: bool = True) -> str:
     """report.html. With `text=False` it holds none of the user's text, and can be shared."""
-    return run_report(evidence, text=text).html()
+    return run_report(run_data, text=text).html()
 
 
 def render_comparison(runs: dict[str, RunData]) -> str:

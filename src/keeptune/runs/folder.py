@@ -189,13 +189,13 @@ class RunFolder:
         write_text(self._manifest, manifest.model_dump_json(indent=2))
 
     @processes.on_first
-    def finish(self, evidence: RunData, page: str) -> None:
+    def finish(self, run_data: RunData, page: str) -> None:
         for field, (name, _) in _TABLES.items():
-            _write_table(self.path / name, getattr(evidence, field))
-        if evidence.replies:
-            _write_table(self.path / _REPLIES, evidence.replies)
+            _write_table(self.path / name, getattr(run_data, field))
+        if run_data.replies:
+            _write_table(self.path / _REPLIES, run_data.replies)
         write_text(self.report, page)
-        write_text(self._result, evidence.result.model_dump_json(indent=2))
+        write_text(self._result, run_data.result.model_dump_json(indent=2))
         remove(self.checkpoint)
 
 

@@ -35,6 +35,15 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Estimate(Record):
+    value: float
+    interval: tuple[float, float] | None = None  # 95%; None where there is only one observation
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.interval or (self.value, self.value)
+
+
 class Flips(Record):
     """Changes of correctness, counted apart because equal accuracy can hide both."""
 

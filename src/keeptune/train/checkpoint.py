@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from pydantic import TypeAdapter
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,8 +15,7 @@ from keeptune.errors import InputError, first_line
 from keeptune.models.adapters import changing_weights
 from keeptune.models.sharding import sliced_like, whole
 from keeptune.runs.atomic import replacing
-from keeptune.runs.checksums import tensors_checksum
-from keeptune.runs.folder import require_known_format
+from keeptune.runs.checksums import load_tensors, tensors_checksum
 from keeptune.runs.records import FORMAT, StepLog
 from keeptune.train.method import Method
 
@@ -93,14 +92,6 @@ def read_tensors(
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata. `cure` ends the message about a damaged file."""
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get("format", "")
-            require_known_format(path, int(version) if version.isdigit() else None)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
-        checksum = metadata.get("checksum")
-        if (checksum or needs_checksum) and checksum != tensors_checksum(tensors):
-            raise SafetensorError("its checksum does not match")
+        return load_tensors(path, require_checksum=needs_checksum)
     except SafetensorError as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). {cure}") from error
-    return tensors, metadata

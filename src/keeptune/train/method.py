@@ -82,12 +82,6 @@ class Method:
     zero_strength: ClassVar[dict[str, Any] | None] = None
     exempt: ClassVar[frozenset[str]] = frozenset()
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        # Methods written for release 0.1 could refuse LoRA only through `exempt`.
-        if "lora" in cls.exempt and "takes_lora" not in vars(cls):
-            cls.takes_lora = False
-
     def __init__(self, settings: Any = None) -> None:
         self.settings: Any = self.Settings() if settings is None else settings
 

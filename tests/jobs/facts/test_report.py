@@ -13,7 +13,6 @@ from keeptune.jobs.facts import findings
 from keeptune.jobs.facts.charts import curves, save_curves
 from keeptune.jobs.facts.records import (
     BuiltSets,
-    Estimate,
     FactArm,
     FactsResult,
     Peak,
@@ -27,6 +26,7 @@ from keeptune.jobs.facts.records import (
 )
 from keeptune.jobs.facts.report import build_report, documents, render_facts, render_periods, render_shading
 from keeptune.models.scorer import ScorerResult
+from keeptune.runs.records import Estimate
 
 MARKUP = "</svg><script>$\\x$[bold]{{ 7 * 7 }}乐"
 STACK = "train-attention+k-adapter+mix-review+recadam+anchor"

@@ -19,7 +19,7 @@ from keeptune import methods
 from keeptune.jobs.sweep import runner
 from keeptune.jobs.sweep.frontier import Point, frontier_chart
 from keeptune.jobs.sweep.plan import FEWEST_STEPS, plan_arms, read_request, steps_that_fit, tables_of
-from keeptune.jobs.sweep.records import Arm, Estimate, Pilot
+from keeptune.jobs.sweep.records import Arm, Change, Pilot
 from keeptune.jobs.sweep.report import build_report, render_sweep, results_csv
 from keeptune.jobs.sweep.selection import recommend, with_figures, with_frontier
 from keeptune.reporting.formats import undominated
@@ -106,7 +106,7 @@ def again(swept, tmp_path, base, new_file, clock):
 
 def arm(method, learning, forgetting, margin=0.001, budget=None, lr=1e-3):
     def estimate(probe, value):
-        return Estimate(probe=probe, value=value, interval=(value - margin, value + margin))
+        return Change(probe=probe, value=value, interval=(value - margin, value + margin))
 
     return Arm(
         name=f"{method}-{lr}",

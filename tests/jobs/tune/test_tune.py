@@ -50,14 +50,14 @@ def test_the_folder_holds_a_card_a_report_and_no_pickle(forgetful):
 
 
 def test_the_curve_runs_from_the_start_to_the_end(forgetful):
-    evidence = RunFolder(forgetful).run_data()
+    run_data = RunFolder(forgetful).run_data()
     for role, sign in ("learn", -1), ("keep", 1):
-        points = [point for point in evidence.curve if point.role == role]
+        points = [point for point in run_data.curve if point.role == role]
         assert (points[0].step, points[0].change, points[-1].step) == (0, 0, 40)
         assert len(points) > 3
         assert sign * points[-1].change > 0.3
-    assert [step.step for step in evidence.log] == list(range(1, 41))
-    assert any(shown.before != shown.after for shown in evidence.generations)
+    assert [step.step for step in run_data.log] == list(range(1, 41))
+    assert any(shown.before != shown.after for shown in run_data.generations)
 
 
 def test_measuring_and_keep_files_leave_training_untouched(tmp_path, dropout, new_file, old_file):
@@ -225,11 +225,11 @@ def test_no_text_keeps_the_users_words_out_of_the_whole_folder(tmp_path, base):
     rows = [{"prompt": f"zebra secret {number}", "completion": "quagga"} for number in range(40)]
     keeptune.tune(base, rows, tmp_path, text=False, **QUICK)
     keeptune.report(tmp_path)
-    evidence = RunFolder(tmp_path).run_data()
-    stored = evidence.model_dump_json() + (tmp_path / "report.html").read_text()
+    run_data = RunFolder(tmp_path).run_data()
+    stored = run_data.model_dump_json() + (tmp_path / "report.html").read_text()
     assert not re.search("zebra|quagga", stored + (tmp_path / "model" / "README.md").read_text())
-    assert not any(item.pieces for item in evidence.items if item.probe == "held-out")
-    assert evidence.generations == []
+    assert not any(item.pieces for item in run_data.items if item.probe == "held-out")
+    assert run_data.generations == []
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def _make_plan(
     usual = _PROBE_TOKENS_ON_CPU if placement.device.type == "cpu" else _PROBE_TOKENS_ON_GPU
     tokens = settings.probe_tokens or defaults.enough_probe_tokens(usual, length)
     long_context = LongContext(encoder, length, tokens, context, max(tokens, usual))
-    probes = _file_probes(files, depth, settings, bool(cut and not old.labels), warnings)
+    probes = _file_probes(files, long_context, settings, bool(cut and not old.labels), warnings)
     probes += builtin_probes(encoder, context, tokens)
     require_something_to_keep(probes, settings.budget, warnings)
     measurement = Measurement(probes, encoder, settings, context, generations, prompts)
@@ -178,11 +178,11 @@ def _file_probes(
     cut: bool,
     warnings: progress.Warnings,
 ) -> list[Probe]:
-    room, probes = 0 if settings.max_length else depth.reach, []
+    room, probes = 0 if settings.max_length else long_context.reach, []
     for file in files:
         try:
             probes += read_probes(
-                [file], depth.encoder, long_context.max_length, depth.tokens, warnings, room
+                [file], long_context.encoder, long_context.max_length, long_context.tokens, warnings, room
             )
         except NothingToMeasure as error:
             if not cut:

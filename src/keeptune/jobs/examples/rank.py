@@ -1,8 +1,6 @@
 """`keeptune examples rank`: train, count each row's forgetting events, and rank the rows."""
 
 import copy
-import csv
-import io
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +24,7 @@ from keeptune.measure.tracker import ForgettingTracker, PooledTracker, Scores
 from keeptune.methods import find_method
 from keeptune.models.objectives import Prediction
 from keeptune.reporting.formats import count
-from keeptune.reporting.report import inert
+from keeptune.reporting.report import to_csv
 from keeptune.runs.atomic import replacing, write_text
 from keeptune.runs.paths import Paths
 from keeptune.setup.run import guarded, open_run, run_once
@@ -254,16 +252,16 @@ def _summarise(
 
 
 def _table(experiment: Experiment, scores: Scores, predicted: Tensor | None) -> str:
-    buffer = io.StringIO()
-    writer, columns = csv.writer(buffer, lineterminator="\n"), [column.tolist() for column in scores.values()]
+    columns = [column.tolist() for column in scores.values()]
     quoted = experiment.kind != "images" and experiment.settings.text
-    writer.writerow([*_identity(experiment, 0, predicted), *scores, *(["text"] if quoted else [])])
-    for row in range(len(experiment)):
-        cells = [*_identity(experiment, row, predicted).values(), *(column[row] for column in columns)]
-        if quoted:
-            cells.append(" ".join(experiment.preview(row)["text"].split()))
-        writer.writerow(map(_cell, cells))
-    return buffer.getvalue()
+
+    def cells(row: int) -> list[object]:
+        text = [" ".join(experiment.preview(row)["text"].split())] if quoted else []
+        figures = (column[row] for column in columns)
+        return [*map(_cell, [*_identity(experiment, row, predicted).values(), *figures]), *text]
+
+    headings = [*_identity(experiment, 0, predicted), *scores, *(["text"] if quoted else [])]
+    return to_csv(headings, map(cells, range(len(experiment))))
 
 
 def _identity(experiment: Experiment, row: int, predicted: Tensor | None) -> dict[str, Any]:
@@ -275,10 +273,8 @@ def _identity(experiment: Experiment, row: int, predicted: Tensor | None) -> dic
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str):
-        return inert(value)
     if isinstance(value, float):
-        return "" if np.isnan(value) else f"{value:.6g}"
+        return None if np.isnan(value) else float(f"{value:.6g}")
     return int(value) if isinstance(value, bool) else value
 
 

@@ -11,13 +11,12 @@ from scipy.stats import rankdata
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.facts import Fact
 from keeptune.inputs.rows import Cloze
-from keeptune.jobs.facts.records import NOT_TO_FORGET, STALE, TO_LEARN, WITHHELD, Estimate, Peak, Reading
+from keeptune.jobs.facts.records import NOT_TO_FORGET, STALE, TO_LEARN, WITHHELD, Peak, Reading
 from keeptune.measure.probes import Probe, item_of
 from keeptune.measure.scoring import score, targets_of
+from keeptune.measure.statistics import bootstrap_interval
 from keeptune.models.objectives import TokenObjective
-
-_RESAMPLES = 2000
-_DRAWS_AT_ONCE = 1 << 20
+from keeptune.runs.records import Estimate
 
 Prompts = Callable[[Fact], Sequence[str]]
 
@@ -69,15 +68,7 @@ class FactEval:
 
 def estimate(values: Sequence[float], less: Sequence[float] = (0.0,)) -> Estimate:
     """The mean of `values` less that of `less`. The two are different facts, so each is resampled alone."""
-    generator = np.random.default_rng(0)
-
-    def means(sample: Sequence[float]) -> np.ndarray:
-        batches = np.array_split(range(_RESAMPLES), 1 + _RESAMPLES * len(sample) // _DRAWS_AT_ONCE)
-        array = np.asarray(sample)
-        return np.concatenate([generator.choice(array, (len(one), len(array))).mean(1) for one in batches])
-
-    low, high = np.quantile(means(values) - means(less), [0.025, 0.975])
-    return Estimate(value=fmean(values) - fmean(less), interval=(float(low), float(high)))
+    return Estimate(value=fmean(values) - fmean(less), interval=bootstrap_interval(values, baseline=less))
 
 
 def guesses(facts: Sequence[Fact]) -> list[float]:

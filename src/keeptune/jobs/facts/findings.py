@@ -10,7 +10,6 @@ from keeptune.jobs.facts.records import (
     STALE,
     TO_LEARN,
     WITHHELD,
-    Estimate,
     FactArm,
     FactsResult,
     Peak,
@@ -19,6 +18,7 @@ from keeptune.jobs.facts.records import (
     Shading,
 )
 from keeptune.reporting.formats import Tone, bracketed, count, interval_tone, signed
+from keeptune.runs.records import Estimate
 
 _FEWEST_FACTS = 10  # resampling a handful of facts can give a point, which would read as certainty
 
@@ -46,7 +46,7 @@ def number(value: float) -> str:
 
 
 def interval(estimate: Estimate, *, change: bool = False) -> str:
-    finite = all(map(math.isfinite, estimate.interval))
+    finite = all(map(math.isfinite, estimate.bounds))
     return bracketed(estimate.interval, signed if change else number) if finite else ""
 
 
@@ -91,7 +91,7 @@ def support(result: FactsResult) -> str:
         *([f"stale ones {moved(STALE, peak.stale.value)}"] if peak.stale else []),
     ]
     kept = "neighbouring ones" if update else "those not to forget"
-    low, high = peak.gain.interval
+    low, high = peak.gain.bounds
     return (
         f"By epoch {peak.epoch}{', the validated one' * bool(arm.validated)}, {arm.method} took "
         f"{', '.join(moves)} and {kept} {moved(NOT_TO_FORGET, peak.not_to_forget.value)}. "
@@ -107,7 +107,7 @@ def caveats(result: FactsResult) -> list[str]:
     close = [
         arm
         for arm in result.arms
-        if arm.top.accuracy.value > guess.value and arm.top.accuracy.interval[0] <= guess.interval[1]
+        if arm.top.accuracy.value > guess.value and arm.top.accuracy.bounds[0] <= guess.interval[1]
     ]
     if below:
         found.append(f"{top} does not beat guessing ({guess.value:.3f}){_among(below, result)}.")
@@ -130,8 +130,8 @@ def caveats(result: FactsResult) -> list[str]:
 
 
 def _rivals(best: FactArm, result: FactsResult) -> list[FactArm]:
-    least = _reported(best).gain.interval[0]
-    return [arm for arm in result.arms if arm is not best and _reported(arm).gain.interval[1] >= least]
+    least = _reported(best).gain.bounds[0]
+    return [arm for arm in result.arms if arm is not best and _reported(arm).gain.bounds[1] >= least]
 
 
 def _among(arms: list[FactArm], result: FactsResult) -> str:

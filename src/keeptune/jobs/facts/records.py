@@ -5,7 +5,7 @@ import os
 from typing import Any, Literal
 
 from keeptune.runs.folder import ResultFolder
-from keeptune.runs.records import FORMAT, Record
+from keeptune.runs.records import FORMAT, Estimate, Record
 
 TO_LEARN, WITHHELD, NOT_TO_FORGET = SETS = "to_learn", "withheld", "not_to_forget"
 STALE = "stale"  # the facts to learn again, scored on the answers that they replace
@@ -16,11 +16,6 @@ Interval = tuple[float, float]  # 95% bootstrap over facts
 class Reading(Record):
     epoch: int  # 0 is before training
     accuracy: dict[str, list[float]]  # by set and fact: the share of answer tokens that are right
-
-
-class Estimate(Record):
-    value: float
-    interval: Interval
 
 
 class Peak(Record):

@@ -16,7 +16,6 @@ from keeptune.jobs.facts.records import (
     TO_LEARN,
     WITHHELD,
     BuiltSets,
-    Estimate,
     FactArm,
     FactsResult,
     Peak,
@@ -50,6 +49,7 @@ from keeptune.reporting.formats import count, signed, wider_side
 from keeptune.reporting.privacy import shareable
 from keeptune.reporting.report import Report
 from keeptune.reporting.terminal import safe_text
+from keeptune.runs.records import Estimate
 
 _TEMPLATE = "jobs/facts/report.jinja"
 _LABELS = {"epochs": "Epochs", "batch_size": "Batch size", "seed": "Seed", "four_bit": "4-bit base"}
@@ -262,7 +262,7 @@ def _period(method: str, score: PeriodScore) -> Row:
 
 
 def _estimate(estimate: Estimate, gap: str = "\n") -> Cell:
-    wider = wider_side(estimate.value, estimate.interval)
+    wider = wider_side(estimate.value, estimate.bounds)
     margin = f"{gap}+/-{wider:.2f}" if wider < 100 else ""
     return Cell(number(estimate.value), note=findings.interval(estimate), dim=margin)
 

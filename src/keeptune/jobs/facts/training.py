@@ -125,7 +125,7 @@ def plan_arms(
         ]
         readers = {role: settings.reader(path) for one in methods for role, path in one.files().items()}
         files = {role: method_corpus(one, lm.encoder, lm.source, warnings) for role, one in readers.items()}
-        lora = 0 if any("lora" in method.exempt for method in methods) else settings.lora
+        lora = 0 if not all(method.takes_lora for method in methods) else settings.lora
         identity = [
             [(one.name, one.settings.model_dump(mode="json"), one.fingerprints()) for one in methods],
             [reader.digest() for reader in readers.values()],

@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from statistics import fmean, stdev
 from typing import Any, Literal, TypeVar
 
 from scipy import stats
-from scipy.special import stdtrit
 
 from keeptune.jobs.study.records import ArmRun, StudyResult
+from keeptune.measure.statistics import mean_estimate
+from keeptune.runs.records import Estimate
 
 LAST = -1
 MATCHED_WITHIN = 0.1  # nats of later loss
@@ -26,10 +26,9 @@ _RECIPE = "method", "lora", "lr", "settings"
 Quality = Literal["distributed", "stable"]
 
 
-@dataclass(frozen=True)
-class Mean:
-    value: float  # NaN where nothing was measured, or a seed diverged
-    interval: tuple[float, float] | None  # 95%, by Student's t; one seed gives none
+class Mean(Estimate):
+    """Over seeds. Its value is NaN where nothing was measured, or a seed diverged."""
+
     seeds: int
 
     @property
@@ -46,12 +45,8 @@ def over_seeds(values: Iterable[float | None]) -> Mean:
     """A None was not measured, and is left out. A diverged seed is not: that would flatter its arm."""
     present = [value for value in values if value is not None]
     if not present or not all(map(math.isfinite, present)):
-        return Mean(math.nan, None, len(present))
-    mean, count = fmean(present), len(present)
-    if count == 1:
-        return Mean(mean, None, 1)
-    margin = float(stdtrit(count - 1, 0.975)) * stdev(present) / math.sqrt(count)
-    return Mean(mean, (mean - margin, mean + margin), count)
+        return Mean(value=math.nan, seeds=len(present))
+    return Mean(**vars(mean_estimate(present)), seeds=len(present))
 
 
 @dataclass(frozen=True, eq=False)

@@ -238,7 +238,7 @@ def _prediction(facet: Facet) -> Section:
             Row([name, _bar(rho), *figures, str(one.arms), learned], style="chosen" if reference else "")
         )
     uneven = Column("Learned loss, same arms", when=len({one.arms for one in tried}) > 1)
-    evidence: Content = [
+    details: Content = [
         Paragraph(
             "Each figure describes what the taught stage did to the model. Its Spearman correlation with "
             "retained loss is over the arms’ means; a negative one means that a higher figure goes with "
@@ -253,7 +253,7 @@ def _prediction(facet: Facet) -> Section:
     ]
     brief = Paragraph(sentence + " Arms are not independent: take it as a lead." * bool(tried), "Predicts")
     content = [
-        on_page(Paragraph(sentence, style="finding"), evidence if tried else None),
+        on_page(Paragraph(sentence, style="finding"), details if tried else None),
         in_terminal(brief) if len(facet.arms) >= FEWEST_ARMS else None,
     ]
     return Section("What predicts retention", content)

@@ -11,26 +11,25 @@ from keeptune.runs.atomic import write_text
 from keeptune.runs.cache import keep, kept
 from keeptune.runs.folder import RunFolder, as_stored
 from keeptune.runs.paths import Paths
-from keeptune.runs.records import FORMAT, Manifest, Metric, Record
+from keeptune.runs.records import FORMAT, Estimate, Manifest, Metric, Record
 
 COMMAND = "sweep"
 BASELINE = "plain"
 ARMS = "arms"
 
 
-class Estimate(Record):
+class Change(Estimate):
     """A change, signed so that more learning, or more forgetting, is higher.
 
     It is of the task score where it has a metric, and otherwise of loss, in nats per token.
     """
 
     probe: str
-    value: float
     interval: tuple[float, float]  # 95% paired bootstrap over rows
     thin: bool = False
     metric: Metric | None = None
 
-    def overlaps(self, other: "Estimate") -> bool:
+    def overlaps(self, other: "Change") -> bool:
         return self.interval[0] <= other.interval[1] and other.interval[0] <= self.interval[1]
 
 
@@ -45,9 +44,9 @@ class Arm(Record):
     error: str | None = None
     retry: bool = False  # the failure may be the machine's, so the next call tries it again
     seconds: float = 0.0  # wall time: loading, sampling, training, saving and measuring
-    learning: Estimate | None = None  # on the learn probe that gained least
-    forgetting: Estimate | None = None  # on whichever lost most of the keep files and the built-in set
-    task: Estimate | None = None  # the rise of the task score
+    learning: Change | None = None  # on the learn probe that gained least
+    forgetting: Change | None = None  # on whichever lost most of the keep files and the built-in set
+    task: Change | None = None  # the rise of the task score
     score: float | None = None  # and that score after training
     spillover: float | None = None  # after training
     frontier: bool = False  # no other arm is as good on both and better on one
@@ -69,7 +68,7 @@ class Arm(Record):
         return f"{self.method} ({self.setting})"
 
 
-def gains(arms: Sequence[Arm]) -> dict[str, Estimate]:
+def gains(arms: Sequence[Arm]) -> dict[str, Change]:
     """What each measured arm is ranked by: the task score if all have one, not all 0, or else the loss."""
     tasks = all(arm.task for arm in arms if arm.learning) and any(arm.score for arm in arms)
     return {arm.name: gain for arm in arms if (gain := arm.task if tasks else arm.learning)}

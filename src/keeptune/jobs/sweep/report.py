@@ -4,7 +4,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from keeptune.jobs.sweep.frontier import Point, frontier_chart
-from keeptune.jobs.sweep.records import ARMS, Arm, Estimate, SweepResult, gains
+from keeptune.jobs.sweep.records import ARMS, Arm, Change, SweepResult, gains
 from keeptune.progress import duration
 from keeptune.reporting.blocks import (
     Cell,
@@ -184,7 +184,7 @@ def _row(arm: Arm, chosen: bool, metric: Metric | None) -> Row | None:
     return Row(cells, style="chosen" if chosen else "", marks=">" * chosen + "*" * arm.frontier)
 
 
-def _change(estimate: Estimate) -> Cell:
+def _change(estimate: Change) -> Cell:
     return Cell(
         signed(estimate.value),
         strong=True,

@@ -15,6 +15,7 @@ from keeptune.errors import KeeptuneError, RunError, first_line
 from keeptune.inputs.reader import Sources, weighted_entries
 from keeptune.jobs.sweep.plan import SWEEP_ONLY, SweepSettings, Tables, tables_of
 from keeptune.jobs.sweep.records import BASELINE, Arm, Pilot, Shared, SweepFolder, SweepResult
+from keeptune.jobs.tune.inputs import earlier_sources
 from keeptune.jobs.tune.run import tune
 from keeptune.models.source import ModelLike
 from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, remove_folder, write_text
@@ -91,6 +92,8 @@ class Runner:
         words = ["keeptune", "tune", _word(self.model, "MODEL")]
         data = [(_word(source, "DATA"), weight) for source, weight in weighted_entries(self.data)]
         words += [file for file, _ in data] + [f"--weight={file}={one}" for file, one in data if one != 1]
+        for source in earlier_sources(self.earlier_data):
+            words += ["--earlier-data", _word(source, "FILE")]
         words += ["--out", _word(self.folder.path / "tuned" / arm.name, "DIR")]
         for name in (stack := settings.pop("method")):
             words += ["--method", name]
@@ -122,7 +125,8 @@ class Runner:
     @property
     def _inputs(self) -> list[object]:
         probes = [source for _, source in probe_entries(self.eval_learn) + probe_entries(self.eval_keep)]
-        return [self.model, *(source for source, _ in weighted_entries(self.data)), *probes]
+        data = [source for source, _ in weighted_entries(self.data)]
+        return [self.model, *data, *probes, *earlier_sources(self.earlier_data)]
 
     def _settings(self, arm: Arm, shared: Shared) -> dict[str, Any]:
         given = self.settings.model_dump(mode="json", exclude_defaults=True, exclude={*SWEEP_ONLY, "epochs"})

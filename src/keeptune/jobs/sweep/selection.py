@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from keeptune.jobs.sweep.records import BASELINE, Arm, Estimate, Recommendation, gains
+from keeptune.jobs.sweep.records import BASELINE, Arm, Change, Recommendation, gains
 from keeptune.measure.significance import AnswerMetrics
 from keeptune.measure.verdict import judge_budget
 from keeptune.reporting.formats import METRICS, leading_probe, percent, undominated
@@ -17,8 +17,8 @@ _TIES_NAMED = 3
 @dataclass(frozen=True)
 class _Scored:
     arm: Arm
-    learning: Estimate
-    forgetting: Estimate
+    learning: Change
+    forgetting: Change
 
     def forgot_like(self, other: "_Scored") -> bool:
         return bool(self.arm.fell) == bool(other.arm.fell) and self.forgetting.overlaps(other.forgetting)
@@ -161,17 +161,17 @@ def _scored(arms: Sequence[Arm]) -> list[_Scored]:
     ]
 
 
-def _task_estimate(task: TaskScore) -> Estimate:
+def _task_estimate(task: TaskScore) -> Change:
     gain = task.after - task.before
-    return Estimate(
+    return Change(
         probe=task.probe, value=gain, interval=task.change_interval, thin=task.thin, metric=task.metric
     )
 
 
-def _estimate(result: Result, role: Role) -> Estimate | None:
+def _estimate(result: Result, role: Role) -> Change | None:
     if not (leading := leading_probe(result, role)):
         return None
     name, probe = leading
     sign = -1 if role == "learn" else 1
     low, high = sorted(sign * end for end in probe.change_interval)
-    return Estimate(probe=name, value=sign * probe.change, interval=(low, high), thin=probe.thin)
+    return Change(probe=name, value=sign * probe.change, interval=(low, high), thin=probe.thin)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from keeptune.errors import listed
-from keeptune.jobs.tasks.records import Design, SequencesResult, Spread, Standing, TaskRecord, TasksResult
+from keeptune.jobs.tasks.records import Design, SequencesResult, Standing, TaskRecord, TasksResult
 from keeptune.reporting.formats import ROUNDING, count, points, those_that_apply
+from keeptune.runs.records import Estimate
 
 _MOST_LABELS = 12
 
 
-def bounds(spread: Spread) -> tuple[float, float] | None:
+def bounds(spread: Estimate) -> tuple[float, float] | None:
     """A method that ignores the order repeats one run in every order. That is not certainty."""
     ends = spread.interval
     return ends if ends and ends[1] - ends[0] > ROUNDING else None

@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from keeptune.errors import InputError, first_line
 from keeptune.runs.folder import ResultFolder, damaged, parse_record
-from keeptune.runs.records import FORMAT, Record
+from keeptune.runs.records import FORMAT, Estimate, Record
 
 Mode = Literal["adapter", "full", "frozen"]
 Routing = Literal["transfer", "dynamic", "none"]
@@ -81,21 +81,14 @@ class Sequence(Record):
     seconds: float
 
 
-class Spread(Record):
-    """A mean over orders and seeds."""
-
-    value: float
-    interval: tuple[float, float] | None = None  # 95%, by Student's t; None for a single run
-
-
 class Figures(Record):
     """Of one score. Those that a method or a single task leaves undefined are None."""
 
-    final: Spread  # the mean over tasks, after the last
-    learned: Spread | None  # the mean over tasks, each just after its own stage
-    forgetting: Spread | None  # over all tasks but the last: the best score before the end, less the final
-    backward: Spread | None  # likewise: the final score, less that just after its own stage
-    forward: Spread | None  # over all tasks but the first: that score, less the method "separate"'s
+    final: Estimate  # the mean over tasks, after the last
+    learned: Estimate | None  # the mean over tasks, each just after its own stage
+    forgetting: Estimate | None  # over all tasks but the last: the best score before the end, less the final
+    backward: Estimate | None  # likewise: the final score, less that just after its own stage
+    forward: Estimate | None  # over all tasks but the first: that score, less the method "separate"'s
 
 
 class Standing(Record):

@@ -5,7 +5,7 @@ import math
 from typing import Any, Literal
 
 from keeptune.jobs.tasks import findings
-from keeptune.jobs.tasks.records import Figures, Matrix, Sequence, SequencesResult, Spread, TasksResult
+from keeptune.jobs.tasks.records import Figures, Matrix, Sequence, SequencesResult, TasksResult
 from keeptune.progress import duration
 from keeptune.reporting.blocks import (
     Box,
@@ -31,6 +31,7 @@ from keeptune.reporting.blocks import (
 from keeptune.reporting.formats import bracketed, count, interval_tone, points, signed, those_that_apply
 from keeptune.reporting.privacy import shareable
 from keeptune.reporting.report import Report
+from keeptune.runs.records import Estimate
 
 _TEMPLATE = "jobs/tasks/report.jinja"
 _Metric = Literal["macro_f1", "accuracy"]
@@ -205,7 +206,7 @@ def _methods(result: SequencesResult, metric: _Metric) -> Table:
     return Table(columns, rows, id=metric)
 
 
-def _mean(mean: Spread | None, transfer: bool = False) -> Cell:
+def _mean(mean: Estimate | None, transfer: bool = False) -> Cell:
     """Transfer has a sign, and above zero is good. Six figures and their margins do not fit in one line."""
     if mean is None:
         return Cell("n/a")

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from pydantic import Field
-from scipy import stats
 
 from keeptune import processes, progress
 from keeptune.errors import InputError
@@ -22,19 +21,13 @@ from keeptune.jobs.tasks.methods import DEFAULT_METHOD, make_method, method_labe
 from keeptune.jobs.tasks.methods.base import Joint
 from keeptune.jobs.tasks.methods.rehearsal import Lamol
 from keeptune.jobs.tasks.network import load_encoder, row_length
-from keeptune.jobs.tasks.records import (
-    Figures,
-    Matrix,
-    Sequence,
-    SequencesResult,
-    Spread,
-    Standing,
-    TasksFolder,
-)
+from keeptune.jobs.tasks.records import Figures, Matrix, Sequence, SequencesResult, Standing, TasksFolder
 from keeptune.jobs.tasks.report import render_sequences
 from keeptune.jobs.tasks.trainer import DEFAULT_MODEL, LamolTrainer, TaskSettings, TaskTrainer, new_model
+from keeptune.measure.statistics import mean_estimate
 from keeptune.models.source import ModelSource
 from keeptune.runs.paths import Paths, named_in
+from keeptune.runs.records import Estimate
 from keeptune.setup.run import guarded, open_run, run_once
 from keeptune.setup.settings import FREE_TO_CHANGE, Config, build
 
@@ -233,12 +226,6 @@ def _alone(run: Sequence, runs: Items[Sequence], score: str) -> list[float] | No
     return [fmean(getattr(one, score)[-1][one.tasks.index(task)] for one in separate) for task in run.tasks]
 
 
-def _spread(values: list[float | None]) -> Spread | None:
+def _spread(values: list[float | None]) -> Estimate | None:
     known = [value for value in values if value is not None]
-    if len(known) < len(values):
-        return None
-    mean = fmean(known)
-    if len(known) == 1:
-        return Spread(value=mean)
-    margin = float(stats.t.ppf(0.975, len(known) - 1) * stats.sem(known))
-    return Spread(value=mean, interval=(mean - margin, mean + margin))
+    return mean_estimate(known) if len(known) == len(values) else None

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from keeptune import progress
 from keeptune.errors import InputError, first_line
@@ -22,7 +21,7 @@ from keeptune.jobs.tasks.trainer import TaskSettings, TaskTrainer
 from keeptune.models.modes import seeded
 from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
-from keeptune.runs.checksums import record_contents, require_intact, tensors_checksum
+from keeptune.runs.checksums import load_tensors, record_contents, require_intact, tensors_checksum
 from keeptune.runs.folder import damaged
 from keeptune.runs.records import Record
 from keeptune.setup.run import guarded
@@ -59,12 +58,7 @@ def load_trainer(folder: TasksFolder, settings: TaskSettings) -> tuple[TaskTrain
         for task in result.tasks:
             model.add_task(task.labels)
     try:
-        tensors: dict[str, Tensor] = load_file(folder.weights)
-        with safe_open(folder.weights, "pt") as file:
-            metadata = file.metadata()
-        # Release 0.1 stored no checksum.
-        if "checksum" in metadata and metadata["checksum"] != tensors_checksum(tensors, metadata["tasks"]):
-            raise SafetensorError("its checksum does not match")
+        tensors, _ = load_tensors(folder.weights, header="tasks")
         model.load_state_dict({name: tensors[name] for name in model.stored_weights()}, strict=False)
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise damaged(folder.weights, first_line(error)) from error

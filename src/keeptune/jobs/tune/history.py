@@ -94,13 +94,13 @@ class History:
     def extended(
         self,
         manifest: Manifest,
-        evidence: RunData,
+        run_data: RunData,
         inputs: Inputs,
         examples: Examples,
         probes: Sequence[Probe],
     ) -> Self:
         """With the figures of a finished stage, and that stage added at the end."""
-        result, sources = evidence.result, inputs.data.sources()
+        result, sources = run_data.result, inputs.data.sources()
         own = _describe(manifest, result, len(self.stages) + 1)
         found = {
             "reading": own.reading | {"system": examples.corpus.encoder.system},
@@ -113,7 +113,7 @@ class History:
         learned = next((probe for probe in probes if probe.role == "learn"), None)
         own = _with_tokens(own.model_copy(update=found), examples, learned)
         if learned and own.trained_on and own.probe and own.figures:
-            scores = [item for item in evidence.items if item.probe == learned.name]
+            scores = [item for item in run_data.items if item.probe == learned.name]
             own = own.model_copy(
                 update={"figures": _of_items(own.figures, scores[:: _stride(learned, examples)])}
             )
