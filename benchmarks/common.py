@@ -1,4 +1,4 @@
-"""The standard benchmark's protocol, and the store that lets every benchmark go on where it stopped.
+"""The standard benchmark's protocol, and the store that lets every benchmark resume.
 
 A run is 40 steps of 4 rows of at most 128 tokens at rate 3e-4. Learning is the loss drop on 64 fixed
 rows of the domain's test file; forgetting is the loss rise on the first 128 tokens of 96 fixed
@@ -95,7 +95,7 @@ def probes(data: Path, model: str, domain: str, split: str = "test") -> dict:
 
 
 def scratch(*key: object) -> Path:
-    """The same folder every time, so that a run that was stopped goes on from its checkpoint."""
+    """The same folder every time, so that a run that was stopped resumes."""
     return (
         Path(tempfile.gettempdir())
         / "keeptune-benchmarks"

@@ -22,7 +22,7 @@ def run(data: Path, method: str) -> dict:
         model = folder / domain
         general.append(round(result.probes["general"].change, 4))
     shutil.rmtree(folder)
-    line = [lesson.model_dump(include={"loss_before", "losses", "kept"}) for lesson in result.line]
+    line = [stage.model_dump(include={"loss_before", "losses", "kept"}) for stage in result.line]
     return {"line": dict(zip(DOMAINS, line, strict=True)), "general_by_stage": general}
 
 

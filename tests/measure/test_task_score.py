@@ -52,7 +52,7 @@ def sit(monkeypatch):
             for text in answers
         ]
         monkeypatch.setattr(task_score, "ask", lambda *_: said)
-        return exam.sit(None, None, encoder, keep_text=True)
+        return exam.answer(None, None, encoder, keep_text=True)
 
     return marked
 

@@ -112,11 +112,11 @@ class DriftEval:
         rows: Sequence[Probe],
         objective: TokenObjective,
         base: Any,
-        conduct: BehaviourDrift | None = None,
+        behaviour: BehaviourDrift | None = None,
     ) -> None:
-        self._rows, self._objective, self.conduct = rows, objective, conduct
+        self._rows, self._objective, self.behaviour = rows, objective, behaviour
         self._before = _totals(score(base, objective, rows))
-        self.cost = sum(probe.cost for probe in rows) + (conduct.cost if conduct else 0)
+        self.cost = sum(probe.cost for probe in rows) + (behaviour.cost if behaviour else 0)
 
     def read(self, model: Any, answers: bool = True) -> Drift:
         changes, bounds = {}, {}
@@ -124,7 +124,7 @@ class DriftEval:
             rises = np.nan_to_num(losses - self._before[name][0], nan=1e9)
             changes[name] = float(rises.sum() / tokens.sum())
             bounds[name] = (changes[name] + bootstrap_interval(rises, tokens)[1]) / 2
-        return Drift(changes, bounds, self.conduct.read(model) if self.conduct and answers else {})
+        return Drift(changes, bounds, self.behaviour.read(model) if self.behaviour and answers else {})
 
 
 def _totals(scores: Scores) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -129,7 +129,7 @@ class BudgetKeeper(Method):
             drift, last = self._drift_eval.read(model), self._controls[-1]
             grown, room = drift.bound - self._first_drift, _OVERSHOOT * self._limit - self._first_drift
             control = next_control(last, log.step, grown, room, spent, left)
-            if self._drift_eval.conduct:
+            if self._drift_eval.behaviour:
                 # Room in perplexity is no reason to weaken the protection of a chat model's behaviour.
                 least = min(2 * last.pressure, _MOST_PRESSURE) if drift.excess > 1 else 1.0
                 control = control._replace(pressure=max(control.pressure, least))
@@ -150,7 +150,7 @@ class BudgetKeeper(Method):
 
         share, drift = largest_share(read, read(1.0), self._limit, LEAST_SHARE)
         update.move_to(share)
-        drift = self._drift_eval.read(model) if self._drift_eval.conduct else drift
+        drift = self._drift_eval.read(model) if self._drift_eval.behaviour else drift
         if update.share < 1:
             progress.note(f"To meet the budget, the update is shortened to {update.share:.0%}.")
         self.outcome = Steering(

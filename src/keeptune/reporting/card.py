@@ -99,7 +99,7 @@ def _history(result: Result) -> list[str]:
     if result.repair:
         parts += ["## Repair", _escape(" ".join(tables.repair_notes(result, result.repair)))]
     if result.line:
-        parts += ["## Loss on what each stage taught", _table(tables.lessons(result.line))]
+        parts += ["## Loss on what each stage taught", _table(tables.stages(result.line))]
     return parts
 
 

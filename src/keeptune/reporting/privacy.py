@@ -53,8 +53,8 @@ def without_directories(result: Result) -> Result:
         source = repair.source
         short[source] = model_name(source)
         repair = repair.model_copy(update={"source": short[source]})
-    short |= {lesson.data: base_name(lesson.data) for lesson in result.line}
-    line = [lesson.model_copy(update={"data": short[lesson.data]}) for lesson in result.line]
+    short |= {stage.data: base_name(stage.data) for stage in result.line}
+    line = [stage.model_copy(update={"data": short[stage.data]}) for stage in result.line]
 
     def scrub(message: str) -> str:
         # Known paths first, since they may be relative or hold spaces.
@@ -162,7 +162,7 @@ def without_file_names(result: Result, files: Collection[str]) -> Result:
             "verdict": verdict.model_copy(update=said),
             "probes": renamed(result.probes),
             "training": training and training.model_copy(update={"data": "Not named"}),
-            "line": [lesson.model_copy(update={"data": "its own data"}) for lesson in result.line],
+            "line": [stage.model_copy(update={"data": "its own data"}) for stage in result.line],
             "task": task and task.model_copy(update={"probe": numbered.get(task.probe, task.probe)}),
             "budget": budget and budget.model_copy(update={"reasons": list(filter(kept, budget.reasons))}),
             "steering": steering and steering.model_copy(update={"drift": renamed(steering.drift)}),

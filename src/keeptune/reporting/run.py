@@ -181,7 +181,7 @@ def _stages(result: Result) -> Content:
         "The loss on what each stage taught: just before that stage, and after it and each later one. "
         "The gain is the fall of loss in its own stage."
     )
-    return Section("Stage by stage", tables.lessons(result.line), intro, "line") if result.line else None
+    return Section("Stage by stage", tables.stages(result.line), intro, "line") if result.line else None
 
 
 def _training(runs: dict[str, RunData]) -> Section:

@@ -294,28 +294,28 @@ def stress_notes(stress: Stress) -> list[str]:
     return notes
 
 
-def _share_kept(lesson: StageSummary) -> str:
-    if lesson.losses[-1] is None:
+def _share_kept(stage: StageSummary) -> str:
+    if stage.losses[-1] is None:
         return "not measured"
-    return "no gain" if lesson.kept is None else f"{lesson.kept:.0%}"
+    return "no gain" if stage.kept is None else f"{stage.kept:.0%}"
 
 
-def lessons(line: list[StageSummary]) -> Table:
+def stages(line: list[StageSummary]) -> Table:
     """Each stage's losses end at the last stage, so the later ones start further right."""
-    stages = max(len(lesson.losses) for lesson in line)
+    count = max(len(stage.losses) for stage in line)
     first = line[0].stage
     lines = [
         Row(
             [
-                Cell(lesson.probe, note=f"{lesson.data}, with {' + '.join(lesson.methods) or 'plain'}"),
-                f"{lesson.loss_before:.3f}",
-                *[""] * (stages - len(lesson.losses)),
-                *("-" if loss is None else f"{loss:.3f}" for loss in lesson.losses),
-                _share_kept(lesson),
+                Cell(stage.probe, note=f"{stage.data}, with {' + '.join(stage.methods) or 'plain'}"),
+                f"{stage.loss_before:.3f}",
+                *[""] * (count - len(stage.losses)),
+                *("-" if loss is None else f"{loss:.3f}" for loss in stage.losses),
+                _share_kept(stage),
             ]
         )
-        for lesson in line
+        for stage in line
     ]
     return Table(
-        ["Taught", "Before", *(f"Stage {first + stage}" for stage in range(stages)), "Gain kept"], lines
+        ["Taught", "Before", *(f"Stage {first + stage}" for stage in range(count)), "Gain kept"], lines
     )

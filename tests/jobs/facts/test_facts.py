@@ -260,7 +260,7 @@ def test_a_change_to_a_fact_with_a_label_is_announced():
 def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monkeypatch):
     old = {"subject": "the cat", "relation": "r", "object": "sees", "template": "[X] [Y]"}
     new = old | {"object": "Oz", "replaces": "sees", "document": "the cat Oz"}
-    stages, prepare = [], keeptune.methods.old_text.replay_for
+    stages, prepare = [], replay_for
     monkeypatch.setattr(
         "keeptune.methods.anchor.replay.replay_for", lambda *given: stages.append(given[0]) or prepare(*given)
     )

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -28,8 +29,7 @@ def _report(use: "CacheUse") -> "Report":
     from keeptune.reporting.report import Report
 
     rows = [
-        ("Folder", use.folder),
         ("Cached", f"{decimal(use.size)}, of at most {decimal(use.limit)} (KEEPTUNE_CACHE_GB)"),
         ("Kept", f"{decimal(use.kept_size)} of rows and paths for later stages, which --clear spares"),
     ]
-    return Report("", body=Pairs(rows))
+    return Report("", body=Pairs(rows), paths={"Folder": Path(use.folder)})

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -274,7 +275,7 @@ def _identity(experiment: Experiment, row: int, predicted: Tensor | None) -> dic
 
 def _cell(value: Any) -> Any:
     if isinstance(value, float):
-        return None if np.isnan(value) else float(f"{value:.6g}")
+        return None if np.isnan(value) else Decimal(f"{value:.6g}")
     return int(value) if isinstance(value, bool) else value
 
 

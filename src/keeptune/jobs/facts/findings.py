@@ -107,7 +107,7 @@ def caveats(result: FactsResult) -> list[str]:
     close = [
         arm
         for arm in result.arms
-        if arm.top.accuracy.value > guess.value and arm.top.accuracy.bounds[0] <= guess.interval[1]
+        if arm.top.accuracy.value > guess.value and arm.top.accuracy.bounds[0] <= guess.bounds[1]
     ]
     if below:
         found.append(f"{top} does not beat guessing ({guess.value:.3f}){_among(below, result)}.")

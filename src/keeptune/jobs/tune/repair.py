@@ -161,7 +161,7 @@ def _plan(request: Request, broken: ModelSource) -> Plan:
     if stages_of(broken.run) > stages_of(request.inputs.model.run) + 1:
         raise InputError(
             f"{broken.name} has earlier stages that BASE lacks, and a repair would undo what they "
-            "taught. Give the run folder of the stage before as BASE. To give them up, give TUNED's model/."
+            "taught. Give the run folder of the stage before as BASE. To drop those stages, pass TUNED/model."
         )
     plan = make_plan(request.inputs, settings, request.methods, request.stored, teachers=1)
     if not plan.steering:

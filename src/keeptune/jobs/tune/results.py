@@ -148,8 +148,8 @@ def _with_missed_budget(result: Result) -> Result:
         return result
     said = {"headline": f"The budget could not be met. {result.verdict.headline}"}
     # Lost behaviour and a harmful fault fail any budget, and have their own cures.
-    conduct = any(fall.behavioural for fall in AnswerMetrics.of(result).regressions(result.probes))
-    if not (conduct or any(fault.harmful for fault in result.faults)):
+    behaviour = any(fall.behavioural for fall in AnswerMetrics.of(result).regressions(result.probes))
+    if not (behaviour or any(fault.harmful for fault in result.faults)):
         said["advice"] = "Raise --budget, lower --lr, or give rows like the lost ones as --anchor-data."
     return result.model_copy(update={"verdict": result.verdict.model_copy(update=said)})
 

@@ -98,11 +98,11 @@ def stage_of(plan: Plan, objective: TokenObjective) -> Stage:
 
 
 def drift_eval(plan: Plan, objective: TokenObjective, base: Any) -> DriftEval:
-    encoder, conduct = plan.language.encoder, None
+    encoder, behaviour = plan.language.encoder, None
     if encoder.template and plan.settings.behaviour:
         job = [found for row in plan.measurement.taught if (found := exchange(row, encoder))]
-        conduct = BehaviourDrift(encoder, plan.language.context_length, job, objective, base)
-    return DriftEval(plan.steering, objective, base, conduct)
+        behaviour = BehaviourDrift(encoder, plan.language.context_length, job, objective, base)
+    return DriftEval(plan.steering, objective, base, behaviour)
 
 
 def budget_keeper(plan: Plan, drift: DriftEval, methods: list[Method], start: float = 0.0) -> BudgetKeeper:
