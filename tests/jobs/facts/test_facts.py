@@ -274,7 +274,7 @@ def test_an_intended_change_is_neither_defended_nor_counted(tmp_path, base, monk
     def mentions(outdated):
         encoder = stages[0].language.encoder
         lessons = [[document(encoder.bare("so the cat sees"))]]  # what an earlier run taught
-        language = TextContext(encoder, 32, 64, 64, {}, lessons=lessons, outdated=outdated)
+        language = TextContext(encoder, 32, 64, 64, {}, earlier_rows=lessons, outdated=outdated)
         batch = replay_for(Stage(2, 0, READING, None, stages[0].reference, language), 600, None).batch(0)
         return sum("the cat " in language.encoder.decode(ids) for ids in batch.inputs["input_ids"].tolist())
 
