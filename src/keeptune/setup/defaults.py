@@ -83,7 +83,7 @@ def learning_rate(source: ModelSource, lora: int) -> float:
 
 
 def short_run_lr(lr: float, steps: int) -> float:
-    """A higher learning rate for a short run on conversations, which would learn only their form."""
+    """A higher learning rate for a short run on labels or JSON, which would learn only their form."""
     return float(f"{min(1e-3, lr * min(2, max(1, _SHORT_RUN / steps))):.1e}")
 
 

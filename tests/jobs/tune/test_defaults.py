@@ -71,12 +71,18 @@ def test_few_rows_with_many_copies_are_never_set_aside(tmp_path, seen, base):
 
 
 @pytest.mark.parametrize(("steps", "factor"), [(3, 2), (50, 1.6), (81, 1)])
-def test_a_short_run_on_conversations_has_a_higher_learning_rate(tmp_path, monkeypatch, chat, steps, factor):
+def test_a_short_run_on_labels_has_a_higher_learning_rate(tmp_path, monkeypatch, chat, steps, factor):
     monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 1e-5)
     rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(20)]
     assert keeptune.tune(chat, rows, tmp_path / "a", steps=steps, **PLAIN).training.lr == pytest.approx(
         factor * 1e-5
     )
+
+
+def test_a_short_run_on_free_text_has_the_usual_learning_rate(tmp_path, monkeypatch, chat):
+    monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 1e-5)
+    rows = [{"prompt": "Well?", "completion": text} for text in tiny.sentences(20)]
+    assert keeptune.tune(chat, rows, tmp_path, steps=3, **PLAIN).training.lr == 1e-5
 
 
 def test_a_short_run_on_documents_has_the_usual_learning_rate(tmp_path, monkeypatch, chat, new_file):

@@ -10,7 +10,9 @@ from keeptune.inputs.similarity import exchange
 from keeptune.jobs.tune.estimate import announce
 from keeptune.jobs.tune.learning_rate import NewLabels, checked_lr
 from keeptune.jobs.tune.plan import Plan
+from keeptune.measure.answers import after_reasoning
 from keeptune.measure.steering import BehaviourDrift, DriftEval
+from keeptune.measure.task_score import choose_metric
 from keeptune.methods.budget import BudgetKeeper
 from keeptune.methods.observers import Logbook, Plateau
 from keeptune.models import adapters
@@ -80,10 +82,17 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
         return plan.lr
     lr = checked_lr(model, stage, plan.lr)
     # A model that overshoots at the default learning rate would be wrecked by a higher one.
-    if lr == plan.lr and 2 * plan.examples.corpus.conversations > len(plan.examples.corpus):
+    if lr == plan.lr and _has_exact_answers(plan):
         lr = short_run_lr(lr, plan.steps)
     folder.store_settings(lr=lr)
     return lr
+
+
+def _has_exact_answers(plan: Plan) -> bool:
+    """Free text is close to what a chat model writes already, and a higher learning rate only harms it."""
+    rows = plan.measurement.taught
+    answers = [after_reasoning(one.answer) for row in rows if (one := exchange(row, plan.language.encoder))]
+    return 2 * len(answers) > len(rows) and choose_metric(answers) == "exact"
 
 
 def stage_of(plan: Plan, objective: TokenObjective) -> Stage:
