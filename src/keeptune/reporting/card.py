@@ -11,10 +11,11 @@ from keeptune.runs.records import Result
 
 # Whatever opens markup, HTML, maths or a table cell, and the colon that makes an address a link.
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#]|:(?=//)")
+_SYSTEM_SECTION = re.compile(r"\n## System prompt\n\n.*\n\n(?:    .*\n)+")
 
 
-def model_card(result: Result, files: Collection[str] = ()) -> str:
-    """`files` are the probes that took their names from files."""
+def model_card(result: Result, files: Collection[str] = (), system: str | None = None) -> str:
+    """`files` are the probes that took their names from files. `system` is the prompt that ships."""
     hub_base = result.base if is_hub_id(result.base) else None
     adapter = result.export is not None and result.export.form == "adapter"
     result = without_file_names(without_directories(result), files)
@@ -35,7 +36,22 @@ def model_card(result: Result, files: Collection[str] = ()) -> str:
         _table(Table(["Setting", "Value"], formats.settings(result))),
         *_usage(result, hub_base, adapter),
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(parts) + "\n" + _system_section(system)
+
+
+def exported_card(card: str, precision: str, system: str | None) -> str:
+    """A run's card, which its owner may have edited, for a copy that `export` made."""
+    note = f"Its weights are in {precision}. The figures above were measured before it was exported."
+    return f"{_SYSTEM_SECTION.sub('', card)}{_system_section(system)}\n## This copy\n\n{note}\n"
+
+
+def _system_section(system: str | None) -> str:
+    if not system:
+        return ""
+    # Nothing in an indented block is markup, and no line of it can end the block.
+    lines = "".join(f"    {formats.printable(line)}\n" for line in system.splitlines())
+    use = "Where the model has a chat template, that adds it to conversations that have none."
+    return f"\n## System prompt\n\nThe model is meant to be used with this one. {use}\n\n{lines}"
 
 
 def _front_matter(result: Result, hub_base: str | None, adapter: bool) -> str:

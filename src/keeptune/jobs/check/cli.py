@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from keeptune.setup import flags, output
 
@@ -23,6 +23,13 @@ def check(
     ] = None,
     lm_eval_limit: Annotated[
         int | None, flags.measuring("N", "Use the first N documents of each task.")
+    ] = None,
+    served: Annotated[
+        str | None,
+        flags.measuring("URL", "Also ask this OpenAI-compatible server. Exit with 1 if it does worse."),
+    ] = None,
+    served_model: Annotated[
+        str | None, flags.measuring("NAME", "TUNED's name on that server, if it has several models.")
     ] = None,
     stress: Annotated[
         str | None,
@@ -52,3 +59,5 @@ def check(
     """Show what TUNED forgot of BASE. With --budget, it is a gate for CI."""
     result = output.call("check", locals() | {"lm_eval": ",".join(lm_eval) if lm_eval else None})
     output.end_run(result, json, out)
+    if result.served and not result.served.passed:
+        raise Exit(output.OVER_BUDGET)

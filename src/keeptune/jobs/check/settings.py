@@ -1,6 +1,7 @@
 """The settings of `check`."""
 
 import os
+import re
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -13,6 +14,9 @@ class ComparisonSettings(CheckSettings):
 
     lm_eval: list[str] = []
     lm_eval_limit: int | None = Field(None, ge=1)
+    served: str | None = None
+    served_model: str | None = None
+    served_timeout: float = Field(300, gt=0)  # seconds for one answer, with its wait in the queue
     stress_steps: int | None = Field(None, ge=1)
     stress_batch_size: int | None = Field(None, ge=1)
     stress_lr: float | None = Field(None, gt=0)
@@ -33,4 +37,20 @@ class ComparisonSettings(CheckSettings):
     def _has_tasks_to_limit(self) -> Self:
         if self.lm_eval_limit and not self.lm_eval:
             raise ValueError("--lm-eval-limit needs tasks to limit; give them with --lm-eval")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_server(self) -> Self:
+        """The messages do not quote the address, which may hold a key."""
+        if self.served is None:
+            if self.model_fields_set & {"served_model", "served_timeout"}:
+                raise ValueError(
+                    "--served-model and served_timeout need a server; give its URL with --served"
+                )
+        elif re.search("[@?#]", self.served):
+            raise ValueError(
+                "--served is stored, so it takes no password or query; put a key in KEEPTUNE_API_KEY"
+            )
+        elif not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?", self.served):
+            raise ValueError("--served takes a URL, such as http://localhost:11434")
         return self

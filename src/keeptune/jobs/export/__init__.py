@@ -1,0 +1,1 @@
+"""`export`: a tuned model in the form that a server loads."""

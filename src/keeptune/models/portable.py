@@ -1,0 +1,60 @@
+"""Making a saved model's files readable by transformers 4.57, and by the converters to GGUF.
+
+Transformers 5 moved some settings. Readers of the old places raise, or silently take their defaults.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from keeptune.models.files import read_json
+
+
+@contextmanager
+def editing(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a JSON file's object, and write it back. A missing file stays missing."""
+    content = read_json(path) if path.exists() else {}
+    yield content
+    if path.exists():
+        path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def make_portable(folder: Path, tokenizer: Any) -> None:
+    with editing(folder / "config.json") as config:
+        _add_old_rope_keys(config)
+    with editing(folder / "tokenizer_config.json") as settings:
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        # Only tokenizer.json still says these, and Llama's and Gemma's old classes overrule it.
+        framed, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+        settings["add_bos_token"] = framed[:1] == [tokenizer.bos_token_id] != bare[:1]
+        settings["add_eos_token"] = framed[-1:] == [tokenizer.eos_token_id] != bare[-1:]
+    # Without SentencePiece's own file, a converter takes its vocabulary for a byte-level one.
+    pieces = Path(getattr(tokenizer, "vocab_file", None) or "")
+    if pieces.name == "tokenizer.model" and pieces.is_file():
+        shutil.copyfile(pieces, folder / pieces.name)
+
+
+def _add_old_rope_keys(config: dict[str, Any]) -> None:
+    for name, part in config.items():
+        if name.endswith("_config") and isinstance(part, dict):
+            _add_old_rope_keys(part)
+    rope = dict(config.get("rope_parameters") or {})
+    if "full_attention" in rope:
+        if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
+            config["rope_local_base_freq"] = local
+        rope = dict(rope["full_attention"] or {})
+    if "rope_theta" not in rope:
+        return
+    config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type") == "longrope" and config.get("model_type") == "phi3":  # it allows no other keys
+        config["rope_scaling"] = {"type": "longrope"} | {
+            key: rope[key] for key in ("short_factor", "long_factor")
+        }
+    elif rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
+        config["rope_scaling"] = {"type": rope["rope_type"]} | rope
