@@ -7,7 +7,6 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
-import tiny
 import urllib3
 
 SYSTEM = "Sort it"

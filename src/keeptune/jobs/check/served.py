@@ -205,7 +205,7 @@ class ServedCheck:
 
         def counts(system: str | None) -> tuple[int | None, int]:
             asked = with_system(_HELLO, system)
-            ours = own_question(Row("", 0, asked), self._encoder, sys.maxsize, 1).ids
+            ours = own_question(Row(asked, "", 0), self._encoder, sys.maxsize, 1).ids
             return self._server.complete(asked, 1).prompt_tokens, len(ours)
 
         if len(set(usual := counts(self._system))) == 1:
