@@ -116,11 +116,13 @@ def test_a_fault_fails_and_is_named(server, check, cause):
     assert cause in result.verdict.headline and "served model" in result.budget.reasons[0]
 
 
+@pytest.mark.slow
 def test_a_lost_system_prompt_is_told_from_a_lost_template(server, check):
     server.tokenizer.chat_template = tiny.TEMPLATE
     assert check().served.cause == "system prompt"
 
 
+@pytest.mark.slow
 def test_a_failure_exits_with_1_even_with_no_text_and_no_counts(server, chat, sorter, cli, tmp_path):
     server.tokenizer.chat_template, server.counts = "{{ messages[-1].content }}", False
     flags = [
@@ -134,6 +136,7 @@ def test_a_failure_exits_with_1_even_with_no_text_and_no_counts(server, chat, so
     assert code == 1 and json.loads(printed)["served"]["cause"] == "template" and "QQQQ" not in printed
 
 
+@pytest.mark.slow
 def test_earlier_turns_and_a_rows_own_system_prompt_are_sent(server, check):
     roles = "system", "user", "assistant", "user", "assistant"
     turns = [{"role": role, "content": f"w{number}"} for number, role in enumerate(roles)]

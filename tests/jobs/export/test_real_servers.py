@@ -58,6 +58,7 @@ def test_the_obvious_import_fails_for_its_template(ollama, chat, sorter, tmp_pat
     assert code == 1 and "Likely cause: template" in " ".join(printed.split())
 
 
+@pytest.mark.slow
 def test_ollama_quantises_where_llama_cpp_is_missing(ollama, chat, sorter, tmp_path, monkeypatch):
     monkeypatch.setattr("keeptune.jobs.export.gguf.which", lambda name: name if name == "ollama" else None)
     keeptune.export(sorter, tmp_path / "out", to="ollama", quantize="q8_0")
@@ -88,6 +89,7 @@ def turns(*roles):
     [("smollm2", None), ("qwen2_5", HOSTILE), ("qwen3", None), ("llama3_1", "Sort"), ("gemma3", None)],
     ids=lambda value: str(value)[:8],
 )
+@pytest.mark.slow
 def test_ollama_renders_what_the_models_own_template_does(ollama, tmp_path, family, system):
     source = (TEMPLATES / f"{family}.jinja").read_text()
     tokenizer, warnings = with_default_system(tiny.tokenizer(source), system), Warnings()

@@ -222,7 +222,8 @@ class ServedCheck:
 
 def _conversations(task: TaskEval, encoder: Encoder, files: Sequence[ProbeFile]) -> list[Conversation]:
     """The turns before each answer of the task. A probe has only tokens, so its file is read again."""
-    lines, found = {row.line for row in task.rows}, {}
+    lines = {row.line for row in task.rows}
+    found: dict[int, list[tuple[list[int], int, Conversation]]] = {}  # a row's tokens, and a prompt's count
     for row in (row for file in files if file.name == task.probe for row in file.reader):
         if isinstance(row, Row) and row.line in lines and isinstance(row.content, Conversation | Labelled):
             whole = as_conversation(row.content) if isinstance(row.content, Labelled) else row.content

@@ -150,7 +150,9 @@ class Server:
 
 def _wire_form(message: Message) -> Message:
     """Without the marks of training, and with a call's arguments as text."""
-    sent = {key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message}
+    sent: Message = {
+        key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message
+    }
     for call in message.get("tool_calls") or []:
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
         sent.setdefault("tool_calls", []).append({"id": "call00001"} | call | {"function": function})
