@@ -16,7 +16,7 @@ from keeptune.methods.observers import is_flat
 from keeptune.models.objectives import Prediction
 from keeptune.runs.folder import RunFolder
 from keeptune.train.gradients import Gradients
-from keeptune.train.method import Stage
+from keeptune.train.method import Method, Stage
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 PLAIN = {"method": "plain", "probe_tokens": 0}
@@ -121,6 +121,17 @@ def test_the_rate_is_halved_while_a_step_overshoots(best, expected):
     batch = Batch({}, torch.tensor([0.1 + best]), torch.ones(1), torch.zeros(1))
     assert checked_lr(model, Stage(2, 0, Distance(), lambda _: batch), 0.8) == expected
     assert model.weight == torch.tensor(0.1) and model.weight.grad is None
+
+
+def test_the_trial_takes_the_step_that_a_method_will_allow():
+    class Quartered(Method):
+        def precondition(self, model):
+            model.weight.grad /= 4
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    model.weight.data[:] = 0
+    batch = Batch({}, torch.tensor([0.1]), torch.ones(1), torch.zeros(1))
+    assert checked_lr(model, Stage(2, 0, Distance(), lambda _: batch, methods=[Quartered()]), 0.8) == 0.4
 
 
 def test_a_default_rate_that_wrecks_the_model_is_lowered_and_stored(tmp_path, monkeypatch, base, new_file):
