@@ -15,6 +15,7 @@ from keeptune.inputs.encode import Encoder, with_system
 from keeptune.inputs.rows import Conversation, Row, Text
 from keeptune.inputs.template_fields import adapt_conversation
 from keeptune.measure.probes import Probe, builtin_rows
+from keeptune.models import tree
 from keeptune.models.generate import generate
 from keeptune.models.objectives import Objective, TokenObjective
 from keeptune.runs.records import BUILTIN_PREFIX, Answer, Generation
@@ -40,10 +41,11 @@ class Question:
     ids: list[int]
     new_tokens: int
 
-    @property
-    def cost(self) -> int:
-        """The time that it takes, in scored tokens."""
-        return len(self.ids) + _GENERATING_OVER_SCORING * self.new_tokens
+
+def answering_cost(questions: Sequence[Question]) -> int:
+    """The time that they take, in scored tokens. A start that they share is read once."""
+    read = tree.size([question.ids for question in questions])
+    return read + _GENERATING_OVER_SCORING * sum(question.new_tokens for question in questions)
 
 
 class GeneratedAnswer(BaseModel):

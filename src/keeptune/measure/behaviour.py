@@ -22,6 +22,7 @@ from keeptune.measure.answers import (
     GeneratedAnswer,
     Question,
     after_reasoning,
+    answering_cost,
     ask,
     paired_answer,
     without_reasoning,
@@ -186,7 +187,7 @@ class BehaviourEval:
 
     @property
     def cost(self) -> int:
-        return sum(Question(question.ids, _USUAL_TOKENS).cost for question in self.questions)
+        return answering_cost([Question(question.ids, _USUAL_TOKENS) for question in self.questions])
 
     @property
     def digest(self) -> str:

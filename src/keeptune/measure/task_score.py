@@ -14,7 +14,14 @@ from pydantic import BaseModel
 
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.similarity import exchange
-from keeptune.measure.answers import GeneratedAnswer, Question, after_reasoning, ask, is_reasoning
+from keeptune.measure.answers import (
+    GeneratedAnswer,
+    Question,
+    after_reasoning,
+    answering_cost,
+    ask,
+    is_reasoning,
+)
 from keeptune.measure.probes import FEWEST_ITEMS, Item, Probe
 from keeptune.measure.statistics import bootstrap_interval, count_flips, mcnemar
 from keeptune.models.objectives import TokenObjective
@@ -117,9 +124,12 @@ class TaskEval:
     @property
     def cost(self) -> int:
         """An answer is about as long as its reference, and seldom uses the margin."""
-        return sum(
-            Question(row.prompt_ids, min(question.new_tokens, row.tokens + row.reasoning_tokens)).cost
-            for row, question in zip(self.rows, self.questions, strict=True)
+        pairs = zip(self.rows, self.questions, strict=True)
+        return answering_cost(
+            [
+                Question(row.prompt_ids, min(one.new_tokens, row.tokens + row.reasoning_tokens))
+                for row, one in pairs
+            ]
         )
 
     def answer(

@@ -23,6 +23,7 @@ from keeptune.measure.answers import (
     GeneratedAnswer,
     Prompt,
     Question,
+    answering_cost,
     ask,
     choose_prompts,
     continue_prompts,
@@ -142,7 +143,7 @@ class Measurement:
 
     @property
     def cost(self) -> int:
-        asked = sum(question.cost for question in self.questions) + self._behaviour.cost + self._task.cost
+        asked = answering_cost(self.questions) + self._behaviour.cost + self._task.cost
         return sum(probe.cost for probe in self.probes) + asked
 
     def translation(self, tuned: ModelSource) -> Retokenization | None:
