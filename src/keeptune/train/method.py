@@ -123,9 +123,6 @@ class Method:
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         """Before clipping. `recompute()` replaces the gradients by this step's at the present weights."""
 
-    def precondition(self, model: nn.Module) -> None:
-        """Do to the gradients what this method does to every step, so that a learning rate can be tried."""
-
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         """The schedule has set each group's learning rate, which may be changed for this step."""
 

@@ -16,7 +16,7 @@ from keeptune.methods.observers import is_flat
 from keeptune.models.objectives import Prediction
 from keeptune.runs.folder import RunFolder
 from keeptune.train.gradients import Gradients
-from keeptune.train.method import Method, Stage
+from keeptune.train.method import Stage
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 PLAIN = {"method": "plain", "probe_tokens": 0}
@@ -90,10 +90,14 @@ def test_a_short_run_on_documents_has_the_usual_learning_rate(tmp_path, monkeypa
     assert keeptune.tune(chat, new_file, tmp_path / "b", steps=3, **PLAIN).training.lr == 1e-5
 
 
-def test_a_learning_rate_that_the_trial_lowered_is_not_raised_again(tmp_path, monkeypatch, chat):
+@pytest.mark.parametrize(("model", "expected"), [("base", 1e-5), ("chat", 2e-5)])
+def test_a_lowered_learning_rate_is_raised_only_for_a_chat_model(
+    tmp_path, monkeypatch, request, model, expected
+):
     monkeypatch.setattr(training, "checked_lr", lambda *_: 1e-5)
     rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(20)]
-    assert keeptune.tune(chat, rows, tmp_path, steps=3, **PLAIN).training.lr == 1e-5
+    result = keeptune.tune(request.getfixturevalue(model), rows, tmp_path, steps=3, **PLAIN)
+    assert result.training.lr == expected
 
 
 def test_a_long_run_reads_every_row_and_says_how_to_shorten_it(tmp_path, monkeypatch, capsys, seen, base):
@@ -121,17 +125,6 @@ def test_the_rate_is_halved_while_a_step_overshoots(best, expected):
     batch = Batch({}, torch.tensor([0.1 + best]), torch.ones(1), torch.zeros(1))
     assert checked_lr(model, Stage(2, 0, Distance(), lambda _: batch), 0.8) == expected
     assert model.weight == torch.tensor(0.1) and model.weight.grad is None
-
-
-def test_the_trial_takes_the_step_that_a_method_will_allow():
-    class Quartered(Method):
-        def precondition(self, model):
-            model.weight.grad /= 4
-
-    model = torch.nn.Linear(1, 1, bias=False)
-    model.weight.data[:] = 0
-    batch = Batch({}, torch.tensor([0.1]), torch.ones(1), torch.zeros(1))
-    assert checked_lr(model, Stage(2, 0, Distance(), lambda _: batch, methods=[Quartered()]), 0.8) == 0.4
 
 
 def test_a_default_rate_that_wrecks_the_model_is_lowered_and_stored(tmp_path, monkeypatch, base, new_file):

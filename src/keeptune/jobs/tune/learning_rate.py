@@ -1,7 +1,6 @@
 """Adjusting the learning rate to the model: a trial of the default, and a higher one for new labels."""
 
 import math
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -30,22 +29,17 @@ def checked_lr(model: nn.Module, stage: Stage, lr: float) -> float:
         for part in local_losses(stage.objective, model, batches[0]):
             part.backward()
     model.eval()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    for weight in weights:
+    moves = []
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        weight.grad = gradient if is_sharded(model) else processes.summed(gradient)
-    # A method that shapes the steps does so on both sides of Adam.
-    for method in stage.methods:
-        method.precondition(model)
-    moves = [(weight, weight.detach().clone(), cast(Tensor, weight.grad).sign_()) for weight in weights]
-    for method in stage.methods:
-        method.precondition(model)
+        sign = (gradient if is_sharded(model) else processes.summed(gradient)).sign_()
+        moves.append((weight, weight.detach().clone(), sign))
     model.zero_grad()
 
     @torch.no_grad()
     def move(size: float) -> None:
-        for weight, start, direction in moves:
-            weight.copy_(start - size * direction if size else start)
+        for weight, start, sign in moves:
+            weight.copy_(start - size * sign if size else start)
 
     def loss_at(size: float) -> float:
         move(size)

@@ -81,8 +81,9 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
     if plan.lr_settled:
         return plan.lr
     lr = checked_lr(model, stage, plan.lr)
-    # A model that overshoots at the default learning rate would be wrecked by a higher one.
-    if lr == plan.lr and _has_exact_answers(plan):
+    # A base model that overshoots would be wrecked by a higher learning rate. A chat model overshoots on
+    # its first step because that one teaches the answers' whole form, and it then needs the higher one too.
+    if (lr == plan.lr or plan.language.encoder.template) and _has_exact_answers(plan):
         lr = short_run_lr(lr, plan.steps)
     folder.store_settings(lr=lr)
     return lr

@@ -102,7 +102,6 @@ class Anchor(UsesOldText):
         self._stage, language = stage, stage.language
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
-        self._begun = False
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
         tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
@@ -182,18 +181,10 @@ class Anchor(UsesOldText):
         ]
 
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
-        self._damp(model)
-        self._damped = model  # a later method in the stack may have wrapped the one that was prepared
-
-    def precondition(self, model: nn.Module) -> None:
-        if self._answers:  # without them, only gradients are damped, and Adam restores the step's size
-            self._damp(model)
-
-    def _damp(self, model: nn.Module) -> None:
-        if not self._begun and self.settings.strength and self.settings.directions:
+        if step == 0 and self.settings.strength and self.settings.directions:
             self._damping = self._fitted_damping(model)
-        self._begun = True
         damp(model, self._damping)
+        self._damped = model  # a later method in the stack may have wrapped the one that was prepared
 
     def _fitted_damping(self, model: nn.Module) -> dict[str, Tensor]:
         tokens = self._fitting // (2 if self._answers else 1)
@@ -256,5 +247,5 @@ class Anchor(UsesOldText):
         return self._damping | {_PEAK_LR: torch.tensor(self._peak_lr, dtype=torch.float64)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        self._damping, self._begun = dict(state), True
+        self._damping = dict(state)
         self._peak_lr = float(self._damping.pop(_PEAK_LR, 0.0))
