@@ -125,6 +125,7 @@ def test_a_hub_data_set(write, tmp_path, monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset_builder", from_local_copy)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert contents("owner/set") == [Text("a"), Text("b")]
     assert described("owner/set").notes == ["owner/set: read the train split and not test."]
     assert contents("owner/set:test") == [Text("c")]

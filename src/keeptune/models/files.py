@@ -5,10 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
+from keeptune import hub
 from keeptune.errors import InputError, first_line
 from keeptune.runs.cache import keep, kept
 from keeptune.runs.checksums import CONTENTS_FILE, Contents
@@ -17,7 +16,7 @@ from keeptune.runs.paths import local_path, short_name
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Marks a local base. A folder's bare name could be a hub id, and would fetch a stranger's model.
-_LOCAL = ".../"
+LOCAL = ".../"
 
 
 def find(location: str, name: str) -> Path | None:
@@ -25,21 +24,22 @@ def find(location: str, name: str) -> Path | None:
     if Path(location).is_dir():
         path = Path(location) / name
         return path if path.is_file() else None
-    try:
-        return Path(hf_hub_download(location, name))
-    except LocalEntryNotFoundError:
-        return None  # offline, and not in the cache
-    except EntryNotFoundError:
-        return None
-    except Exception as error:  # the hub client and its HTTP library share no base class
-        raise unknown_model(location, first_line(error)) from error
+    return hub.find(location, name)
+
+
+def pretrained(location: str, weights: bool = False) -> dict[str, Any]:
+    """The arguments with which `from_pretrained` reads the same files as `find`."""
+    if Path(location).is_dir():
+        return {"pretrained_model_name_or_path": location}
+    model = hub.snapshot(location)
+    offline = {"local_files_only": True} if model.failure else {}
+    # A model's class first looks for an adapter, with options of its own, and would wait for the hub.
+    own = {"adapter_kwargs": offline} if weights and offline else {}
+    return {"pretrained_model_name_or_path": model.repository, "revision": model.commit, **offline, **own}
 
 
 def unknown_model(location: str, cause: str) -> InputError:
-    return InputError(
-        f"No model at {location}: it is not a model folder, and the Hugging Face hub does not serve it "
-        f"({cause}). Check the spelling and the connection; a gated model needs `hf auth login`."
-    )
+    return InputError(f"No model at {location} ({cause}). Give a model's folder or hub id.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,12 +52,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_adapter_config(path: Path) -> dict[str, Any]:
+    """With its base's revision in the base's name, as keeptune writes it everywhere."""
+    config = read_json(path)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    # Unsloth once signed its adapters in this field.
+    if name and revision and revision != "unsloth" and not name.startswith(LOCAL) and not local_path(name):
+        config["base_model_name_or_path"] = f"{name}@{revision}"
+    return config
+
+
 def weight_files(location: str, stem: str) -> list[Path]:
     if single := find(location, f"{stem}.safetensors"):
         return [single]
     index = find(location, f"{stem}.safetensors.index.json")
     names = sorted(set(read_json(index).get("weight_map", {}).values())) if index else []
     if not names or not all(str(name).endswith(".safetensors") for name in names):
+        hub.require_served(location, "weights")
         raise InputError(
             f"{location} has no weights in safetensors form ({stem}.safetensors). keeptune never loads "
             "pickles (.bin, .pt), which can run code. If you trust the files, load the model yourself "
@@ -65,6 +76,7 @@ def weight_files(location: str, stem: str) -> list[Path]:
         )
     shards = {name: find(location, name) for name in names}
     if missing := [name for name, path in shards.items() if path is None]:
+        hub.require_served(location, "weights")
         raise InputError(f"{location} lacks {', '.join(missing)}. Download or save the model again.")
     return [path for path in shards.values() if path]
 
@@ -95,9 +107,9 @@ def commonest_dtype(files: list[Path]) -> str:
 def public_name(address: str, digest: str) -> str:
     """What the adapter's config may call its base. A folder's path stays in the user's cache."""
     if not local_path(address):
-        return address
+        return hub.split(address)[0]
     keep(digest, address)
-    return _LOCAL + short_name(address)
+    return LOCAL + short_name(address)
 
 
 def trained_on(adapter: str) -> str | None:
@@ -108,16 +120,20 @@ def trained_on(adapter: str) -> str | None:
     return run.manifest().inputs.get("model") if run.finished and run.model == Path(adapter) else None
 
 
+def local_model(name: str, digest: str | None, tuned: str) -> str | None:
+    """The base of that short name: where it was, in the working folder, or near the model tuned from it."""
+    places = [Path(remembered)] if (remembered := digest and kept(digest)) else []
+    places += [folder / name for folder in (Path.cwd(), *Path(tuned).parents[:3])]
+    return next((str(place) for place in places if place.is_dir() and place.resolve() != Path(tuned)), None)
+
+
 def located(name: str, digest: str | None, adapter: str) -> str:
-    """Where the base of that public name is: where it was, in the working folder, or near the adapter."""
-    if not name.startswith(_LOCAL):
+    """Where the base of that public name is."""
+    if not name.startswith(LOCAL):
         return name
-    name, remembered = name.removeprefix(_LOCAL), digest and kept(digest)
-    places = [Path(remembered)] if remembered else []
-    places += [folder / name for folder in (Path.cwd(), *Path(adapter).parents[:3])]
-    for place in places:
-        if place.is_dir() and place.resolve() != Path(adapter):
-            return str(place)
+    name = name.removeprefix(LOCAL)
+    if place := local_model(name, digest, adapter):
+        return place
     raise InputError(
         f"The adapter {adapter} was trained on a local model, {name}, which cannot be found. In its "
         "adapter_config.json, set base_model_name_or_path to that model's folder."

@@ -60,6 +60,7 @@ def load(hub_id: HubId, name: str) -> Any:
             builder.download_and_prepare()
             return builder.as_dataset(split=hub_id.split)
     except Exception as error:  # Network, access, config and file errors share no base class.
+        _blame_hub(error, hub_id, f"{name}: no such file, and")
         cause = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
         raise InputError(
             f"{name}: no such file, and it could not be loaded from the Hugging Face hub ({cause}). "
@@ -69,6 +70,13 @@ def load(hub_id: HubId, name: str) -> Any:
         f"{name} is a WebDataset, whose archives can hold pickles, which keeptune never loads. "
         "Export its rows as JSONL or Parquet."
     )
+
+
+def _blame_hub(error: Exception, hub_id: HubId, opening: str) -> None:
+    from keeptune import hub  # its client is slow to import, and reading a file does not need it
+
+    if isinstance(error, OSError):
+        hub.require_data_set(hub_id.repository, opening)
 
 
 def is_saved(folder: Path) -> bool:
@@ -147,6 +155,8 @@ def _stream(source: str) -> Iterator[Any]:
             raise ValueError("it is a WebDataset, whose archives can hold pickles")
         yield from loaded.plain_rows(builder.as_streaming_dataset(split=where.split or "train"))
     except Exception as error:  # Network, access, config and file errors share no base class.
+        if not local:
+            _blame_hub(error, where, f"{source} could not be streamed:")
         raise InputError(
             f"{source} could not be streamed ({first_line(error)}). Check the id and the connection, or "
             "give a file with --data NAME=FILE."
