@@ -1,0 +1,1 @@
+"""`push`: uploading a model and its card to the hub."""
