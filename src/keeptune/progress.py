@@ -1,5 +1,6 @@
 """Notes, warnings and progress bars. All go to standard error, so `--json` output stays clean."""
 
+import html
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ _console = Console(stderr=True, highlight=False, soft_wrap=True)
 _first = Console(stderr=True, highlight=False, soft_wrap=True, quiet=bool(launched_index()))
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 20
+_SECONDS_BETWEEN_REDRAWS = 0.2  # in a notebook, whose server limits the rate of messages
 
 
 def literal(text: str, style: str = "") -> Text:
@@ -54,7 +56,7 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances a bar. Off a terminal, the bar is an occasional log line."""
+    """Yield a function that advances a bar. In a log, the bar is an occasional line."""
     if _first.is_terminal and not _first.quiet:
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         remaining = TimeRemainingColumn()
@@ -63,6 +65,33 @@ def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int]
             yield lambda amount: live.advance(task, amount)
         return
 
+    if _first.is_jupyter and not _first.quiet:
+        with _notebook_bar(total, done, label) as draw:
+            yield _paced(label, total, done, _SECONDS_BETWEEN_REDRAWS, draw)
+        return
+    yield _paced(label, total, done, _SECONDS_BETWEEN_LOG_LINES, lambda _, line: note(line))
+
+
+@contextmanager
+def _notebook_bar(total: int | None, done: int, label: str) -> Iterator[Callable[[int, str], None]]:
+    """Plain HTML. Rich's own bar needs ipywidgets, and a viewer that has them too."""
+    from IPython.display import display
+
+    def drawn(count: int, line: str) -> dict[str, str]:
+        filled = f' value="{count}" max="{total}"' if total else ""
+        return {"text/html": f"<progress{filled}></progress> {html.escape(line)}", "text/plain": line}
+
+    handle = display(drawn(done, label), raw=True, display_id=True)
+    try:
+        yield lambda count, line: handle.update(drawn(count, line), raw=True)
+    finally:
+        handle.update({"text/html": "", "text/plain": ""}, raw=True)
+
+
+def _paced(
+    label: str, total: int | None, done: int, seconds: float, show: Callable[[int, str], None]
+) -> Callable[[int], None]:
+    """A function that advances a count, and shows it with the time left, at most so often."""
     printed = time.monotonic()
     count = done
     first: tuple[float, int] | None = None  # the pace is measured from here, after the set-up
@@ -72,12 +101,12 @@ def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int]
         count += amount
         now = time.monotonic()
         first = first or (now, count)
-        if now - printed < _SECONDS_BETWEEN_LOG_LINES:
+        if now - printed < seconds:
             return
         printed = now
         line = f"{label}: {count:,}" + ("" if total is None else f" of {total:,}")
         if total is not None and count > first[1]:
             line += f", about {duration((now - first[0]) * (total - count) / (count - first[1]))} left"
-        note(line)
+        show(count, line)
 
-    yield advance
+    return advance
