@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from keeptune import hub
 from keeptune.models import adapters, files, k_adapter
 from keeptune.models.source import ModelSource
 from keeptune.processes import on_first
@@ -31,6 +32,7 @@ def save_model(
     if adapter_for:
         name = files.public_name(adapter_for.address, adapter_for.digest)
         model.active_peft_config.base_model_name_or_path = name
+        model.active_peft_config.revision = hub.commits().get(adapter_for.address)
         options = {"save_embedding_layers": False}
     else:
         model = adapters.merge(model, "that was just trained")

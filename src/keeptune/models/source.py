@@ -19,6 +19,7 @@ from transformers import (
     AutoTokenizer,
 )
 
+from keeptune import hub
 from keeptune.errors import InputError, first_line, listed
 from keeptune.inputs.encode import find_label
 from keeptune.models import adapters, files, k_adapter
@@ -76,7 +77,7 @@ class ModelSource:
         self._side_files = k_adapter.stored_files(self._home)
         self.location = str(Path(self._home) / k_adapter.BACKBONE) if self._side_files else self._home
         if adapter_config := files.find(self.location, "adapter_config.json"):
-            self.adapter = files.read_json(adapter_config)
+            self.adapter = files.read_adapter_config(adapter_config)
             self._trained_on = files.trained_on(self.location)
             self.base = base or self._named_base(depth)
             if self._trained_on and not self.base.loaded:
@@ -108,6 +109,7 @@ class ModelSource:
             return self._read(AutoTokenizer, "tokenizer")
         if self.base:
             return self.base.tokenizer
+        hub.require_served(self.location, "tokenizer")
         cure = "Pass tokenizer=..." if self.loaded else "Save one beside the model with save_pretrained."
         raise InputError(f"{self.name} has no tokenizer. {cure}")
 
@@ -222,7 +224,8 @@ class ModelSource:
                 weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
         elif self.adapter and self.base:
             base = adapters.merge(self._verified_base()._as_stored(placement, dtype), self.base.name)
-            model = adapters.attach(base, self.location, files.tensor_shapes(self._weight_files), self.name)
+            folder = str(self._weight_files[0].parent)  # for a hub id, that of its commit in the cache
+            model = adapters.attach(base, folder, files.tensor_shapes(self._weight_files), self.name)
         else:
             model = self._load_weights(placement, dtype)
             if self._side_files:
@@ -262,7 +265,9 @@ class ModelSource:
     def _read(self, auto_class: Any, what: str, **options: object) -> Any:
         try:
             return auto_class.from_pretrained(
-                self.location, trust_remote_code=self.trust_remote_code, **options
+                **files.pretrained(self.location, weights=what == "weights"),
+                trust_remote_code=self.trust_remote_code,
+                **options,
             )
         except Exception as error:  # a bad file surfaces as almost any type, a bare Exception included
             if isinstance(error, MemoryError) or "allocate memory" in str(error):
@@ -329,7 +334,7 @@ def _locate(name: str) -> str:
         return str(path.resolve())
     if path.exists():
         raise InputError(f"{name} is a file. Give the folder that holds the model's config.json and weights.")
-    if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
+    if path.is_absolute() or name.startswith((".", "~")) or hub.split(name)[0].count("/") > 1:
         raise InputError(f"No model at {name}: there is no such folder. Check the path.")
     return name
 

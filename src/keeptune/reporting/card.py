@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection
 
+from keeptune import hub
 from keeptune.reporting import formats, leads, tables
 from keeptune.reporting.blocks import Cell, Column, Table
 from keeptune.reporting.privacy import is_hub_id, without_directories, without_file_names
@@ -15,12 +16,12 @@ _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#]|:(?=//)")
 
 def model_card(result: Result, files: Collection[str] = ()) -> str:
     """`files` are the probes that took their names from files."""
-    hub_base = result.base if is_hub_id(result.base) else None
+    hub_base = hub.split(result.base)[0] if is_hub_id(result.base) else None
     adapter = result.export is not None and result.export.form == "adapter"
     result = without_file_names(without_directories(result), files)
     parts = [
         _front_matter(result, hub_base, adapter),
-        f"# {_escape(result.base.rpartition('/')[2])}, fine-tuned",
+        f"# {_escape((hub_base or result.base).rpartition('/')[2])}, fine-tuned",
         f"{'A LoRA adapter for' if adapter else 'A fine-tune of'} {_escape(result.base)}, made with keeptune."
         f" {_escape(result.verdict.headline)}",
         *(
@@ -126,6 +127,8 @@ def _usage(result: Result, hub_base: str | None, adapter: bool) -> list[str]:
     if adapter:
         imports.insert(0, "from peft import PeftModel")
         base = json.dumps(hub_base or "path/to/the/base/model")
+        if revision := hub.commits().get(result.base) or hub.split(result.base)[1]:
+            base += f", revision={json.dumps(revision)}"
         load = [
             f"base = {loader}.from_pretrained({base})",
             "model = PeftModel.from_pretrained(base, path)",

@@ -14,7 +14,7 @@ from keeptune.runs.records import INSTRUCTIONS, Miss, Record, Result, RunData
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
 # The directories of an absolute path inside a sentence, up to the last separator.
 _DIRECTORIES = re.compile(r"""(?<![^\s'"`(=])(?:~|\.{1,2}|[A-Za-z]:)?[/\\](?:[^\s/\\'"`]+[/\\])+""")
 

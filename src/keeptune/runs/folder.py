@@ -95,7 +95,9 @@ class RunFolder:
             )
         if other := _NOT_RUNS.get(self.manifest().command):
             raise InputError(f"{self.path} holds {other}")
-        return self._last_record(Result)
+        result = self._last_record(Result)
+        result._origin.folder = self.path.absolute()
+        return result
 
     def _last_record(self, kind: type[R], what: str = "run", state: str = "has not finished") -> R:
         self.manifest()  # a newer release's folder is refused, finished or not

@@ -4,9 +4,12 @@ Losses are in nats per scored token. A change is after minus before, so forgetti
 """
 
 import math
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 FORMAT = 1
 SIGNIFICANCE = 0.05
@@ -33,6 +36,13 @@ Metric = Literal["exact", "f1"]
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+    # IPython calls these two. Only then are the reports imported, which are built on this module.
+    def _repr_html_(self) -> str | None:
+        return import_module("keeptune.jobs.report.notebook").html(self)
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(import_module("keeptune.jobs.report.notebook").text(self))
 
 
 class Estimate(Record):
@@ -317,8 +327,17 @@ class Stress(Record):
     probes: dict[str, Survival]
 
 
+@dataclass
+class _Origin:
+    """The folder that a result was read from, which has its curves. Equal results may differ in it."""
+
+    folder: Path | None = field(default=None, compare=False)
+
+
 class Result(Record):
     """What `tune`, `check` and `repair` return, `--json` prints and `result.json` holds."""
+
+    _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
     format: int = FORMAT
     command: Literal["tune", "check", "repair"]
@@ -426,3 +445,4 @@ class Manifest(Record):
     settings: dict[str, Any]  # the same with every automatic choice resolved
     inputs: dict[str, str]  # content hash by role
     versions: dict[str, str]
+    revisions: dict[str, str] = {}  # the commit of each model from the hub, by its name as given

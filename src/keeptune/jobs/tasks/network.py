@@ -41,13 +41,13 @@ def load_encoder(name: str) -> tuple[Any, Any]:
     files.tensor_shapes(files.weight_files(location, "model"))
     try:
         encoder, loading = AutoModel.from_pretrained(
-            location,
+            **files.pretrained(location, weights=True),
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(**files.pretrained(location), trust_remote_code=False)
     except Exception as error:  # a bad file surfaces as almost any type
         raise InputError(f"Cannot read {name}: {first_line(error)}.") from error
     if len(_plugin_places(encoder)) != 2 * getattr(encoder.config, "num_hidden_layers", -1):

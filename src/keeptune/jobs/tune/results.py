@@ -17,7 +17,7 @@ from keeptune.jobs.tune.plan import Plan
 from keeptune.jobs.tune.training import Trained
 from keeptune.measure.significance import AnswerMetrics
 from keeptune.methods.observers import Logbook
-from keeptune.models import k_adapter
+from keeptune.models import files, k_adapter
 from keeptune.models.adapters import changing_weights
 from keeptune.models.export import save_model, stop_at
 from keeptune.models.modes import evaluating
@@ -186,6 +186,7 @@ def write_results(request: Request, plan: Plan, data: RunData, logbook: Logbook)
     line = {"line": history.line()}
     # Only by its whole path can the card tell a local base from one on the hub.
     card = model_card(whole.model_copy(update=line), [file.name for file in inputs.probes if _unnamed(file)])
+    files.public_name(plan.base.address, plan.base.digest)  # the cache remembers where a local base is
     write_text(folder.model / "README.md", card)
     data = data.model_copy(update={"result": data.result.model_copy(update=line)})
     folder.finish(data, render_page(data, text=plan.settings.text))
