@@ -15,9 +15,12 @@ from jinja2 import TemplateError
 from keeptune.errors import first_line
 from keeptune.inputs.rows import Conversation, Message
 from keeptune.inputs.template_fields import (
+    NAMED_MARKS,
+    THINK,
     TRIAL_PROMPT,
     TRIAL_TOOLS,
     TRIAL_WORD,
+    ReasoningMarks,
     TemplateSupport,
     adapt_conversation,
     detect_support,
@@ -180,6 +183,12 @@ class Template:
         tokens = sorted(control_tokens(tokenizer).values(), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, tokens)) or r"(?!)")
         self._cue = lru_cache(maxsize=256)(self._find_cue)
+        # Some templates for pictures read a turn's text only from a list of parts.
+        marked = Conversation([TRIAL_PROMPT | {"content": MARKER}])
+        self._in_parts = False
+        if MARKER not in self._render_trial(marked):
+            self._in_parts = True
+            self._in_parts = MARKER in self._render_trial(marked)
 
         answer = {"role": "assistant", "content": MARKER}
         last = self.apply([TRIAL_PROMPT, answer]).partition(MARKER)[2].strip()
@@ -206,6 +215,8 @@ class Template:
         # A row sets the template's variables, and never how it is run.
         if options and (taken := options.keys() & {"messages", *inspect.signature(apply).parameters}):
             raise UnusableRow(f"{min(taken)!r} is not a variable of a chat template; remove it")
+        if self._in_parts:
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         try:
             return apply(messages, tools=tools, tokenize=False, add_generation_prompt=ask, **options or {})
         except (TemplateError, TypeError, ValueError, KeyError) as error:
@@ -256,6 +267,45 @@ class Template:
             if message.get("train", True):
                 answers.append((start, done))
         return _masked_out(text, answers, _masked(segments))
+
+    @cached_property
+    def reasoning(self) -> ReasoningMarks | None:
+        """None if the template gives no sign that its model reasons."""
+        options, source = self.reasoning_options, str(self._tokenizer.chat_template)
+        cue = self._render_trial(Conversation([TRIAL_PROMPT], None, options), ask=True)
+        for marks in NAMED_MARKS:
+            if marks.closing in source or cue.rstrip().endswith(marks.opening):
+                return marks
+        if not self._support.reasoning:
+            return None
+        answer = {"role": "assistant", "content": MARKER, self._support.reasoning: TRIAL_WORD}
+        text = self._render_trial(Conversation([TRIAL_PROMPT, answer], None, options))
+        before, _, after = text.partition(TRIAL_WORD)
+        closing, answered, _ = after.partition(MARKER)
+        # Where the cue itself opens the reasoning, its last tag is the mark.
+        tag = _LAST_SIGN.search(before.rstrip())
+        opening = before[len(_common_prefix(cue, before)) :].strip() or (tag[0] if tag else "")
+        return ReasoningMarks(opening, closing.strip()) if answered and opening and closing.strip() else None
+
+    @cached_property
+    def reasoning_options(self) -> dict[str, Any]:
+        """The template's variables that turn reasoning on, where it is off by default."""
+        usual, effortless = (
+            self._render_trial(Conversation([TRIAL_PROMPT], None, options), ask=True)
+            for options in (None, {"reasoning_effort": "none"})
+        )
+        effort = {"reasoning_effort": "high"} if effortless == usual else {}
+        return {"enable_thinking": True, "thinking": True} | effort
+
+    def with_think_tags(self, answer: str, lead_in: str) -> str:
+        """An answer in one form for all models. `lead_in` is how this one begins when it does not reason."""
+        marks = self.reasoning
+        if marks is None or marks == THINK:
+            return answer
+        answer = answer.removeprefix(lead_in)
+        if answer.lstrip().startswith(marks.opening):
+            answer = THINK.opening + answer.lstrip().removeprefix(marks.opening)
+        return answer.replace(marks.closing, THINK.closing, 1)
 
     def _render_trial(self, conversation: Conversation, ask: bool = False) -> str:
         """Empty if the template refuses the conversation."""

@@ -20,6 +20,19 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 @dataclass(frozen=True)
+class ReasoningMarks:
+    """What a model writes before its reasoning, and between that and its answer."""
+
+    opening: str
+    closing: str
+
+
+THINK = ReasoningMarks("<think>", "</think>")
+# Some templates name their marks only to cut reasoning out, so no trial shows them.
+NAMED_MARKS = THINK, ReasoningMarks("<|channel>thought", "<channel|>"), ReasoningMarks("[THINK]", "[/THINK]")
+
+
+@dataclass(frozen=True)
 class TemplateSupport:
     """The message fields that a template renders. By default, only roles and their text."""
 
