@@ -1,25 +1,28 @@
-"""Making a model trainable, whole or through LoRA or QLoRA, and loading and merging PEFT adapters."""
+"""Making a model trainable, whole or through LoRA, and loading and merging PEFT adapters."""
 
+import re
 import warnings
-from collections.abc import Sequence
-from importlib.util import find_spec
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig
 
 from keeptune.errors import InputError, first_line, listed
+from keeptune.models import quantisation
+from keeptune.models.experts import expert_weights
 from keeptune.models.modes import evaluating, seeded, shared_copy
-from keeptune.models.placement import Placement
+from keeptune.models.multimodal import is_multimodal, towers
 from keeptune.models.sharding import original
 from keeptune.seeds import keyed_seed
 
 # An embedding this much shorter than the median was never trained.
 _UNTRAINED_NORM = 0.05
-_BLOCK = 64  # weights that share a scale
-_MOST_ERROR = 0.2  # NF4 misses normal weights by 0.09 of their norm
+_NOTABLE_SHARE = 0.02  # of the weights in the blocks; routers and convolutions have less
+_WRAPPED = "base_model.model."  # what PEFT puts before every name
 
 
 def trainable(
@@ -34,15 +37,22 @@ def trainable(
 
     `base` stays the starting model whatever is trained, so LoRA needs no second copy of it, and
     nothing relies on "adapter off" being the same thing. With `unadapted`, what LoRA does not reach,
-    such as embeddings and norms, is trained whole.
+    such as embeddings and norms, is trained whole. A multimodal model's other towers stay frozen.
     """
     base = original(base)
+    method = quantisation.method_of(base.config) if getattr(base, "is_quantized", False) else None
+    if method and not (rank and method == quantisation.FOUR_BIT):
+        raise quantisation.untrainable(base.name_or_path, method)
     model = shared_copy(base)
+    frozen = towers(model)
     if rank:
+        stacks = (name for name in expert_weights(model) if not name.startswith(tuple(frozen)))
         config = LoraConfig(
             r=rank,
             lora_alpha=alpha or 2 * rank,
             target_modules="all-linear",
+            target_parameters=sorted({".".join(name.split(".")[-2:]) for name in stacks}) or None,
+            exclude_modules=_all_within([*frozen, *_unadaptable(model)]),
             task_type="SEQ_CLS" if type(base).__name__.endswith("Classification") else "CAUSAL_LM",
             trainable_token_indices=_token_rows(model, list(tokens)) if tokens else None,
         )
@@ -50,14 +60,54 @@ def trainable(
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers itself
             model = get_peft_model(model, config)
         for name, weight in model.named_parameters() if unadapted else ():
-            weight.requires_grad_(".base_layer." not in name)
+            weight.requires_grad_(".base_layer." not in name or ".lora_" in name)
     else:
         for weight in model.parameters():
             weight.requires_grad_(weight.is_floating_point())
+    for tower in frozen.values():
+        tower.requires_grad_(False)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.to(torch.float32, copy=True)
     return model
+
+
+def _unadaptable(model: nn.Module) -> list[str]:
+    """Mamba's kernel reads the weight of its output layer directly, and would pass by an adapter there.
+    Some routers are linear layers that return their choices too, which PEFT cannot add to."""
+    modules = dict(model.named_modules())
+    mixers = [name for name, one in modules.items() if hasattr(one, "A_log") and hasattr(one, "D")]
+    routers = [name for name, one in modules.items() if isinstance(one, nn.Linear) and hasattr(one, "top_k")]
+    return [*(f"{name}.out_proj" for name in mixers), *routers]
+
+
+def _all_within(modules: Sequence[str]) -> str | None:
+    """A pattern for these modules and their parts, in whichever block they are."""
+    names = sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in modules})
+    return rf"({'|'.join(names)})(\..*)?" if names else None
+
+
+def unreached(model: Any) -> str | None:
+    """A warning, if LoRA leaves a notable share of the language model's matrices as they are."""
+    if not isinstance(getattr(model, "active_peft_config", None), LoraConfig):
+        return None
+    inner = model.get_base_model()
+    decoder = inner.get_decoder() if is_multimodal(inner.config) else inner.base_model
+    sizes: Counter[str] = Counter()  # by the end of the name, which is empty for those that it reaches
+    for name, layer in decoder.named_modules():
+        if isinstance(layer, LoraLayer):
+            sizes[""] += layer.in_features * layer.out_features * getattr(layer, "num_experts", 1)
+        elif not (
+            isinstance(layer, nn.Embedding) or re.search("base_layer|lora_|token_adapter|lm_head", name)
+        ):
+            for own, weight in layer.named_parameters(recurse=False):
+                if weight.ndim > 1 and not (weight.requires_grad or own.endswith("bias")):
+                    sizes[".".join(f"{name}.{own}".removesuffix(".weight").split(".")[-2:])] += weight.numel()
+    share = 1 - sizes[""] / sizes.total()
+    if share < _NOTABLE_SHARE:
+        return None
+    names = listed([name for name, _ in sizes.most_common() if name])
+    return f"LoRA does not reach {share:.0%} of the weights in the blocks ({names}). --lora 0 trains them."
 
 
 def open_for_merging(weight: Any) -> None:
@@ -113,7 +163,11 @@ def attach(base: Any, location: str, shapes: dict[str, tuple[str, list[int]]], n
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return PeftModel.from_pretrained(base, location, strict_adapter_check="error")
+            config = PeftConfig.from_pretrained(location)
+            renaming = _fit_text_only(config, base, shapes)
+            return PeftModel.from_pretrained(
+                base, location, config=config, key_mapping=renaming, strict_adapter_check="error"
+            )
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
         raise InputError(
             f"The adapter {name} did not load, so nothing was measured: {first_line(error)[:200]}... "
@@ -122,17 +176,40 @@ def attach(base: Any, location: str, shapes: dict[str, tuple[str, list[int]]], n
         ) from error
 
 
-def merge(model: Any, name: str) -> Any:
-    """Fold an adapter into the weights, out of place, and make sure that this changed nothing."""
+def _fit_text_only(config: Any, base: Any, keys: Iterable[str]) -> dict[str, str] | None:
+    """An adapter may have been made on a multimodal model's language model, loaded alone.
+
+    If so, point its `config` at the same layers within the whole, and return how its keys are renamed.
+    """
+    if not (beside := towers(base)):
+        return None
+    decoder = base.get_decoder()
+    path = next(path for path, module in base.named_modules() if module is decoder)
+    alone = rf"^model\.(?=({'|'.join(name for name, _ in decoder.named_children())})\b)"
+    if not any(re.match(alone, key.removeprefix(_WRAPPED)) for key in keys):
+        return None
+    config.exclude_modules = _all_within([*beside, *_unadaptable(base)])
+    if isinstance(config.target_modules, set):
+        config.target_modules = {re.sub(alone, f"{path}.", name) for name in config.target_modules}
+    if isinstance(tokens := getattr(config, "trainable_token_indices", None), dict):
+        config.trainable_token_indices = {re.sub(alone, f"{path}.", name): tokens[name] for name in tokens}
+    return {alone: f"{path}."}
+
+
+def merge(model: Any, name: str, dtype: torch.dtype | None = None) -> Any:
+    """Fold an adapter into the weights, out of place. In fp32, make sure that this changed nothing.
+
+    Give the `dtype` that the result is meant for: a sum that was rounded to bf16 stays so in any other.
+    """
     if not isinstance(model, PeftModel):
         return model
     if model.active_peft_config.is_prompt_learning:
         raise InputError(
             f"The adapter {name} is a prompt, which cannot be merged. Start from its base model."
         )
-    ids = torch.arange(8, device=model.device)[None]
-    with evaluating(model):
-        expected = model(input_ids=ids).logits.float()
+    expected = _trial_logits(model) if model.dtype == torch.float32 else None
+    if model.dtype not in (torch.float32, dtype or model.dtype):
+        model.to("cpu", torch.float32)  # the device may have no room for that
     inner = model.get_base_model()
     head = inner.get_output_embeddings()
     if head is not None and (_adapts(head) or _adapts(inner.get_input_embeddings())):
@@ -145,13 +222,16 @@ def merge(model: Any, name: str) -> Any:
         warnings.simplefilter("ignore")
         merged = model.merge_and_unload(safe_merge=True)
     vars(merged).pop("peft_config", None)
-    with evaluating(merged):
-        error = (merged(input_ids=ids).logits.float() - expected).abs().max()
-    if merged.dtype == torch.float32 and error > 1e-3 * expected.abs().max():
+    if expected is not None and (_trial_logits(merged) - expected).abs().max() > 1e-3 * expected.abs().max():
         raise InputError(
             f"Merging the adapter {name} changes its outputs. Merge it with the tool that made it."
         )
     return merged
+
+
+def _trial_logits(model: Any) -> Tensor:
+    with evaluating(model):
+        return model(input_ids=torch.arange(8, device=model.device)[None]).logits
 
 
 def _adapts(layer: Any) -> bool:
@@ -164,7 +244,7 @@ def _untie(model: Any, head: Any) -> None:
         head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
     )
     layer.weight = torch.nn.Parameter(layer.weight.data.clone(), requires_grad=False)
-    model.config.tie_word_embeddings = False
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.all_tied_weights_keys = {}
 
 
@@ -175,43 +255,3 @@ def describe(model: Any) -> str:
     return repr(
         [(type(module).__name__, getattr(module, "scaling", None)) for module in model.modules()]
     ) + repr([model.active_adapters, model.has_active_enabled_adapter])
-
-
-def require_bitsandbytes() -> None:
-    if find_spec("bitsandbytes") is None:
-        raise InputError("--4bit needs bitsandbytes. In keeptune's folder, run: pip install '.[qlora]'")
-
-
-def four_bit_options(placement: Placement, dtype: torch.dtype) -> dict[str, Any]:
-    """For `from_pretrained`: QLoRA's base, whose linear layers are held in four bits."""
-    config = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
-    return {"quantization_config": config, "device_map": {"": placement.device}}
-
-
-def keep_trainable(model: Any) -> None:
-    """On some CPUs a pass in evaluation mode repacks 4-bit weights, after which no gradient passes them."""
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
-
-
-def require_sound_kernel(model: Any, name: str) -> None:
-    """With AVX-512, bitsandbytes 0.50 reads the wrong scales unless each row is a whole number of blocks."""
-    from bitsandbytes import functional, nn
-
-    widths = {layer.in_features for layer in model.modules() if isinstance(layer, nn.Linear4bit)}
-    for width in sorted(width for width in widths if width % _BLOCK):
-        weights = torch.randn(width, _BLOCK, generator=torch.Generator().manual_seed(0))
-        weights[::2] *= 10  # neighbouring blocks get different scales
-        weights = weights.view(_BLOCK, width).to(model.device)
-        read = functional.dequantize_4bit(*functional.quantize_4bit(weights, quant_type="nf4"))
-        if (read - weights).norm() > _MOST_ERROR * weights.norm():
-            raise InputError(
-                f"On this device, bitsandbytes garbles layers of width {width}, which {name} has. "
-                "Leave out --4bit, or use a GPU."
-            )

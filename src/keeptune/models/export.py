@@ -7,6 +7,7 @@ import torch
 
 from keeptune import hub
 from keeptune.models import adapters, files, k_adapter
+from keeptune.models.extras import extras_of
 from keeptune.models.source import ModelSource
 from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
@@ -29,26 +30,29 @@ def save_model(
     model: Any, tokenizer: Any, folder: Path, dtype: torch.dtype | None, adapter_for: ModelSource | None
 ) -> None:
     """Save the adapter alone, naming `adapter_for` as its base, or else the whole model. Changes `model`."""
+    extras = extras_of(model)
     if adapter_for:
         name = files.public_name(adapter_for.address, adapter_for.digest)
         model.active_peft_config.base_model_name_or_path = name
         model.active_peft_config.revision = hub.commits().get(adapter_for.address)
-        options = {"save_embedding_layers": False}
     else:
-        model = adapters.merge(model, "that was just trained")
+        model = adapters.merge(model, "that was just trained", dtype)
         model = model.to(dtype) if dtype else model
-        options = {}
         # Many published configs hold sampling options that they never use. Transformers loads such a
         # config, and then refuses to save it.
         if model.can_generate() and not model.generation_config.do_sample:
             for name in _SAMPLING_OPTIONS:
                 setattr(model.generation_config, name, None)
     with replacing(folder) as partial:
-        if not adapter_for and hasattr(model, k_adapter.NAME):
-            k_adapter.save_beside(model, tokenizer, partial)
+        if adapter_for:
+            home = partial
+            model.save_pretrained(home, save_embedding_layers=False)
         else:
-            model.save_pretrained(partial, **options)
-            tokenizer.save_pretrained(partial)
+            home = k_adapter.save_beside(model, partial) if hasattr(model, k_adapter.NAME) else partial
+            model.save_pretrained(home, state_dict=model.state_dict() | extras.tensors())
+            extras.require_whole(model, home)
+        tokenizer.save_pretrained(home)
+        extras.copy_files(home)
         (partial / "README.md").unlink(missing_ok=True)  # PEFT's names the base's folder
         record_contents(partial, adapter_for.digest if adapter_for else None)
 

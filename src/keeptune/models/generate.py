@@ -131,7 +131,10 @@ def _decode(
         [*asked.values()], max(len(prompts[row]) for row in batch), objective.placement.device
     )
     cache = None if sharded else _prefilled(model, objective, asked, mask, recording)
+    shifted = [module for module in model.modules() if hasattr(module, "rope_deltas")]
     while rows:
+        for module in shifted:
+            module.rope_deltas = None  # Qwen's vision models keep an offset for each row of their last batch
         ids = model.generate(
             input_ids=ids,
             attention_mask=mask,
@@ -176,7 +179,7 @@ def _prefilled(
         last = [path[-recording.prompt_tokens :] for path in paths] if recording else [paths[0][:1]]
         output = _read(model, inputs, torch.cat(last))
         cache: Any = getattr(output, "cache", None)
-        if type(cache) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in cache.layers):
+        if type(cache) is not DynamicCache or not all(map(_holds_keys, cache.layers)):
             return None
         caches.append(cache)
         if recording:
@@ -190,6 +193,11 @@ def _prefilled(
             joined = torch.cat([getattr(layer, part)[0] for layer in layers], 1)  # [heads, nodes, width]
             setattr(layers[0], part, joined[:, places].transpose(0, 1))
     return caches[0]
+
+
+def _holds_keys(layer: Any) -> bool:
+    """A layer that attends to pictures has none for text."""
+    return type(layer) is DynamicLayer and layer.keys is not None
 
 
 def _read(model: Any, inputs: dict[str, Tensor], predicting: Tensor) -> Any:
@@ -220,7 +228,13 @@ def _in_one_product(head: nn.Module) -> RemovableHandle:
 def _without_own_config(model: Any) -> Iterator[None]:
     """Transformers fills whatever a config leaves unset from the model's own."""
     own, model.generation_config = model.generation_config, GenerationConfig()
+    # A config that was saved during training may ask for the router's loss, which fails beside a cache.
+    text = model.config.get_text_config()
+    if routes := getattr(text, "output_router_logits", False):
+        text.output_router_logits = False
     try:
         yield
     finally:
         model.generation_config = own
+        if routes:
+            text.output_router_logits = routes

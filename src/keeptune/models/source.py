@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
 )
@@ -22,7 +21,7 @@ from transformers import (
 from keeptune import hub
 from keeptune.errors import InputError, first_line, listed
 from keeptune.inputs.encode import find_label
-from keeptune.models import adapters, files, k_adapter
+from keeptune.models import adapters, extras, files, k_adapter, multimodal, quantisation
 from keeptune.models.modes import inner_model, shared_copy
 from keeptune.models.placement import Placement
 from keeptune.runs.checksums import require_intact
@@ -106,7 +105,12 @@ class ModelSource:
         if self._tokenizer is not None:
             return self._tokenizer
         if self.location and any(files.find(self.location, name) for name in _TOKENIZER_FILES):
-            return self._read(AutoTokenizer, "tokenizer")
+            tokenizer = self._read(AutoTokenizer, "tokenizer")
+            # Some multimodal models give their template to the processor alone.
+            unsure = multimodal.is_multimodal(self.config) and not tokenizer.chat_template
+            if unsure and (path := files.find(self.location, extras.PROCESSOR_TEMPLATE)):
+                tokenizer.chat_template = files.read_json(path).get("chat_template")
+            return tokenizer
         if self.base:
             return self.base.tokenizer
         hub.require_served(self.location, "tokenizer")
@@ -138,7 +142,12 @@ class ModelSource:
 
     @property
     def _auto_class(self) -> Any:
-        return AutoModelForSequenceClassification if self.labels else AutoModelForCausalLM
+        return AutoModelForSequenceClassification if self.labels else multimodal.auto_class(self.config)
+
+    @property
+    def loader(self) -> str | None:
+        """The name of the class that loads it in plain transformers."""
+        return self._auto_class and self._auto_class.__name__
 
     @property
     def address(self) -> str:
@@ -166,9 +175,8 @@ class ModelSource:
 
     @cached_property
     def stored_dtype(self) -> str:
-        if quantization := getattr(self.config, "quantization_config", None):
-            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-            return f"quantised ({method or type(quantization).__name__})"
+        if method := quantisation.method_of(self.config):
+            return f"quantised ({method})"
         if self.loaded:
             return str(self.loaded.dtype).removeprefix("torch.")
         return (
@@ -176,6 +184,20 @@ class ModelSource:
             if self.adapter and self.base
             else files.commonest_dtype(self._weight_files)
         )
+
+    @property
+    def needs_qlora(self) -> bool:
+        """Whether it is a whole model's files in 4 bits, which only an adapter can train."""
+        return quantisation.method_of(self.config) == quantisation.FOUR_BIT and not (
+            self.loaded or self.adapter
+        )
+
+    def require_trainable(self, saves_adapter: bool = False) -> None:
+        """Weights that stay quantised take no gradient, and would round a merged update away."""
+        method = quantisation.method_of(self.config)
+        expanded = method in quantisation.EXPANDED and not self.loaded
+        if method and not (expanded or (self.needs_qlora and saves_adapter)):
+            raise quantisation.untrainable(self.name, method)
 
     @cached_property
     def digest(self) -> str:
@@ -215,13 +237,18 @@ class ModelSource:
         model = adapters.merge(model, self.name) if merge or relabelled else model
         if self.labels:
             relabel(model, self.labels)
-        return placement.place(model) if placement.fsdp else model
+        model = placement.place(model) if placement.fsdp else model
+        if multimodal.is_multimodal(self.config) and not self.labels:
+            multimodal.require_causal_on_text(model, self.name)
+        return model
 
     def _as_stored(self, placement: Placement, dtype: torch.dtype) -> Any:
         if self.loaded:
             model = shared_copy(self.loaded)
             for weight in model.parameters():
                 weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
+            with suppress(InputError):  # the place that it was loaded from may be gone
+                extras.remember_files(model, self._companions)
         elif self.adapter and self.base:
             base = adapters.merge(self._verified_base()._as_stored(placement, dtype), self.base.name)
             folder = str(self._weight_files[0].parent)  # for a hub id, that of its commit in the cache
@@ -238,28 +265,39 @@ class ModelSource:
             require_intact(self.run.model, ".safetensors")  # a template or a setting is the user's to correct
         return files.weight_files(self.location, "adapter_model" if self.adapter else "model")
 
+    @cached_property
+    def _companions(self) -> list[Path]:
+        """The files that neither the model nor the tokenizer saves again."""
+        names = [*extras.PROCESSOR_FILES] if multimodal.is_multimodal(self.config) else []
+        names += [] if self.loaded else extras.LICENCE_FILES
+        return [path for name in names if self.location and (path := files.find(self.location, name))]
+
     def _load_weights(self, placement: Placement, dtype: torch.dtype) -> Any:
         files.tensor_shapes(self._weight_files)
         # This key would send transformers to files that were not checked above.
         vars(self.config).pop("transformers_weights", None)
+        config = copy.deepcopy(self.config)
+        options = quantisation.loading_options(config, self.four_bit, placement, dtype)
         model, loading = self._read(
             self._auto_class,
             "weights",
-            config=copy.deepcopy(self.config),
+            config=config,
             dtype=dtype,
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **(adapters.four_bit_options(placement, dtype) if self.four_bit else {}),
+            **options,
         )
-        if self.four_bit:
-            adapters.require_sound_kernel(model, self.name)
-        adapters.keep_trainable(model)
+        if self.four_bit or self.needs_qlora:
+            quantisation.require_sound_kernel(model, self.name)
+        quantisation.keep_trainable(model)
         if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
             raise InputError(
                 f"{self.name} did not load: {len(absent)} weights are missing or have another shape "
                 f"({listed(absent)}), and would be random. Save it again with save_pretrained."
             )
+        quantised = bool(quantisation.method_of(self.config))
+        extras.remember(model, self.config, self._weight_files, self._companions, quantised)
         return model
 
     def _read(self, auto_class: Any, what: str, **options: object) -> Any:
@@ -277,12 +315,17 @@ class ModelSource:
             raise InputError(f"Cannot read the {what} of {self.name}: {first_line(error)}.") from error
 
     def _require_quantisable(self) -> None:
-        if self.four_bit:
-            adapters.require_bitsandbytes()
-            if self.loaded or self.adapter or self.labels:
-                raise InputError(
-                    f"--4bit needs a whole language model by name or folder, which {self.name} is not."
-                )
+        if self.four_bit or self.needs_qlora:
+            quantisation.require_bitsandbytes(self.name)
+        if self.four_bit and (self.loaded or self.adapter or self.labels):
+            raise InputError(
+                f"--4bit needs a whole language model by name or folder, which {self.name} is not."
+            )
+        if self.four_bit and quantisation.method_of(self.config) and not self.needs_qlora:
+            raise InputError(
+                f"{self.name} is already {self.stored_dtype}. "
+                "Leave out --4bit, or give the unquantised model."
+            )
 
     def _needs_trust(self) -> InputError:
         return InputError(
@@ -292,15 +335,16 @@ class ModelSource:
 
     def _require_causal(self) -> None:
         config = self.config
-        known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-        if not known and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        known = self._auto_class
+        if known and type(config) not in known._model_mapping:
             if not self.trust_remote_code:
                 raise self._needs_trust()
             return
         # Transformers would load BERT as a causal model too, and let it see the token to predict.
         encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         kind = (config.architectures or [config.model_type])[0]
-        if not known or encoder or config.is_encoder_decoder or kind.endswith("Classification"):
+        other = encoder or config.is_encoder_decoder or kind.endswith("Classification")
+        if not known or other or multimodal.is_pipeline(config):
             raise InputError(
                 f"{self.name} is a {kind}, not a causal language model. Give one, or a sequence classifier."
             )

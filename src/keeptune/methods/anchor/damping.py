@@ -9,16 +9,20 @@ changes every prediction at once: it is the quickest way to fit new data, and to
 which scales those directions down to the level of the k-th. Adam then restores the step's size, so
 learning continues in the directions that only the new data uses. Adam scales each entry separately, though,
 which turns part of the step back into those directions. `damped_step` removes that part too.
+
+A block's experts share the directions of their first layer, whose inputs lie in one space. For the second
+layer, each expert has its own.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -31,20 +35,61 @@ from keeptune.models.sharding import is_sharded, own_rows, sliced_like, whole
 PASSES = 2
 _MICRO_BATCH_TOKENS = 512
 _SPARE_DIRECTIONS = 16  # the last few directions of an iterated subspace are poor
+_EXPERT_DIRECTIONS = 16  # an expert reads few of the tokens, too few to show more
 _MOST_OF_THE_WIDTH = 8  # at most one direction in this many is damped
 
 
-def damped_layers(model: Any, head: bool = False) -> dict[str, Any]:
-    """Those that are trained, LoRA's included."""
+@dataclass(frozen=True)
+class _Layer:
+    source: nn.Module  # whose arguments give the layer's inputs
+    width: int
+    experts: int = 0  # if each has inputs of its own, and so its own directions
+
+
+def damped_layers(model: Any, head: bool = False) -> dict[str, _Layer]:
+    """Those that are trained, LoRA's included. A stack of experts goes by the name of its weight."""
     spared = None if head else model.get_output_embeddings()
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D)
-        and layer.weight.requires_grad
-        and layer is not spared
-        and _by_input(layer, layer.weight).shape[1] >= 2 * _MOST_OF_THE_WIDTH
-    }
+    layers: dict[str, tuple[Any, str]] = {}  # the source of each, and the name of its weight there
+    for name, module in model.named_modules():
+        if isinstance(module, ParamWrapper):
+            # PEFT adds this adapter to the weight, and never runs its layers.
+            source = module.get_base_layer()
+            factors = {f"{name}.lora_A.{adapter}": module.parameter_name for adapter in module.lora_A}
+            layers |= {path: (source, own) for path, own in factors.items()}
+        elif _has_experts(module):
+            stacks = (own for own, weight in module.named_parameters(recurse=False) if weight.ndim == 3)
+            layers |= {f"{name}.{own}": (module, own) for own in stacks}
+        elif (isinstance(module, nn.Linear | Conv1D) and module is not spared) or _is_router(module):
+            layers.setdefault(name, (module, "weight"))
+    found = {}
+    for name, (source, own) in layers.items():
+        weight, transposed = _weight(model, name)
+        width = weight.shape[-2 if transposed else -1]
+        known = own == "weight" or _has_experts(source)
+        if known and weight.requires_grad and width >= 2 * _MOST_OF_THE_WIDTH:
+            found[name] = _Layer(source, width, len(source.down_proj) if own == "down_proj" else 0)
+    return found
+
+
+def _has_experts(module: nn.Module) -> bool:
+    """In the form that transformers gives nearly all of them, which `_expert_inputs` relies on."""
+    return hasattr(module, "has_gate") and hasattr(module, "down_proj")
+
+
+def _is_router(module: nn.Module) -> bool:
+    return hasattr(module, "top_k") and getattr(module._parameters.get("weight"), "ndim", 0) == 2
+
+
+def _weight(model: nn.Module, name: str) -> tuple[Tensor, bool]:
+    """And whether its last two dimensions are [inputs, outputs]."""
+    path, _, own = name.rpartition(".")
+    parent: Any = model.get_submodule(path)
+    found = getattr(parent, own)
+    return (
+        (found, parent.is_transposed)
+        if isinstance(found, Tensor)
+        else (found.weight, isinstance(found, Conv1D))
+    )
 
 
 def fit_damping(
@@ -56,11 +101,12 @@ def fit_damping(
     an [inputs, inputs] matrix is ever held.
     """
     layers, generator = damped_layers(model, head), torch.Generator().manual_seed(seed)
-    bases = {}
+    bases, most = {}, {}
     for name, layer in layers.items():
-        width = _by_input(layer, layer.weight).shape[1]
-        columns = min(width, directions + _SPARE_DIRECTIONS)
-        bases[name] = torch.randn(width, columns, generator=generator).to(layer.weight.device)
+        most[name] = min(directions, _EXPERT_DIRECTIONS) if layer.experts else directions
+        shape = layer.width, min(layer.width, most[name] + _SPARE_DIRECTIONS)
+        drawn = torch.randn((layer.experts, *shape) if layer.experts else shape, generator=generator)
+        bases[name] = drawn.to(_weight(model, name)[0].device)
     parts = _own_parts(objective, model, batch)
     with progress.bar("Finding the directions to protect", PASSES * len(parts)) as advance:
         for _ in range(PASSES):
@@ -70,7 +116,7 @@ def fit_damping(
                 with ExitStack() as hooks, evaluating(model):
                     for name, layer in layers.items() if counts else ():
                         add = partial(_add_product, products[name], bases[name], mask)
-                        hooks.enter_context(layer.register_forward_pre_hook(add))
+                        hooks.enter_context(layer.source.register_forward_pre_hook(add, with_kwargs=True))
                     # No logits are wanted, so the head is given as little as can be.
                     first_only = torch.zeros_like(part.weights)
                     first_only[0, 0] = 1
@@ -85,9 +131,11 @@ def fit_damping(
 
     damping = {}
     for name, (vectors, values, _) in spectra.items():
-        k = min(directions, len(vectors) // _MOST_OF_THE_WIDTH)
-        if values[k - 1] > 0:
-            damping[name] = (vectors[:, :k] * (1 - (values[k - 1] / values[:k]).sqrt()).sqrt()).contiguous()
+        k = min(most[name], layers[name].width // _MOST_OF_THE_WIDTH)
+        if (level := values[..., k - 1 : k]).any():
+            # An expert that no token chose has no directions.
+            scales = (1 - (level / values[..., :k]).sqrt()).sqrt().nan_to_num()
+            damping[name] = (vectors[..., :k] * scales[..., None, :]).contiguous()
     return {name: directions.cpu() for name, directions in damping.items()}
 
 
@@ -107,49 +155,68 @@ def _own_parts(objective: Objective, model: nn.Module, batch: Batch) -> list[tup
 
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
     for name, directions in damping.items():
-        layer: Any = model.get_submodule(name)
-        if layer.weight.grad is not None:
-            with _own_outputs(layer, layer.weight.grad) as gradient:
-                directions = damping[name] = directions.to(gradient.device)
-                gradient.addmm_(gradient @ directions, directions.T, alpha=-1)
+        weight, transposed = _weight(model, name)
+        if weight.grad is not None:
+            directions = damping[name] = directions.to(weight.device)
+            with _own_outputs(weight.grad, transposed, directions) as gradient:
+                _subtract(gradient, gradient @ directions, directions)
 
 
 @contextmanager
 def damped_step(model: nn.Module, damping: dict[str, Tensor]) -> Iterator[None]:
     """Damp whatever moves the weights meanwhile. Only their products with D are kept, and no copy."""
-    layers: dict[str, Any] = {name: model.get_submodule(name) for name in damping}
     before = {}
-    for name, layer in layers.items():
-        with _own_outputs(layer, layer.weight) as weight:
-            before[name] = weight.float() @ damping[name].to(weight.device)  # [outputs, k]
+    for name, directions in damping.items():
+        with _own_outputs(*_weight(model, name), directions) as weight:
+            before[name] = weight.float() @ directions.to(weight.device)  # [outputs, k]
     yield
-    for name, layer in layers.items():
-        with _own_outputs(layer, layer.weight) as weight:
-            directions = damping[name].to(weight.device)
+    for name, directions in damping.items():
+        with _own_outputs(*_weight(model, name), directions) as weight:
+            directions = directions.to(weight.device)
             moved = weight.float() @ directions - before[name]
-            weight.addmm_(moved.to(weight), directions.T.to(weight), alpha=-1)
+            _subtract(weight, moved.to(weight), directions.to(weight))
+
+
+def _subtract(values: Tensor, along: Tensor, directions: Tensor) -> None:
+    if values.ndim == 2:
+        values.addmm_(along, directions.T, alpha=-1)
+    else:
+        values.baddbmm_(along, directions.mT.expand(len(values), -1, -1), alpha=-1)
 
 
 @contextmanager
-def _own_outputs(layer: nn.Module, stored: Tensor) -> Iterator[Tensor]:
-    """[outputs, inputs], to change in place."""
+def _own_outputs(stored: Tensor, transposed: bool, directions: Tensor) -> Iterator[Tensor]:
+    """[outputs, inputs] or [experts, outputs, inputs], to change in place."""
+    # A sharded tensor is cut along its first dimension. An output needs all its inputs, and an expert its D.
+    gathered = directions.ndim == 3 or (transposed and stored.ndim == 2)
     with torch.no_grad():
-        # A sharded tensor is cut along its first dimension, and each output needs all of its inputs.
-        values = whole(stored) if isinstance(layer, Conv1D) else own_rows(stored)
-        yield _by_input(layer, values)
-        if isinstance(layer, Conv1D):
+        values = whole(stored) if gathered else own_rows(stored)
+        by_input = values.mT if transposed else values
+        # LoRA keeps the rows of all experts in one matrix.
+        yield by_input.unflatten(0, (len(directions), -1)) if directions.ndim > values.ndim else by_input
+        if gathered:
             stored.copy_(sliced_like(values, stored))
 
 
-def _by_input(layer: nn.Module, weight: Tensor) -> Tensor:
-    return weight.T if isinstance(layer, Conv1D) else weight
-
-
 def _add_product(
-    product: Tensor, basis: Tensor, mask: Tensor, _: nn.Module, arguments: tuple[Tensor, ...]
+    product: Tensor, basis: Tensor, mask: Tensor, source: nn.Module, given: Any, named: dict[str, Any]
 ) -> None:
-    inputs = arguments[0].float()
-    padded = inputs.shape[:-1] == mask.shape
-    inputs = inputs[mask.bool()] if padded else inputs.flatten(0, -2)  # [tokens, inputs]
+    arguments = [*given, *named.values()]
+    inputs = arguments[0].flatten(0, -2)  # [tokens, inputs]
+    real = mask.flatten().bool() if len(inputs) == mask.numel() else slice(None)
+    if product.ndim == 2:
+        parts = [(product, basis, inputs[real])]
+    else:
+        parts = [*zip(product, basis, _expert_inputs(source, inputs[real], arguments[1][real]), strict=True)]
     with torch.autocast(inputs.device.type, enabled=False):
-        product.addmm_(inputs.T, inputs @ basis)
+        for total, vectors, own in parts:
+            total.addmm_(own.float().T, own.float() @ vectors)
+
+
+def _expert_inputs(experts: Any, hidden: Tensor, chosen: Tensor) -> Iterator[Tensor]:
+    """[tokens, inputs] of each expert's second layer, for those tokens that it was `chosen` for."""
+    name = "gate_up_proj" if experts.has_gate else "up_proj"
+    for index, weight in enumerate(getattr(experts, name)):
+        wide = hidden[(chosen == index).any(1)].to(weight) @ (weight if experts.is_transposed else weight.T)
+        wide = wide + getattr(experts, f"{name}_bias")[index] if experts.has_bias else wide
+        yield experts._apply_gate(wide) if experts.has_gate else experts.act_fn(wide)
