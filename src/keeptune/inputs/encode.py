@@ -93,6 +93,11 @@ class Encoder:
         """The text of `ids`. Some tokenizers drop a leading space unless they see what it follows."""
         return self.decode(context + ids)[len(self.decode(context)) :]
 
+    def decode_answer(self, context: list[int], ids: list[int]) -> str:
+        """With any reasoning between think tags, whatever marks the model has for it."""
+        text = self.decode_after(context, ids)
+        return self.template.with_think_tags(text, self.decode(self.lead_in)) if self.template else text
+
     def texts(self, texts: list[str]) -> list[list[int]]:
         """Token ids as the tokenizer gives them, but no second start token for a text that has its own."""
         short = [text for text in texts if len(text) <= LONG]
@@ -143,11 +148,12 @@ class Encoder:
         text = _joined(context, continuation)
         return self._mark(Rendered(text, [(len(context.rstrip(" ")), len(text))]), self.prefix)
 
-    def question(self, prompt: str) -> str:
+    def question(self, prompt: str, reasoning: bool = False) -> str:
         """The rendered text from which a chat model answers `prompt`."""
         assert self.template
         asked = with_system(Conversation([{"role": "user", "content": prompt}]), self.system)
-        return self.template.apply(asked.messages, ask=True)
+        options = self.template.reasoning_options if reasoning else None
+        return self.template.apply(asked.messages, ask=True, options=options)
 
     def bare(self, text: str) -> list[int]:
         """Token ids with no special tokens added, which is how a template's output must be encoded."""

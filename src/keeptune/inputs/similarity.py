@@ -37,7 +37,7 @@ def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
         return None
     answer = tokens.ids[start : end - (tokens.ids[end - 1] in encoder.control)]
     asked = encoder.decode(tokens.ids[:start])
-    said = encoder.decode_after(tokens.ids[:start], answer)
+    said = encoder.decode_answer(tokens.ids[:start], answer)
     if encoder.template:
         before, _, after = encoder.question(MARKER).partition(MARKER)
         # An empty think block may follow the cue for the answer, or be missing from it.

@@ -13,7 +13,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.chat import UnusableRow, render_plainly
 from keeptune.inputs.encode import Encoder, with_system
 from keeptune.inputs.rows import Conversation, Row, Text
-from keeptune.inputs.template_fields import adapt_conversation
+from keeptune.inputs.template_fields import THINK, adapt_conversation
 from keeptune.measure.probes import Probe, builtin_rows
 from keeptune.models import tree
 from keeptune.models.generate import generate
@@ -32,7 +32,7 @@ _OPENING_TOKENS = 10
 _MOST_PROMPTS = 5
 _BUILTIN_SHOWN = {BUILTIN_PREFIX + name for name in ("prose", "code", "instructions")}
 
-_THINK, _END_THINK = "<think>", "</think>"
+_THINK, _END_THINK = THINK.opening, THINK.closing
 _REASONING_TOKENS = 16
 
 
@@ -70,7 +70,7 @@ def ask(
     stop = sorted({*encoder.end, *encoder.end_of_turn, *own})
 
     def text(index: int, new: list[int]) -> str:
-        return encoder.decode_after(questions[index].ids[-_CONTEXT_TOKENS:], new)
+        return encoder.decode_answer(questions[index].ids[-_CONTEXT_TOKENS:], new)
 
     def done(batch: list[int], row: int, new: list[int]) -> bool:
         index = batch[row]
@@ -222,27 +222,32 @@ def measure_reasoning(
     Tuning on plain answers can silence reasoning with no rise in loss. The base's `encoder` decides what is
     asked, and the model's `own` renders it.
     """
-    if not _can_reason(encoder):
+    if not (marks := encoder.template and encoder.template.reasoning):
         return []
     with builtin_rows("instructions") as reader:
         contents = [row.content for row in reader if isinstance(row, Row)]
     asked = [one.messages[0]["content"] for one in contents if isinstance(one, Conversation)]
     room = context_length - _REASONING_TOKENS
-    asked = [own.question(text) for text in asked if len(encoder.bare(encoder.question(text))) <= room]
+    asked = [text for text in asked if len(encoder.bare(encoder.question(text, reasoning=True))) <= room]
+    asked = [own.question(text, reasoning=True) for text in asked]
     prompts = [own.bare(text)[-room:] for text in asked]
     if not prompts:
         return []
     with progress.bar("Looking for reasoning", len(prompts)) as advance:
         answers = generate(model, objective, prompts, _REASONING_TOKENS, stop=own.end, advance=advance)
     # Some templates open the block themselves.
-    opened = _THINK if asked[0].rstrip().endswith(_THINK) else ""
-    return [has_reasoning(opened + own.decode(answer)) for answer in answers]
+    opened = _THINK if asked[0].rstrip().endswith(marks.opening) else ""
+    return [has_reasoning(opened + own.decode_answer([], answer)) for answer in answers]
 
 
 def without_reasoning(opening: str, encoder: Encoder) -> str:
-    """Append an empty think block, so that a short answer is not all reasoning."""
-    if not _can_reason(encoder) or opening.rstrip().endswith(_END_THINK):
+    """Append an empty think block, or the like, so that a short answer is not all reasoning."""
+    marks = encoder.template and encoder.template.reasoning
+    if not marks or opening.rstrip().endswith(marks.closing):
         return opening
+    if marks != THINK:
+        is_open = opening.rstrip().endswith(marks.opening)
+        return opening + (marks.closing if is_open else encoder.decode(encoder.lead_in))
     opened = opening.rstrip() if opening.rstrip().endswith(_THINK) else opening + _THINK
     return f"{opened}\n\n{_END_THINK}\n\n"
 
@@ -259,7 +264,3 @@ def is_reasoning(answer: str, expected: bool = False) -> bool:
 
 def has_reasoning(answer: str) -> bool:
     return bool(re.match(rf"\s*{_THINK}\s*(?!{_END_THINK})\S", answer))
-
-
-def _can_reason(encoder: Encoder) -> bool:
-    return bool(encoder.template) and _END_THINK in str(encoder.tokenizer.chat_template)

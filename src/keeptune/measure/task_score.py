@@ -72,7 +72,7 @@ class _Row:
         ids, ends = item.parts[0].ids, {*encoder.end, *encoder.end_of_turn}
         start = len(found.prompt_ids)
         words = list(takewhile(lambda token: token not in ends, ids[start:]))
-        text = encoder.decode_after(ids[:start], words)
+        text = encoder.decode_answer(ids[:start], words)
         reference = after_reasoning(text).strip()
         if not reference:
             return None

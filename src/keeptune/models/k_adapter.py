@@ -83,17 +83,17 @@ class SideBlocks(nn.Module):
         return ~(seen | own).repeat_interleave(self._heads, 0)
 
 
-def save_beside(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Takes the blocks off the model."""
+def save_beside(model: Any, folder: Path) -> Path:
+    """Take the blocks off the model and save them. Returns the folder that the rest belongs in."""
     blocks = getattr(model, NAME)
     delattr(model, NAME)
-    model.save_pretrained(folder / BACKBONE)
-    tokenizer.save_pretrained(folder / BACKBONE)
+    (folder / BACKBONE).mkdir(parents=True)
     save_file(
         {name: one.cpu().contiguous() for name, one in blocks.state_dict().items()},
         folder / f"{NAME}.safetensors",
     )
     (folder / f"{NAME}.json").write_text(json.dumps({"format": FORMAT} | blocks.sizes), encoding="utf-8")
+    return folder / BACKBONE
 
 
 def stored_files(location: str) -> list[Path]:

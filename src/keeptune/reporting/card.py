@@ -122,6 +122,7 @@ def _classifies(result: Result) -> bool:
 
 def _usage(result: Result, hub_base: str | None, adapter: bool) -> list[str]:
     loader = "AutoModelForSequenceClassification" if _classifies(result) else "AutoModelForCausalLM"
+    loader = (result.export and result.export.loader) or loader
     imports = [f"from transformers import {loader}, AutoTokenizer"]
     load = [f"model = {loader}.from_pretrained(path)"]
     if adapter:

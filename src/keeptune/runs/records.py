@@ -212,6 +212,7 @@ class Export(Record):
     reload_difference: float  # largest gap in log-probability between the trained and the reloaded model
     prompt_separator: str | None = None  # what follows a prompt, where answers were trained with no template
     labels: list[str] | None = None  # a classifier's, in the order of its logits
+    loader: str | None = None  # the class of transformers that loads it, or an adapter's base
 
 
 class Steering(Record):
@@ -348,7 +349,7 @@ class Result(Record):
     spillover: Spillover | None = None
     probes: dict[str, ProbeResult]
     builtin: ProbeResult | None = None  # the built-in probes pooled
-    reasoning: Accuracy | None = None  # answers that open with reasoning, for models with a think block
+    reasoning: Accuracy | None = None  # answers that open with reasoning, for models that reason
     behaviour: Behaviour | None = None
     answers: list[Answer] = []
     lm_eval: dict[str, TaskResult] = {}

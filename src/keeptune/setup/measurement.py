@@ -207,6 +207,7 @@ class Measurement:
             self._behaviour.digest,
             self._behaviour.questions,
             self._task.questions,
+            self.encoder.template and self.encoder.template.reasoning,
             self.settings.text,
             stops,
             self.encoder.fingerprint(),

@@ -42,6 +42,11 @@ def load_checkpoint(
     """Restore everything; return the log so far, and whether the stage is finished."""
     tensors, metadata = read_tensors(path, "Delete it, and the same command trains from the start.")
 
+    if under("model/", tensors).keys() != _changing(model).keys():
+        raise InputError(
+            f"{path} is from a release that trained other weights of this model. "
+            "Finish the run with that release, or choose a new --out."
+        )
     with torch.no_grad():
         for name, tensor in _changing(model).items():
             tensor.copy_(sliced_like(tensors[f"model/{name}"], tensor))

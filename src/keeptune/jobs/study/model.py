@@ -52,6 +52,7 @@ class InitialModel:
             self._source = source = ModelSource(model.pretrained or model.like or "")
             if source.labels:
                 raise InputError(f"model in {name} is a classifier. Give a causal language model.")
+            source.require_trainable()
             tokenizer, self._config = source.tokenizer, source.config
             self.pretrained = source if model.pretrained else None
             self.name = source.name if model.pretrained else f"{source.name}, from scratch"

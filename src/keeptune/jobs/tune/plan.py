@@ -101,6 +101,7 @@ def make_plan(
 ) -> Plan:
     """`stored` has the choices of a run to resume. `teachers` counts the models held besides the base."""
     warnings = progress.Warnings()
+    inputs.model.require_trainable(settings.adapter and not inputs.tuned)
     fixed = settings.model_copy(update={name: stored[name] for name in RESOLVED if name in stored})
     placement = choose_placement(fixed.device, fixed.precision, fixed.fsdp or launcher_wants_fsdp())
     _require_supported(settings, methods, placement)

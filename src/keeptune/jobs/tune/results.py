@@ -70,6 +70,7 @@ def export_model(plan: Plan, trained: Trained, folder: RunFolder, tokenizer: Any
     untemplated = plan.examples.corpus.conversations and not encoder.template
     record = Export(
         labels=encoder.labels,
+        loader=saved.loader,
         form="adapter" if settings.adapter else "k-adapter" if beside else "merged",
         dtype=saved.stored_dtype,
         reload_difference=difference,

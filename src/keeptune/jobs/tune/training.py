@@ -52,6 +52,8 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook) -> Trained:
     model, stage = prepare_stage(
         trainable(plan, base), stage_of(plan, objective), methods, base, plan.placement
     )
+    if unreached := adapters.unreached(model):
+        plan.warnings.add(unreached)
     lr = settled_lr(plan, model, stage, folder)
     announce(plan, stage, base, lr)
     if plan.offloads and stage.reference:
