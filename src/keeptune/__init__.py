@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from keeptune.integrations.protect import protect
     from keeptune.integrations.tracking import TrackerCallback
     from keeptune.jobs.cache.run import cache
+    from keeptune.jobs.chat.run import chat
     from keeptune.jobs.check.run import check
     from keeptune.jobs.data.records import Preview
     from keeptune.jobs.data.run import data
     from keeptune.jobs.inspect.records import InspectResult
     from keeptune.jobs.inspect.run import inspect
     from keeptune.jobs.load import load
+    from keeptune.jobs.push.run import push
     from keeptune.jobs.report.run import report
     from keeptune.jobs.study.records import StudyOutline, StudyResult
     from keeptune.jobs.study.run import study
@@ -45,6 +47,7 @@ __all__ = [
     "SweepResult",
     "TrackerCallback",
     "cache",
+    "chat",
     "check",
     "data",
     "demo",
@@ -53,6 +56,7 @@ __all__ = [
     "inspect",
     "load",
     "protect",
+    "push",
     "repair",
     "report",
     "study",
@@ -75,12 +79,14 @@ _HOMES = {
     "StudyResult": "jobs.study.records",
     "SweepResult": "jobs.sweep.records",
     "cache": "jobs.cache.run",
+    "chat": "jobs.chat.run",
     "check": "jobs.check.run",
     "data": "jobs.data.run",
     "demo": "jobs.tune.demo",
     "inspect": "jobs.inspect.run",
     "load": "jobs.load",
     "protect": "integrations.protect",
+    "push": "jobs.push.run",
     "repair": "jobs.tune.repair",
     "report": "jobs.report.run",
     "study": "jobs.study.run",

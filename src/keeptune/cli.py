@@ -13,11 +13,13 @@ import keeptune
 from keeptune import processes
 from keeptune.errors import KeeptuneError, RunError, full_disk
 from keeptune.jobs.cache import cli as cache
+from keeptune.jobs.chat import cli as chat
 from keeptune.jobs.check import cli as check
 from keeptune.jobs.data import cli as data
 from keeptune.jobs.examples import cli as examples
 from keeptune.jobs.facts import cli as facts
 from keeptune.jobs.inspect import cli as inspect
+from keeptune.jobs.push import cli as push
 from keeptune.jobs.report import cli as report
 from keeptune.jobs.study import cli as study
 from keeptune.jobs.sweep import cli as sweep
@@ -28,6 +30,8 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (
     tune.tune,
     check.check,
+    chat.chat,
+    push.push,
     tune.repair,
     sweep.sweep,
     study.study,

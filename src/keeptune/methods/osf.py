@@ -24,6 +24,7 @@ from transformers.pytorch_utils import Conv1D
 
 from keeptune import progress
 from keeptune.errors import InputError
+from keeptune.models.multimodal import towers
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _ADAPTER = "default"
@@ -104,6 +105,7 @@ def _suitable_layers(model: Any, frozen: float) -> list[str]:
             "does. Choose another --method."
         )
     body = set(model.base_model.modules()) - {model.get_output_embeddings()}
+    body -= {part for one in towers(model).values() if isinstance(one, nn.Module) for part in one.modules()}
     linear = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear) and one in body}
     # A gate with one output has nothing to split.
     ranks = {name: rank for name, one in linear.items() if (rank := min(one.weight.shape)) > 1}

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from keeptune import hub
 from keeptune.errors import InputError, listed
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.encode import Encoder, LabelEncoder
@@ -52,7 +53,10 @@ def adapter_faults(base: ModelSource, tuned: ModelSource) -> list[Fault]:
     if Path(named).is_dir() and Path(base.location).is_dir():
         same = Path(named).samefile(base.location)
     else:
-        same = Path(named).name in (Path(base.name).name, Path(base.location).name)
+        (wanted, revision), (given, branch) = hub.split(named), hub.split(base.location)
+        same = Path(wanted).name in (Path(base.name).name, Path(given).name)
+        if revision and (commit := hub.commits().get(base.location)):
+            same &= revision == (branch or "main") or commit.startswith(revision)
     if same:
         return []
     message = f"The adapter names {named} as its base, and was put on {base.location}."

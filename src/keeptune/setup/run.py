@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 from transformers.utils import logging
 
+from keeptune import hub
 from keeptune.errors import KeeptuneError, RunError, first_line, full_disk
 from keeptune.models.cpu_matmul import job_scope
 from keeptune.runs.atomic import remove, write_text
@@ -28,7 +29,7 @@ def guarded() -> Iterator[None]:
     # Its bars for loading and saving would flash by between ours. Those of downloads stay.
     hook = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
     try:
-        with job_scope():
+        with job_scope(), hub.pinning():
             yield
     except Exception as error:
         if full := full_disk(error):
@@ -68,7 +69,12 @@ def open_run(
     choice that was made. None of the user's `paths` is stored whole.
     """
     manifest = Manifest(
-        command=command, requested=requested, settings=settings, inputs=inputs, versions=versions()
+        command=command,
+        requested=requested,
+        settings=settings,
+        inputs=inputs,
+        versions=versions(),
+        revisions=hub.commits(),
     )
     manifest = paths.manifest_for(folder, manifest)
     with folder.claimed(manifest):

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, joined
+from keeptune.models.experts import router_loss
 from keeptune.models.modes import seeded, without_dropout
 from keeptune.models.objectives import (
     GroupObjective,
@@ -70,7 +71,8 @@ class Gradients:
             own_seed = keyed_seed(self._stage.seed, "share", step, processes.index())
             with seeded(own_seed) if processes.count() > 1 else nullcontext(), processes.alone():
                 for part, factor in parts:
-                    add(_TASK, factor * self._task_loss(step, part) / total)
+                    with router_loss(self._stage.objective, self._model, part, factor / len(batch)):
+                        add(_TASK, factor * self._task_loss(step, part) / total)
             for name, found in rows.items():
                 for loss in extra_row_losses(self._stage.objective, self._model, found):
                     add(name, loss)
@@ -91,7 +93,9 @@ class Gradients:
         for part, factor in local_micro_batches(
             self._stage.objective, self._model, joined([*batches.values()])
         ):
-            loss, terms = summed_loss_and_terms(self._stage.objective, self._model, part)
+            shares = factor / len(batches[_TASK]) * (part.row_ids < len(batches[_TASK]))
+            with router_loss(self._stage.objective, self._model, part, shares):
+                loss, terms = summed_loss_and_terms(self._stage.objective, self._model, part)
             (factor * loss).backward()
             rows = part.row_ids[(part.weights != 0).nonzero()[:, 0]]  # [targets]
             sums.index_add_(0, owners[rows.cpu()], factor * terms.cpu())

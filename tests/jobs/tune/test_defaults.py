@@ -90,10 +90,14 @@ def test_a_short_run_on_documents_has_the_usual_learning_rate(tmp_path, monkeypa
     assert keeptune.tune(chat, new_file, tmp_path / "b", steps=3, **PLAIN).training.lr == 1e-5
 
 
-def test_a_learning_rate_that_the_trial_lowered_is_not_raised_again(tmp_path, monkeypatch, chat):
+@pytest.mark.parametrize(("model", "expected"), [("base", 1e-5), ("chat", 2e-5)])
+def test_a_lowered_learning_rate_is_raised_only_for_a_chat_model(
+    tmp_path, monkeypatch, request, model, expected
+):
     monkeypatch.setattr(training, "checked_lr", lambda *_: 1e-5)
     rows = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(20)]
-    assert keeptune.tune(chat, rows, tmp_path, steps=3, **PLAIN).training.lr == 1e-5
+    result = keeptune.tune(request.getfixturevalue(model), rows, tmp_path, steps=3, **PLAIN)
+    assert result.training.lr == expected
 
 
 def test_a_long_run_reads_every_row_and_says_how_to_shorten_it(tmp_path, monkeypatch, capsys, seen, base):

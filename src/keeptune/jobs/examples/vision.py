@@ -190,7 +190,7 @@ def _resnet(channels: int, classes: int, small: bool) -> nn.Module:
 def _from_hub(name: str, classes: int) -> nn.Module:
     try:
         model, loading = AutoModelForImageClassification.from_pretrained(
-            name,
+            **files.pretrained(name, weights=True),
             num_labels=classes,
             ignore_mismatched_sizes=True,
             dtype=torch.float32,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from keeptune import processes
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Sources
 from keeptune.jobs.tune.inputs import (
@@ -88,6 +88,9 @@ def tune(
             model=ModelSource(model, settings.trust_remote_code, tokenizer, four_bit=settings.four_bit),
             earlier=earlier_sources(earlier_data),
         )
+        if inputs.model.needs_qlora and not settings.four_bit and settings.lora != 0:
+            progress.note(f"{inputs.model.name} is stored in 4 bits, so --4bit applies: an adapter is saved.")
+            settings = tune_settings(config, arguments | {"four_bit": True})
         if settings.adapter and (inputs.model.loaded or inputs.model.adapter):
             raise InputError(
                 "--adapter needs a base that PEFT can load by name, not a loaded model or another adapter. "

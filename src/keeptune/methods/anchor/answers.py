@@ -170,7 +170,9 @@ class BaseAnswers:
         assert self._encoder.template
         asked = with_system(prompt.conversation(), None if variant & 2 else self._encoder.system)
         with suppress(UnusableRow):
-            text = self._encoder.template.apply(asked.messages, asked.tools, ask=True)
+            template = self._encoder.template
+            options = template.reasoning_options if template.reasoning and not variant & 1 else None
+            text = template.apply(asked.messages, asked.tools, ask=True, options=options)
             ids = self._encoder.bare(without_reasoning(text, self._encoder) if variant & 1 else text)
             if prompt.tool in text and len(ids) + _OPENING <= self._language.context_length:
                 return ids
