@@ -38,7 +38,8 @@ def server(sorter):
     state.statuses, state.requests, state.counts, lock = [], [], True, threading.Lock()
 
     def complete(body):
-        ids = tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)["input_ids"]
+        options = body.get("chat_template_kwargs", {}) | {"add_generation_prompt": True}
+        ids = tokenizer.apply_chat_template(body["messages"], **options)["input_ids"]
         new = []
         while len(new) < body["max_tokens"] and not {*new} & {*state.stop}:
             with torch.no_grad():
@@ -182,3 +183,16 @@ def test_several_models_need_a_name_and_an_address_holds_no_secret(server, chat)
         assert KEY not in str(caught.value)
     with pytest.raises(InputError, match="need a server"):
         keeptune.check(chat, chat, served_model="one")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("switch", ["enable_thinking is false", "false"])
+def test_behaviour_is_compared_only_if_a_request_can_turn_reasoning_off(server, chat, switch):
+    template = tiny.TEMPLATE + "{% if " + switch + " %}<think>\n\n</think>\n\n{% endif %}"
+    server.tokenizer.chat_template = template
+    model, words = AutoModelForCausalLM.from_pretrained(chat), tiny.tokenizer(template, adds_bos=True)
+    options = {"eval_learn": serving.TEST_ROWS, "probe_tokens": 1000, "tokenizer": words}
+    found = keeptune.check(model, server.model, served=server.url, **options).served
+    silenced = [body for _, _, body in server.requests if body and "chat_template_kwargs" in body]
+    assert found.passed and found.same == found.prompts
+    assert bool(found.behaviour) == bool(silenced) == (switch != "false")

@@ -78,6 +78,10 @@ class ServedCheck:
         # A prompt that ships in the template is the server's to supply.
         shipped = default_system(self._encoder.tokenizer)
         self._system = None if self._encoder.system == shipped else self._encoder.system
+        plain = next((index for index, case in enumerate(self._behaviour.cases) if not case.tool), None)
+        if plain is not None and self._tokens(self._asking(plain)) != self._behaviour.questions[plain].ids:
+            self._behaviour = BehaviourEval()
+            warnings.add("The served model's behaviour is not scored: no request can turn its reasoning off.")
         self._rows = _conversations(self._task, measurement.encoder, files)
         if not self._rows:
             self._task = TaskEval()
@@ -110,6 +114,7 @@ class ServedCheck:
             [(one, asked.new_tokens) for one, asked in zip(sent, questions, strict=True)]
         )
 
+        own_replies = local.behaviour[: len(behaviour.cases)]
         pairs, attempts, replies = [], [], []
         for index, (row, mine) in enumerate(zip(task.rows, local.task, strict=False)):
             said = self._as_stopped(got[index], index, task.is_final)
@@ -117,7 +122,7 @@ class ServedCheck:
             own = GeneratedAnswer(text=mine.text, tokens=0, stopped=mine.stopped)
             worse, tools = attempts[-1].score < mine.score, bool(sent[index].tools)
             pairs.append(_Pair(row.line, row.prompt, questions[index], own, said, got[index], tools, worse))
-        for index, (case, own) in enumerate(zip(behaviour.cases, local.behaviour, strict=True)):
+        for index, (case, own) in enumerate(zip(behaviour.cases, own_replies, strict=True)):
             at = count + index
             said = self._as_stopped(got[at], index, behaviour.is_final)
             replies.append(behaviour.scored(case, said, self._text))
@@ -128,7 +133,7 @@ class ServedCheck:
 
         score = task.summarise(local.task, attempts, text=False)
         spillover = _spillover(behaviour, base.behaviour, local.behaviour, replies)
-        passed = behaviour.summarise(behaviour.pair(local.behaviour, replies, keep_text=False))
+        passed = behaviour.summarise(behaviour.pair(own_replies, replies, keep_text=False))
         shares, _ = AnswerMetrics(None, spillover, passed).corrected({})
         gaps = list(map(str, shares.regressions({})))
         if score and score.significant and score.after < score.before:
@@ -159,6 +164,9 @@ class ServedCheck:
         closed = not after_reasoning(self._encoder.decode(ids)).strip()
         options = {"enable_thinking": False} if closed else None
         return Conversation([{"role": "user", "content": case.prompt}], case.tools, options)
+
+    def _tokens(self, conversation: Conversation) -> list[int]:
+        return own_question(Row(conversation, "", 0), self._encoder, sys.maxsize, 1).ids
 
     def _as_stopped(
         self, completion: Completion | None, index: int, is_final: Callable[[int, str, int], bool]
@@ -205,8 +213,7 @@ class ServedCheck:
 
         def counts(system: str | None) -> tuple[int | None, int]:
             asked = with_system(_HELLO, system)
-            ours = own_question(Row(asked, "", 0), self._encoder, sys.maxsize, 1).ids
-            return self._server.complete(asked, 1).prompt_tokens, len(ours)
+            return self._server.complete(asked, 1).prompt_tokens, len(self._tokens(asked))
 
         if len(set(usual := counts(self._system))) == 1:
             return None

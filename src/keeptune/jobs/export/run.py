@@ -8,10 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from huggingface_hub import ModelCard
 
 from keeptune import progress
-from keeptune.errors import InputError, listed
+from keeptune.errors import InputError, KeeptuneError, listed
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.system_prompt import default_system, with_default_system
 from keeptune.jobs.export.gguf import UNQUANTIZED, Converter
@@ -24,10 +23,10 @@ from keeptune.models.portable import editing, make_portable
 from keeptune.models.source import ModelSource
 from keeptune.reporting.card import exported_card, model_card
 from keeptune.runs.atomic import replacing
-from keeptune.runs.cache import kept
 from keeptune.runs.checksums import CONTENTS_FILE, record_contents
 from keeptune.runs.folder import RunFolder, hashed
 from keeptune.runs.records import Record
+from keeptune.setup.origin import run_of, starting_model
 from keeptune.setup.run import guarded
 from keeptune.setup.serving import generation_settings
 
@@ -65,7 +64,7 @@ def export(
         source, warnings = ModelSource(run, trust_remote_code), progress.Warnings()
         folder = Path(out).expanduser().resolve()
         _require_exportable(source, to, folder)
-        made_by = _run_of(source)
+        made_by = run_of(source)
         tokenizer = _tokenizer(source, made_by, system)
         base = _base_of(source, made_by, warnings)
         # Both converters make float16 of whatever they are given, and it rounds less than bfloat16.
@@ -139,11 +138,6 @@ def _require_exportable(source: ModelSource, to: str, folder: Path) -> None:
     _ = source.digest  # which refuses damaged weights, and an adapter on another base
 
 
-def _run_of(source: ModelSource) -> RunFolder | None:
-    run = source.run or RunFolder(Path(source.address).parent)
-    return run if run.finished and run.model.resolve() == Path(source.address) else None
-
-
 def _tokenizer(source: ModelSource, run: RunFolder | None, system: str | None) -> Any:
     """With a template that renders a conversation as training did."""
     tokenizer, saved = source.tokenizer, run.result().export if run else None
@@ -170,21 +164,16 @@ def _tokenizer(source: ModelSource, run: RunFolder | None, system: str | None) -
 
 
 def _base_of(source: ModelSource, run: RunFolder | None, warnings: progress.Warnings) -> ModelSource | None:
-    """A run stores only the last part of a local base's path. The card names one that is on the hub."""
-    if source.adapter or not run:
+    if not run:
         return source.base
-    digest, card = run.manifest().inputs["model"], run.model / _CARD
-    name = kept(digest) or (card.is_file() and ModelCard.load(card).data.get("base_model"))
     try:
-        if name and (base := ModelSource(name, source.trust_remote_code)).digest == digest:
-            return base
-    except InputError:
-        pass
-    warnings.add(
-        f"The base, {run.result().base}, is gone or has changed. So its precision is not known, and what "
-        "rounding loses cannot be measured."
-    )
-    return None
+        return starting_model(source, run)
+    except KeeptuneError:
+        warnings.add(
+            f"The base, {run.result().base}, cannot be opened or has changed. So its precision is not known, "
+            "and what rounding loses cannot be measured."
+        )
+        return None
 
 
 def _merged(source: ModelSource, run: RunFolder | None, folder: Path) -> ModelSource:
