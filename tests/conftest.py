@@ -123,3 +123,16 @@ def scorer(tmp_path_factory, base):
     out = tmp_path_factory.mktemp("scorer") / "scorer"
     keeptune.facts.meta_train(base, tiny.facts(60), out, steps=20, lr=1e-2, config={"lora": 4})
     return out
+
+
+@pytest.fixture(scope="session")
+def sorter(tmp_path_factory, chat):
+    """A finished run that taught `chat` to label `serving.ROWS`, under a system prompt. Do not change it."""
+    import serving
+
+    import keeptune
+
+    out = tmp_path_factory.mktemp("sorter") / "run"
+    options = {"method": "plain", "steps": 120, "batch_size": 8, "lr": 1e-2, "probe_tokens": 0}
+    keeptune.tune(chat, serving.ROWS, out, system=serving.SYSTEM, **options)
+    return out

@@ -37,6 +37,7 @@ SMALL = {
     **dict.fromkeys(["tune", "repair"], _TRAINING),
     "sweep": f"{_TRAINING} --time 1s",
     "check": _MEASURING,
+    "chat": "--max-new-tokens 4",
     "inspect": _MEASURING,
     "study": "--dry-run",
     "facts meta-train": "--steps 1",
@@ -47,8 +48,11 @@ SMALL = {
     "examples rank": "--epochs 2",
     "examples alternate": "--epochs 1 --turns 2",
 }
-# These need a launcher or public data. Their flags are checked, and other tests run commands like them.
-ONLY_PARSED = re.compile(r"-m keeptune|--lm-eval|run asc|facts periods|plan\.toml")
+# These need a launcher, public data, a server or the hub. Their flags are checked, and other tests run
+# commands like them.
+ONLY_PARSED = re.compile(
+    r"-m keeptune|--lm-eval|run asc|facts periods|plan\.toml|--served|--to gguf|keeptune push"
+)
 
 
 def text_of(page):
@@ -112,7 +116,8 @@ def example_files(tmp_path_factory, forgetful):
         pd.DataFrame({"text": tiny.sentences(30, seed=1)}).to_csv(place / "faq.csv", index=False)
     for name in "tuned-elsewhere", "my-adapter", "TUNED", "models/candidate":
         shutil.copytree(forgetful / "model", folder / name)
-    shutil.copytree(forgetful, folder / "runs" / "music")
+    for name in "music", "tickets":
+        shutil.copytree(forgetful, folder / "runs" / name)
     (folder / "teach.toml").write_text(blocks(DOCS / "facts.md", "toml")[0])
     (folder / "methods.toml").write_text(blocks(DOCS / "methods.md", "toml")[0])
     (folder / "few.toml").write_text("scorer_size = 10")
@@ -138,6 +143,7 @@ def test_commands_run(page, among_files, cli, base):
 
 def test_the_tutorial_runs(among_files, cli, chat):
     shutil.copytree(DOCS, "docs")
+    shutil.rmtree("runs/tickets")
     # The tiny tokenizer needs about a token for each character of a ticket.
     small = {name: flags.replace("--max-length 32", "--max-length 160") for name, flags in SMALL.items()}
     run_commands(TUTORIAL, cli, chat, small)

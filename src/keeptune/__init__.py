@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from keeptune.jobs.check.run import check
     from keeptune.jobs.data.records import Preview
     from keeptune.jobs.data.run import data
+    from keeptune.jobs.export.run import export
     from keeptune.jobs.inspect.records import InspectResult
     from keeptune.jobs.inspect.run import inspect
     from keeptune.jobs.load import load
@@ -52,6 +53,7 @@ __all__ = [
     "data",
     "demo",
     "examples",
+    "export",
     "facts",
     "inspect",
     "load",
@@ -83,6 +85,7 @@ _HOMES = {
     "check": "jobs.check.run",
     "data": "jobs.data.run",
     "demo": "jobs.tune.demo",
+    "export": "jobs.export.run",
     "inspect": "jobs.inspect.run",
     "load": "jobs.load",
     "protect": "integrations.protect",

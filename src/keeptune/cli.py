@@ -17,6 +17,7 @@ from keeptune.jobs.chat import cli as chat
 from keeptune.jobs.check import cli as check
 from keeptune.jobs.data import cli as data
 from keeptune.jobs.examples import cli as examples
+from keeptune.jobs.export import cli as export
 from keeptune.jobs.facts import cli as facts
 from keeptune.jobs.inspect import cli as inspect
 from keeptune.jobs.push import cli as push
@@ -31,6 +32,7 @@ for _command in (
     tune.tune,
     check.check,
     chat.chat,
+    export.export,
     push.push,
     tune.repair,
     sweep.sweep,
@@ -61,7 +63,7 @@ def _keeptune(
 ) -> None:
     """Fine-tune a model without letting it forget, and see what any fine-tune forgot.
 
-    Exit codes: 0 done, 1 over budget, 2 bad input or usage, 3 the run failed or was interrupted.
+    Exit codes: 0 done, 1 over budget or worse when served, 2 bad input or usage, 3 failed or interrupted.
     """
 
 

@@ -147,7 +147,7 @@ def test_only_what_follows_the_reasoning_is_marked_and_reasoning_is_never_stoppe
     after = sit(exam, encoder, ["<think>\nhm\n</think>\n\nYes", "yes", "<think>\nyes"])
     assert [attempt.score for attempt in after] == [1, 1, 0]
     starts = "<think>\nno no", "no, as the template opened it", "<think></think> no no"
-    assert [exam._is_final(0, start, 30) for start in starts] == [False, False, True]
+    assert [exam.is_final(0, start, 30) for start in starts] == [False, False, True]
 
 
 @pytest.mark.parametrize("model", [pytest.param("chat", marks=pytest.mark.slow), "base"])

@@ -126,7 +126,7 @@ class Encoder:
             case Choice():
                 return self.continuation(content.query, content.choices[content.gold])
             case Labelled():
-                return self.conversation(_as_conversation(content))
+                return self.conversation(as_conversation(content))
             case Conversation():
                 return self.conversation(content)
 
@@ -217,11 +217,11 @@ def plain_text(content: Content, system: str | None, separator: str) -> str:
         case Choice():
             return _joined(content.query, content.choices[content.gold])
         case _:
-            conversation = _as_conversation(content) if isinstance(content, Labelled) else content
+            conversation = as_conversation(content) if isinstance(content, Labelled) else content
             return render_plainly(with_system(conversation, system), separator, end_token="").text
 
 
-def _as_conversation(row: Labelled) -> Conversation:
+def as_conversation(row: Labelled) -> Conversation:
     """A language model learns a label as the answer to its text."""
     return Conversation.of("\n\n".join(filter(None, [row.text, row.pair])), row.label)
 

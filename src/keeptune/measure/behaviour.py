@@ -199,20 +199,20 @@ class BehaviourEval:
         self, model: Any, objective: TokenObjective, encoder: Encoder, keep_text: bool
     ) -> list[ScoredAnswer]:
         """Generate the model's answers, and score them by rule."""
-        answers = ask(model, objective, encoder, self.questions, "Scoring behaviour", self._is_final)
-        return [
-            ScoredAnswer(
-                text=said.text if keep_text else "",
-                tokens=said.tokens,
-                stopped=said.stopped,
-                runs_on=said.runs_on,
-                passed=apply_rules(case, said.text, said.stopped),
-                marks=[] if case.asks_for_form else self.style.found(said.text, said.stopped),
-            )
-            for case, said in zip(self.cases, answers, strict=True)
-        ]
+        answers = ask(model, objective, encoder, self.questions, "Scoring behaviour", self.is_final)
+        return [self.scored(case, said, keep_text) for case, said in zip(self.cases, answers, strict=True)]
 
-    def _is_final(self, index: int, text: str, tokens: int) -> bool:
+    def scored(self, case: Case, said: GeneratedAnswer, keep_text: bool) -> ScoredAnswer:
+        return ScoredAnswer(
+            text=said.text if keep_text else "",
+            tokens=said.tokens,
+            stopped=said.stopped,
+            runs_on=said.runs_on,
+            passed=apply_rules(case, said.text, said.stopped),
+            marks=[] if case.asks_for_form else self.style.found(said.text, said.stopped),
+        )
+
+    def is_final(self, index: int, text: str, tokens: int) -> bool:
         case = self.cases[index]
         return (case.asks_for_form or tokens >= _STYLE_TOKENS) and is_decided(case, text, tokens)
 

@@ -136,18 +136,18 @@ class TaskEval:
         self, model: Any, objective: TokenObjective, encoder: Encoder, keep_text: bool
     ) -> list[TaskAnswer]:
         """Generate the model's answers, and score them."""
-        answers = ask(model, objective, encoder, self.questions, "Scoring the task", self._is_final)
+        answers = ask(model, objective, encoder, self.questions, "Scoring the task", self.is_final)
         return [
-            self._scored(row, said, encoder, keep_text) for row, said in zip(self.rows, answers, strict=True)
+            self.scored(row, said, encoder, keep_text) for row, said in zip(self.rows, answers, strict=True)
         ]
 
-    def _is_final(self, index: int, text: str, tokens: int) -> bool:
+    def is_final(self, index: int, text: str, tokens: int) -> bool:
         row = self.rows[index]
         if self.metric == "f1" or tokens < _SHOWN_TOKENS or is_reasoning(text, bool(row.reasoning_tokens)):
             return False
         return cannot_be_right(after_reasoning(text), row.reference)
 
-    def _scored(self, row: _Row, said: GeneratedAnswer, encoder: Encoder, keep_text: bool) -> TaskAnswer:
+    def scored(self, row: _Row, said: GeneratedAnswer, encoder: Encoder, keep_text: bool) -> TaskAnswer:
         answer, fields = after_reasoning(said.text).strip(), []
         if self.metric == "f1":
             score = f1(_start(answer, encoder), _start(row.reference, encoder))

@@ -8,6 +8,7 @@ import torch
 from keeptune import hub
 from keeptune.models import adapters, files, k_adapter
 from keeptune.models.extras import extras_of
+from keeptune.models.portable import make_portable
 from keeptune.models.source import ModelSource
 from keeptune.processes import on_first
 from keeptune.runs.atomic import replacing
@@ -53,6 +54,7 @@ def save_model(
             extras.require_whole(model, home)
         tokenizer.save_pretrained(home)
         extras.copy_files(home)
+        make_portable(home, tokenizer)
         (partial / "README.md").unlink(missing_ok=True)  # PEFT's names the base's folder
         record_contents(partial, adapter_for.digest if adapter_for else None)
 

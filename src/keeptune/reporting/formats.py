@@ -132,7 +132,7 @@ def grave(faults: Iterable[Fault]) -> list[Fault]:
 
 def verdict_tone(result: Result) -> Tone:
     verdict, budget = result.verdict, result.budget
-    if verdict.retention == "forgot" or (budget and not budget.passed):
+    if verdict.retention == "forgot" or any(gate and not gate.passed for gate in (budget, result.served)):
         return "bad"
     if grave(result.faults) or verdict.retention == "inconclusive":
         return "unsure"
@@ -206,5 +206,6 @@ def settings(result: Result) -> list[tuple[str, str]]:
         rows += [
             ("Saved as", f"{'an adapter' if export.form == 'adapter' else 'a full model'}, {export.dtype}"),
             ("Reload check", f"log-probabilities differ by at most {export.reload_difference:.2g}"),
+            *[("System prompt", "ships with the model")] * export.has_system,
         ]
     return rows

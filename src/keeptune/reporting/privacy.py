@@ -83,7 +83,8 @@ def without_answers(result: Result) -> Result:
         task = task.model_copy(update={"fields": {}, "wrong": [Miss(line=miss.line) for miss in task.wrong]})
     if spillover:
         spillover = spillover.model_copy(update={"examples": []})
-    return result.model_copy(update={"answers": [], "task": task, "spillover": spillover})
+    served = result.served and result.served.model_copy(update={"examples": []})
+    return result.model_copy(update={"answers": [], "task": task, "spillover": spillover, "served": served})
 
 
 def without_text(run_data: RunData) -> RunData:
@@ -128,9 +129,14 @@ def quoting_files(folder: RunFolder) -> list[str]:
 def where_quoted(folder: RunFolder) -> str:
     if not (files := quoting_files(folder)):
         return "No file here quotes your text."
-    cures = ["model/ does not"] * folder.model.is_dir() + ["--no-text leaves it out"] * (
-        "report.html" in files
-    )
+    export = folder.result().export
+    model = "model/ does not"
+    if export and export.has_system:
+        homes = [
+            name for name in ("model/README.md", "model/chat_template.jinja") if (folder.path / name).exists()
+        ]
+        model = f"model/ has only the system prompt, in {listed(homes)}"
+    cures = [model] * folder.model.is_dir() + ["--no-text leaves it out"] * ("report.html" in files)
     return f"{listed(files, None)} can quote your text" + "".join(f"; {cure}" for cure in cures) + "."
 
 

@@ -27,6 +27,7 @@ from keeptune.reporting.blocks import (
 )
 from keeptune.reporting.privacy import without_text
 from keeptune.reporting.report import Report
+from keeptune.reporting.served import served_notice, served_section
 from keeptune.runs.records import Result, RunData
 
 _UNITS = "Loss is in nats per token, lower is better; PPL is perplexity."
@@ -75,6 +76,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
     return Report(
         verdict.headline,
         lead=[
+            served_notice(result.served),
             tables.faults(result.faults),
             in_terminal(opening),
             on_page(Box("pair", _outcomes(result)), advice, left_out if bare else None),
@@ -88,6 +90,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
             in_terminal(_probes(result)),
             _stress(result),
             _behaviour(data),
+            served_section(result.served),
             _lm_eval(result),
             quotes.prompts_section(result) if answers else on_page(quotes.prompts_section(result)),
             on_page(

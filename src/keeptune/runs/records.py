@@ -32,6 +32,7 @@ BEHAVIOURS = {
 
 Role = Literal["learn", "keep"]
 Metric = Literal["exact", "f1"]
+Cause = Literal["template", "system prompt", "stop token", "tokenizer", "quantisation"]
 
 
 class Record(BaseModel):
@@ -213,6 +214,7 @@ class Export(Record):
     prompt_separator: str | None = None  # what follows a prompt, where answers were trained with no template
     labels: list[str] | None = None  # a classifier's, in the order of its logits
     loader: str | None = None  # the class of transformers that loads it, or an adapter's base
+    has_system: bool = False  # the model's folder holds the system prompt
 
 
 class Steering(Record):
@@ -328,6 +330,22 @@ class Stress(Record):
     probes: dict[str, Survival]
 
 
+class Served(Record):
+    """The tuned model on a server. In each figure, before is the local model and after is the served one."""
+
+    model: str
+    passed: bool
+    prompts: int
+    same: int | None = None  # answers that are the same word for word; None under `--no-text`
+    task: TaskScore | None = None
+    behaviour: Behaviour | None = None
+    spillover: Spillover | None = None
+    gaps: list[str] = []  # what is significantly worse
+    cause: Cause | None = None
+    evidence: str = ""
+    examples: list[Answer] = []  # a few that are worse; empty under `--no-text`
+
+
 @dataclass
 class _Origin:
     """The folder that a result was read from, which has its curves. Equal results may differ in it."""
@@ -361,6 +379,7 @@ class Result(Record):
     steering: Steering | None = None
     repair: Repair | None = None
     stress: Stress | None = None
+    served: Served | None = None
     line: list[
         StageSummary
     ] = []  # from the first stage to this one, where the model came from an earlier run

@@ -157,17 +157,23 @@ class Measurement:
         require_known_tokens(sorted(used), own, tuned)
         return translation
 
+    def evals(self, translation: Retokenization | None) -> tuple[TaskEval, BehaviourEval, Encoder]:
+        """What a model is asked, and the encoder that renders it."""
+        task, room = self._task, self.context_length
+        if not translation:
+            return task, self._behaviour, self.encoder
+        encoder = translation.encoder
+        for probe, other in zip(self.probes, translation.probes, strict=True):
+            task = task.retokenized(probe, other, encoder, room) if probe.name == task.probe else task
+        return task, self._behaviour.retokenized(encoder, room), encoder
+
     def read(
         self, model: Any, objective: TokenObjective, label: str, translation: Retokenization | None = None
     ) -> ModelOutputs:
         """With a `translation`, the model is scored and asked as it will be served."""
-        encoder, task, behaviour, room = self.encoder, self._task, self._behaviour, self.context_length
+        (task, behaviour, encoder), room = self.evals(translation), self.context_length
         scores = finite_scores(model, objective, translation.probes if translation else self.probes, label)
-        if translation:
-            encoder, scores = translation.encoder, translation.aligned(scores)
-            behaviour = behaviour.retokenized(encoder, room)
-            for probe, other in zip(self.probes, translation.probes, strict=True):
-                task = task.retokenized(probe, other, encoder, room) if probe.name == task.probe else task
+        scores = translation.aligned(scores) if translation else scores
         return ModelOutputs(
             reasoning=measure_reasoning(model, objective, self.encoder, room, encoder) if scores else [],
             scores=scores,
@@ -178,13 +184,15 @@ class Measurement:
             continuations=continue_prompts(model, objective, self.encoder, self._prompts()),
         )
 
-    def read_base(self, source: ModelSource, model: Any, objective: TokenObjective) -> ModelOutputs:
+    def read_base(
+        self, source: ModelSource, model: Any, objective: TokenObjective, label: str = "the base model"
+    ) -> ModelOutputs:
         """Runs that start from one model and use the same probes share its scores through the cache."""
         if processes.count() > 1:  # their caches may differ, and all must measure or none
-            return self.read(model, objective, "the base model")
+            return self.read(model, objective, label)
 
         def write(path: Path) -> None:
-            path.write_text(self.read(model, objective, "the base model").model_dump_json(), encoding="utf-8")
+            path.write_text(self.read(model, objective, label).model_dump_json(), encoding="utf-8")
 
         key = self._base_key(source, model, objective)
         return read_cached(

@@ -11,6 +11,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder, tokenizer_digest
 from keeptune.inputs.reader import Reader, Source
 from keeptune.jobs.check.harness import Harness, TaskScores, open_harness, pair_tasks
+from keeptune.jobs.check.served import ServedCheck
 from keeptune.jobs.check.settings import ComparisonSettings
 from keeptune.jobs.check.stress import StressRun, open_stress
 from keeptune.measure.probes import LongContext, NothingToMeasure, Probe, builtin_probes, tokens_of
@@ -61,6 +62,7 @@ class _Plan:
     objective: TokenObjective
     harness: Harness | None
     stress: StressRun | None
+    served: ServedCheck | None
     chosen: dict[str, Any]  # the settings that have automatic values
     faults: list[Fault]
     warnings: progress.Warnings
@@ -76,6 +78,8 @@ def check(
     prompts: PromptSource = None,
     lm_eval: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     lm_eval_limit: int | None = None,
+    served: str | None = None,
+    served_model: str | None = None,
     stress: Source | None = None,
     stress_steps: int | None = None,
     probe_tokens: int | None = None,
@@ -102,6 +106,8 @@ def check(
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.require_ours_or_empty()
+            if settings.served and folder.finished:
+                raise InputError(f"{out} holds a finished run, and a server can change. Choose a new --out.")
         files = open_probe_files(eval_learn, eval_keep, settings)
         asked = open_prompts(prompts, settings)
         stress_data = open_stress(stress, files, settings)
@@ -168,7 +174,10 @@ def _make_plan(
     if stress_data:
         stress = StressRun(stress_data, new, measurement, objective, settings, tokens, warnings)
         chosen |= stress.resolved()
-    return _Plan(old, new, measurement, translation, objective, harness, stress, chosen, faults, warnings)
+    served = ServedCheck(settings, measurement, translation, files, warnings) if settings.served else None
+    return _Plan(
+        old, new, measurement, translation, objective, harness, stress, served, chosen, faults, warnings
+    )
 
 
 def _file_probes(
@@ -215,7 +224,10 @@ def _compare(plan: _Plan) -> RunData:
     stressed = plan.stress.run() if plan.stress else None
     gc.collect()
     model = tuned.load(placement)
-    after = measurement.read(model, plan.objective.fitted(model), "the tuned model", plan.translation)
+    if plan.served and not plan.translation:  # cached, since one model is checked on server after server
+        after = measurement.read_base(tuned, model, plan.objective.fitted(model), "the tuned model")
+    else:
+        after = measurement.read(model, plan.objective.fitted(model), "the tuned model", plan.translation)
     tasks_after = _run_tasks(plan, model, (plan.translation or measurement).encoder, "the tuned model")
     del model
     gc.collect()
@@ -241,6 +253,7 @@ def _compare(plan: _Plan) -> RunData:
         tuned=tuned.address,
         warnings=plan.warnings,
     )
+    run = plan.served.added_to(run, before, after) if plan.served else run
     return stressed.added_to(run, after.scores, measurement.encoder) if stressed else run
 
 

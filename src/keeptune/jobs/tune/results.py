@@ -11,6 +11,7 @@ from torch import Tensor
 from keeptune import progress
 from keeptune.errors import RunError
 from keeptune.inputs.batch import Batch
+from keeptune.inputs.system_prompt import default_system, with_default_system
 from keeptune.jobs.tune.history import bring_rows_into
 from keeptune.jobs.tune.inputs import Request
 from keeptune.jobs.tune.plan import Plan
@@ -60,7 +61,9 @@ def export_model(plan: Plan, trained: Trained, folder: RunFolder, tokenizer: Any
     progress.note("Saving the model, and loading it again to check it.")
     dtype = getattr(torch, settings.export_dtype) if settings.export_dtype else None
     beside = hasattr(model, k_adapter.NAME)
-    save_model(model, tokenizer, folder.model, dtype, plan.base if settings.adapter else None)
+    system = _system_to_ship(plan)
+    shipped = with_default_system(tokenizer, system)
+    save_model(model, shipped, folder.model, dtype, plan.base if settings.adapter else None)
     del model
     gc.collect()
 
@@ -71,12 +74,27 @@ def export_model(plan: Plan, trained: Trained, folder: RunFolder, tokenizer: Any
     record = Export(
         labels=encoder.labels,
         loader=saved.loader,
+        has_system=bool(system or default_system(shipped)),
         form="adapter" if settings.adapter else "k-adapter" if beside else "merged",
         dtype=saved.stored_dtype,
         reload_difference=difference,
         prompt_separator=settings.prompt_separator if untemplated else None,
     )
     return Exported(saved, reloaded, record, _export_faults(plan, saved.stored_dtype, difference, trained.lr))
+
+
+def _system_to_ship(plan: Plan) -> str | None:
+    settings = plan.settings
+    if settings.system and not settings.text:
+        plan.warnings.add(
+            "--no-text keeps the system prompt out of the model. Send it with each request, or ship it with "
+            "`keeptune export --system`."
+        )
+        return ""
+    if settings.system:
+        where = "as its chat template's default" if plan.language.encoder.template else "in its card"
+        progress.note(f"The system prompt ships with the model: {where}.")
+    return settings.system
 
 
 def _stop_at_end_of_turn(plan: Plan, model: Any) -> None:
@@ -186,7 +204,9 @@ def write_results(request: Request, plan: Plan, data: RunData, logbook: Logbook)
     save_history(folder, history.stages, plan.settings.keep_rows)
     line = {"line": history.line()}
     # Only by its whole path can the card tell a local base from one on the hub.
-    card = model_card(whole.model_copy(update=line), [file.name for file in inputs.probes if _unnamed(file)])
+    unnamed = [file.name for file in inputs.probes if _unnamed(file)]
+    system = plan.settings.system or default_system(plan.base.tokenizer) if plan.settings.text else None
+    card = model_card(whole.model_copy(update=line), unnamed, system)
     files.public_name(plan.base.address, plan.base.digest)  # the cache remembers where a local base is
     write_text(folder.model / "README.md", card)
     data = data.model_copy(update={"result": data.result.model_copy(update=line)})

@@ -8,6 +8,7 @@ from typing import Any
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Sources
+from keeptune.inputs.system_prompt import shared_system
 from keeptune.jobs.tune.inputs import (
     Inputs,
     Request,
@@ -100,6 +101,9 @@ def tune(
         if folder.finished:
             return finished_result(request)
 
+        # A system prompt that every row has is the job's, as if --system gave it. A run resumes as it began.
+        if settings.system is None and request.stored.get("system", True):
+            settings = settings.model_copy(update={"system": shared_system(inputs.data)})
         plan = make_plan(inputs, settings, request.methods, request.stored)
         with started(request, plan) as logbook:
             if not folder.finished:  # another command may have finished it meanwhile
