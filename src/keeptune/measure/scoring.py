@@ -69,8 +69,11 @@ def _score_rows(
             prediction = objective.predict(model, batch)
             if not factor:
                 continue
-            counts, indices = batch.weights.count_nonzero(1).tolist(), batch.row_ids.tolist()
-            by_row = prediction.losses.split(counts), torch.split(prediction.logits.argmax(-1), counts)
+            counts, indices = batch.on_host.weights.count_nonzero(1).tolist(), batch.on_host.row_ids.tolist()
+            by_row = [
+                torch.split(one.cpu(), counts) for one in (prediction.losses, prediction.logits.argmax(-1))
+            ]
+            del prediction  # or its logits would lie beside the next ones
             for index, losses, likeliest in zip(indices, *by_row, strict=True):
                 scored[index] = Score(losses=losses.tolist(), likeliest=likeliest.tolist())
             advance(factor * sum(len(rows[index]) for index in indices))

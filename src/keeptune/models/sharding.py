@@ -14,9 +14,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from keeptune import processes
+from keeptune.models.host_memory import in_file
 from keeptune.models.modes import inner_model, shared_copy
 
-# What each sharded model was before, in host memory: to derive another model from, or to save through.
+# What each sharded model was before, mapped from files: to derive another model from, or to save through.
 _originals: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
@@ -31,7 +32,7 @@ def shard(model: Any, device: torch.device, dtype: torch.dtype, keep: bool = Tru
     inner = inner_model(model)
     # Blocks are gathered in the precision of their products. Autocast would keep a whole copy of each.
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for unit in *_blocks(inner), inner:
+    for unit in *blocks_of(inner), inner:
         # Between passes every weight must be a slice: methods compare them with the starting model's.
         fully_shard(unit, mesh=_mesh(device.type), reshard_after_forward=True, mp_policy=policy)
     for name, weight in model.named_parameters():
@@ -54,7 +55,7 @@ def collected(model: Any, changed: dict[str, Tensor]) -> Any:
     for name, weight in changed.items():
         values = whole(weight.detach())
         if home is not None:
-            home.get_parameter(name).data.copy_(values)
+            home.get_parameter(name).data = in_file(values)
     return model if home is None else home
 
 
@@ -75,10 +76,10 @@ def sliced_like(values: Tensor, weight: Tensor) -> Tensor:
     return distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
+def blocks_of(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList):
         return [block for block in module if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
-    return [block for child in module.children() for block in _blocks(child)]
+    return [block for child in module.children() for block in blocks_of(child)]
 
 
 @cache

@@ -20,7 +20,6 @@ from keeptune.inputs.encode import Encoder, LabelEncoder
 from keeptune.measure.probes import Probe
 from keeptune.measure.rules import offered_tool
 from keeptune.measure.scoring import Scores, score
-from keeptune.models.modes import shared_copy
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
 from keeptune.progress import Warnings
@@ -74,22 +73,23 @@ def precision_faults(
     before: Scores,
     warnings: Warnings,
 ) -> list[Fault]:
-    """`model` is the loaded base. Where the tuned model is coarser, measure what rounding alone does."""
+    """Where the tuned model is coarser, measure what rounding alone does. That rounds `model`, the base."""
     old, new = base.stored_dtype, tuned.stored_dtype
     if old == new:
         return []
     message = f"The two differ in precision: the base is stored in {old} and the tuned model in {new}."
     if old not in _MANTISSA_BITS or new not in _MANTISSA_BITS:
         message += " Part of the change comes from that; compare models of one precision to see the rest."
+    elif base.four_bit:
+        return []  # beside four bits, that is nothing
     elif _MANTISSA_BITS[new] > _MANTISSA_BITS[old]:
         warnings.add(f"{message} That loses nothing, and does not affect the figures.")
         return []
     else:
-        rounded = shared_copy(model)
-        for weight in rounded.parameters():
+        for weight in filter(torch.is_floating_point, model.parameters()):
             weight.data = weight.data.to(getattr(torch, new)).to(weight.dtype)
         probe = next((probe for probe in probes if probe.role == "keep"), probes[0]).head(_ROUNDING_TOKENS)
-        pairs = list(zip(before[probe.name], score(rounded, objective, [probe])[probe.name], strict=False))
+        pairs = list(zip(before[probe.name], score(model, objective, [probe])[probe.name], strict=False))
         change = sum(sum(b.losses) - sum(a.losses) for a, b in pairs) / sum(len(a.losses) for a, _ in pairs)
         message += (
             f" Rounding the base alone changes its loss on {probe.name} by {change:+.4f}, "

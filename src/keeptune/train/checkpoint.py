@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from keeptune import processes
 from keeptune.errors import InputError, first_line
 from keeptune.models.adapters import changing_weights
-from keeptune.models.sharding import sliced_like, whole
+from keeptune.models.host_memory import in_file
+from keeptune.models.sharding import is_sharded, sliced_like, whole
 from keeptune.runs.atomic import replacing
 from keeptune.runs.checksums import load_tensors, tensors_checksum
 from keeptune.runs.records import FORMAT, StepLog
@@ -32,7 +33,8 @@ def save_checkpoint(
     tensors |= method_states(methods) | {"log": as_tensor(_LOG.dump_json(log))}
     # Every process helps to gather a sharded tensor, so any number of processes can resume from the file.
     gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    kept = {name: tensor.cpu() for name, tensor in gathered if not processes.index()}
+    to_host = in_file if is_sharded(model) else Tensor.cpu
+    kept = {name: to_host(tensor) for name, tensor in gathered if not processes.index()}
     processes.on_first(write_tensors)(path, kept, over=str(not optimizer))
 
 

@@ -1,6 +1,6 @@
 """A step's gradients: over its micro-batches, the losses that methods add, and all processes."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from keeptune import processes
 from keeptune.errors import InputError
-from keeptune.inputs.batch import Batch, joined
+from keeptune.inputs.batch import Batch, joined, sent
 from keeptune.models.experts import router_loss
 from keeptune.models.modes import seeded, without_dropout
 from keeptune.models.objectives import (
@@ -56,11 +56,12 @@ class Gradients:
         self._model.zero_grad()
         # Fixed over the whole batch before any forward pass, so how it is split changes nothing.
         total = denominator(self._stage.objective, batch)
-        losses: dict[str, float] = {_TASK: 0.0}
+        # They stay on the device until all passes are queued, since reading one makes the host wait.
+        losses: dict[str, Tensor] = {}
 
         def add(name: str, loss: Tensor) -> None:
             loss.backward()
-            losses[name] = losses.get(name, 0.0) + whole(loss.detach()).item()
+            losses[name] = losses.get(name, 0.0) + whole(loss.detach()).float().reshape(())
 
         rows = {one.name: found for one in self._methods if (found := one.extra_rows(step))}
         if rows and self._can_join and not self._has_dropout(next(iter(rows.values()))):
@@ -81,15 +82,17 @@ class Gradients:
                 add(method.name, added)
         if self._replicas:
             self._average(self._replicas)
-        means: dict[str, float] = Counter()  # type: ignore[assignment]
-        for name, value in processes.pooled(losses.items()):
+        device = next(self._model.parameters()).device
+        values = torch.stack([sent(loss, device) for loss in losses.values()]).tolist() if losses else []
+        means: dict[str, float] = defaultdict(float, {_TASK: 0.0})
+        for name, value in processes.pooled(zip(losses, values, strict=True)):
             means[name] += value / processes.count()
         return means.pop(_TASK), dict(means)
 
-    def _in_one_pass(self, batches: dict[str, Batch]) -> dict[str, float]:
+    def _in_one_pass(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         """Every pass reads all weights and writes all gradients, so one is cheaper than several."""
         owners = torch.tensor([at for at, one in enumerate(batches.values()) for _ in range(len(one))])
-        sums = torch.zeros(len(batches))
+        sums = torch.zeros(len(batches), device=next(self._model.parameters()).device)
         for part, factor in local_micro_batches(
             self._stage.objective, self._model, joined([*batches.values()])
         ):
@@ -97,9 +100,9 @@ class Gradients:
             with router_loss(self._stage.objective, self._model, part, shares):
                 loss, terms = summed_loss_and_terms(self._stage.objective, self._model, part)
             (factor * loss).backward()
-            rows = part.row_ids[(part.weights != 0).nonzero()[:, 0]]  # [targets]
-            sums.index_add_(0, owners[rows.cpu()], factor * terms.cpu())
-        return dict(zip(batches, sums.tolist(), strict=True))
+            rows = part.on_host.row_ids[part.on_host.weights.nonzero()[:, 0]]  # [targets]
+            sums.index_add_(0, sent(owners[rows], sums.device), factor * terms)
+        return dict(zip(batches, sums, strict=True))
 
     def _has_dropout(self, rows: Batch) -> bool:
         """Noise need not come from a dropout layer, so the shortest of `rows` is also run twice."""
@@ -119,7 +122,7 @@ class Gradients:
         prediction = self._stage.objective.predict(self._model, part)
         for method in self._scalers:
             prediction = prediction.with_losses(method.scale_losses(step, part, prediction))
-        return (prediction.losses * part.weights[part.weights != 0]).sum()
+        return (prediction.losses * part.at_targets(part.weights)).sum()
 
     def _average(self, replicas: DistributedDataParallel) -> None:
         weights = replicas.module.weights

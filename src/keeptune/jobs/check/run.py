@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from keeptune import progress
@@ -15,8 +15,8 @@ from keeptune.jobs.check.settings import ComparisonSettings
 from keeptune.jobs.check.stress import StressRun, open_stress
 from keeptune.measure.probes import LongContext, NothingToMeasure, Probe, builtin_probes, tokens_of
 from keeptune.measure.scoring import Retokenization
-from keeptune.models.objectives import TokenObjective
-from keeptune.models.placement import choose_placement
+from keeptune.models.objectives import CausalLM, TokenObjective
+from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.run import render_page
 from keeptune.runs.folder import RunFolder
@@ -26,6 +26,7 @@ from keeptune.seeds import short_hash
 from keeptune.setup import defaults
 from keeptune.setup.faults import adapter_faults, precision_faults, shared_tokenizer, unchanged_faults
 from keeptune.setup.measurement import Measurement
+from keeptune.setup.memory import GIB, stored_bytes
 from keeptune.setup.rows import (
     label_encoder,
     objective_for,
@@ -78,6 +79,7 @@ def check(
     lm_eval_limit: int | None = None,
     stress: Source | None = None,
     stress_steps: int | None = None,
+    four_bit: bool | None = None,
     probe_tokens: int | None = None,
     max_length: int | None = None,
     budget: str | float | None = None,
@@ -105,8 +107,10 @@ def check(
         files = open_probe_files(eval_learn, eval_keep, settings)
         asked = open_prompts(prompts, settings)
         stress_data = open_stress(stress, files, settings)
-        old = ModelSource(base, settings.trust_remote_code, tokenizer)
+        old = ModelSource(base, settings.trust_remote_code, tokenizer, four_bit=settings.four_bit)
         new = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old)
+        if settings.four_bit and not new.adapter:  # an adapter goes on the base, which has four bits
+            new = ModelSource(tuned, settings.trust_remote_code, tokenizer, base=old, four_bit=True)
         plan = _make_plan(old, new, files, asked, stress_data, settings, generations=bool(folder))
         if folder is None:
             return _compare(plan).result
@@ -137,6 +141,13 @@ def _make_plan(
     require_one_kind(old, new)
     tokenizer, faults = shared_tokenizer(old, new)
     placement, warnings = choose_placement(settings.device, settings.precision), progress.Warnings()
+    if not (stress_data or old.loaded or new.loaded):
+        placement = _with_room(placement, old)
+    if new.four_bit:
+        warnings.add(
+            "Each model is rounded to 4 bits on its own, which can hide a small update or add to it. "
+            "An adapter, or a check without --4bit, is measured exactly."
+        )
     encoder = Encoder(tokenizer, settings.system, settings.prompt_separator)
     if old.labels:
         if settings.lm_eval or not files:
@@ -169,6 +180,22 @@ def _make_plan(
         stress = StressRun(stress_data, new, measurement, objective, settings, tokens, warnings)
         chosen |= stress.resolved()
     return _Plan(old, new, measurement, translation, objective, harness, stress, chosen, faults, warnings)
+
+
+def _with_room(placement: Placement, source: ModelSource) -> Placement:
+    if source.stored_dtype.startswith("quantised"):  # its size is not that of its shapes
+        return placement
+    size = stored_bytes(source.shell, placement.frozen_dtype.itemsize, source.four_bit)
+    roomy = placement.holding(size)
+    if roomy is None:
+        cure = "Use more GPUs" if source.four_bit else "Add --4bit, use more GPUs"
+        raise InputError(
+            f"{source.name} takes {size / GIB:.1f} GiB, which the GPUs here do not have to spare. "
+            f'{cure}, or set device = "cpu" in --config.'
+        )
+    if roomy.spread:
+        progress.note(f"Each model takes {size / GIB:.1f} GiB, and is spread over {len(roomy.spread)} GPUs.")
+    return roomy
 
 
 def _file_probes(
@@ -215,13 +242,13 @@ def _compare(plan: _Plan) -> RunData:
     stressed = plan.stress.run() if plan.stress else None
     gc.collect()
     model = tuned.load(placement)
-    after = measurement.read(model, plan.objective.fitted(model), "the tuned model", plan.translation)
+    after = measurement.read(model, _fitted(plan.objective, model), "the tuned model", plan.translation)
     tasks_after = _run_tasks(plan, model, (plan.translation or measurement).encoder, "the tuned model")
     del model
     gc.collect()
 
     model = base.load(placement)
-    objective = plan.objective.fitted(model)
+    objective = _fitted(plan.objective, model)
     before = measurement.read_base(base, model, objective)
     tasks_before = _run_tasks(plan, model, measurement.encoder, "the base model")
     faults = [
@@ -242,6 +269,12 @@ def _compare(plan: _Plan) -> RunData:
         warnings=plan.warnings,
     )
     return stressed.added_to(run, after.scores, measurement.encoder) if stressed else run
+
+
+def _fitted(objective: TokenObjective, model: Any) -> TokenObjective:
+    fitted = objective.fitted(model)
+    # Generating from trees rearranges the keys and values of all blocks, which must be on one device.
+    return replace(fitted, reach=0) if objective.placement.spread and isinstance(fitted, CausalLM) else fitted
 
 
 def _run_tasks(plan: _Plan, model: Any, encoder: Encoder, label: str) -> dict[str, TaskScores]:

@@ -41,6 +41,10 @@ def open_stress(source: Source | None, files: list[ProbeFile], settings: Compari
             name = "--stress-steps" if given[0] == "stress_steps" else f"{given[0]} in the config"
             raise InputError(f"{name} has no stress run to set. Give --stress FILE, or remove it.")
         return None
+    if settings.four_bit:
+        raise InputError(
+            "--stress trains a copy of the model, which --4bit cannot. Leave out one of the two."
+        )
     if not any(file.role == "learn" for file in files):
         raise InputError(
             "--stress shows how much of what was learned survives, and nothing says what that was. "
