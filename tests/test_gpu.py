@@ -14,6 +14,7 @@ import torch
 from peak import peak_bytes
 from pretend_gpu import pretend_gpu
 from safetensors.torch import load_file
+from transformers import MixtralConfig, MixtralForCausalLM
 
 import keeptune
 from keeptune.measure.rules import Case, builtin_cases
@@ -144,16 +145,26 @@ def counting_waits():
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize(("method", "lora", "tokens"), [("plain", 4, 32), ("anchor", 0, 256)])
+@pytest.mark.parametrize(
+    ("experts", "method", "lora", "tokens"), [(0, "plain", 4, 32), (0, "anchor", 0, 256), (2, "plain", 4, 32)]
+)
 def test_the_host_waits_twice_a_step_however_many_passes_it_has(
-    tmp_path, monkeypatch, chat, method, lora, tokens
+    tmp_path, monkeypatch, chat, experts, method, lora, tokens
 ):
+    if experts:
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+        config = MixtralConfig(vocab_size=360, num_key_value_heads=2, num_local_experts=experts, **sizes)
+        chat = tiny.save(tmp_path / "base", MixtralForCausalLM(config), tiny.tokenizer(tiny.TEMPLATE))
     ends = []
     monkeypatch.setattr(Logbook, "observe", lambda *_: ends.append(len(waits)))
     options = RUN | {"method": method, "lora": lora, "probe_tokens": 0}
     with counting_waits() as waits:
         keeptune.tune(
-            chat, ANSWERS, tmp_path, config={"precision": "bf16", "micro_batch_tokens": tokens}, **options
+            chat,
+            ANSWERS,
+            tmp_path / "run",
+            config={"precision": "bf16", "micro_batch_tokens": tokens},
+            **options,
         )
     # The first step also samples, and fits the damping.
     later = waits[ends[0] : ends[-1]]

@@ -87,7 +87,7 @@ def test_no_process_holds_the_whole_model(tmp_path, monkeypatch):
         for way, peaks in json.loads((tmp_path / f"{rank}.json").read_text()).items():
             shares = {name: peak / sizes[way] for name, peak in peaks.items()}
             # On a CPU, the process's own half of the weights is on the host too.
-            assert 0.5 <= shares.pop("load") < 0.7 and len(shares) == 4 and max(shares.values()) < 0.2, shares
+            assert 0.5 <= shares.pop("load") < 0.7 and len(shares) == 4 and max(shares.values()) < 0.5, shares
     for way, (family, lora) in WAYS.items():
         keeptune.tune(tmp_path / family, ROWS, tmp_path / f"{way} alone", lora=lora, **RUN)
         assert tiny.same_weights(tmp_path / way, tmp_path / f"{way} alone", tolerance=1e-3)

@@ -15,6 +15,7 @@ from keeptune.jobs.check.settings import ComparisonSettings
 from keeptune.jobs.check.stress import StressRun, open_stress
 from keeptune.measure.probes import LongContext, NothingToMeasure, Probe, builtin_probes, tokens_of
 from keeptune.measure.scoring import Retokenization
+from keeptune.models import quantisation
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.models.placement import Placement, choose_placement
 from keeptune.models.source import ModelLike, ModelSource
@@ -183,12 +184,13 @@ def _make_plan(
 
 
 def _with_room(placement: Placement, source: ModelSource) -> Placement:
-    if source.stored_dtype.startswith("quantised"):  # its size is not that of its shapes
-        return placement
-    size = stored_bytes(source.shell, placement.frozen_dtype.itemsize, source.four_bit)
+    if quantisation.method_of(source.config) not in (None, quantisation.FOUR_BIT, *quantisation.EXPANDED):
+        return placement  # its size is unknown
+    four_bit = source.four_bit or source.needs_qlora
+    size = stored_bytes(source.shell, placement.frozen_dtype.itemsize, four_bit)
     roomy = placement.holding(size)
     if roomy is None:
-        cure = "Use more GPUs" if source.four_bit else "Add --4bit, use more GPUs"
+        cure = "Use more GPUs" if four_bit else "Add --4bit, use more GPUs"
         raise InputError(
             f"{source.name} takes {size / GIB:.1f} GiB, which the GPUs here do not have to spare. "
             f'{cure}, or set device = "cpu" in --config.'
