@@ -126,7 +126,8 @@ def standard_run(data: Path, model: str, domain: str, split: str = "test", **opt
 def measured_commit() -> str:
     """Of the checkout that keeptune is imported from."""
     command = "git", "-C", Path(keeptune.__file__).parent, "rev-parse", "--short", "HEAD"
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or keeptune.__version__
+    found = shutil.which("git") and subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return found or keeptune.__version__
 
 
 COMMIT = measured_commit()  # read at once: the checkout may move on while a benchmark runs

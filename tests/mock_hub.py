@@ -11,11 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
-import httpx2
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import _http, httpx
 
 TOKEN, READER = "token-that-writes", "token-that-reads"
 _REPO = r"([^/]+/[^/]+)"
@@ -170,7 +169,7 @@ def serving(folder):
 
     def client():
         hooks = {"request": [only_here, _http.hf_request_event_hook]}
-        return httpx2.Client(event_hooks=hooks, follow_redirects=True, trust_env=False, verify=False)
+        return httpx.Client(event_hooks=hooks, follow_redirects=True, trust_env=False, verify=False)
 
     hub.stop = stop
     with pytest.MonkeyPatch.context() as patch:

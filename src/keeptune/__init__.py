@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from keeptune.jobs.sweep.records import SweepResult
     from keeptune.jobs.sweep.run import sweep
     from keeptune.jobs.tune.demo import demo
+    from keeptune.jobs.tune.dry_run import TuneOutline
     from keeptune.jobs.tune.repair import repair
     from keeptune.jobs.tune.run import tune
     from keeptune.measure.tracker import ForgettingTracker
@@ -47,6 +48,7 @@ __all__ = [
     "StudyResult",
     "SweepResult",
     "TrackerCallback",
+    "TuneOutline",
     "cache",
     "chat",
     "check",
@@ -80,6 +82,7 @@ _HOMES = {
     "StudyOutline": "jobs.study.records",
     "StudyResult": "jobs.study.records",
     "SweepResult": "jobs.sweep.records",
+    "TuneOutline": "jobs.tune.dry_run",
     "cache": "jobs.cache.run",
     "chat": "jobs.chat.run",
     "check": "jobs.check.run",

@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx2
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import httpx  # the HTTP library differs between its releases
 
 from keeptune import progress
 from keeptune.errors import InputError, KeeptuneError, RunError, first_line
@@ -125,7 +125,7 @@ def require_data_set(repository: str, opening: str) -> None:
         huggingface_hub.get_hf_file_metadata(url)
     except errors.OfflineModeIsEnabled:
         return
-    except httpx2.HTTPError as error:
+    except httpx.HTTPError as error:
         if not _is_missing_file(error):
             raise failure(opening, error) from error
 
@@ -159,7 +159,7 @@ def _is_missing_file(error: BaseException | None) -> bool:
 
 def _request_error(error: BaseException | None) -> BaseException | None:
     """The failed request behind an error, if there is one. Libraries wrap it in words of their own."""
-    while error and not isinstance(error, httpx2.HTTPError | errors.OfflineModeIsEnabled):
+    while error and not isinstance(error, httpx.HTTPError | errors.OfflineModeIsEnabled):
         error = error.__cause__ or error.__context__
     return error
 
@@ -179,7 +179,7 @@ def _explain(error: Exception, writing: bool = False) -> tuple[str, str, type[Ke
         return f"the hub's client failed ({first_line(error)})", "Fix that and run again", InputError
     if isinstance(request, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE forbids asking the hub", "Unset it", InputError
-    if not isinstance(request, errors.HfHubHTTPError | httpx2.HTTPStatusError):
+    if not isinstance(request, errors.HfHubHTTPError | httpx.HTTPStatusError):
         cure = "Check the connection" if writing else "Check the name and the connection"
         return f"the hub cannot be reached ({first_line(request)})", cure, RunError if writing else InputError
 

@@ -27,12 +27,22 @@ class Batch:
     def __len__(self) -> int:
         return len(self.row_ids)
 
+    @property
+    def on_host(self) -> "Batch":
+        """To read values from. A batch that `to` sent remembers them, so the host need not wait for a GPU."""
+        return self if self.weights.is_cpu else vars(self).get("_sent_from") or self.to(torch.device("cpu"))
+
+    def at_targets(self, values: Tensor) -> Tensor:
+        """`values[self.weights != 0]`, without waiting for a GPU to count them."""
+        return values[tuple(sent(self.on_host.weights.nonzero().T, values.device))]
+
     def tokens_of(self, row: int) -> list[int]:
         """The token ids of one row, without its padding."""
-        return self.inputs["input_ids"][row, : int(self.inputs["attention_mask"][row].sum())].tolist()
+        inputs = self.on_host.inputs
+        return inputs["input_ids"][row, : int(inputs["attention_mask"][row].sum())].tolist()
 
     def rows(self) -> list[list[int]]:
-        return [self.tokens_of(row) for row in range(len(self))]
+        return [*map(self.on_host.tokens_of, range(len(self)))]
 
     def examples(self) -> list[Tokens]:
         """The inverse of `collate`."""
@@ -47,9 +57,20 @@ class Batch:
         return Batch(inputs, self.targets[rows], self.weights[rows], self.row_ids[rows], self.soft_targets)
 
     def to(self, device: torch.device) -> "Batch":
-        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
-        soft = None if self.soft_targets is None else self.soft_targets.to(device)
-        return Batch(inputs, self.targets.to(device), self.weights.to(device), self.row_ids.to(device), soft)
+        inputs = {name: sent(tensor, device) for name, tensor in self.inputs.items()}
+        targets, weights, row_ids = (sent(one, device) for one in (self.targets, self.weights, self.row_ids))
+        soft = None if self.soft_targets is None else sent(self.soft_targets, device)
+        moved = Batch(inputs, targets, weights, row_ids, soft)
+        if self.weights.is_cpu:
+            vars(moved)["_sent_from"] = self  # not a field, so that a changed copy does not inherit it
+        return moved
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, for which the host does not wait until a GPU has finished its earlier work."""
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
 def joined(batches: Sequence[Batch]) -> Batch:

@@ -16,7 +16,7 @@ from keeptune.models import quantisation
 from keeptune.models.experts import expert_weights
 from keeptune.models.modes import evaluating, seeded, shared_copy
 from keeptune.models.multimodal import is_multimodal, towers
-from keeptune.models.sharding import original
+from keeptune.models.sharding import is_sharded, original
 from keeptune.seeds import keyed_seed
 
 # An embedding this much shorter than the median was never trained.
@@ -39,6 +39,7 @@ def trainable(
     nothing relies on "adapter off" being the same thing. With `unadapted`, what LoRA does not reach,
     such as embeddings and norms, is trained whole. A multimodal model's other towers stay frozen.
     """
+    copy = not is_sharded(base)  # sharding makes the copy, a slice at a time
     base = original(base)
     method = quantisation.method_of(base.config) if getattr(base, "is_quantized", False) else None
     if method and not (rank and method == quantisation.FOUR_BIT):
@@ -68,7 +69,7 @@ def trainable(
         tower.requires_grad_(False)
     for weight in model.parameters():
         if weight.requires_grad:
-            weight.data = weight.data.to(torch.float32, copy=True)
+            weight.data = weight.data.to(torch.float32, copy=copy)
     return model
 
 

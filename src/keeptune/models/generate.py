@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, DynamicLayer, GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from keeptune import processes
 from keeptune.models import k_adapter, tree
@@ -24,6 +25,8 @@ _WORTH_LEAVING = 0.2  # of a batch's rows: once so many have ended, the rest con
 _OF_FREE_MEMORY = 0.5
 _MOST_TOKENS_ON_CPU = 1 << 15  # a wider batch is no faster there
 _LOGIT_BYTES = 20  # for each row and word of the vocabulary, with the copies that choosing a token makes
+# Transformers 5.17 has the second name.
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 @dataclass
@@ -142,7 +145,7 @@ def _decode(
             logits_processor=[choose],
             stopping_criteria=[pause],
             synced_gpus=sharded,
-            **({} if cache is None else {"cache": cache}),
+            **({} if cache is None else {_CACHE: cache}),
         )
         running = [place for place, row in enumerate(rows) if row not in ended]
         rows, ids = [rows[place] for place in running], ids[running]
@@ -178,7 +181,7 @@ def _prefilled(
         inputs, paths = tree.tree_inputs([rows[at] for at in group], objective.placement, objective.in_blocks)
         last = [path[-recording.prompt_tokens :] for path in paths] if recording else [paths[0][:1]]
         output = _read(model, inputs, torch.cat(last))
-        cache: Any = getattr(output, "cache", None)
+        cache: Any = getattr(output, _CACHE, None)
         if type(cache) is not DynamicCache or not all(map(_holds_keys, cache.layers)):
             return None
         caches.append(cache)
@@ -186,7 +189,7 @@ def _prefilled(
             tables = torch.split(top_tokens(output.logits[0]).cpu(), [*map(len, last)])
             recording.tables |= {names[at]: [table] for at, table in zip(group, tables, strict=True)}
         for at, path in zip(group, paths, strict=True):
-            places[at, -len(path) :] = read + path
+            places[at, -len(path) :] = (read + path).to(places.device)
         read += inputs["input_ids"].shape[1]
     for layers in zip(*(one.layers for one in caches), strict=True):
         for part in "keys", "values":

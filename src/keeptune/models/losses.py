@@ -44,7 +44,7 @@ def with_soft_targets(batch: Batch, table: Tensor) -> Batch:
 
 def wanted(batch: Batch) -> Tensor:
     """For each target with a weight: its token or, if any target is soft, its row of a table."""
-    targets = batch.targets[batch.weights != 0]
+    targets = batch.at_targets(batch.targets)
     if batch.soft_targets is None:
         return targets
     table = batch.soft_targets[(~targets).clamp(min=0)]
@@ -121,6 +121,10 @@ def can_fuse(head: nn.Module | None) -> bool:
     return type(head) is nn.Linear and not head._forward_hooks and "forward" not in vars(head)
 
 
+def positions_at_once(device: torch.device, vocabulary: int) -> int:
+    return max(_FEWEST_POSITIONS, _LOGITS_AT_ONCE.get(device.type, _LOGITS_AT_ONCE_ELSEWHERE) // vocabulary)
+
+
 def fused_loss(
     hidden: Tensor, matrix: Tensor, bias: Tensor | None, wanted: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -148,8 +152,7 @@ class _FusedLoss(torch.autograd.Function):
             else None
             for tensor in (hidden, matrix, bias)
         ]
-        most = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ELSEWHERE) // len(matrix)
-        chunks = math.ceil(len(hidden) / max(most, _FEWEST_POSITIONS))
+        chunks = math.ceil(len(hidden) / positions_at_once(hidden.device, len(matrix)))
         terms = hidden.new_zeros(len(hidden), dtype=torch.float32)
         if torch.is_autocast_enabled(matrix.device.type):
             matrix = matrix.to(torch.get_autocast_dtype(matrix.device.type))  # once, not for each product

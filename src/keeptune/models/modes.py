@@ -37,6 +37,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def recompute_activations(model: Any) -> None:
+    """Transformers 5.17 has only the second name, of which later releases warn."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
 @contextmanager
 def not_reentrant(model: nn.Module) -> Iterator[None]:
     """A trainer's reentrant checkpointing hides each block's weights from `autograd.grad`."""

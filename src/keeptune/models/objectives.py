@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from keeptune import processes
-from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.batch import Batch, collate, sent
 from keeptune.inputs.encode import document
 from keeptune.models import tree
 from keeptune.models.cpu_matmul import enable_onednn
@@ -231,10 +231,11 @@ class CausalLM(TokenObjective):
         return tree.size(rows) <= min(self.reach, sum(map(len, rows)) - 1)
 
     def _tree_logits(self, model: Any, batch: Batch) -> Tensor:
-        inputs, paths = tree.tree_inputs(batch.rows(), self.placement, self.in_blocks)
+        batch = batch.on_host
+        inputs, paths = tree.tree_inputs(batch.rows(), self.placement, self.in_blocks, in_reach=True)
         scored = (batch.weights != 0)[batch.inputs["attention_mask"].bool()]
         with self.placement.autocast():
-            return _selected_logits(model, inputs, (0, torch.cat(paths)[scored]))
+            return _selected_logits(model, inputs, torch.cat(paths)[scored])
 
     def everywhere(self, batch: Batch) -> Batch:
         return batch.with_weights(batch.inputs["attention_mask"].float())
@@ -243,25 +244,32 @@ class CausalLM(TokenObjective):
         """[targets, vocabulary] in fp32."""
         if self._as_trees(batch.rows()):
             return self._tree_logits(model, batch)
-        inputs, scored = batch.inputs, batch.weights != 0  # [rows, positions]
+        host = batch.on_host
+        inputs, scored = batch.inputs, host.weights != 0  # [rows, positions]
         if self.packs:
             # Transformers keeps packed rows apart only with no attention mask and no cache.
-            real = inputs["attention_mask"].bool()
-            positions = real.cumsum(1) - 1
-            inputs = {"input_ids": inputs["input_ids"][real][None], "position_ids": positions[real][None]}
+            real = host.inputs["attention_mask"].bool()
+            packed = {"input_ids": host.inputs["input_ids"], "position_ids": real.cumsum(1) - 1}
+            inputs = {name: sent(one[real][None], self.placement.device) for name, one in packed.items()}
             scored = scored[real][None]
+        places = scored.flatten().nonzero()[:, 0]
         if not self.selects:
             with self.placement.autocast():
                 logits = model(**inputs, use_cache=False).logits
             # A prompt-tuning adapter puts positions of its own in front.
-            return logits[:, -scored.shape[1] :][scored].float()
+            return _at(logits[:, -scored.shape[1] :], places).float()
         with self.placement.autocast():
-            return _selected_logits(model, inputs, scored)
+            return _selected_logits(model, inputs, places)
 
 
-def _selected_logits(model: Any, inputs: dict[str, Tensor], scored: Tensor | tuple[int, Tensor]) -> Tensor:
-    """[targets, vocabulary] in fp32. The output head sees only the `scored` among [rows, positions]."""
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][scored][None]):
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    """Of `values` [rows, positions, width], those at `places`, which count through all the rows."""
+    return values.flatten(0, 1)[sent(places, values.device)]
+
+
+def _selected_logits(model: Any, inputs: dict[str, Tensor], places: Tensor) -> Tensor:
+    """[targets, vocabulary] in fp32. The output head sees only the positions at `places`."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: _at(args[0], places)[None]):
         return model(**inputs, use_cache=False).logits.squeeze(0).float()
 
 
@@ -334,7 +342,7 @@ def summed_loss(objective: Objective, model: Any, batch: Batch) -> Tensor:
 
 def summed_loss_and_terms(objective: Objective, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     """The terms [targets] have no gradient."""
-    weights = batch.weights[batch.weights != 0]
+    weights = batch.at_targets(batch.weights)
     if not (
         isinstance(objective, CausalLM)
         and objective.fuses

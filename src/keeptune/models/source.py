@@ -169,9 +169,16 @@ class ModelSource:
     def parameters(self) -> int:
         if self.loaded:
             return sum(weight.numel() for weight in self.loaded.parameters())
+        return self.shell.num_parameters()
+
+    @cached_property
+    def shell(self) -> Any:
+        """The model on the meta device: its layers and shapes, with no weights."""
+        config = copy.deepcopy(self.config)
         with torch.device("meta"):
-            shell = self._auto_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
-        return shell.num_parameters()
+            if self.loaded:
+                return type(inner_model(self.loaded))(config)
+            return self._auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
 
     @cached_property
     def stored_dtype(self) -> str:
@@ -234,7 +241,8 @@ class ModelSource:
         """The frozen model. A model that the caller loaded is left as it is: this is a shared copy."""
         model = self._as_stored(placement, dtype or placement.frozen_dtype)
         relabelled = self.labels and self.labels != labels_of(self.config)
-        model = adapters.merge(model, self.name) if merge or relabelled else model
+        with placement.whole_model():
+            model = adapters.merge(model, self.name) if merge or relabelled else model
         if self.labels:
             relabel(model, self.labels)
         model = placement.place(model) if placement.fsdp else model
@@ -254,10 +262,12 @@ class ModelSource:
             folder = str(self._weight_files[0].parent)  # for a hub id, that of its commit in the cache
             model = adapters.attach(base, folder, files.tensor_shapes(self._weight_files), self.name)
         else:
-            model = self._load_weights(placement, dtype)
+            with placement.loading():
+                model = self._load_weights(placement, dtype)
             if self._side_files:
                 k_adapter.restore(model, self._side_files)
-        return model.to("cpu" if placement.fsdp else placement.device).eval().requires_grad_(False)
+        model = model if placement.spread else model.to("cpu" if placement.fsdp else placement.device)
+        return model.eval().requires_grad_(False)
 
     @cached_property
     def _weight_files(self) -> list[Path]:
@@ -286,7 +296,7 @@ class ModelSource:
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **options,
+            **options | placement.loading_options,
         )
         if self.four_bit or self.needs_qlora:
             quantisation.require_sound_kernel(model, self.name)

@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from keeptune.inputs.batch import sent
 from keeptune.models.cpu_matmul import through_onednn
 from keeptune.models.placement import Placement
 
@@ -30,7 +31,7 @@ Rows = Sequence[list[int]]
 # A row that joins a tree attends over all of it. That pays only if it shares this much.
 _LEAST_SHARED = 0.1
 # Below these many tokens, another call of attention costs more than it saves.
-_SMALL_BLOCK_ON_CPU, _SMALL_BLOCK, _SHORT_ROW = 48, 2048, 256
+_SMALL_BLOCK_ON_CPU, _SMALL_BLOCK, _SHORT_ROW = 48, 1024, 256
 _WINDOWS = "sliding_window", "attention_chunk_size", "window_size", "max_position_embeddings"
 _SHORT_BLOCKS = range(12, 161)
 
@@ -149,8 +150,13 @@ def groups(rows: Rows, most: int, prefix: int = 0) -> list[list[int]]:
     return found
 
 
-def tree_inputs(rows: Rows, placement: Placement, in_blocks: bool) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """The model's inputs, and for each row the nodes of its tokens."""
+def tree_inputs(
+    rows: Rows, placement: Placement, in_blocks: bool, in_reach: bool = False
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The model's inputs, and on the host, the nodes of each row's tokens.
+
+    A lone row that is `in_reach` gets a mask too: to make its own, the model would wait for a GPU.
+    """
     ids: list[int] = []
     positions: list[int] = []
     roots: list[range] = []  # the nodes of each tree's first row
@@ -167,14 +173,14 @@ def tree_inputs(rows: Rows, placement: Placement, in_blocks: bool) -> tuple[dict
         roots += [] if shared else [new]
     device, ends = placement.device, ends[: len(ids)]
     inputs = {
-        "input_ids": torch.tensor([ids]).to(device),
-        "position_ids": torch.tensor([positions]).to(device),
+        "input_ids": sent(torch.tensor([ids]), device),
+        "position_ids": sent(torch.tensor([positions]), device),
     }
-    if len(rows) > 1 and in_blocks:
+    if in_blocks and (len(rows) > 1 or (in_reach and not inputs["input_ids"].is_cpu)):
         inputs["attention_mask"] = BlockMask.of(_blocks(roots, ends, placement))
     elif len(rows) > 1:  # a row alone may be of any length, and takes the model's own mask
         inputs["attention_mask"] = _mask(ends, 0, device)[None, None]
-    return inputs, [paths[index].to(device) for index in range(len(rows))]
+    return inputs, [paths[index] for index in range(len(rows))]
 
 
 def _blocks(roots: list[range], ends: Tensor, placement: Placement) -> list[Block]:
@@ -196,4 +202,6 @@ def _mask(ends: Tensor, first_query: int, device: torch.device) -> Tensor:
     """[queries, keys]."""
     keys = torch.arange(len(ends), device=device)
     queries = keys[first_query:, None]
-    return torch.where((keys <= queries) & (queries < ends.to(device)), 0.0, torch.finfo(torch.bfloat16).min)
+    return torch.where(
+        (keys <= queries) & (queries < sent(ends, device)), 0.0, torch.finfo(torch.bfloat16).min
+    )

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from keeptune import processes, progress
+from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.examples import Examples
@@ -95,16 +96,15 @@ def footprint(
     methods: Sequence[Method] = (),
 ) -> Footprint:
     return Footprint(
-        source.parameters,
-        source.config.get_text_config(),
-        placement.precision,
+        source.shell,
+        placement,
         teachers=teachers,
         copies=sum(method.copies for method in methods),
         merges=any(method.merges for method in methods),
+        whole_logits=any(type(method).scale_losses is not Method.scale_losses for method in methods),
+        soft_targets=any(method.needs_reference for method in methods),
         four_bit=settings.four_bit,
         checkpointing=bool(settings.gradient_checkpointing),
-        processes=processes.count(),
-        fsdp=placement.fsdp,
     )
 
 
@@ -124,20 +124,22 @@ def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: 
 
 def fit_micro_batch(
     settings: TuneSettings, need: Footprint, row: int, most: int, free: int
-) -> tuple[bool, int]:
-    """Whether to recompute activations, and the tokens of a micro-batch. Says what that will need."""
+) -> tuple[Footprint, int]:
+    """`need`, recomputing if it must, and the tokens of a micro-batch. Says what that will need."""
     least = max(row, settings.micro_batch_tokens or 0)
     need, tokens = need.fitted(free, least, most, settings.gradient_checkpointing is None)
     tokens = settings.micro_batch_tokens or tokens
     total = need.total(max(tokens, row))
-    each = " to each process" if need.processes > 1 else ""
+    each = " to each process" if need.placement.processes > 1 else ""
     estimate = f"{total / GIB:.1f} GiB of the {free / GIB:.1f} that are free{each}"
     if total > free:
-        progress.warn(
-            f"Training may not fit: it needs about {estimate}. "
-            "Try --lora 16, --4bit, --fsdp or a lower --max-length."
-        )
+        cure = "Try a lower --max-length, or more GPUs with --fsdp."
+        if not need.lora:
+            cure = "Try --lora 16, or more GPUs with --fsdp."
+        elif not need.placement.fsdp and replace(need, four_bit=True).total(max(tokens, row)) <= free:
+            cure = "With --4bit it would fit."
+        progress.warn(f"Training may not fit: it needs about {estimate}. {cure}")
     else:
         recomputed = ", with activations recomputed" * need.checkpointing
         progress.note(f"Estimated memory: {estimate}, for {tokens:,} tokens at a time{recomputed}.")
-    return need.checkpointing, tokens
+    return need, tokens

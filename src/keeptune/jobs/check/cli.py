@@ -39,6 +39,7 @@ def check(
         ),
     ] = None,
     stress_steps: Annotated[int | None, flags.measuring("N", "Steps of that run; 30 by default.")] = None,
+    four_bit: Annotated[bool, Option("--4bit", help="Load each model in 4 bits, with bitsandbytes.")] = False,
     probe_tokens: flags.ProbeTokens = None,
     budget: Annotated[
         str | None,

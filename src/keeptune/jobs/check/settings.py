@@ -12,6 +12,7 @@ from keeptune.setup.settings import CheckSettings
 class ComparisonSettings(CheckSettings):
     """What `check` takes beyond the measuring that it shares with other jobs."""
 
+    four_bit: bool = False
     lm_eval: list[str] = []
     lm_eval_limit: int | None = Field(None, ge=1)
     served: str | None = None

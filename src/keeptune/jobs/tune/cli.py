@@ -10,7 +10,9 @@ from keeptune.setup import flags, output
 def tune(
     model: flags.Model,
     data: flags.Data,
-    out: Annotated[Path, Option(metavar="DIR", help="The run folder: model, scores and report.")],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder: model, scores and report.")
+    ] = None,
     method: Annotated[
         list[str] | None,
         flags.training(
@@ -29,6 +31,13 @@ def tune(
     seed: flags.Seed = None,
     checkpoint_every: flags.CheckpointEvery = None,
     fsdp: flags.Fsdp = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan and its memory; load no weights.")
+    ] = False,
+    gpu_memory: Annotated[
+        str | None,
+        Option(metavar="24GB", help="With --dry-run: plan for this GPU, or for several, as 8x80GB."),
+    ] = None,
     log: flags.Log = None,
     eval_learn: flags.EvalLearn = None,
     eval_keep: flags.EvalKeep = None,
@@ -55,7 +64,11 @@ def tune(
     json: flags.Json = False,
 ) -> None:
     """Fine-tune MODEL on DATA without forgetting, and show what was learned and lost."""
-    output.end_run(output.call("tune", locals()), json, out, Model=out / "model")
+    result = output.call("tune", locals())
+    if dry_run or out is None:
+        output.show(result, type(result).report, json, {})
+    else:
+        output.end_run(result, json, out, Model=out / "model")
 
 
 def repair(

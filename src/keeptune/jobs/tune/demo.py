@@ -30,10 +30,9 @@ def demo(
         processes.on_first(folder.mkdir)(parents=True, exist_ok=True)
         for name in _DATA, _TEST:
             write_text(folder / name, "".join(json.dumps(row) + "\n" for row in demo_rows(name == _TEST)))
-        results = {}
         for number, method in enumerate(_METHODS, 1):
             progress.note(f"\nRun {number} of {len(_METHODS)}: --method {method}")
-            results[method] = tune(
+            tune(
                 model,
                 folder / _DATA,
                 folder / method,
@@ -44,7 +43,7 @@ def demo(
             )
         runs = {method: RunFolder(folder / method).run_data() for method in _METHODS}
         write_text(folder / "report.html", render_comparison(runs))
-    return results
+    return {method: run.result for method, run in runs.items()}
 
 
 # The demo's job: model-written support tickets, each to be answered with its category and priority.

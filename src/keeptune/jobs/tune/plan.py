@@ -64,6 +64,7 @@ class Plan:
     micro_batch_tokens: int
     prefix_tokens: int  # that the rows share
     offloads: bool  # the starting model, between its uses
+    memory: Footprint
     gradient_checkpointing: bool
     lora: int
     lr: float
@@ -97,13 +98,20 @@ class Plan:
 
 
 def make_plan(
-    inputs: Inputs, settings: TuneSettings, methods: list[Method], stored: dict[str, Any], teachers: int = 0
+    inputs: Inputs,
+    settings: TuneSettings,
+    methods: list[Method],
+    stored: dict[str, Any],
+    teachers: int = 0,
+    placement: Placement | None = None,
 ) -> Plan:
     """`stored` has the choices of a run to resume. `teachers` counts the models held besides the base."""
     warnings = progress.Warnings()
     inputs.model.require_trainable(settings.adapter and not inputs.tuned)
     fixed = settings.model_copy(update={name: stored[name] for name in RESOLVED if name in stored})
-    placement = choose_placement(fixed.device, fixed.precision, fixed.fsdp or launcher_wants_fsdp())
+    placement = placement or choose_placement(
+        fixed.device, fixed.precision, fixed.fsdp or launcher_wants_fsdp()
+    )
     _require_supported(settings, methods, placement)
     encoder = encoder_for(inputs.model, inputs.data, fixed, placement, warnings)
     base = inputs.model.with_labels(encoder.labels)
@@ -150,7 +158,7 @@ def make_plan(
     held_models = teachers + bool(steering or readers) * (
         _left_by_offloading(base, placement) if offloadable else 1
     )
-    lora, checkpointing, micro_batch_tokens = _fit_memory(
+    lora, memory, micro_batch_tokens = _fit_memory(
         replace(defaults.footprint(fixed, base, placement, held_models, methods), prefix=prefix),
         _with_rank_for(methods, fixed),
         placement,
@@ -189,7 +197,8 @@ def make_plan(
         micro_batch_tokens=micro_batch_tokens,
         prefix_tokens=prefix,
         offloads=offloadable and not lora,
-        gradient_checkpointing=checkpointing,
+        memory=memory,
+        gradient_checkpointing=memory.checkpointing,
         lora=lora,
         lr=fixed.lr or defaults.learning_rate(base, lora),
         # A classifier's batch has too few targets for one step to tell anything.
@@ -253,8 +262,8 @@ def _left_by_offloading(base: ModelSource, placement: Placement) -> float:
 
 def _fit_memory(
     full: Footprint, settings: TuneSettings, placement: Placement, max_length: int, stored: dict[str, Any]
-) -> tuple[int, bool, int]:
-    """LoRA's rank, whether to recompute activations, and the tokens of a micro-batch."""
+) -> tuple[int, Footprint, int]:
+    """LoRA's rank, what training will hold, and the tokens of a micro-batch."""
     free, most = placement.free_bytes(), settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
     lora = defaults.lora(settings, full, max(most, max_length), free)
     if stored.get("device") == placement.device.type and not settings.micro_batch_tokens:

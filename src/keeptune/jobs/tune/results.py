@@ -63,7 +63,8 @@ def export_model(plan: Plan, trained: Trained, folder: RunFolder, tokenizer: Any
     beside = hasattr(model, k_adapter.NAME)
     system = _system_to_ship(plan)
     shipped = with_default_system(tokenizer, system)
-    save_model(model, shipped, folder.model, dtype, plan.base if settings.adapter else None)
+    with plan.placement.whole_model():
+        save_model(model, shipped, folder.model, dtype, plan.base if settings.adapter else None)
     del model
     gc.collect()
 

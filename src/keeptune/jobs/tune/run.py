@@ -9,6 +9,7 @@ from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Sources
 from keeptune.inputs.system_prompt import shared_system
+from keeptune.jobs.tune.dry_run import TuneOutline, outline
 from keeptune.jobs.tune.inputs import (
     Inputs,
     Request,
@@ -34,7 +35,7 @@ from keeptune.setup.sources import ProbeSources, PromptSource, open_data, open_p
 def tune(
     model: ModelLike,
     data: Sources,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     *,
     method: str | Sequence[str] | None = None,
     anchor_data: str | os.PathLike[str] | None = None,
@@ -51,6 +52,8 @@ def tune(
     seed: int | None = None,
     checkpoint_every: int | None = None,
     fsdp: bool | None = None,
+    dry_run: bool = False,
+    gpu_memory: str | None = None,
     log: str | Sequence[str] | None = None,
     eval_learn: ProbeSources = None,
     eval_keep: ProbeSources = None,
@@ -67,20 +70,26 @@ def tune(
     trust_remote_code: bool | None = None,
     tokenizer: Any = None,
     config: Config = None,
-) -> Result:
+) -> Result | TuneOutline:
     """Fine-tune `model` on `data`, and write the model, the scores and a report to the folder `out`.
 
     The arguments are the command's flags, and None leaves the choice to `config` or to keeptune.
     `data` may be a list of sources, or give them weights: {"new.jsonl": 3, "old.jsonl": 1}.
     A loaded model is left unchanged. Called again with the same arguments, it resumes from the last
-    checkpoint, or returns the finished result. Raises InputError or RunError.
+    checkpoint, or returns the finished result. With `dry_run` it reads no weights, writes no folder, and
+    returns the plan. Raises InputError or RunError.
     """
     arguments = dict(locals())
     with guarded(), processes.together():
         settings = tune_settings(config, arguments)
         methods = chosen_methods(settings, config)
-        folder = RunFolder(out)
-        folder.require_ours_or_empty()
+        if gpu_memory is not None and not dry_run:
+            raise InputError("--gpu-memory names a GPU to plan for. Add --dry-run, or leave it out.")
+        if out is None and not dry_run:
+            raise InputError("A run needs a folder. Add --out DIR, or --dry-run to see what it would do.")
+        folder = RunFolder(out or "")
+        if not dry_run:
+            folder.require_ours_or_empty()
         inputs = Inputs(
             data=open_data(data, settings, settings.group_by),
             probes=open_probe_files(eval_learn, eval_keep, settings),
@@ -97,6 +106,8 @@ def tune(
                 "--adapter needs a base that PEFT can load by name, not a loaded model or another adapter. "
                 "Leave it out to get a merged model."
             )
+        if dry_run:
+            return outline(inputs, settings, methods, gpu_memory)
         request = open_request("tune", folder, inputs, settings, methods)
         if folder.finished:
             return finished_result(request)

@@ -10,13 +10,14 @@ from keeptune.inputs.similarity import exchange
 from keeptune.jobs.tune.estimate import announce
 from keeptune.jobs.tune.learning_rate import NewLabels, checked_lr
 from keeptune.jobs.tune.plan import Plan
+from keeptune.jobs.tune.refit import with_room_for_logits
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.steering import BehaviourDrift, DriftEval
 from keeptune.measure.task_score import choose_metric
 from keeptune.methods.budget import BudgetKeeper
 from keeptune.methods.observers import Logbook, Plateau
 from keeptune.models import adapters
-from keeptune.models.modes import offload
+from keeptune.models.modes import offload, recompute_activations
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
@@ -49,9 +50,9 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook) -> Trained:
         methods.append(NewLabels(plan.base.config.num_labels, len(labels), plan.lr))
     if plan.stops_early:
         methods.insert(0, Plateau())
-    model, stage = prepare_stage(
-        trainable(plan, base), stage_of(plan, objective), methods, base, plan.placement
-    )
+    model = trainable(plan, base)
+    objective = with_room_for_logits(plan, objective, model, folder)
+    model, stage = prepare_stage(model, stage_of(plan, objective), methods, base, plan.placement)
     if unreached := adapters.unreached(model):
         plan.warnings.add(unreached)
     lr = settled_lr(plan, model, stage, folder)
@@ -73,7 +74,7 @@ def load_base(plan: Plan) -> tuple[Any, TokenObjective]:
 def trainable(plan: Plan, start: Any) -> Any:
     model = adapters.trainable(start, plan.lora, plan.settings.seed, _trainable_tokens(plan, start))
     if plan.gradient_checkpointing and model.supports_gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        recompute_activations(model)
     elif plan.settings.gradient_checkpointing:
         raise InputError(f"{plan.base.name} cannot recompute activations. Remove gradient_checkpointing.")
     return model
