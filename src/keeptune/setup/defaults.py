@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from keeptune import processes, progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
 from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.examples import Examples
 from keeptune.measure.probes import FEWEST_ITEMS
+from keeptune.methods.observers import FEWEST_ROWS
 from keeptune.models.placement import Placement
 from keeptune.models.source import ModelSource
 from keeptune.setup.memory import GIB, Footprint
@@ -55,6 +60,20 @@ def steps(settings: TuneSettings, examples: Examples, size: int) -> int:
         return settings.steps or math.ceil(round((settings.epochs or 0) * per_epoch, 6))
     # One epoch; up to three where that is few steps.
     return per_epoch * min(3, math.ceil(100 / per_epoch))
+
+
+def stops_early(settings: TuneSettings, examples: int, epochs: float) -> bool:
+    """Validation rows are set aside from the data, and are trained on in a last epoch."""
+    possible = examples >= FEWEST_ROWS and epochs >= 2
+    if settings.early_stopping is None:
+        return possible and not (settings.steps or settings.epochs)
+    if settings.early_stopping and not possible:
+        cure = "Raise --epochs" if examples >= FEWEST_ROWS else "Add rows"
+        raise InputError(
+            f"--early-stopping needs at least {FEWEST_ROWS} rows and 2 epochs, and this run has {examples:,} "
+            f"and {epochs:.2g}. {cure}, or leave it out."
+        )
+    return settings.early_stopping
 
 
 def distilling_steps(tuning_steps: int) -> int:
@@ -112,7 +131,7 @@ def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: 
     """Full fine-tuning if it fits in the memory that is `free` now."""
     if settings.lora is not None:
         return settings.lora
-    if settings.adapter or settings.trainable_tokens:
+    if settings.needs_lora:
         return LORA_RANK
     need = f"Full fine-tuning needs about {full.total(tokens) / GIB:.1f} GiB and {free / GIB:.1f} GiB is free"
     if full.fits(tokens, free):
@@ -120,6 +139,24 @@ def lora(settings: TuneSettings, full: Footprint, tokens: int, free: int, flag: 
         return 0
     progress.note(f"{need}, so LoRA is used ({flag} 0 for all weights).")
     return LORA_RANK
+
+
+def lora_options(settings: TuneSettings, model: Any) -> dict[str, Any]:
+    """For PEFT's LoraConfig, which passes over a misspelt layer as long as another one matches."""
+    options = settings.model_dump(include={"lora_alpha", "lora_dropout"}, exclude_none=True)
+    if (targets := settings.lora_target_modules) in (None, ["all-linear"]):
+        return options
+    inner = {*model.base_model.modules()}  # without the head
+    layers = [
+        name for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D) and one in inner
+    ]
+    for target in targets or ():
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            known = listed(list(dict.fromkeys(name.rpartition(".")[2] for name in layers)), None)
+            raise InputError(
+                f"--lora-target-modules: LoRA cannot adapt {target!r} here. Choose from {known}."
+            )
+    return options | {"target_modules": targets, "target_parameters": None}
 
 
 def fit_micro_batch(

@@ -40,6 +40,7 @@ Tuned = Annotated[str, Argument(metavar="TUNED", help="The model or adapter afte
 
 Column = Annotated[list[str] | None, reading("ROLE=NAME", "Map a column, as in prompt=Ticket. Repeatable.")]
 System = Annotated[str | None, reading("TEXT", "System prompt for conversations that have none.")]
+ChatTemplate = Annotated[str | None, reading("FILE", "A Jinja chat template, in place of the model's.")]
 GroupBy = Annotated[str | None, reading("COLUMN", "Keep rows that share it on one side of the split.")]
 Encoding = Annotated[
     list[str] | None,
@@ -77,11 +78,26 @@ AnchorData = Annotated[str | None, training("FILE", "Your old text, in place of 
 Lora = Annotated[
     int | None, training("RANK", "0 trains all weights. Default: 0 if that fits in memory, else 16.")
 ]
+LoraAlpha = Annotated[float | None, training("X", "LoRA's update is scaled by X / RANK. Default: 2 * RANK.")]
+LoraDropout = Annotated[float | None, training("P", "Dropout on LoRA's inputs. Default: 0.")]
+LoraTargetModules = Annotated[
+    str | None, training("NAMES", "The layers that LoRA adapts, as in q_proj,v_proj. Default: all-linear.")
+]
 Adapter = Annotated[bool, _switch("--adapter", "Save the LoRA adapter, not a merged model.")]
 Steps = Annotated[int | None, training("N", "Optimiser steps.")]
 Epochs = Annotated[float | None, training("N", "Passes over DATA.")]
 BatchSize = Annotated[int | None, training("N", "Rows a step.")]
 LearningRate = Annotated[float | None, training("X", "Learning rate: the peak, where it has a schedule.")]
+LrScheduler = Annotated[
+    str | None, training("NAME", "After warm-up: linear (the default), cosine or constant.")
+]
+EarlyStopping = Annotated[
+    bool | None,
+    _switch(
+        "--early-stopping/--no-early-stopping",
+        "Stop when validation loss is flat. Default: on, unless --steps or --epochs is given.",
+    ),
+]
 Seed = Annotated[int | None, training("N", "Random seed; 0 by default.")]
 Seeds = Annotated[int | None, training("N", "How many seeds to run.")]
 CheckpointEvery = Annotated[int | None, training("STEPS", "Save this often. Default: every five minutes.")]
@@ -106,6 +122,8 @@ def pairs(entries: list[str] | None, flag: str, form: str) -> dict[str, str]:
 
 
 def weighted(files: list[str], entries: list[str]) -> list[tuple[str, float]]:
+    if not files:
+        raise InputError('--weight needs DATA. In --config, write data = { "a.csv" = 3, "b.csv" = 1 }.')
     weights: dict[Path, float] = {}
     for entry in entries:
         file, _, number = entry.rpartition("=")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from keeptune.runs.records import Result
 
 OVER_BUDGET = 1
+_NEGATABLE = {"early_stopping"}  # False is the flag's --no- form; for any other switch, it is its absence
 
 
 def run(job: str, flags: dict[str, Any], paths: dict[str, Path]) -> Any:
@@ -50,13 +51,15 @@ def function(job: str) -> Callable[..., Any]:
 def arguments(flags: dict[str, Any]) -> dict[str, Any]:
     """A command's flags as its function's arguments. One that was not given must not override the config."""
     given = {
-        key: value for key, value in flags.items() if value is not False and value != [] and key != "json"
+        key: value
+        for key, value in flags.items()
+        if (value is not False or key in _NEGATABLE) and value != [] and key != "json"
     }
     if "column" in given:
         given["columns"] = column_map(given.pop("column"))
-    if "weight" in flags:
-        name = "data" if "data" in given else "file"
-        given[name] = weighted(given[name], given.pop("weight", None) or [])
+    weights, name = given.pop("weight", None) or [], "data" if "data" in flags else "file"
+    if "weight" in flags and (weights or flags[name]):
+        given[name] = weighted(flags[name] or [], weights)
     if given.get("encoding"):
         given["encoding"] = ",".join(given["encoding"])
     if given.pop("no_text", False):

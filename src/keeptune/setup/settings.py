@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
+import tomli_w
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -34,9 +35,42 @@ FREE_TO_CHANGE = {
     "keep_rows",
 }
 
+# What `tune` takes from its config besides settings: the arguments that name its inputs and its folder.
+JOB_KEYS = (
+    *("model", "data", "out", "eval_learn", "eval_keep", "prompts"),
+    *("earlier_data", "anchor_data", "scorer", "tokenizer"),
+)
+# Names from other trainers that are too unlike ours for a spelling check to find.
+_OUR_NAMES = {
+    "learning_rate": "lr",
+    "lora_r": "lora",
+    "lora_rank": "lora",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "load_in_4bit": "four_bit",
+    "output_dir": "out",
+    "model_name_or_path": "model",
+    "base_model": "model",
+}
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
 S = TypeVar("S", bound=BaseModel)
+
+
+class ConfigFile(dict[str, Any]):
+    """A config that has been read, and what messages call it."""
+
+    def __init__(self, values: Mapping[str, Any], name: str | os.PathLike[str]) -> None:
+        super().__init__(values)
+        self.name = os.fspath(name)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _split_commas(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 def _split_stack(value: Any) -> Any:
@@ -107,13 +141,21 @@ class TuneSettings(CheckSettings):
     method: Stack = Field(["anchor"], min_length=1)
     methods: dict[str, dict[str, Any]] = {}  # each method's own settings, by its name
     lora: int | None = Field(None, ge=0)
+    lora_alpha: float | None = Field(None, gt=0)
+    lora_dropout: float | None = Field(None, ge=0, lt=1)
+    lora_target_modules: Annotated[list[str] | None, BeforeValidator(_split_commas)] = Field(
+        None, min_length=1
+    )
     adapter: bool = False
     four_bit: bool = False
     steps: int | None = Field(None, ge=1)
     epochs: float | None = Field(None, gt=0)
     batch_size: int | None = Field(None, ge=1)
     lr: float | None = Field(None, gt=0)
+    lr_scheduler: Literal["linear", "cosine", "constant"] = "linear"
+    early_stopping: bool | None = None
     seed: int = 0
+    chat_template: Annotated[str | None, BeforeValidator(_path_as_text)] = None  # a file
     group_by: str | None = None
     checkpoint_every: int | None = Field(None, ge=1)
     warmup: float = Field(0.05, ge=0, le=1)
@@ -125,6 +167,11 @@ class TuneSettings(CheckSettings):
     keep_rows: bool = False  # in the run folder, and not only in the user's cache
     trainable_tokens: list[str] = []
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+    @property
+    def needs_lora(self) -> bool:
+        shaped = self.lora_alpha or self.lora_dropout is not None or self.lora_target_modules
+        return bool(self.adapter or self.trainable_tokens or shaped)
 
     @model_validator(mode="before")
     @classmethod
@@ -138,8 +185,11 @@ class TuneSettings(CheckSettings):
     def _nothing_is_ignored(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give --steps or --epochs, not both")
-        if self.lora == 0 and (self.adapter or self.trainable_tokens):
-            raise ValueError("--adapter, --4bit and trainable_tokens need LoRA, which --lora 0 turns off")
+        if self.lora == 0 and self.needs_lora:
+            raise ValueError(
+                "--adapter, --4bit, the --lora-* flags and trainable_tokens need LoRA, which --lora 0 turns "
+                "off; give --lora 16"
+            )
         if self.keep_rows and not self.text:
             raise ValueError(
                 "--keep-rows stores your text, and --no-text forbids that; leave out one of the two"
@@ -172,6 +222,17 @@ def read_config(config: Config) -> dict[str, Any]:
         raise InputError(f"{config} is not valid TOML in UTF-8: {first_line(error)}.") from error
 
 
+def to_toml(values: Mapping[str, Any]) -> str:
+    """TOML has no null, so what is None is left out."""
+
+    def given(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: given(one) if isinstance(one, dict) else one for key, one in table.items() if one is not None
+        }
+
+    return tomli_w.dumps(given(values))
+
+
 def build(kind: type[S], config: Config, arguments: Mapping[str, Any], name: str | None = None) -> S:
     """Of a function's `arguments`, those that are settings and were given. They override the config.
 
@@ -200,13 +261,18 @@ def validate(
         # A misspelt key also leaves one missing, and is the better thing to point at.
         problem = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
     message, place = problem["msg"].removeprefix("Value error, "), problem["loc"]
-    origin = "the config" if config is None or isinstance(config, Mapping) else os.fspath(config)
+    origin = (
+        os.fspath(config) if isinstance(config, str | os.PathLike) else getattr(config, "name", "the config")
+    )
     key = (table + "".join(_key_part(part) for part in place).lstrip(".")).rstrip(".")
     if not key:
         raise InputError(f"{message[0].upper()}{message[1:]}.")
     if problem["type"] == "extra_forbidden":
         known = _keys(kind, place[:-1])
-        close = get_close_matches(str(place[-1]), known, 1)
+        if issubclass(kind, DataSettings) and key in JOB_KEYS:
+            raise InputError(f"Only `keeptune tune` reads {key} from {origin}. Give it as an argument here.")
+        known += JOB_KEYS * (kind is TuneSettings)
+        close = get_close_matches(_OUR_NAMES.get(key, str(place[-1])), known, 1)
         cure = f"Did you mean {close[0]}?" if close else f"Known keys: {', '.join(known) or 'none'}."
         raise InputError(f"Unknown key {key} in {origin}. {cure}")
     if problem["type"] == "missing":

@@ -8,9 +8,15 @@ from keeptune.setup import flags, output
 
 
 def tune(
-    model: flags.Model,
-    data: flags.Data,
-    out: Annotated[Path, Option(metavar="DIR", help="The run folder: model, scores and report.")],
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A hub id, or the folder of a model, an adapter or a run.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, Argument(metavar="DATA...", help="The files, folders or hub data sets to learn.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder: model, scores and report.")
+    ] = None,
     method: Annotated[
         list[str] | None,
         flags.training(
@@ -20,12 +26,17 @@ def tune(
     anchor_data: flags.AnchorData = None,
     scorer: flags.Scorer = None,
     lora: flags.Lora = None,
+    lora_alpha: flags.LoraAlpha = None,
+    lora_dropout: flags.LoraDropout = None,
+    lora_target_modules: flags.LoraTargetModules = None,
     adapter: flags.Adapter = False,
     four_bit: flags.FourBit = False,
     steps: flags.Steps = None,
     epochs: flags.Epochs = None,
     batch_size: flags.BatchSize = None,
     lr: flags.LearningRate = None,
+    lr_scheduler: flags.LrScheduler = None,
+    early_stopping: flags.EarlyStopping = None,
     seed: flags.Seed = None,
     checkpoint_every: flags.CheckpointEvery = None,
     fsdp: flags.Fsdp = False,
@@ -43,6 +54,7 @@ def tune(
     strict: flags.Strict = False,
     max_length: flags.MaxLength = None,
     system: flags.System = None,
+    chat_template: flags.ChatTemplate = None,
     weight: flags.Weight = None,
     column: flags.Column = None,
     group_by: flags.GroupBy = None,
@@ -51,11 +63,20 @@ def tune(
     no_text: flags.NoText = False,
     keep_rows: flags.KeepRows = False,
     trust_remote_code: flags.TrustRemoteCode = False,
-    config: flags.Config = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE.toml", help="Settings, or the whole job with MODEL, DATA and --out. Flags win."),
+    ] = None,
     json: flags.Json = False,
 ) -> None:
     """Fine-tune MODEL on DATA without forgetting, and show what was learned and lost."""
-    output.end_run(output.call("tune", locals()), json, out, Model=out / "model")
+    given = dict(locals())
+    from keeptune.jobs.tune.job_file import read_job
+
+    job = read_job(config)
+    result = output.call("tune", given | {"config": job})
+    out = out or Path(job["out"])
+    output.end_run(result, json, out, Model=out / "model")
 
 
 def repair(

@@ -17,29 +17,36 @@ from keeptune.jobs.tune.inputs import (
     open_request,
     tune_settings,
 )
+from keeptune.jobs.tune.job_file import unpinned, with_job, write_job
 from keeptune.jobs.tune.plan import RESOLVED, Plan, make_plan
+from keeptune.jobs.tune.ranking import rank_rows
 from keeptune.jobs.tune.results import export_model, finished_result, measure_run, write_results
 from keeptune.jobs.tune.training import train_model
 from keeptune.methods.observers import Logbook
+from keeptune.methods.row_losses import RowLosses
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths
 from keeptune.runs.records import Result
+from keeptune.setup.chat_template import with_chat_template
 from keeptune.setup.run import guarded, open_run
 from keeptune.setup.settings import Config
 from keeptune.setup.sources import ProbeSources, PromptSource, open_data, open_probe_files, open_prompts
 
 
 def tune(
-    model: ModelLike,
-    data: Sources,
-    out: str | os.PathLike[str],
+    model: ModelLike | None = None,
+    data: Sources | None = None,
+    out: str | os.PathLike[str] | None = None,
     *,
     method: str | Sequence[str] | None = None,
     anchor_data: str | os.PathLike[str] | None = None,
     scorer: str | os.PathLike[str] | None = None,
     earlier_data: Sources | None = None,
     lora: int | None = None,
+    lora_alpha: float | None = None,
+    lora_dropout: float | None = None,
+    lora_target_modules: str | Sequence[str] | None = None,
     adapter: bool | None = None,
     four_bit: bool | None = None,
     steps: int | None = None,
@@ -47,6 +54,8 @@ def tune(
     batch_size: int | None = None,
     max_length: int | None = None,
     lr: float | None = None,
+    lr_scheduler: str | None = None,
+    early_stopping: bool | None = None,
     seed: int | None = None,
     checkpoint_every: int | None = None,
     fsdp: bool | None = None,
@@ -60,6 +69,7 @@ def tune(
     text: bool | None = None,
     keep_rows: bool | None = None,
     system: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     columns: Mapping[str, str] | None = None,
     group_by: str | None = None,
     encoding: str | None = None,
@@ -70,23 +80,30 @@ def tune(
     """Fine-tune `model` on `data`, and write the model, the scores and a report to the folder `out`.
 
     The arguments are the command's flags, and None leaves the choice to `config` or to keeptune.
+    `config` may hold the whole job, as the `job.toml` of every run does.
     `data` may be a list of sources, or give them weights: {"new.jsonl": 3, "old.jsonl": 1}.
     A loaded model is left unchanged. Called again with the same arguments, it resumes from the last
     checkpoint, or returns the finished result. Raises InputError or RunError.
     """
     arguments = dict(locals())
     with guarded(), processes.together():
-        settings = tune_settings(config, arguments)
-        methods = chosen_methods(settings, config)
-        folder = RunFolder(out)
+        given = with_job(arguments)
+        folder = RunFolder(given["out"])
+        settings = unpinned(tune_settings(given["config"], given), folder)
+        methods = chosen_methods(settings, given["config"])
         folder.require_ours_or_empty()
         inputs = Inputs(
-            data=open_data(data, settings, settings.group_by),
-            probes=open_probe_files(eval_learn, eval_keep, settings),
+            data=open_data(given["data"], settings, settings.group_by),
+            probes=open_probe_files(given["eval_learn"], given["eval_keep"], settings),
             method_files=open_method_files(methods, settings),
-            prompts=open_prompts(prompts, settings),
-            model=ModelSource(model, settings.trust_remote_code, tokenizer, four_bit=settings.four_bit),
-            earlier=earlier_sources(earlier_data),
+            prompts=open_prompts(given["prompts"], settings),
+            model=with_chat_template(
+                ModelSource(
+                    given["model"], settings.trust_remote_code, given["tokenizer"], four_bit=settings.four_bit
+                ),
+                settings.chat_template,
+            ),
+            earlier=earlier_sources(given["earlier_data"]),
         )
         if settings.adapter and (inputs.model.loaded or inputs.model.adapter):
             raise InputError(
@@ -100,10 +117,16 @@ def tune(
         plan = make_plan(inputs, settings, request.methods, request.stored)
         with started(request, plan) as logbook:
             if not folder.finished:  # another command may have finished it meanwhile
-                trained = train_model(plan, folder, logbook)
+                write_job(folder, given, request.settings, plan.resolved())
+                losses = RowLosses()
+                trained = train_model(plan, folder, logbook, losses)
                 exported = export_model(plan, trained, folder, plan.base.tokenizer)
                 measured = measure_run(plan, trained, exported, folder)
-                write_results(request, plan, measured, logbook)
+                rows = rank_rows(
+                    plan.examples, losses.table(), folder.rows, Paths(request.names), settings.text
+                )
+                result = measured.result.model_copy(update={"rows": rows})
+                write_results(request, plan, measured.model_copy(update={"result": result}), logbook)
             return folder.result()
 
 
