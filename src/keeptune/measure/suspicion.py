@@ -22,6 +22,7 @@ _WINDOW = 33  # presentations, whose median is the usual loss at that time
 _SMALL_LOSS = 2.0  # nats; added to both sides of a ratio, so that 0.1 against 0.01 counts for little
 _SMALL_COSINE = 0.05
 _FEWEST_IN_A_CLASS = 3
+_GOOD_AGREEMENT = 0.75  # the share of rows that are nearest to their own label
 # The evidence at which suspicion is one half: for labels, and the least for other answers.
 _LABEL_LIMIT, _LEAST_LIMIT, _DEVIATIONS = 0.7, 0.1, 3
 _LOST = 0.25  # the probability below which an answer that once had over a half counts as forgotten
@@ -70,7 +71,10 @@ def prompt_evidence(vectors: Any, labels: Array) -> Array:
         to_own = np.maximum(products[own] - selves[part], 0) / rest
         products[own] = 0
         evidence[part] = np.log(((products / norms).max(1) + _SMALL_COSINE) / (to_own + _SMALL_COSINE))
-    return evidence * (sizes[labels] >= _FEWEST_IN_A_CLASS)
+    judged = sizes[labels] >= _FEWEST_IN_A_CLASS
+    # Where words say little about the labels, this would accuse many rows that are right.
+    agreement = (evidence[judged] < 0).mean()
+    return evidence * judged * min(1, agreement / _GOOD_AGREEMENT) ** 2
 
 
 def nearest_with_another_label(vectors: Any, labels: Array, rows: Array) -> Iterator[tuple[int, float]]:

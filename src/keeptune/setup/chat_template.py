@@ -3,8 +3,11 @@
 import copy
 from pathlib import Path
 
+from keeptune import progress
 from keeptune.errors import InputError, first_line
 from keeptune.inputs.encode import Encoder
+from keeptune.inputs.rows import Conversation
+from keeptune.inputs.similarity import exchange
 from keeptune.models.source import ModelSource
 
 
@@ -24,12 +27,15 @@ def with_chat_template(source: ModelSource, file: str | None) -> ModelSource:
     try:
         encoder = Encoder(tokenizer)
     except InputError as error:
-        cause = first_line(error.__cause__.__cause__ or error.__cause__ if error.__cause__ else error)
-        raise InputError(f"{file} cannot render a question and its answer: {cause}. Correct it.") from error
-    if not (encoder.template and encoder.end_of_turn):
-        raise InputError(
-            f"{file} ends an answer with none of the special tokens of {source.name}, so the tuned model "
-            "would never stop. End the assistant's turn with {{ eos_token }}."
+        cause = first_line(error.__cause__ or error)
+        raise InputError(f"{file} cannot render a question and its answer: {cause}.") from error
+    if not encoder.template:
+        raise InputError(f"{file} is empty. Write a Jinja chat template in it.")
+    sample = exchange(encoder.conversation(Conversation.of("?", "!")), encoder)
+    if sample and (ending := sample.answer.rpartition("!")[2].strip()):
+        progress.warn(
+            f"{file} ends an answer with {ending}, which is no special token of this model and will show in "
+            "its answers. End the turn with {{ eos_token }} instead."
         )
     source = copy.copy(source)
     source.tokenizer = tokenizer

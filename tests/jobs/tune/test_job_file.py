@@ -30,7 +30,8 @@ def test_one_file_is_a_job_and_the_runs_own_repeats_it_from_anywhere(cli, tmp_pa
     (tmp_path / "my.toml").write_text(
         'model = "vault/start"\ndata = { "vault/a.jsonl" = 2, "vault/b.jsonl" = 1 }\nout = "vault/first"\n'
         'eval_keep = { help = "vault/faq.jsonl" }\nanchor_data = "vault/old.jsonl"\nseed = 3\nsteps = 9\n'
-        'encoding = "vault/a.jsonl=latin-1"\nprobe_tokens = 40\nlr = 1e-3\n[methods.anchor]\nmin_tokens = 32\n'
+        'encoding = "vault/a.jsonl=latin-1"\nprobe_tokens = 40\nlr = 1e-3\n'
+        "[methods.anchor]\nmin_tokens = 32\n"
     )
     monkeypatch.chdir(tmp_path)
     code, printed, errors = cli("tune", "--config", "my.toml", "--steps", 2)
@@ -59,7 +60,7 @@ def test_the_file_resumes_a_run_and_asks_for_what_it_cannot_hold(tmp_path, monke
     )
     job = tomllib.loads(run.job.read_text())
     assert (job["lora"], job["max_length"]) == (0, 256) and "okapi" not in run.job.read_text()
-    with pytest.raises(InputError, match="data in .*job.toml was a Python object"):
+    with pytest.raises(InputError, match=r"data in .*job.toml was a Python object"):
         keeptune.tune(config=run.job)
     with pytest.raises(InputError, match="Give --system"):
         keeptune.tune(data=ROWS, config=run.job)
@@ -100,7 +101,7 @@ def test_loras_settings_reach_peft_and_ask_for_lora(tmp_path, base):
         "q_proj",
         "v_proj",
     }
-    with pytest.raises(InputError, match="cannot adapt 'vproj' here. Choose from q_proj, k_proj"):
+    with pytest.raises(InputError, match=r"cannot adapt 'vproj' here\. Choose from q_proj, k_proj"):
         keeptune.tune(base, ROWS, tmp_path / "typo", lora_target_modules=["q_proj", "vproj"], **PLAIN)
 
 
@@ -132,7 +133,7 @@ def test_early_stopping_can_be_asked_for_or_declined(cli, tmp_path, base):
     assert code == 2 and "Raise --epochs" in " ".join(errors.split())
 
 
-def test_a_chat_template_is_trained_with_saved_and_part_of_the_run(tmp_path, base):
+def test_a_chat_template_is_trained_with_saved_and_part_of_the_run(tmp_path, capsys, base):
     (file := tmp_path / "vault" / "own.jinja").parent.mkdir()
     file.write_text(TEMPLATE)
     preview = keeptune.data(ROWS, model=base, config={"chat_template": file})
@@ -141,9 +142,13 @@ def test_a_chat_template_is_trained_with_saved_and_part_of_the_run(tmp_path, bas
     keeptune.tune(base, ROWS, run.path, chat_template=file, **PLAIN)
     assert AutoTokenizer.from_pretrained(run.model).chat_template == TEMPLATE
     assert "vault" not in run.job.read_text() + (run.path / "run.json").read_text()
+    assert "no special token" not in capsys.readouterr().err
+    file.write_text(TEMPLATE.replace("{{ eos_token }}", "[DONE]"))
+    keeptune.data(ROWS, model=base, config={"chat_template": file})
+    assert "[DONE], which is no special token" in " ".join(capsys.readouterr().err.split())
     for text, said in [
         (TEMPLATE.replace(">", ":"), "the tokenizer has changed"),
-        (TEMPLATE.replace("{{ eos_token }}", "<|im_end|>"), "would never stop"),
+        ("", "own.jinja is empty"),
         ("{% for", "own.jinja cannot render"),
     ]:
         file.write_text(text)

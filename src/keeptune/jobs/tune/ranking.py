@@ -89,6 +89,8 @@ def rank_rows(examples: Examples, table: Array, path: Path, paths: Paths, text: 
 def _rank(corpus: Corpus, table: Array) -> _Ranking:
     _, presented, losses, targets = table.T
     rows, places = np.unique(presented.astype(int), return_inverse=True)
+    last = np.zeros(len(rows), int)  # each row's last presentation
+    np.maximum.at(last, places, np.arange(len(places)))
     prompts, answers, exact = _exchanges(corpus, rows)
     labelled = exact and 2 <= len(set(answers.tolist())) <= len(rows) / _ROWS_A_LABEL
     # A label is decided by a token or two, however long it is. Other answers can go wrong at every token.
@@ -96,7 +98,9 @@ def _rank(corpus: Corpus, table: Array) -> _Ranking:
     conflicts = _same_prompts(prompts, answers) if exact else {}
     if labelled:
         vectors = suspicion.prompt_vectors(_own_prompts(corpus, rows))
-        evidence += suspicion.prompt_evidence(vectors, answers)
+        unlike = suspicion.prompt_evidence(vectors, answers)
+        # The model reads better than a count of words, so these accuse a row only as far as it doubts it too.
+        evidence += np.minimum(unlike, unlike * (1 - np.exp(-losses[last])))
     scores = suspicion.suspicion(evidence, labelled)
     order = np.argsort(-scores, kind="stable")
     if labelled:
@@ -112,9 +116,9 @@ def _rank(corpus: Corpus, table: Array) -> _Ranking:
     reasons: dict[int, Reason] = dict.fromkeys(np.flatnonzero(forgotten).tolist(), "forgotten")
     reasons |= dict.fromkeys(conflicts, "conflict")
     reasons |= dict.fromkeys(np.flatnonzero(scores > 0.5).tolist(), "wrong" if exact else "hard")
-    last = np.zeros(len(rows))
-    last[places] = losses / targets
-    return _Ranking(rows, order, scores, np.bincount(places), last, events, reasons, conflicts)
+    return _Ranking(
+        rows, order, scores, np.bincount(places), (losses / targets)[last], events, reasons, conflicts
+    )
 
 
 def _split(corpus: Corpus, row: int) -> tuple[list[int], list[int]]:
