@@ -58,6 +58,9 @@ def test_a_prompt_is_compared_with_the_rest_of_its_label():
     # Row 2 has the cosine 0 to the rest of its label, and 1 to label 1. Row 6 has no rest to go by.
     expected = [0.05 / (0.5**0.5 + 0.05), 1.05 / 0.05, (0.2**0.5 + 0.05) / 1.05, 1]
     assert evidence[[0, 2, 3, 6]] == pytest.approx(np.log(expected), abs=1e-6)
+    # Here only four of six are nearest to their own label, so the words count for less.
+    evidence = suspicion.prompt_evidence(suspicion.prompt_vectors([*prompts[:5], [1]]), labels[:6])
+    assert evidence[2] == pytest.approx(math.log((0.8**0.5 + 0.05) / 0.05) * (4 / 6 / 0.75) ** 2)
 
 
 def test_swapped_and_conflicting_answers_are_found_and_quoted_unless_text_is_left_out(cli, tmp_path, base):

@@ -24,9 +24,15 @@ from keeptune.setup.sources import probe_entries
 PINNED = "lora", "batch_size", "max_length"
 
 _REQUIRED = {"model": "MODEL", "data": "DATA", "out": "--out DIR"}
+_NAME: tuple[Any, str] = str, "one name or path in quotes"
 _SOURCES = str | list[str] | dict[str, float], '"a.csv", ["a.csv", "b.csv"] or { "a.csv" = 3, "b.csv" = 1 }'
 _PROBES = str | list[str] | dict[str, str], '"a.csv", ["a.csv", "b.csv"] or { name = "a.csv" }'
-_FORMS = {"data": _SOURCES, "earlier_data": _SOURCES, "eval_learn": _PROBES, "eval_keep": _PROBES}
+_FORMS: dict[str, tuple[Any, str]] = {
+    "data": _SOURCES,
+    "earlier_data": _SOURCES,
+    "eval_learn": _PROBES,
+    "eval_keep": _PROBES,
+}
 _IN_MEMORY = "<a Python object>"
 _HIDDEN_FOLDER = re.compile(r"\.\.\./([0-9a-f]{8})/")
 _HEADER = """\
@@ -43,7 +49,7 @@ def read_job(config: Config) -> Mapping[str, Any]:
         return config or {}
     job = ConfigFile(_revealed(read_config(config)), config)
     for key in job.keys() & JOB_KEYS:
-        form, example = _FORMS.get(key, (str, "one name or path in quotes"))
+        form, example = _FORMS.get(key, _NAME)
         with suppress(ValidationError):
             if TypeAdapter(form).validate_python(job[key], strict=True):
                 continue

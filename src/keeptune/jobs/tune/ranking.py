@@ -157,7 +157,7 @@ def _same_prompts(prompts: Array, answers: Array) -> dict[int, int]:
     groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place in np.flatnonzero(sizes[numbers] > 1).tolist():
         groups[prompts[place]][answers[place]].append(place)
-    conflicts = {}
+    conflicts: dict[int, int] = {}
     for first, *others in (sorted(group.values(), key=len, reverse=True) for group in groups.values()):
         conflicts |= {place: first[0] for places in others for place in places}
         if others and len(others[0]) == len(first):
