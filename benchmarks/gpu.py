@@ -115,9 +115,7 @@ def train(folder: Path, size: str, trainer: str, steps: int | None = None) -> di
     else:
         options = {"method": trainer, "batch_size": BATCH, "max_length": LENGTH, "lr": LEARNING_RATE}
         options["config"] = {"precision": "bf16"}
-        planned = round(
-            keeptune.tune(base, rows, None, lora=lora, probe_tokens=0, dry_run=True, **options).needed, 1
-        )
+        planned = round(keeptune.dry_run(base, rows, lora=lora, probe_tokens=0, **options).needed, 1)
         # Hashing the weights is not timed, and would use up the minutes that there are.
         with mock.patch.object(ModelSource, "_file_hashes", size.encode()):
             seconds = with_keeptune(base, rows, lora, out, **options)

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer to the hub
+
 _SLOWEST = "test_real_models.py", "test_processes.py", "test_method_contract.py"
 
 

@@ -138,6 +138,7 @@ def among_files(example_files, tmp_path, monkeypatch):
     ids=lambda page: page.stem,
 )
 def test_commands_run(page, among_files, cli, base):
+    Path("job.toml").write_text(MODELS.sub(str(base), blocks(DOCS / "tune.md", "toml")[1]))
     run_commands(page, cli, base)
 
 
@@ -237,7 +238,7 @@ def test_the_table_of_methods_has_the_defaults(name):
 
 
 def flags_of(command):
-    own = {flag for parameter in command.params for flag in parameter.opts}
+    own = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
     return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
 
 

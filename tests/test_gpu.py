@@ -201,7 +201,7 @@ def test_the_plan_is_near_the_peak(tmp_path):
         "probe_tokens": 0,
         "config": {"micro_batch_tokens": 2048},
     }
-    planned = keeptune.tune(base, rows, None, dry_run=True, **options).needed * 2**30
+    planned = keeptune.dry_run(base, rows, **options).needed * 2**30
     gc.collect()
     peak = peak_bytes(lambda: keeptune.tune(base, rows, tmp_path / "run", **options), on_gpu=True)
     assert planned == pytest.approx(peak, rel=0.15)

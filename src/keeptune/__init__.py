@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from keeptune.jobs.sweep.records import SweepResult
     from keeptune.jobs.sweep.run import sweep
     from keeptune.jobs.tune.demo import demo
-    from keeptune.jobs.tune.dry_run import TuneOutline
+    from keeptune.jobs.tune.dry_run import TuneOutline, dry_run
     from keeptune.jobs.tune.repair import repair
     from keeptune.jobs.tune.run import tune
     from keeptune.measure.tracker import ForgettingTracker
@@ -54,6 +54,7 @@ __all__ = [
     "check",
     "data",
     "demo",
+    "dry_run",
     "examples",
     "export",
     "facts",
@@ -88,6 +89,7 @@ _HOMES = {
     "check": "jobs.check.run",
     "data": "jobs.data.run",
     "demo": "jobs.tune.demo",
+    "dry_run": "jobs.tune.dry_run",
     "export": "jobs.export.run",
     "inspect": "jobs.inspect.run",
     "load": "jobs.load",

@@ -46,7 +46,7 @@ def planned_and_peak(folder, kind, method, lora, precision, checkpointing, **siz
     config |= {"micro_batch_tokens": 256} | (tiny.SMALL_ANCHOR if method == "anchor" else {})
     options = {"method": method, "lora": lora, "steps": 2, "batch_size": 8, "max_length": 64, "lr": 1e-3}
     options |= {"probe_tokens": 0, "config": config}
-    planned = keeptune.tune(base, rows, None, dry_run=True, **options).needed * GIB
+    planned = keeptune.dry_run(base, rows, **options).needed * GIB
     return planned, peak_bytes(lambda: keeptune.tune(base, rows, folder / "run", **options))
 
 
@@ -156,6 +156,6 @@ def test_the_plan_is_corrected_where_lora_turns_out_to_train_the_head(tmp_path, 
     need = Footprint(ModelSource(base).shell, choose_placement(), lora=4)
     monkeypatch.setattr(Placement, "free_bytes", lambda _: int(1.21 * replace(need, prefix=8).total(512)))
     options = tiny.QUICK | {"lora": 4, "probe_tokens": 0, "method": "plain", "steps": 1}
-    assert keeptune.tune(base, new_file, dry_run=True, **options).micro_batch_tokens == 512
+    assert keeptune.dry_run(base, new_file, **options).micro_batch_tokens == 512
     keeptune.tune(base, new_file, tmp_path / "run", **options)
     assert RunFolder(tmp_path / "run").manifest().settings["micro_batch_tokens"] < 512

@@ -56,6 +56,14 @@ class Examples:
         tokens = self.corpus.tokens(row, *window_bounds(window, self.max_length, self._prefix))
         return row, tokens.cut(0, len(tokens), self._prefix if window else None)
 
+    def row_chunks(self) -> Iterator[NDArray[Any]]:
+        """The indices of the corpus's rows that give an example, in parts."""
+        for first, rows in self.corpus.chunks():
+            counts = np.diff(
+                self._ends[first : first + len(rows)], prepend=self._ends[first - 1] if first else 0
+            )
+            yield first + np.flatnonzero(counts)
+
     def first_of_file(self, file: int) -> int:
         """The index of the first example from this file of the corpus, or from a later one."""
         row = bisect_left(self.corpus.rows["file"], file)

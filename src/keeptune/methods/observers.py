@@ -145,7 +145,7 @@ def is_flat(losses: list[float]) -> bool:
 
 
 class Plateau(Method):
-    """Ends a run of several epochs once it has stopped learning. It is used when no length is given.
+    """Ends a run of several epochs once it has stopped learning. It is on if no length is given.
 
     A few training rows are set aside for validation, so that no probe affects the decision. They rejoin for
     the last epoch. If their loss goes flat before that, they rejoin at once, and the learning rate falls to
@@ -209,7 +209,7 @@ class Plateau(Method):
                 self._rejoin, self._end = log.step, log.step + math.ceil(self._epoch / 2)
                 progress.note(
                     f"Held-out learning is flat at step {log.step}, so training ends at step {self._end}. "
-                    "With --epochs or --steps it runs its full length."
+                    "With --no-early-stopping it runs its full length."
                 )
         return log.step >= self._end
 

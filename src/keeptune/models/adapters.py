@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,12 +33,14 @@ def trainable(
     tokens: Sequence[int] = (),
     unadapted: bool = False,
     alpha: float | None = None,
+    **lora: Any,
 ) -> Any:
     """A model to train, which shares with `base` every weight that stays frozen. Rank 0 trains all.
 
     `base` stays the starting model whatever is trained, so LoRA needs no second copy of it, and
     nothing relies on "adapter off" being the same thing. With `unadapted`, what LoRA does not reach,
     such as embeddings and norms, is trained whole. A multimodal model's other towers stay frozen.
+    `lora` overrides fields of PEFT's LoraConfig.
     """
     copy = not is_sharded(base)  # sharding makes the copy, a slice at a time
     base = original(base)
@@ -57,6 +60,12 @@ def trainable(
             task_type="SEQ_CLS" if type(base).__name__.endswith("Classification") else "CAUSAL_LM",
             trainable_token_indices=_token_rows(model, list(tokens)) if tokens else None,
         )
+        config = replace(config, **lora)
+        if config.lora_dropout and config.target_parameters:
+            raise InputError(
+                "LoRA on experts cannot have dropout. Leave out --lora-dropout, or name layers other than "
+                "the experts with --lora-target-modules."
+            )
         with seeded(keyed_seed(seed, "lora")), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers itself
             model = get_peft_model(model, config)

@@ -322,11 +322,11 @@ def total_loss(model: nn.Module, objective: Objective, batches: Sequence[Batch])
     return fmean(processes.gathered(own))
 
 
-def task_loss(objective: Objective, model: Any, batch: Batch) -> Tensor:
-    """The sum over a micro-batch of the new data. A step divides it by its batch's `denominator`."""
+def task_loss(objective: Objective, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """The sum over a micro-batch of the new data, for a step to divide by `denominator`, and any terms."""
     if isinstance(objective, GroupObjective):
-        return objective.task_loss(model, batch)
-    return summed_loss(objective, model, batch)
+        return objective.task_loss(model, batch), None
+    return summed_loss_and_terms(objective, model, batch)
 
 
 def denominator(objective: Objective, batch: Batch) -> float:

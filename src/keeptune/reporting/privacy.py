@@ -84,7 +84,12 @@ def without_answers(result: Result) -> Result:
     if spillover:
         spillover = spillover.model_copy(update={"examples": []})
     served = result.served and result.served.model_copy(update={"examples": []})
-    return result.model_copy(update={"answers": [], "task": task, "spillover": spillover, "served": served})
+    hidden = {"prompt", "answer"}
+    quoted = {"shown": {"__all__": {"row": hidden, "conflict": hidden}}}
+    rows = result.rows and result.rows.model_validate(result.rows.model_dump(exclude=quoted))
+    return result.model_copy(
+        update={"answers": [], "task": task, "spillover": spillover, "served": served, "rows": rows}
+    )
 
 
 def without_text(run_data: RunData) -> RunData:
@@ -119,6 +124,7 @@ def quoting_files(folder: RunFolder) -> list[str]:
         "generations.parquet": run_data.generations,
         "behaviour.parquet": any(reply.after for reply in run_data.replies),
         "run.json": system != hashed(system),
+        folder.job.name: system != hashed(system) and folder.job.exists(),
         HISTORY_FILE: any(
             one.rows or one.reading["system"] != hashed(one.reading["system"]) for one in lessons
         ),

@@ -27,6 +27,7 @@ from keeptune.reporting.blocks import (
 )
 from keeptune.reporting.privacy import without_text
 from keeptune.reporting.report import Report
+from keeptune.reporting.rows import rows_section
 from keeptune.reporting.served import served_notice, served_section
 from keeptune.runs.records import Result, RunData
 
@@ -84,6 +85,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
         body=[
             quotes.task_section(result.task) if result.task else None,
             quotes.spillover_section(result.spillover) if result.spillover else None,
+            rows_section(result.rows) if result.rows else None,
             on_page(_repair(result)),
             _stages(result),
             on_page(lambda: _training({"": data}), lambda: _forests({"": result})),

@@ -64,6 +64,8 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
         self.report = self.path / "report.html"
+        self.job = self.path / "job.toml"
+        self.rows = self.path / "rows.csv"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self._manifest = self.path / "run.json"
         self._result = self.path / "result.json"
@@ -79,7 +81,7 @@ class RunFolder:
             return False
         self.manifest()  # a newer release's folder is refused, whatever it holds
         names = {entry.name for entry in self.path.iterdir() if entry.suffix != PARTIAL_SUFFIX}
-        return bool(names - {_LOCK, TENSORBOARD, self._manifest.name})
+        return bool(names - {_LOCK, TENSORBOARD, self._manifest.name, self.job.name})
 
     @property
     def finished(self) -> bool:

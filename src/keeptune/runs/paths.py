@@ -27,10 +27,11 @@ def short_name(name: str) -> str:
 
 
 def named_in(settings: dict[str, Any]) -> list[str]:
-    """The settings that may be paths: any of a method's, and the files named in `--encoding`."""
+    """The settings that may be paths: a method's, the chat template, and the files in `--encoding`."""
     own = (value for table in settings.get("methods", {}).values() for value in table.values())
     encoded = re.findall(r"\s*([^,=]+)=", settings.get("encoding") or "")
-    return [*encoded, *(os.fspath(value) for value in own if isinstance(value, str | os.PathLike))]
+    named = *encoded, settings.get("chat_template"), *own
+    return [os.fspath(value) for value in named if isinstance(value, str | os.PathLike)]
 
 
 def texts_in(value: object) -> list[str]:

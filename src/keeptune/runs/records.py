@@ -33,6 +33,7 @@ BEHAVIOURS = {
 Role = Literal["learn", "keep"]
 Metric = Literal["exact", "f1"]
 Cause = Literal["template", "system prompt", "stop token", "tokenizer", "quantisation"]
+Reason = Literal["wrong", "hard", "conflict", "forgotten"]
 
 
 class Record(BaseModel):
@@ -298,6 +299,25 @@ class Spillover(PairedShare):
         return self.significant and self.after > self.before
 
 
+class TrainingRow(Record):
+    file: str | None = None  # where the data has several
+    line: int
+    prompt: str | None = None  # these two are None under `--no-text`
+    answer: str | None = None
+
+
+class Suspect(Record):
+    row: TrainingRow
+    reason: Reason
+    conflict: TrainingRow | None = None  # a row with a like prompt and another answer
+
+
+class RowsToLookAt(Record):
+    ranked: int  # the training rows that were read
+    counts: dict[Reason, int]
+    shown: list[Suspect]  # the most suspect few for each reason
+
+
 class TaskResult(Record):
     """An lm-eval task, or a group of them with their documents pooled."""
 
@@ -380,6 +400,7 @@ class Result(Record):
     repair: Repair | None = None
     stress: Stress | None = None
     served: Served | None = None
+    rows: RowsToLookAt | None = None
     line: list[
         StageSummary
     ] = []  # from the first stage to this one, where the model came from an earlier run

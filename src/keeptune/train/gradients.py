@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -50,10 +51,12 @@ class Gradients:
         replicated = processes.count() > 1 and not is_sharded(model)  # FSDP averages as it goes
         self._replicas = DistributedDataParallel(_Touch(model)) if replicated else None
         self._dropout: bool | None = None
+        self._done = -1  # the last step that was computed
 
     def compute(self, step: int, batch: Batch) -> tuple[float, dict[str, float]]:
         """Replace the model's gradients. Return the task's loss, and what each method added."""
         self._model.zero_grad()
+        self._parts: list[tuple[Batch, Tensor]] = []  # micro-batches, with each target's weighted loss
         # Fixed over the whole batch before any forward pass, so how it is split changes nothing.
         total = denominator(self._stage.objective, batch)
         # They stay on the device until all passes are queued, since reading one makes the host wait.
@@ -73,7 +76,7 @@ class Gradients:
             with seeded(own_seed) if processes.count() > 1 else nullcontext(), processes.alone():
                 for part, factor in parts:
                     with router_loss(self._stage.objective, self._model, part, factor / len(batch)):
-                        add(_TASK, factor * self._task_loss(step, part) / total)
+                        add(_TASK, factor * self._task_loss(step, part, factor) / total)
             for name, found in rows.items():
                 for loss in extra_row_losses(self._stage.objective, self._model, found):
                     add(name, loss)
@@ -82,17 +85,32 @@ class Gradients:
                 add(method.name, added)
         if self._replicas:
             self._average(self._replicas)
-        device = next(self._model.parameters()).device
-        values = torch.stack([sent(loss, device) for loss in losses.values()]).tolist() if losses else []
         means: dict[str, float] = defaultdict(float, {_TASK: 0.0})
-        for name, value in processes.pooled(zip(losses, values, strict=True)):
+        for name, value in processes.pooled(zip(losses, self._read(step, losses), strict=True)):
             means[name] += value / processes.count()
         return means.pop(_TASK), dict(means)
+
+    def _read(self, step: int, losses: dict[str, Tensor]) -> list[float]:
+        """The losses come to the host with each target's, so that it waits for a GPU only once."""
+        device, parts = next(self._model.parameters()).device, self._parts
+        pieces = [*(loss.reshape(1) for loss in losses.values()), *(terms for _, terms in parts)]
+        if not pieces:
+            return []
+        read = torch.cat([sent(one, device) for one in pieces]).cpu().split([*map(len, pieces)])
+        if step != self._done:  # otherwise a method has recomputed it, at other weights
+            for (part, _), terms in zip(parts, read[len(losses) :], strict=True):
+                for method in self._methods:
+                    method.observe_losses(step, part, terms / part.at_targets(part.weights))
+        self._done = step
+        return [float(one) for one in read[: len(losses)]]
 
     def _in_one_pass(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         """Every pass reads all weights and writes all gradients, so one is cheaper than several."""
         owners = torch.tensor([at for at, one in enumerate(batches.values()) for _ in range(len(one))])
         sums = torch.zeros(len(batches), device=next(self._model.parameters()).device)
+        ids = torch.cat(
+            [one.row_ids if name == _TASK else torch.full((len(one),), -1) for name, one in batches.items()]
+        )
         for part, factor in local_micro_batches(
             self._stage.objective, self._model, joined([*batches.values()])
         ):
@@ -100,8 +118,10 @@ class Gradients:
             with router_loss(self._stage.objective, self._model, part, shares):
                 loss, terms = summed_loss_and_terms(self._stage.objective, self._model, part)
             (factor * loss).backward()
-            rows = part.on_host.row_ids[part.on_host.weights.nonzero()[:, 0]]  # [targets]
+            host = part.on_host
+            rows = host.row_ids[host.weights.nonzero()[:, 0]]  # [targets]
             sums.index_add_(0, sent(owners[rows], sums.device), factor * terms)
+            self._keep(replace(host, row_ids=ids[host.row_ids]), factor, terms)
         return dict(zip(batches, sums, strict=True))
 
     def _has_dropout(self, rows: Batch) -> bool:
@@ -116,10 +136,17 @@ class Gradients:
             self._dropout = layers or any(processes.gathered(differs))
         return self._dropout
 
-    def _task_loss(self, step: int, part: Batch) -> Tensor:
+    def _keep(self, part: Batch, factor: int, terms: Tensor | None) -> None:
+        if factor and terms is not None:  # a dummy micro-batch has the factor 0
+            self._parts.append((part.on_host, terms))
+
+    def _task_loss(self, step: int, part: Batch, factor: int) -> Tensor:
         if not self._scalers:
-            return task_loss(self._stage.objective, self._model, part)
+            loss, terms = task_loss(self._stage.objective, self._model, part)
+            self._keep(part, factor, terms)
+            return loss
         prediction = self._stage.objective.predict(self._model, part)
+        self._keep(part, factor, prediction.losses.detach() * part.at_targets(part.weights))
         for method in self._scalers:
             prediction = prediction.with_losses(method.scale_losses(step, part, prediction))
         return (prediction.losses * part.at_targets(part.weights)).sum()

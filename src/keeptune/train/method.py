@@ -60,7 +60,8 @@ class Method:
 
     No hook is given the loop, so anything that trains a model can drive a method. Draw random
     numbers from `keyed_seed(stage.seed, name, step)`, and a resumed run needs no state for them.
-    With several processes, each calls every hook with the same arguments, except `scale_losses`.
+    With several processes, each calls every hook with the same arguments, except the two that
+    get a micro-batch: `scale_losses` and `observe_losses`.
     """
 
     name: ClassVar[str]
@@ -111,6 +112,9 @@ class Method:
     def scale_losses(self, step: int, batch: Batch, prediction: Prediction) -> Tensor:
         """The losses of a micro-batch, for methods that need its outputs. The denominator stays."""
         return prediction.losses
+
+    def observe_losses(self, step: int, batch: Batch, losses: Tensor) -> None:
+        """A micro-batch's losses, unweighted and before the update. Methods' own rows have negative ids."""
 
     def extra_rows(self, step: int) -> Batch | None:
         """Rows whose Σ weight · loss is added, without dropout. They join the step's own pass if they can."""

@@ -25,9 +25,7 @@ def weightless(tmp_path_factory):
 
 def test_the_plan_follows_the_card(weightless, new_file):
     large, small, shared = (
-        keeptune.tune(
-            weightless, new_file, None, dry_run=True, probe_tokens=0, gpu_memory=size, fsdp="x" in size
-        )
+        keeptune.dry_run(weightless, new_file, probe_tokens=0, gpu_memory=size, fsdp="x" in size)
         for size in ("80GB", "6", "8x24GiB")
     )
     assert (large.lora, large.trained_parameters, large.precision) == (0, 1_235_814_400, "bf16")
@@ -50,7 +48,7 @@ def test_the_command_says_what_would_fit_and_writes_nothing(cli, tmp_path, weigh
 @pytest.mark.usefixtures("no_charts")
 def test_without_a_card_it_is_the_plan_of_a_run_here(tmp_path, base, new_file):
     options = {"method": "plain", "probe_tokens": 0, "steps": 1, "lr": 1e-3}
-    plan = keeptune.tune(base, new_file, None, dry_run=True, **options).model_dump()
+    plan = keeptune.dry_run(base, new_file, **options).model_dump()
     keeptune.tune(base, new_file, tmp_path, **options)
     settings = RunFolder(tmp_path).manifest().settings
     assert len(shared := plan.keys() & settings.keys()) >= 10
@@ -60,12 +58,11 @@ def test_without_a_card_it_is_the_plan_of_a_run_here(tmp_path, base, new_file):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dry_run": True, "gpu_memory": "H100"}, "Write it like 24GB"),
-        ({"dry_run": True, "gpu_memory": "0GB"}, "Write it like 24GB"),
-        ({"dry_run": True, "gpu_memory": "80GB", "fsdp": True}, "Name several"),
-        ({"gpu_memory": "80GB"}, "Add --dry-run"),
+        ({"gpu_memory": "H100"}, "Write it like 24GB"),
+        ({"gpu_memory": "0GB"}, "Write it like 24GB"),
+        ({"gpu_memory": "80GB", "fsdp": True}, "Name several"),
     ],
 )
-def test_what_cannot_be_planned_is_refused(tmp_path, base, new_file, options, message):
+def test_what_cannot_be_planned_is_refused(base, new_file, options, message):
     with pytest.raises(keeptune.InputError, match=message):
-        keeptune.tune(base, new_file, tmp_path, **options)
+        keeptune.dry_run(base, new_file, **options)

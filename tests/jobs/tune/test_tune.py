@@ -46,7 +46,7 @@ def test_the_folder_holds_a_card_a_report_and_no_pickle(forgetful):
     assert f"{result.probes['old'].loss_after:.3f}" in (forgetful / "model" / "README.md").read_text()
     assert result.verdict.headline in (forgetful / "report.html").read_text()
     kinds = {path.suffix for path in forgetful.rglob("*") if path.is_file()}
-    assert kinds <= {".json", ".parquet", ".safetensors", ".html", ".md", ""}
+    assert kinds <= {".json", ".parquet", ".safetensors", ".html", ".md", ".toml", ".csv", ""}
 
 
 def test_the_curve_runs_from_the_start_to_the_end(forgetful):

@@ -17,6 +17,7 @@ from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.progress import Warnings
 from keeptune.setup import defaults
+from keeptune.setup.chat_template import with_chat_template
 from keeptune.setup.rows import encoder_for, require_known_tokens, require_something_to_learn
 from keeptune.setup.run import guarded
 from keeptune.setup.settings import TuneSettings
@@ -31,7 +32,9 @@ def preview_tokens(
     count: int,
 ) -> Preview:
     with guarded():
-        source = ModelSource(model, settings.trust_remote_code, tokenizer)
+        source = with_chat_template(
+            ModelSource(model, settings.trust_remote_code, tokenizer), settings.chat_template
+        )
         placement = choose_placement(settings.device, settings.precision)
         corpus = Corpus(reader, encoder_for(source, reader, settings, placement, Warnings()))
         examples = Examples(corpus, defaults.max_length(settings.max_length, source, placement, corpus))

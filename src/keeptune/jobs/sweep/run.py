@@ -29,6 +29,7 @@ from keeptune.jobs.tune.plan import make_plan
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.formats import count
 from keeptune.runs.atomic import remove_folder, write_text
+from keeptune.setup.chat_template import with_chat_template
 from keeptune.setup.run import guarded, open_run
 from keeptune.setup.settings import Config
 from keeptune.setup.sources import ProbeSources, open_data, open_probe_files
@@ -90,7 +91,9 @@ def sweep(
             data=open_data(data, settings, settings.group_by),
             probes=open_probe_files(eval_learn, eval_keep, settings),
             method_files=open_method_files(methods, settings),
-            model=ModelSource(model, settings.trust_remote_code, tokenizer),
+            model=with_chat_template(
+                ModelSource(model, settings.trust_remote_code, tokenizer), settings.chat_template
+            ),
             earlier=earlier_sources(earlier_data),
         )
         runner = Runner(model, data, eval_learn, eval_keep, tokenizer, settings, tables, folder, earlier_data)

@@ -1,6 +1,5 @@
 """Running an arm, which is a call of `tune`, and writing the command that makes the same call."""
 
-import json
 import os
 import shlex
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from keeptune.models.source import ModelLike
 from keeptune.runs.atomic import PARTIAL_SUFFIX, remove, remove_folder, write_text
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths, named_in
+from keeptune.setup.settings import to_toml
 from keeptune.setup.sources import ProbeSources, probe_entries
 
 _PILOT_STEPS = 3
@@ -45,9 +45,10 @@ class Runner:
         scratch = RunFolder(self.folder.path / f"pilot{PARTIAL_SUFFIX}")
         remove_folder(scratch.path)
         arm = Arm(name="pilot", method=BASELINE, lr=_PILOT_LR)
+        brief = {"steps": _PILOT_STEPS, "log": [], "early_stopping": False}
         started = monotonic()
         try:
-            self._tune(scratch, self._settings(arm, shared) | {"steps": _PILOT_STEPS, "log": []})
+            self._tune(scratch, self._settings(arm, shared) | brief)
             seconds = processes.gathered(monotonic() - started)[0]
             steps = processes.gathered([step.seconds for step in scratch.run_data().log])[0]
         finally:
@@ -107,7 +108,7 @@ class Runner:
             del settings["precision"]  # it follows the device, which may be another
         if settings:
             config = self.folder.arm(f"{arm.name}.toml").path
-            write_text(config, "".join(f"{key} = {_toml(value)}\n" for key, value in settings.items()))
+            write_text(config, to_toml(settings))
             words += ["--config", _word(config, "FILE")]
         return shlex.join(words)
 
@@ -164,13 +165,3 @@ def _word(source: object, placeholder: str) -> str:
         return placeholder
     path = os.fspath(source)
     return f"./{path}" if path.startswith("-") else path
-
-
-def _toml(value: Any) -> str:
-    """JSON's strings, numbers and booleans are TOML's too, except that TOML wants DEL escaped."""
-    if isinstance(value, dict):
-        pairs = (f"{_toml(key)} = {_toml(item)}" for key, item in value.items() if item is not None)
-        return f"{{ {', '.join(pairs)} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

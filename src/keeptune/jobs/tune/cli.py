@@ -4,12 +4,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from keeptune.errors import InputError
 from keeptune.setup import flags, output
 
 
 def tune(
-    model: flags.Model,
-    data: flags.Data,
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A hub id, or the folder of a model, an adapter or a run.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, Argument(metavar="DATA...", help="The files, folders or hub data sets to learn.")
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run folder: model, scores and report.")
     ] = None,
@@ -22,12 +27,17 @@ def tune(
     anchor_data: flags.AnchorData = None,
     scorer: flags.Scorer = None,
     lora: flags.Lora = None,
+    lora_alpha: flags.LoraAlpha = None,
+    lora_dropout: flags.LoraDropout = None,
+    lora_target_modules: flags.LoraTargetModules = None,
     adapter: flags.Adapter = False,
     four_bit: flags.FourBit = False,
     steps: flags.Steps = None,
     epochs: flags.Epochs = None,
     batch_size: flags.BatchSize = None,
     lr: flags.LearningRate = None,
+    lr_scheduler: flags.LrScheduler = None,
+    early_stopping: flags.EarlyStopping = None,
     seed: flags.Seed = None,
     checkpoint_every: flags.CheckpointEvery = None,
     fsdp: flags.Fsdp = False,
@@ -52,6 +62,7 @@ def tune(
     strict: flags.Strict = False,
     max_length: flags.MaxLength = None,
     system: flags.System = None,
+    chat_template: flags.ChatTemplate = None,
     weight: flags.Weight = None,
     column: flags.Column = None,
     group_by: flags.GroupBy = None,
@@ -60,15 +71,26 @@ def tune(
     no_text: flags.NoText = False,
     keep_rows: flags.KeepRows = False,
     trust_remote_code: flags.TrustRemoteCode = False,
-    config: flags.Config = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE.toml", help="Settings, or the whole job with MODEL, DATA and --out. Flags win."),
+    ] = None,
     json: flags.Json = False,
 ) -> None:
     """Fine-tune MODEL on DATA without forgetting, and show what was learned and lost."""
-    result = output.call("tune", locals())
-    if dry_run or out is None:
-        output.show(result, type(result).report, json, {})
-    else:
-        output.end_run(result, json, out, Model=out / "model")
+    given = dict(locals())
+    from keeptune.jobs.tune.job_file import read_job
+
+    job = given["config"] = read_job(config)
+    if given.pop("dry_run"):
+        outline = output.call("dry_run", given)
+        output.show(outline, type(outline).report, json, {})
+        return
+    if given.pop("gpu_memory") is not None:
+        raise InputError("--gpu-memory names a GPU to plan for. Add --dry-run, or leave it out.")
+    result = output.call("tune", given)
+    out = out or Path(job["out"])
+    output.end_run(result, json, out, Model=out / "model")
 
 
 def repair(

@@ -2,18 +2,24 @@
 
 import re
 from dataclasses import dataclass
+from inspect import signature
+from typing import Any
 
 import torch
 
+from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.jobs.tune.inputs import Inputs
+from keeptune.jobs.tune.job_file import with_job
 from keeptune.jobs.tune.plan import make_plan
+from keeptune.jobs.tune.run import open_job, tune, with_shared_system
 from keeptune.models.placement import Placement
 from keeptune.reporting.blocks import Paragraph
 from keeptune.reporting.formats import count
 from keeptune.reporting.report import Report
 from keeptune.runs.records import Record
 from keeptune.setup.memory import GIB, SPARE
+from keeptune.setup.run import guarded
 from keeptune.setup.settings import TuneSettings
 from keeptune.train.method import Method
 
@@ -77,7 +83,19 @@ class _Cards(Placement):
         return self.size
 
 
-def outline(inputs: Inputs, settings: TuneSettings, methods: list[Method], gpus: str | None) -> TuneOutline:
+def dry_run(*arguments: Any, gpu_memory: str | None = None, **options: Any) -> TuneOutline:
+    """What `tune` would do with the same arguments, here or on `gpu_memory`, such as "24GB" or "8x80GB".
+
+    It reads no weights and writes no folder, so it needs no `out`. Raises InputError.
+    """
+    bound = signature(tune).bind(*arguments, **options)
+    bound.apply_defaults()
+    with guarded(), processes.together():
+        inputs, settings, methods = open_job(with_job(bound.arguments | {"out": ""}), None)
+        return _outline(inputs, with_shared_system(settings, inputs, {}), methods, gpu_memory)
+
+
+def _outline(inputs: Inputs, settings: TuneSettings, methods: list[Method], gpus: str | None) -> TuneOutline:
     # These two would read the weights, and so download them.
     inputs.model.digest = ""
     inputs.model.stored_dtype = str(inputs.model.config.dtype).removeprefix("torch.")

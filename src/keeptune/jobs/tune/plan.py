@@ -17,7 +17,7 @@ from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.jobs.tune.probes import choose_probes, choose_steering
 from keeptune.measure.probes import Probe, tokens_of
-from keeptune.methods.observers import FEWEST_ROWS, require_trackers
+from keeptune.methods.observers import require_trackers
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
 from keeptune.models.source import ModelSource
 from keeptune.models.tree import usual_prefix
@@ -144,7 +144,9 @@ def make_plan(
     examples = Weighted(corpus, max_length, inputs.data.repeats, excluded=held.groups)
     _check_split(examples, every_row, settings, warnings)
     steps = defaults.steps(fixed, examples, batch_size)
-    open_ended = not (stored or settings.steps or settings.epochs) and len(examples) >= FEWEST_ROWS
+    stops_early = not stored and defaults.stops_early(
+        settings, len(examples), steps * batch_size / len(examples)
+    )
 
     files = {
         role: method_corpus(reader, encoder, base, warnings) for role, reader in inputs.method_files.items()
@@ -204,7 +206,7 @@ def make_plan(
         # A classifier's batch has too few targets for one step to tell anything.
         lr_settled=bool(fixed.lr or base.labels),
         finds_new_tokens=stored.get("finds_new_tokens", not stored),
-        stops_early=stored.get("stops_early", open_ended and steps * batch_size >= 2 * len(examples)),
+        stops_early=stored.get("stops_early", stops_early),
     )
 
 
@@ -274,7 +276,7 @@ def _fit_memory(
 
 def _with_rank_for(methods: list[Method], settings: TuneSettings) -> TuneSettings:
     """Some methods need LoRA, and some cannot have it."""
-    if settings.lora is None and not settings.adapter and not all(method.takes_lora for method in methods):
+    if settings.lora is None and not settings.needs_lora and not all(method.takes_lora for method in methods):
         settings = settings.model_copy(update={"lora": 0})
     for name in (method.name for method in methods if method.merges):
         if settings.adapter:

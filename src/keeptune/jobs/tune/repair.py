@@ -119,6 +119,8 @@ def repair(
             raise InputError("repair needs to know how much may stay lost. Give it, as in --budget 2%.")
         if settings.method != ["anchor"] or settings.adapter:
             raise InputError("repair uses the anchor and saves a whole model. Remove method and adapter.")
+        if settings.chat_template or settings.early_stopping:
+            raise InputError("repair takes no chat_template or early_stopping. Remove them from the config.")
         if settings.fsdp or launcher_wants_fsdp():
             raise InputError("repair needs whole weights. Start it without FSDP.")
         methods = chosen_methods(settings, config)

@@ -9,7 +9,6 @@ from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Sources
 from keeptune.inputs.system_prompt import shared_system
-from keeptune.jobs.tune.dry_run import TuneOutline, outline
 from keeptune.jobs.tune.inputs import (
     Inputs,
     Request,
@@ -19,22 +18,27 @@ from keeptune.jobs.tune.inputs import (
     open_request,
     tune_settings,
 )
+from keeptune.jobs.tune.job_file import unpinned, with_job, write_job
 from keeptune.jobs.tune.plan import RESOLVED, Plan, make_plan
+from keeptune.jobs.tune.ranking import rank_rows
 from keeptune.jobs.tune.results import export_model, finished_result, measure_run, write_results
 from keeptune.jobs.tune.training import train_model
 from keeptune.methods.observers import Logbook
+from keeptune.methods.row_losses import RowLosses
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.paths import Paths
 from keeptune.runs.records import Result
+from keeptune.setup.chat_template import with_chat_template
 from keeptune.setup.run import guarded, open_run
-from keeptune.setup.settings import Config
+from keeptune.setup.settings import Config, TuneSettings
 from keeptune.setup.sources import ProbeSources, PromptSource, open_data, open_probe_files, open_prompts
+from keeptune.train.method import Method
 
 
 def tune(
-    model: ModelLike,
-    data: Sources,
+    model: ModelLike | None = None,
+    data: Sources | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
     method: str | Sequence[str] | None = None,
@@ -42,6 +46,9 @@ def tune(
     scorer: str | os.PathLike[str] | None = None,
     earlier_data: Sources | None = None,
     lora: int | None = None,
+    lora_alpha: float | None = None,
+    lora_dropout: float | None = None,
+    lora_target_modules: str | Sequence[str] | None = None,
     adapter: bool | None = None,
     four_bit: bool | None = None,
     steps: int | None = None,
@@ -49,11 +56,11 @@ def tune(
     batch_size: int | None = None,
     max_length: int | None = None,
     lr: float | None = None,
+    lr_scheduler: str | None = None,
+    early_stopping: bool | None = None,
     seed: int | None = None,
     checkpoint_every: int | None = None,
     fsdp: bool | None = None,
-    dry_run: bool = False,
-    gpu_memory: str | None = None,
     log: str | Sequence[str] | None = None,
     eval_learn: ProbeSources = None,
     eval_keep: ProbeSources = None,
@@ -64,65 +71,87 @@ def tune(
     text: bool | None = None,
     keep_rows: bool | None = None,
     system: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     columns: Mapping[str, str] | None = None,
     group_by: str | None = None,
     encoding: str | None = None,
     trust_remote_code: bool | None = None,
     tokenizer: Any = None,
     config: Config = None,
-) -> Result | TuneOutline:
+) -> Result:
     """Fine-tune `model` on `data`, and write the model, the scores and a report to the folder `out`.
 
     The arguments are the command's flags, and None leaves the choice to `config` or to keeptune.
+    `config` may hold the whole job, as the `job.toml` of every run does.
     `data` may be a list of sources, or give them weights: {"new.jsonl": 3, "old.jsonl": 1}.
     A loaded model is left unchanged. Called again with the same arguments, it resumes from the last
-    checkpoint, or returns the finished result. With `dry_run` it reads no weights, writes no folder, and
-    returns the plan. Raises InputError or RunError.
+    checkpoint, or returns the finished result. Raises InputError or RunError.
     """
     arguments = dict(locals())
     with guarded(), processes.together():
-        settings = tune_settings(config, arguments)
-        methods = chosen_methods(settings, config)
-        if gpu_memory is not None and not dry_run:
-            raise InputError("--gpu-memory names a GPU to plan for. Add --dry-run, or leave it out.")
-        if out is None and not dry_run:
-            raise InputError("A run needs a folder. Add --out DIR, or --dry-run to see what it would do.")
-        folder = RunFolder(out or "")
-        if not dry_run:
-            folder.require_ours_or_empty()
-        inputs = Inputs(
-            data=open_data(data, settings, settings.group_by),
-            probes=open_probe_files(eval_learn, eval_keep, settings),
-            method_files=open_method_files(methods, settings),
-            prompts=open_prompts(prompts, settings),
-            model=ModelSource(model, settings.trust_remote_code, tokenizer, four_bit=settings.four_bit),
-            earlier=earlier_sources(earlier_data),
-        )
-        if inputs.model.needs_qlora and not settings.four_bit and settings.lora != 0:
-            progress.note(f"{inputs.model.name} is stored in 4 bits, so --4bit applies: an adapter is saved.")
-            settings = tune_settings(config, arguments | {"four_bit": True})
-        if settings.adapter and (inputs.model.loaded or inputs.model.adapter):
-            raise InputError(
-                "--adapter needs a base that PEFT can load by name, not a loaded model or another adapter. "
-                "Leave it out to get a merged model."
-            )
-        if dry_run:
-            return outline(inputs, settings, methods, gpu_memory)
+        given = with_job(arguments)
+        folder = RunFolder(given["out"])
+        folder.require_ours_or_empty()
+        inputs, settings, methods = open_job(given, folder)
         request = open_request("tune", folder, inputs, settings, methods)
         if folder.finished:
             return finished_result(request)
 
-        # A system prompt that every row has is the job's, as if --system gave it. A run resumes as it began.
-        if settings.system is None and request.stored.get("system", True):
-            settings = settings.model_copy(update={"system": shared_system(inputs.data)})
+        settings = with_shared_system(settings, inputs, request.stored)
         plan = make_plan(inputs, settings, request.methods, request.stored)
         with started(request, plan) as logbook:
             if not folder.finished:  # another command may have finished it meanwhile
-                trained = train_model(plan, folder, logbook)
+                write_job(folder, given, request.settings, plan.resolved())
+                losses = RowLosses()
+                trained = train_model(plan, folder, logbook, losses)
                 exported = export_model(plan, trained, folder, plan.base.tokenizer)
                 measured = measure_run(plan, trained, exported, folder)
-                write_results(request, plan, measured, logbook)
+                rows = rank_rows(
+                    plan.examples, losses.table(), folder.rows, Paths(request.names), settings.text
+                )
+                result = measured.result.model_copy(update={"rows": rows})
+                write_results(request, plan, measured.model_copy(update={"result": result}), logbook)
             return folder.result()
+
+
+def open_job(given: Mapping[str, Any], folder: RunFolder | None) -> tuple[Inputs, TuneSettings, list[Method]]:
+    """`given` has all of `tune`'s arguments."""
+
+    def settings_with(**changes: object) -> TuneSettings:
+        settings = tune_settings(given["config"], {**given, **changes})
+        return unpinned(settings, folder) if folder else settings
+
+    settings = settings_with()
+    methods = chosen_methods(settings, given["config"])
+    inputs = Inputs(
+        data=open_data(given["data"], settings, settings.group_by),
+        probes=open_probe_files(given["eval_learn"], given["eval_keep"], settings),
+        method_files=open_method_files(methods, settings),
+        prompts=open_prompts(given["prompts"], settings),
+        model=with_chat_template(
+            ModelSource(
+                given["model"], settings.trust_remote_code, given["tokenizer"], four_bit=settings.four_bit
+            ),
+            settings.chat_template,
+        ),
+        earlier=earlier_sources(given["earlier_data"]),
+    )
+    if inputs.model.needs_qlora and not settings.four_bit and settings.lora != 0:
+        progress.note(f"{inputs.model.name} is stored in 4 bits, so --4bit applies: an adapter is saved.")
+        settings = settings_with(four_bit=True)
+    if settings.adapter and (inputs.model.loaded or inputs.model.adapter):
+        raise InputError(
+            "--adapter needs a base that PEFT can load by name, not a loaded model or another adapter. "
+            "Leave it out to get a merged model."
+        )
+    return inputs, settings, methods
+
+
+def with_shared_system(settings: TuneSettings, inputs: Inputs, stored: Mapping[str, Any]) -> TuneSettings:
+    """A system prompt that every row has is the job's, as if --system gave it. A run resumes as it began."""
+    if settings.system is None and stored.get("system", True):
+        return settings.model_copy(update={"system": shared_system(inputs.data)})
+    return settings
 
 
 @contextmanager

@@ -21,10 +21,10 @@ from keeptune.models.modes import offload, recompute_activations
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
-from keeptune.setup.defaults import short_run_lr
+from keeptune.setup.defaults import lora_options, short_run_lr
 from keeptune.setup.measurement import Curve
 from keeptune.setup.rows import objective_for
-from keeptune.train.loop import Optimisation, train
+from keeptune.train.loop import Decay, Optimisation, train
 from keeptune.train.method import Method, Stage, prepare_stage
 
 
@@ -40,7 +40,7 @@ class Trained:
     lr: float
 
 
-def train_model(plan: Plan, folder: RunFolder, logbook: Logbook) -> Trained:
+def train_model(plan: Plan, folder: RunFolder, logbook: Logbook, *observers: Method) -> Trained:
     base, objective = load_base(plan)
     # Prepared methods hold the starting model, and the plan's must not.
     methods = [copy.copy(method) for method in plan.methods]
@@ -60,7 +60,7 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook) -> Trained:
     if plan.offloads and stage.reference:
         offload(base)
     del base
-    return run_stage(plan, model, stage, lr, folder, logbook)
+    return run_stage(plan, model, stage, lr, folder, logbook, *observers)
 
 
 def load_base(plan: Plan) -> tuple[Any, TokenObjective]:
@@ -72,7 +72,8 @@ def load_base(plan: Plan) -> tuple[Any, TokenObjective]:
 
 
 def trainable(plan: Plan, start: Any) -> Any:
-    model = adapters.trainable(start, plan.lora, plan.settings.seed, _trainable_tokens(plan, start))
+    tokens, options = _trainable_tokens(plan, start), lora_options(plan.settings, start)
+    model = adapters.trainable(start, plan.lora, plan.settings.seed, tokens, **options)
     if plan.gradient_checkpointing and model.supports_gradient_checkpointing:
         recompute_activations(model)
     elif plan.settings.gradient_checkpointing:
@@ -127,16 +128,17 @@ def budget_keeper(plan: Plan, drift: DriftEval, methods: list[Method], start: fl
 
 def _optimisation(plan: Plan, lr: float) -> Optimisation:
     settings = plan.settings
-    return Optimisation(lr, settings.warmup, settings.weight_decay, settings.max_grad_norm)
+    decay: Decay = "none" if settings.lr_scheduler == "constant" else settings.lr_scheduler
+    return Optimisation(lr, settings.warmup, settings.weight_decay, settings.max_grad_norm, decay)
 
 
 def run_stage(
-    plan: Plan, model: Any, stage: Stage, lr: float, folder: RunFolder, logbook: Logbook
+    plan: Plan, model: Any, stage: Stage, lr: float, folder: RunFolder, logbook: Logbook, *observers: Method
 ) -> Trained:
     objective = stage.objective
     assert isinstance(objective, TokenObjective)
     curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
-    methods = [*stage.methods, curve, logbook]
+    methods = [*stage.methods, curve, logbook, *observers]
     log = train(
         model, stage, methods, _optimisation(plan, lr), folder.checkpoint, plan.settings.checkpoint_every
     )
