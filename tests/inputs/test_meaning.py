@@ -250,11 +250,9 @@ def test_a_suggested_flag_works(row, expected):
 
 
 def test_a_pair_of_texts_shares_its_prompt_up_to_a_whole_word():
-    reader = described([{"chosen": "The sky is blue.", "rejected": "The sky is black."}])
-    (row,) = reader
+    (row,) = described([{"chosen": "The sky is blue.", "rejected": "The sky is black."}])
     assert row.content.messages == chat("The sky is", " blue.").messages
     assert row.content.rejection() == chat("The sky is", " black.")
-    assert "The chosen answer is trained" in reader.notes[0]
 
 
 def test_the_answers_of_a_pair_may_look_like_verdicts_and_have_any_names():

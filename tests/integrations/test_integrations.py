@@ -584,8 +584,8 @@ def test_unsupported_trainers_are_refused(base, tmp_path, monkeypatch):
         setattr((one := trainer(base, tmp_path)).args, setting, True)
         refused(one, "DeepSpeed or FSDP")
     one = trainer(base, tmp_path)
-    monkeypatch.setattr(TrainingArguments, "world_size", 2)
-    refused(one, "one process")
+    monkeypatch.setattr(one.args.distributed_state, "distributed_type", "XLA")
+    refused(one, "only DDP")
 
 
 def test_a_model_fresh_from_a_bf16_trainer_can_be_tuned_in_the_same_process(tmp_path, base, new_file):

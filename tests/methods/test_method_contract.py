@@ -17,8 +17,10 @@ from keeptune import InputError, Method
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.rows import Conversation
-from keeptune.methods import find_method, method_names
+from keeptune.jobs.tune.training import score_reference
+from keeptune.methods import find_method, method_names, takes_pairs
 from keeptune.models.adapters import trainable
+from keeptune.models.dpo import DPO
 from keeptune.models.export import save_model
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
@@ -91,8 +93,27 @@ def starting_point(folder):
     )
 
 
-def run(start, out, name, lora, settings=None, recomputing_in=None, resume=None, saving=False):
-    base, stage = starting_point(start)
+@cache
+def on_pairs(folder):
+    """The same rows as chosen answers. Each rejected one ends with two other tokens."""
+    base, stage = starting_point(folder)
+
+    def batches(step):
+        chosen = stage.batches(step)
+        rows = [
+            one
+            for row in chosen.examples()
+            for one in (row, Tokens([*row.ids[:-1], 7, 8], [*row.trained, True]))
+        ]
+        return collate(rows, chosen.row_ids.repeat_interleave(2).tolist())
+
+    paired = replace(stage, objective=DPO(**vars(stage.objective), sft_weight=0.1), batches=batches)
+    score_reference(paired, base)
+    return base, paired
+
+
+def run(start, out, name, lora, settings=None, recomputing_in=None, resume=None, saving=False, pairs=False):
+    base, stage = (on_pairs if pairs else starting_point)(start)
     kind, record, model = find_method(name), Run(out), trainable(base, lora, seed=0)
     if recomputing_in:
         model.activation_checkpointing_enable({"use_reentrant": False})
@@ -107,11 +128,11 @@ def run(start, out, name, lora, settings=None, recomputing_in=None, resume=None,
     return record
 
 
-def methods(clause):
+def methods(clause, paired=False):
     pairs = [
         (name, lora)
         for name, (kind, lora) in product(method_names(), [("full", 0), ("lora", 4)])
-        if not {clause, kind} & find_method(name).exempt
+        if not {clause, kind} & find_method(name).exempt and (not paired or takes_pairs(find_method(name)))
     ]
     return pytest.mark.parametrize(("name", "lora"), pairs)
 
@@ -209,6 +230,24 @@ def test_resume_is_exact(tmp_path, usual, with_dropout, name, lora, stop):
     assert torch.equal(resumed.weights, whole.weights)
     first, second = ([(step.loss, step.extra) for step in one.log] for one in (whole, resumed))
     assert first == second
+
+
+@pytest.mark.slow
+@methods("resume", paired=True)
+def test_the_same_holds_on_preference_pairs(tmp_path_factory, with_dropout, name, lora):
+    def trained(name, **options):
+        return run(start, tmp_path_factory.mktemp("pairs"), name, lora, pairs=True, **options)
+
+    kind, start = find_method(name), with_dropout(name)
+    whole = trained(name, saving=True)
+    assert torch.equal(trained(name, resume=whole.stopped_after(5)).weights, whole.weights)
+    if "accumulation" not in kind.exempt:
+        once, split = (torch.stack(one.gradients) for one in (whole, trained(name, recomputing_in=40)))
+        torch.testing.assert_close(split, once, rtol=0, atol=1e-3 * float(once.abs().max()))
+    if "zero strength" not in kind.exempt:
+        plain = trained("plain").weights
+        assert torch.equal(trained(name, settings=kind.zero_strength).weights, plain)
+        assert not torch.equal(whole.weights, plain)
 
 
 @methods("export")

@@ -55,4 +55,4 @@ def test_pairs_stay_together_and_the_objective_gives_their_loss(monkeypatch):
     for index in range(2):
         monkeypatch.setattr("keeptune.processes.index", lambda index=index: index)
         dealt.append([part.rows() for part, _ in local_micro_batches(objective, model, PAIRS)])
-    assert dealt == [[ROWS[:2]], [ROWS[2:4], ROWS[4:]]]
+    assert dealt == [[ROWS[:2]], [ROWS[4:] + ROWS[2:4]]]  # the two pairs fit as one tree

@@ -31,11 +31,13 @@ from keeptune.inputs.rows import (
 from keeptune.runs.cache import cache_folder, read_cached
 
 # Part of the cache key. Raise it when rows are read, rendered or stored differently.
-_LAYOUT = 2
+_LAYOUT = 3
 _ROW = np.dtype(
     [
         ("start", "<i8"),
         ("length", "<i8"),
+        ("rejected", "<i8"),  # the length of a pair's second sequence, which follows the first; or 0
+        # A pair cannot be cut, so for it both of these are the last target of its longer sequence.
         ("first_target", "<i8"),
         ("last_target", "<i8"),
         ("file", "<i4"),
@@ -65,12 +67,14 @@ _ROWS_WANTED = 32
 class Corpus:
     """Stores whole rows. They are cut to a length later, so one cache entry serves every length."""
 
-    def __init__(self, reader: Reader, encoder: Encoder) -> None:
+    def __init__(self, reader: Reader, encoder: Encoder, pairs: bool = False) -> None:
+        """Without `pairs`, a preference pair is stored as its prompt and its chosen answer."""
         self.name = reader.name
         self.encoder = encoder
-        data = [self.name, reader.digest(), reader.options, reader.listing()]
+        self.grouped = bool(reader.options.group_by)
+        data = [self.name, reader.digest(), reader.options, reader.listing(), pairs]
         key = [_LAYOUT, version("keeptune"), *data, encoder.fingerprint()]
-        read_cached("tokens", key, lambda folder: _write(folder, reader, encoder), self._open)
+        read_cached("tokens", key, lambda folder: _write(folder, reader, encoder, pairs), self._open)
 
     def _open(self, folder: Path) -> None:
         """Everything is read or mapped here, so the entry may be evicted during the run."""
@@ -80,7 +84,7 @@ class Corpus:
         self.files: list[str] = about["files"]
         self.vocabulary: list[int] = about["vocabulary"]  # the token ids that occur
         self.conversations: int = about["conversations"]
-        self.pairs: int = about["pairs"]  # preference pairs, stored as the prompt and the chosen answer
+        self.pairs: int = about["pairs"]  # the rows that are stored with a rejected answer
         self.total_tokens: int = about["tokens"]
         self.rows = _mapped(folder / "rows", _ROW)
         self._ids = _mapped(folder / "ids", "<i4")
@@ -94,6 +98,24 @@ class Corpus:
         offset, length = int(self.rows[row]["start"]), int(self.rows[row]["length"])
         part = slice(offset + start, offset + (length if end is None else min(end, length)))
         return Tokens(self._ids[part].tolist(), self._trained[part].tolist())
+
+    def rejected(self, row: int) -> Tokens:
+        """A pair's prompt with its rejected answer."""
+        start = int(self.rows[row]["start"] + self.rows[row]["length"])
+        part = slice(start, start + int(self.rows[row]["rejected"]))
+        return Tokens(self._ids[part].tolist(), self._trained[part].tolist())
+
+    def mixture(self) -> str | None:
+        """Why it cannot be trained on, if only some of its rows are pairs."""
+        if not 0 < self.pairs < len(self):
+            return None
+        other = self.rows[self.rows["rejected"].argmin()]
+        return (
+            f"Of the {len(self):,} rows of {self.name}, {self.pairs:,} are preference pairs for DPO, "
+            f"and the others are not, such as {self.files[other['file']]}, line {other['line']}. Tune on "
+            "the others first and then tune that run on the pairs, or give --chosen-only to train on all "
+            "of them without the rejected answers."
+        )
 
     def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
         """The table of rows in parts, each with the index of its first row."""
@@ -151,7 +173,10 @@ def _groups(reader: Reader) -> Iterator[list[Row | Skipped]]:
     yield group
 
 
-def _encoded(reader: Reader, encoder: Encoder) -> Iterator[tuple[Row, NDArray[Any], NDArray[Any]] | Skipped]:
+def _encoded(
+    reader: Reader, encoder: Encoder, pairs: bool
+) -> Iterator[tuple[Row, NDArray[Any], NDArray[Any], Tokens | None] | Skipped]:
+    """Each row with its ids, which of them are trained, and its rejected sequence."""
     for group in _groups(reader):
         contents = [row.content for row in group if isinstance(row, Row)]
         texts = [content.text for content in contents if isinstance(content, Text) and not encoder.labels]
@@ -161,24 +186,28 @@ def _encoded(reader: Reader, encoder: Encoder) -> Iterator[tuple[Row, NDArray[An
                 yield row
                 continue
             try:
+                rejected = None
                 if isinstance(row.content, Text) and not encoder.labels:
                     ids = np.array(encoder.ended(next(documents)), "<i4")
                     trained = np.arange(len(ids)) > 0
                 else:
-                    tokens = encoder.for_training(row.content)
+                    if pairs and isinstance(row.content, Preference):
+                        tokens, rejected = encoder.pair(row.content)
+                    else:
+                        tokens = encoder.for_training(row.content)
                     ids, trained = np.array(tokens.ids, "<i4"), np.array(tokens.trained, "?")
                 if not trained.any():
                     raise UnusableRow("no token of it can carry loss; give it more text")
-                yield row, ids, trained
+                yield row, ids, trained, rejected
             except UnusableRow as error:
                 yield Skipped(row.file, row.line, str(error))
 
 
-def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
+def _write(folder: Path, reader: Reader, encoder: Encoder, pairs: bool) -> None:
     folder.mkdir()
     files: dict[str, int] = {}
     seen = np.zeros(max(encoder.tokenizer.get_vocab().values()) + 1, bool)
-    tokens = conversations = pairs = 0
+    start = tokens = conversations = paired = halved = 0
     with (
         (folder / "ids").open("wb") as ids_file,
         (folder / "trained").open("wb") as trained_file,
@@ -186,32 +215,44 @@ def _write(folder: Path, reader: Reader, encoder: Encoder) -> None:
         (folder / "skipped.jsonl").open("w", encoding="utf-8") as skipped_file,
         progress.bar(f"Reading rows of {reader.name}", None) as advance,
     ):
-        for encoded in _encoded(reader, encoder):
+        for encoded in _encoded(reader, encoder, pairs):
             advance(1)
             if isinstance(encoded, Skipped):
                 skipped_file.write(json.dumps(asdict(encoded)) + "\n")
                 continue
-            row, ids, trained = encoded
-            digest = content_digest(row.content)
-            group = text_digest(row.group) if row.group else digest
-            first, last = trained.argmax(), len(ids) - 1 - trained[::-1].argmax()
+            row, ids, trained, rejected = encoded
+            group = digest = content_digest(row.content)
+            length, first, last = len(ids), trained.argmax(), len(ids) - 1 - trained[::-1].argmax()
+            if rejected:
+                # The pairs of one prompt often share answers, so they are held out together.
+                group = text_digest(str(ids[:first].tolist()))
+                first = last = max(last, rejected.last_target)
+                ids, trained = (
+                    np.append(ids, rejected.ids).astype("<i4"),
+                    np.append(trained, rejected.trained),
+                )
+            group = text_digest(row.group) if row.group else group
             file = files.setdefault(row.file, len(files))
             is_document = isinstance(row.content, Text) and not encoder.labels
-            record = tokens, len(ids), first, last, file, row.line, digest, group, is_document
+            record = start, length, len(ids) - length, first, last, file, row.line, digest, group, is_document
             rows_file.write(np.array(record, _ROW).tobytes())
             ids_file.write(ids.tobytes())
             trained_file.write(trained.tobytes())
             seen[ids[:-1] if encoder.labels else ids] = True
-            tokens += len(ids)
+            start, tokens = start + len(ids), tokens + length
             conversations += isinstance(row.content, Conversation | Labelled) and not encoder.labels
-            pairs += isinstance(row.content, Preference)
+            paired += bool(rejected)
+            halved += isinstance(row.content, Preference) and not rejected
+    note = (
+        f"{reader.name} has preference pairs. Their chosen answers are used, and the rejected ones are not."
+    )
     about = {
         "detected": reader.detected,
-        "notes": reader.notes,
+        "notes": reader.notes + [note] * bool(halved),
         "files": list(files),
         "vocabulary": np.flatnonzero(seen).tolist(),
         "conversations": conversations,
-        "pairs": pairs,
+        "pairs": paired,
         "tokens": tokens,
     }
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
@@ -245,7 +286,7 @@ def hold_out(corpus: Corpus, max_length: int, probe_tokens: int, rule: Rule = "t
     named, barred = set[int](), set[int]()
     for _, rows in corpus.chunks():
         among = rows[np.isin(rows["group"], candidates)]
-        named.update(among["group"][among["group"] != among["digest"]].tolist())
+        named.update(among["group"][corpus.grouped & (among["group"] != among["digest"])].tolist())
         barred.update(among["group"][_must_be_trained(among, whole)].tolist())
         for row, tokens in zip(among, _trained_tokens(among, max_length).tolist(), strict=True):
             sizes[int(row["group"])] += 1

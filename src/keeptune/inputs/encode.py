@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from keeptune.errors import InputError
 from keeptune.inputs.chat import MARKER, Rendered, Span, Template, UnusableRow, control_tokens, render_plainly
-from keeptune.inputs.rows import Choice, Cloze, Content, Conversation, Labelled, Text
+from keeptune.inputs.rows import Choice, Cloze, Content, Conversation, Labelled, Preference, Text
 
 _UNNAMED = re.compile(r"LABEL_(\d+)")  # what transformers calls labels that were given no names
 
@@ -31,6 +31,10 @@ class Tokens:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def last_target(self) -> int:
+        return len(self) - 1 - self.trained[::-1].index(True)
 
     def cut(self, start: int, end: int, prefix: list[int] | None = None) -> "Tokens":
         """A slice that can be scored alone: it follows `prefix`, and its first token carries no loss."""
@@ -124,6 +128,15 @@ class Encoder:
                 return self.conversation(_as_conversation(content))
             case Conversation():
                 return self.conversation(content)
+
+    def pair(self, pair: Preference) -> tuple[Tokens, Tokens]:
+        """The prompt with the chosen answer, and with the rejected one."""
+        chosen, rejected = self.for_training(pair), self.for_training(pair.rejection())
+        if not (any(chosen.trained) and any(rejected.trained)):
+            raise UnusableRow("one of its answers has no token that can carry loss; give it more text")
+        if chosen.ids == rejected.ids:
+            raise UnusableRow("its two answers are the same tokens to this model; correct or remove the row")
+        return chosen, rejected
 
     def conversation(self, conversation: Conversation) -> Tokens:
         conversation = with_system(conversation, self.system)

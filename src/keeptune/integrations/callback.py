@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainerCallback
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError, KeeptuneError, RunError, first_line
 from keeptune.inputs.encode import tokenizer_digest
 from keeptune.integrations.rows import IGNORED
@@ -84,7 +85,7 @@ class ForgettingCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **given: Any) -> None:
         require_supported(args, model)
-        self._model, self._seed = model, args.seed
+        self._model, self._seed, self._shared = model, args.seed, args.world_size > 1
         self._folder = choose_folder(self._out, args.output_dir)
         self._outcome = RunError("There is no result: trainer.train() has not run to its end.")
         if args.enable_jit_checkpoint:
@@ -112,7 +113,7 @@ class ForgettingCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._recorder:
             self._recorder.stop_listening()  # a step that failed is still listening
-        self._recorder = StepRecorder(self._model)
+        self._recorder = StepRecorder(self._model, self._watch.rows.paired)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
         assert self._recorder
@@ -121,19 +122,19 @@ class ForgettingCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._recorder
-        log = self._recorder.log(state.global_step)
-        self._notes.log.append(log)
-        with self._isolated("observe", log.step), torch.no_grad():
+        with self._isolated("observe", state.global_step), torch.no_grad():
+            self._notes.log.append(log := self._recorder.log(state.global_step))
             stops = [method.observe(self._model, log) for method in (*self._methods, self._watch.curve)]
-        control.should_training_stop |= any(stops)
+            control.should_training_stop |= any(processes.pooled(stops))
 
     def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **_: Any) -> None:
         if self._recorder and "loss" in logs:
             self._notes.log = with_logged_loss(self._notes.log, float(logs["loss"]))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        methods = [*self._methods, self._watch.curve]
-        save_state(_checkpoint(args, state), self._notes, methods, self._starting_adapter())
+        if args.should_save:
+            methods = [*self._methods, self._watch.curve]
+            save_state(_checkpoint(args, state), self._notes, methods, self._starting_adapter())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._recorder = None
@@ -168,7 +169,11 @@ class ForgettingCallback(TrainerCallback):
     @contextmanager
     def _isolated(self, *purpose: int | str) -> Iterator[None]:
         """Around all that keeptune does, so that the trainer draws the numbers that it would have."""
-        with keyed_randomness(keyed_seed(self._seed, *purpose)), unwrapped(self._model):
+        with (
+            processes.together() if self._shared else processes.alone(),
+            keyed_randomness(keyed_seed(self._seed, *purpose)),
+            unwrapped(self._model),
+        ):
             yield
 
     def _plan(self, args: Any, state: Any, stored: Saved | None, given: dict[str, Any]) -> Watch:
@@ -245,19 +250,17 @@ def build_settings(kind: type[S], config: Config, arguments: Mapping[str, Any]) 
 
 
 def require_supported(args: Any, model: Any) -> None:
-    """What measuring needs: one whole causal language model, in one process, on one device."""
+    """What measuring needs: a whole causal language model, on one device in each process."""
     elsewhere = "Train without keeptune, and measure the saved model with `keeptune check`."
     if args.deepspeed or args.fsdp:
         raise InputError(f"keeptune cannot run inside a trainer that uses DeepSpeed or FSDP. {elsewhere}")
-    if args.world_size > 1 or getattr(args.distributed_state, "distributed_type", "NO") != "NO":
-        raise InputError(
-            "keeptune runs in one process, without DDP, DeepSpeed, FSDP or XLA. "
-            "Start the script with plain python, not torchrun or accelerate launch."
-        )
+    kind = getattr(args.distributed_state, "distributed_type", "NO")
+    if kind not in ("NO", "MULTI_CPU", "MULTI_GPU") or args.parallelism_config:
+        raise InputError(f"Of the ways to train in several processes, keeptune takes only DDP. {elsewhere}")
     if args.n_gpu > 1 or len({weight.device for weight in model.parameters()}) > 1:
         raise InputError(
-            "keeptune needs the whole model on one device. Show the trainer a single GPU, as with "
-            "CUDA_VISIBLE_DEVICES=0, and offload nothing."
+            "keeptune needs the whole model on one device. Start a process for each GPU with torchrun, or "
+            "show the trainer a single one, as with CUDA_VISIBLE_DEVICES=0. Offload nothing."
         )
     inner = inner_model(model)
     if not _is_causal(inner):
@@ -284,8 +287,8 @@ def _is_causal(model: Any) -> bool:
 class StepRecorder:
     """Logs one step from its forward passes. A trainer tells callbacks only a mean loss, now and then."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.lr = 0.0
+    def __init__(self, model: nn.Module, paired: bool) -> None:
+        self.lr, self._paired = 0.0, paired
         self.extra: dict[str, float] = {}
         self.trainer_loss: float | None = None  # the loss that was differentiated, where it is known
         self._summed_loss = 0.0
@@ -297,18 +300,22 @@ class StepRecorder:
         self._hook.remove()
 
     def log(self, step: int) -> StepLog:
-        """Where the trainer keeps the labels from the model, the loss is NaN and every token counts."""
-        mean = self._summed_loss / self._labelled if self._labelled else math.nan
+        """Over all processes. The loss is NaN where the model's own is not the trainer's, or it has none."""
+        own = self._summed_loss, self._labelled, self._unlabelled
+        summed, labelled, unlabelled = map(sum, zip(*processes.gathered(own), strict=True))
+        mean = summed / labelled if labelled and not self._paired else math.nan
         return StepLog(
             step=step,
             lr=self.lr,
-            loss=mean if self.trainer_loss is None else self.trainer_loss,
+            loss=mean if self.trainer_loss is None else fmean(processes.gathered(self.trainer_loss)),
             extra=self.extra,
-            tokens=self._labelled or self._unlabelled,
-            seconds=time.monotonic() - self._started,
+            tokens=labelled or unlabelled,
+            seconds=max(processes.gathered(time.monotonic() - self._started)),
         )
 
     def _count(self, _: nn.Module, __: object, inputs: dict[str, Any], output: Any) -> None:
+        if not torch.is_grad_enabled():  # DPO's reference can be the model itself, without its adapter
+            return
         loss = getattr(output, "loss", None)
         if inputs.get("labels") is None or loss is None:
             if (ids := inputs.get("input_ids")) is not None:

@@ -2,10 +2,11 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.integrations.callback import ForgettingCallback, build_settings, require_supported
 from keeptune.integrations.rows import StepBatches
@@ -29,7 +30,8 @@ from keeptune.integrations.starting_model import (
     wrappers_of,
 )
 from keeptune.integrations.storage import Saved, choose_folder
-from keeptune.methods import check_stack
+from keeptune.methods import batch_hooks, check_stack
+from keeptune.methods.durable import Durable
 from keeptune.setup.rows import method_corpus
 from keeptune.setup.settings import CheckSettings, Config, Stack, configured, with_anchor_data
 from keeptune.setup.sources import ProbeSources, PromptSource, open_other
@@ -37,8 +39,6 @@ from keeptune.train.gradients import extra_row_losses
 from keeptune.train.method import Method, Stage, TextContext, prepare_stage
 
 _EVAL_PROBE = "eval_dataset"
-# These change the batch or its loss, which the trainer keeps to itself.
-_UNSUPPORTED_HOOKS = "choose_batch", "weigh_targets", "scale_losses"
 
 
 def protect(
@@ -66,7 +66,7 @@ def protect(
     arguments = dict(locals())
     if not isinstance(trainer, Trainer):
         raise InputError(
-            f"protect takes a Trainer or SFTTrainer, not a {type(trainer).__name__}. "
+            f"protect takes a Trainer, SFTTrainer or DPOTrainer, not a {type(trainer).__name__}. "
             "To fine-tune a model without one, call keeptune.tune."
         )
     if any(isinstance(callback, ForgettingCallback) for callback in trainer.callback_handler.callbacks):
@@ -124,6 +124,11 @@ class Protection(ForgettingCallback):
         self._resume = resume_from_checkpoint
         # After an interruption the model has moved, and the reference of the first attempt still holds.
         if self._reference is None:
+            # Each process drew its own adapter, and DDP is about to replace them all by the first one's.
+            for weight in (
+                trained_weights(self._trainer.model).values() if self._trainer.args.world_size > 1 else ()
+            ):
+                torch.distributed.broadcast(weight.data, 0)
             self._reference = frozen_copy(self._trainer.model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -165,7 +170,8 @@ class Protection(ForgettingCallback):
             group["lr"] = lr
 
     def _add_losses(self, step: int) -> dict[str, float]:
-        extra: dict[str, float] = {}
+        own: list[tuple[str, float]] = []
+        extra: dict[str, float] = Counter()  # type: ignore[assignment]
         with self._isolated("losses", step):
             for method in self._methods:
                 rows = method.extra_rows(step)
@@ -173,8 +179,12 @@ class Protection(ForgettingCallback):
                 for added in chain(of_rows, method.extra_losses(step, self._model)):
                     # This applies the scaler. Dividing for accumulation is the trainer's work, not its.
                     self._trainer.accelerator.backward(added)
-                    extra[method.name] = extra.get(method.name, 0.0) + added.item()
-        return extra
+                    own.append((method.name, added.item()))
+            for name, value in processes.pooled(own):
+                extra[name] += value / processes.count()
+            if extra and processes.count() > 1:
+                _average_gradients(self._trained)
+        return dict(extra)
 
     def _adjust_gradients(self, step: int) -> None:
         gradients = _TrainerGradients(self._model, self._trainer.accelerator.scaler)
@@ -233,6 +243,9 @@ class Protection(ForgettingCallback):
 
     def _prepare(self, stored: Saved | None, loader: Any) -> None:
         watch, model = self._watch, self._model
+        for method in self._methods if watch.rows.paired else ():
+            if not method.takes_pairs or isinstance(method, Durable):  # it needs the trainer's loss again
+                raise InputError(f"The method {method.name} cannot run inside DPOTrainer. Choose another.")
         if stored:
             assign(self._reference, stored.starting_adapter)
         files = {
@@ -271,6 +284,8 @@ def _require_protectable(trainer: Any) -> None:
             "With model_init the trainer builds another model for each run, and keeptune cannot follow it. "
             "Give the trainer model=."
         )
+    if trainer.args.ddp_static_graph:
+        raise InputError("The protection adds passes that a static graph lacks. Remove ddp_static_graph.")
     optimizer = trainer.args.optim.value
     if optimizer.endswith(("lomo", "layerwise")):
         raise InputError(
@@ -289,9 +304,8 @@ def _build_methods(settings: ProtectSettings, config: Config) -> list[Method]:
             raise _unsupported(
                 name, "it changes the weights under the adapter, which the trainer does not save"
             )
-        for hook in _UNSUPPORTED_HOOKS:
-            if getattr(kind, hook) is not getattr(Method, hook):
-                raise _unsupported(name, f"it changes the batches or their loss ({hook})")
+        for hook in batch_hooks(kind):  # the trainer keeps its batches to itself
+            raise _unsupported(name, f"it changes the batches or their loss ({hook})")
     return [configured(kind, settings.methods.get(name), config) for name, kind in kinds.items()]
 
 
@@ -300,6 +314,14 @@ def _unsupported(name: str, reason: str) -> InputError:
         f"The method {name} cannot run inside another trainer: {reason}. "
         f"Use keeptune.tune(..., method={name!r}), or choose another method."
     )
+
+
+def _average_gradients(weights: list[nn.Parameter]) -> None:
+    """DDP has averaged the trainer's part, which so stays as it is. It knows nothing of the methods' part."""
+    reached = processes.summed(torch.tensor([int(weight.grad is not None) for weight in weights]))
+    for weight in compress(weights, reached.tolist()):
+        own = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        weight.grad = processes.summed(own).div_(processes.count())
 
 
 class _TrainerGradients:

@@ -8,8 +8,10 @@ from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
+from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import IterableDataset
 
+from keeptune import processes
 from keeptune.errors import InputError, first_line
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, Tokens
@@ -32,27 +34,39 @@ class Rows:
         self.name = name
         self.streamed = isinstance(loader.dataset, IterableDataset)
         self._collator = loader.collate_fn
-        self._rows = self._head(loader.dataset) if self.streamed else loader.dataset
+        # Each process may have its own part of a stream, and all must work from the same rows.
+        self._rows = processes.gathered(self._head(loader.dataset))[0] if self.streamed else loader.dataset
+        self.paired = bool(len(self)) and _is_pair(self._collated(0))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def read(self, indices: Sequence[int]) -> list[tuple[int, Tokens]]:
-        """Each sequence with its row's index. A packed row has several, and one with no loss has none."""
+        """Each sequence with its row's index. A packed row has several, and one with no loss has none.
+
+        A pair has its chosen answer and then its rejected one.
+        """
         with keyed_randomness(keyed_seed("rows", *indices)):
             return [(index, part) for index in indices for part in self._sequences(index)]
 
-    def _sequences(self, index: int) -> list[Tokens]:
+    def _collated(self, index: int) -> Any:
         try:
-            collated = self._collator([self._rows[index]])
+            return self._collator([self._rows[index]])
         except (KeyError, ValueError, TypeError) as error:
             raise InputError(
                 f"The collator cannot take row {index + 1} of the trainer's {self.name}: "
                 f"{first_line(error)}. Tokenise the rows as the trainer needs them."
             ) from error
+
+    def _sequences(self, index: int) -> list[Tokens]:
+        collated = self._collated(index)
+        if self.paired:
+            labels = collated["input_ids"].masked_fill(collated["completion_mask"] == 0, IGNORED)
+            collated = {**collated, "labels": labels}
         self._require_labelled_text(collated)
         found = (part for row in range(len(collated["input_ids"])) for part in self._unpack(collated, row))
-        return [part for part in found if any(part.trained)]
+        scored = [part for part in found if any(part.trained)]
+        return [] if self.paired and len(scored) < 2 else scored
 
     @cached_property
     def sample(self) -> list[Tokens]:
@@ -82,10 +96,15 @@ class Rows:
         items: list[Item] = []
         digests: set[int] = set()
         spent = 0
-        for index, whole in self._in_chunks(tokens):
+        sequences = self._in_chunks(tokens)
+        for index, whole in sequences:
             if spent >= tokens:
                 break
-            if any((part := whole.cut(0, max_length)).trained):
+            if self.paired:  # the trainer has cut it to its own limit
+                rejected = next(sequences)[1]
+                items.append(Item.of_pair(index + 1, whole, rejected, max(len(whole), len(rejected))))
+                spent += len(whole)
+            elif any((part := whole.cut(0, max_length)).trained):
                 items.append(Item(index + 1, [part], has_answer=not all(part.trained[1:])))
                 spent += len(part)
             words = [token for token in whole.ids if token not in encoder.control]
@@ -121,7 +140,7 @@ class Rows:
         if not (isinstance(collated, Mapping) and "input_ids" in collated and "labels" in collated):
             raise InputError(
                 f"The batches of the trainer's {self.name} have no input_ids and labels. keeptune works "
-                "with supervised fine-tuning: use Trainer with a collator that gives both, or SFTTrainer."
+                "with SFTTrainer, DPOTrainer, and a Trainer whose collator gives both."
             )
         if any(key.startswith(_OTHER_MEDIA) for key in collated):
             raise InputError(
@@ -148,8 +167,21 @@ class Rows:
             yield Tokens(ids[start:end].tolist(), [False, *(labels[start + 1 : end] != IGNORED).tolist()])
 
 
+def _is_pair(collated: Any) -> bool:
+    """DPOTrainer's collator makes two sequences of a row, and marks their answers."""
+    keys = collated.keys() if isinstance(collated, Mapping) else ()
+    return "completion_mask" in keys and "labels" not in keys and len(collated.get("input_ids", ())) == 2
+
+
+def batches_per_step(args: Any) -> int:
+    """Of `train_batch_size` rows, over all processes."""
+    return args.gradient_accumulation_steps * (
+        1 if args.accelerator_config.split_batches else args.world_size
+    )
+
+
 class StepBatches:
-    """The rows of any optimiser step, its micro-batches together.
+    """The rows of any optimiser step: the micro-batches of all processes together.
 
     They come from a copy of the trainer's sampler. Its default one is seeded by the epoch, so these are
     the very rows of that step, and those past the last step are rows that training has yet to see.
@@ -157,8 +189,10 @@ class StepBatches:
 
     def __init__(self, rows: Rows, loader: Any, args: Any) -> None:
         self._rows, self._dataset = rows, loader.dataset
-        self._sampler = None if rows.streamed else self._duplicate(loader.batch_sampler)
-        self._batch_size, self._accumulated = args.train_batch_size, args.gradient_accumulation_steps
+        sampler = loader.batch_sampler
+        sampler = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
+        self._sampler = None if rows.streamed else self._duplicate(sampler)
+        self._batch_size, self._accumulated = args.train_batch_size, batches_per_step(args)
         self._seed = args.seed
         self._order = lru_cache(maxsize=1)(self._epoch)
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from rich.console import Console
 from torch import Tensor
 
-from keeptune import progress
+from keeptune import processes, progress
 from keeptune.errors import InputError, first_line
 from keeptune.reporting.privacy import where_quoted
 from keeptune.reporting.run import render_page, summary
@@ -110,6 +110,7 @@ def reserve(folder: RunFolder, manifest: Manifest) -> None:
         pass
 
 
+@processes.on_first
 def publish(folder: RunFolder, manifest: Manifest, run_data: RunData, text: bool) -> RunFolder:
     """Write the run, and print its summary. Return the folder that it went to."""
     page = render_page(run_data, text=text)

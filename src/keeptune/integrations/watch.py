@@ -15,10 +15,11 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.rows import Text
-from keeptune.integrations.rows import Rows
+from keeptune.integrations.rows import Rows, batches_per_step
 from keeptune.integrations.starting_model import trained_weights
 from keeptune.jobs.tune.probes import without_trained
 from keeptune.measure.probes import Item, LongContext, Probe, builtin_probes, tokens_of
+from keeptune.models.dpo import DPO
 from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import Placement, choose_placement
@@ -63,12 +64,13 @@ class Watch:
         self.warnings = progress.Warnings()
         self.encoder = Encoder(source.tokenizer, settings.system, settings.prompt_separator)
         self.rows = Rows(loader, "train_dataset")
-        self.batch_size: int = args.train_batch_size * args.gradient_accumulation_steps
+        self.batch_size: int = args.train_batch_size * batches_per_step(args)
         self.tokens_per_step = max(1, round(min(self.batch_size, len(self.rows)) * self.rows.tokens_per_row))
 
         placement = _placement(settings, args, model)
         micro_batch_tokens = settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
-        self.objective = CausalLM(placement, micro_batch_tokens).fitted(model)
+        # The trainer computes its own loss. Here the objective only tells methods that the rows are pairs.
+        self.objective = (DPO if self.rows.paired else CausalLM)(placement, micro_batch_tokens).fitted(model)
         usual = defaults.max_length(settings.max_length, source, placement)
         self.max_length = settings.max_length or min(max(usual, self.rows.longest), source.context_length)
         if probe_tokens is None:
@@ -82,7 +84,7 @@ class Watch:
             settings,
             source.context_length,
             prompts=request.prompts,
-            taught=self.rows.sample,
+            taught=self.rows.sample[:: 1 + self.rows.paired],
         )
         self.curve = Curve(self.probes, self.objective, steps, probe_tokens)
 
@@ -147,6 +149,8 @@ class Watch:
             batch_size=self.batch_size,
             max_length=self.rows.longest,
             lr=args.learning_rate,
+            beta=getattr(args, "beta", None) if self.rows.paired else None,
+            sft_weight=_sft_weight(args) if self.rows.paired else 0.0,
             seed=args.seed,
             rows=len(log) * self.batch_size if self.rows.streamed else len(self.rows),
             tokens=sum(step.tokens for step in log),
@@ -171,7 +175,9 @@ class Watch:
             for name, loader in eval_loaders.items()
         ]
         long_context = LongContext(self.encoder, self.max_length, tokens, self.source.context_length)
-        read = read_probes(files, self.encoder, self.max_length, tokens, self.warnings)
+        read = read_probes(
+            files, self.encoder, self.max_length, tokens, self.warnings, pairs=self.rows.paired
+        )
         if deep:
             read = [long_context.extended(self._untrained(one)) for one in read]
         probes += read
@@ -208,6 +214,11 @@ class Watch:
 
 def _targets(probe: Probe) -> list[list[int]]:
     return [list(compress(one.ids, one.trained)) for item in probe.items for one in item.sequences]
+
+
+def _sft_weight(args: Any) -> float:
+    kinds = getattr(args, "loss_type", [])
+    return (args.loss_weights or [1.0] * len(kinds))[kinds.index("sft")] if "sft" in kinds else 0.0
 
 
 def _trains_in_bf16(args: Any, model: Any) -> bool:

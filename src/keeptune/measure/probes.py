@@ -16,7 +16,7 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder, Tokens, document, window_bounds, windows
 from keeptune.inputs.facts import OUTDATED, as_probe
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Choice, Cloze, Content, Row, Skipped, Text, content_digest
+from keeptune.inputs.rows import Choice, Cloze, Content, Preference, Row, Skipped, Text, content_digest
 from keeptune.runs.records import BUILTIN_PREFIX, Role
 from keeptune.seeds import keyed_seed
 
@@ -43,6 +43,14 @@ class Item:
     gold: int = 0
     # The row, for a model that renders it differently. Stored hashes cover only the tokens.
     content: Content | None = field(default=None, repr=False, compare=False)
+    pair: bool = field(default=False, repr=False)  # its choices are a chosen and a rejected answer
+
+    @classmethod
+    def of_pair(cls, line: int, chosen: Tokens, rejected: Tokens, max_length: int) -> "Item":
+        if (needed := max(chosen.last_target, rejected.last_target) + 1) > max_length:
+            raise UnusableRow(f"a pair is never cut, and this one needs --max-length {needed}")
+        answers = [chosen.cut(0, max_length), rejected.cut(0, max_length)]
+        return cls(line, answers[:1], True, answers, pair=True)
 
     @property
     def sequences(self) -> list[Tokens]:
@@ -91,9 +99,19 @@ def tokens_of(probes: Iterable[Probe]) -> list[int]:
 
 
 def file_probe(
-    name: str, role: Role, reader: Reader, encoder: Encoder, max_length: int, tokens: int, room: int = 0
+    name: str,
+    role: Role,
+    reader: Reader,
+    encoder: Encoder,
+    max_length: int,
+    tokens: int,
+    room: int = 0,
+    pairs: bool = False,
 ) -> Probe:
-    """Sample about `tokens` of a file. A keep row with an answer may be `room` long, if that is more."""
+    """Sample about `tokens` of a file. A keep row with an answer may be `room` long, if that is more.
+
+    Without `pairs`, a preference pair is measured by its chosen answer alone.
+    """
     digests: set[int] = set()
     skipped: list[Skipped] = []
     read = tried = most = 0
@@ -120,7 +138,13 @@ def file_probe(
         for _, row in rows:
             tried += 1
             try:
-                yield item_of(as_probe(row.content), row.line, encoder, max_length, room * (role == "keep"))
+                if pairs and isinstance(row.content, Preference):
+                    item = Item.of_pair(row.line, *encoder.pair(row.content), max(room, max_length))
+                    yield replace(item, content=row.content)
+                else:
+                    yield item_of(
+                        as_probe(row.content), row.line, encoder, max_length, room * (role == "keep")
+                    )
             except UnusableRow as error:
                 skipped.append(Skipped(row.file, row.line, str(error)))
 
@@ -150,6 +174,8 @@ def held_out_probe(name: str, corpus: Corpus, rows: Sequence[int], max_length: i
 
     def item(row: int) -> Item:
         line, encoded = int(corpus.rows[row]["line"]), corpus.tokens(row)
+        if corpus.rows[row]["rejected"]:
+            return Item.of_pair(line, encoded, corpus.rejected(row), max_length)
         if not corpus.rows[row]["document"]:
             return Item(line, [encoded.cut(0, max_length)], has_answer=True)
         # Scored like any text: without the end token that training adds.
@@ -227,7 +253,9 @@ def _sample(candidates: Iterable[Item], tokens: int, max_length: int) -> list[It
     spent = 0
     for item in candidates:
         # Rows that are given more room must not leave too few for an interval.
-        cost = sum(min(len(one), max_length) for one in item.choices or item.parts[:1])
+        # A pair counts as one row, since its prompt is read once.
+        counted = item.choices if item.choices and not item.pair else item.parts[:1]
+        cost = sum(min(len(one), max_length) for one in counted)
         if whole and spent + cost > tokens:
             return [replace(item, parts=item.parts[:1]) for item in whole]
         whole.append(item)

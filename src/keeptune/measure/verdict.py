@@ -8,6 +8,7 @@ from keeptune.measure.significance import SPILLOVER, AnswerMetrics, Gate, Regres
 from keeptune.runs.records import (
     Budget,
     Fault,
+    Margins,
     ProbeResult,
     TaskScore,
     Training,
@@ -19,6 +20,7 @@ from keeptune.runs.records import (
 # interval may reach for "kept". The headline then names the bound that was measured.
 _DEFAULT_TOLERANCE, _DEFAULT_BOUND = 0.05, 0.10
 _PARTLY, _WELL = 0.5, 0.9  # shares of the task's rows that are exactly right
+_CHOSEN_TOLERANCE = 0.25  # DPO nearly always raises the chosen answers' perplexity somewhat
 _NO_METRICS = AnswerMetrics()
 
 Probes = Mapping[str, ProbeResult]
@@ -75,10 +77,12 @@ def judge(
     task, falls = metrics.task, metrics.regressions(probes)
     learning, learned = _task_learning(task, probes[task.probe]) if task else _learning(probes, training)
     retention, lost = _retention(gates, probes, metrics, tolerance, bound)
-    partly = task and task.metric == "exact" and task.after < _PARTLY
+    paired = task and task.margins
+    partly = task and (not task.significant if paired else task.metric == "exact" and task.after < _PARTLY)
+    taught = "the preferences" if paired else "the new data"
     new = {
-        "learned": f"It learned {'some of ' if partly else ''}the new data",
-        "not learned": "It did not learn the new data",
+        "learned": f"It learned {'some of ' if partly else ''}{taught}",
+        "not learned": f"It did not learn {taught}",
         "inconclusive": "The evidence of learning is too thin",
         "unmeasured": "Learning was not measured",
     }[learning]
@@ -93,6 +97,8 @@ def judge(
     mixed = (learning == "learned") != (retention == "kept") and {learning, retention} != {"unmeasured"}
     headline = f"{new}, {'but' if mixed else 'and'} {old}."
     advice = _advice(learning, retention, task)
+    if task and paired:
+        advice = _advice_on_pairs(learning, task, probes[task.probe], training) or advice
     if retention == "forgot":
         advice = _advice_on_forgetting(falls, limit, training)
     kinds = {fault.kind for fault in faults}
@@ -146,6 +152,8 @@ def _size(probe: ProbeResult) -> str:
 
 def _task_learning(task: TaskScore, probe: ProbeResult) -> tuple[str, str]:
     """Most of a fall in loss can be the answers' format, so it is the answers that are judged."""
+    if task.margins:
+        return _preference_learning(task, task.margins, probe)
     loss = f"Loss went from {probe.loss_before:.3f} to {probe.loss_after:.3f}."
     if task.p_value is not None:
         old, new = (round(share * task.items) for share in (task.before, task.after))
@@ -174,6 +182,40 @@ def _task_learning(task: TaskScore, probe: ProbeResult) -> tuple[str, str]:
     if rose and probe.improved:
         return "learned", sentence
     return "inconclusive" if rose or probe.improved else "not learned", sentence
+
+
+def _preference_learning(task: TaskScore, margins: Margins, probe: ProbeResult) -> tuple[str, str]:
+    """Of two long answers the shorter is nearly always the likelier, so a wider margin is learning too."""
+    assert task.p_value is not None
+    old, new = (round(share * task.items) for share in (task.before, task.after))
+    sentence = (
+        f"It prefers the chosen answer in {new:,} of {task.items:,} pairs of {task.probe}, against {old:,} "
+        f"before ({p_text(task.p_value)}), and moved towards it in {margins.widened:.0%} "
+        f"({p_text(margins.p_value)})."
+    )
+    if probe.worsened:
+        sentence += f" The chosen answers lost probability: perplexity {probe.perplexity_change:+.1%}."
+    if task.significant:
+        return "learned" if task.after > task.before else "not learned", sentence
+    if task.thin:
+        return "inconclusive", f"{sentence} Too few pairs to judge by."
+    if margins.grew and task.after >= task.before:
+        return "learned", sentence
+    return "inconclusive" if task.after > task.before or margins.widened > 0.5 else "not learned", sentence
+
+
+def _advice_on_pairs(learning: str, task: TaskScore, probe: ProbeResult, training: Training | None) -> str:
+    if learning == "not learned":
+        return "Read the pairs that it ranks wrongly. If they are sound, train for more --epochs, or on more."
+    if probe.worsened and probe.perplexity_change > _CHOSEN_TOLERANCE:
+        weight = f"--sft-weight {max(0.2, 2 * training.sft_weight if training else 0):g}"
+        return (
+            "Read its answers before you use it: what the chosen ones lost may have gone to worse ones. "
+            f"`keeptune tune` with {weight} holds them up."
+        )
+    if learning == "learned" and not task.significant:
+        return "Few pairs changed sides. For more, raise --epochs or --lr, or measure more with --eval-learn."
+    return ""
 
 
 def _learning(probes: Probes, training: Training | None) -> tuple[str, str]:

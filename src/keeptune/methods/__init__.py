@@ -20,7 +20,7 @@ from keeptune.methods.skipping import SkipUnforgettable
 from keeptune.methods.train_attention import TrainAttention
 from keeptune.methods.weight_averaging import LiNeS, WeightAveraging
 from keeptune.methods.weighting import EAFT, Flow
-from keeptune.train.method import Method
+from keeptune.train.method import BATCH_HOOKS, Method
 
 ENTRY_POINT_GROUP = "keeptune.methods"
 
@@ -82,6 +82,14 @@ def find_method(name: str) -> type[Method]:
             raise InputError(f"{entry.value} must be a subclass of keeptune.Method whose name is {name!r}.")
         return method
     raise InputError(f"There is no method {name!r}. Choose from: {', '.join(method_names())}.")
+
+
+def batch_hooks(kind: type[Method]) -> list[str]:
+    return [hook for hook in BATCH_HOOKS if getattr(kind, hook) is not getattr(Method, hook)]
+
+
+def takes_pairs(kind: type[Method]) -> bool:
+    return kind.takes_pairs and not batch_hooks(kind)
 
 
 def check_stack(

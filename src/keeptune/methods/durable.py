@@ -11,7 +11,7 @@ Each part answers one cause of forgetting. Without the KL, a model learns to exp
 and any later text takes that back. And Adam moves a weight at full speed along however faint a gradient, such
 as that of a token which later text never has; δ shows the model that drift beforehand.
 
-The second loss reads every other row of the step, which halves its cost.
+The second loss reads every other row or pair of the step, which halves its cost.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,13 @@ from keeptune.errors import InputError
 from keeptune.methods.anchor import Anchor, AnchorSettings
 from keeptune.methods.updates import pass_cost
 from keeptune.models.modes import not_reentrant, without_dropout
-from keeptune.models.objectives import local_losses, local_micro_batches, summed_loss
+from keeptune.models.objectives import (
+    denominator,
+    local_micro_batches,
+    local_task_losses,
+    row_groups,
+    summed_loss,
+)
 from keeptune.train.method import Stage, with_fixed_weights
 
 _BETA2, _EPSILON = 0.95, 1e-8
@@ -78,10 +84,10 @@ class Durable(Anchor):
         if not self.settings.ahead:
             return
         batch = with_fixed_weights(self._stage.batches(step), self._stage, model)
-        batch = batch.select(list(range(0, len(batch), 2)))
-        scale = self.settings.ahead / (float(batch.weights.sum()) or 1.0)
+        batch = batch.select([row for group in row_groups(self._objective, batch)[::2] for row in group])
+        scale = self.settings.ahead / denominator(self._objective, batch)
         with self._drifted():
-            yield from local_losses(self._objective, model, batch, scale)
+            yield from local_task_losses(self._objective, model, batch, scale)
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         super().before_step(step, optimizer)

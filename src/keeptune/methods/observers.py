@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +16,9 @@ from torch.optim import Optimizer
 from keeptune import processes, progress
 from keeptune.errors import InputError, RunError, first_line
 from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.encode import Tokens
 from keeptune.models.adapters import changing_weights
-from keeptune.models.objectives import total_loss
+from keeptune.models.objectives import denominator, row_groups, total_loss
 from keeptune.models.sharding import sliced_like, whole
 from keeptune.runs.folder import TENSORBOARD
 from keeptune.runs.records import StepLog
@@ -144,6 +146,24 @@ def is_flat(losses: list[float]) -> bool:
     return earlier - min(losses[-_PATIENCE:]) < enough
 
 
+@dataclass(frozen=True)
+class _Example:
+    """A row, or the rows of a pair."""
+
+    rows: list[Tokens]
+    row_id: int
+
+    @property
+    def key(self) -> frozenset[tuple[int, ...]]:
+        """The same for its copies."""
+        return frozenset(tuple(row.ids) for row in self.rows)
+
+
+def _collated(examples: Sequence[_Example]) -> Batch:
+    rows = [row for one in examples for row in one.rows]
+    return collate(rows, [one.row_id for one in examples for _ in one.rows])
+
+
 class Plateau(Method):
     """Ends a run of several epochs once it has stopped learning. It is used when no length is given.
 
@@ -157,41 +177,44 @@ class Plateau(Method):
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.steps_per_epoch
-        self._stage, self._epoch = stage, stage.steps_per_epoch
+        self._model, self._stage, self._epoch = model, stage, stage.steps_per_epoch
         # From this step on the rows take part, and at that one the run ends.
         self._rejoin, self._end = stage.steps - self._epoch, stage.steps
         last_epoch = map(stage.batches, range(self._rejoin, self._end))
-        distinct = {
-            tuple(tokens.ids): (tokens, row_id)
-            for batch in last_epoch
-            for tokens, row_id in zip(batch.examples(), batch.row_ids.tolist(), strict=True)
-        }
+        distinct = {one.key: one for batch in last_epoch for one in self._examples(batch)}
         # Of a few rows with many copies each, each teaches something that the others do not.
         count = min(round(_SHARE * len(distinct)), _MOST_ROWS) * (len(distinct) >= FEWEST_ROWS)
         self._validation = list(distinct.values())[:count]
-        self._ids = {tuple(tokens.ids) for tokens, _ in self._validation}  # a row's copies are set aside too
+        self._keys = {one.key for one in self._validation}  # a row's copies are set aside too
         every = max(1, self._epoch // _READINGS_AN_EPOCH)
         self._due = range(self._epoch - _PATIENCE * every, self._rejoin + 1, every) if count else ()
-        self._losses = [self._read(model)] if count else []
+        self._losses: list[float] = []
         return model
 
     def overhead(self) -> float:
-        return 0.25 * len(self._due) * sum(map(len, self._ids)) / self._stage.steps
+        return 0.25 * len(self._due) * sum(len(ids) for key in self._keys for ids in key) / self._stage.steps
+
+    def _examples(self, batch: Batch) -> list[_Example]:
+        rows, ids = batch.examples(), batch.row_ids.tolist()
+        groups = row_groups(self._stage.objective, batch)
+        return [_Example([rows[row] for row in group], ids[group[0]]) for group in groups]
 
     def _read(self, model: nn.Module) -> float:
-        batch = collate([tokens for tokens, _ in self._validation])
-        return total_loss(model, self._stage.objective, [batch]) / float(batch.weights.sum())
+        batch, objective = _collated(self._validation), self._stage.objective
+        return total_loss(model, objective, [batch]) / denominator(objective, batch)
 
     def choose_batch(self, step: int, batch: Batch) -> Batch:
-        rows = list(zip(batch.examples(), batch.row_ids.tolist(), strict=True))
+        if step == 0 and self._validation:  # only by now does DPO have the starting model's scores
+            self._losses = [self._read(self._model)]
+        rows = self._examples(batch)
         if step < self._rejoin:
             # A batch must not be left with nothing to train on.
-            rows = [row for row in rows if tuple(row[0].ids) not in self._ids] or rows
+            rows = [row for row in rows if row.key not in self._keys] or rows
         elif self._end < self._stage.steps:
             # They come early, while the learning rate is still high.
             steps = math.ceil((self._end - self._rejoin) / 2)
             rows += self._validation[step - self._rejoin :: steps] if step < self._rejoin + steps else []
-        return collate([tokens for tokens, _ in rows], [row_id for _, row_id in rows])
+        return _collated(rows)
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         if step > self._rejoin:

@@ -27,6 +27,7 @@ class Dropout(Method):
     name = "dropout"
     Settings = DropoutSettings
     shardable = True
+    takes_pairs = False  # they are read without dropout
     sweep = ({"rate": 0.05}, {"rate": 0.02}, {"rate": 0.1})
     zero_strength = {"rate": 0.0}
     exempt = frozenset({"accumulation"})  # the masks are drawn a micro-batch at a time

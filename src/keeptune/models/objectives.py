@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Protocol
@@ -25,7 +26,7 @@ from keeptune.models.losses import (
     soft_losses,
     wanted,
 )
-from keeptune.models.modes import evaluating, has_activated_lora
+from keeptune.models.modes import evaluating, has_activated_lora, without_dropout
 from keeptune.models.placement import Placement
 from keeptune.models.sharding import is_sharded
 
@@ -61,8 +62,8 @@ class Objective(Protocol):
 class GroupObjective(ABC):
     """Mixed into an objective whose loss needs several rows at once, such as a better and a worse answer.
 
-    The rows of a group share a row id. They stay in order, in one micro-batch of one process. Rows that
-    methods add, such as the anchor's, still get the loss of `predict`.
+    The rows of a group share a row id. They stay in order, in one micro-batch of one process, and are read
+    without dropout. Rows that methods add, such as the anchor's, still get the loss of `predict`.
     """
 
     @abstractmethod
@@ -210,11 +211,18 @@ class CausalLM(TokenObjective):
 
     def _partition(self, batch: Batch) -> list[list[int]]:
         packed = super()._partition(batch)
-        if isinstance(self, GroupObjective):  # sorting by prefix could separate a group
+        if not (self.packs and self.reach and tree.size(rows := batch.rows()) < sum(map(len, rows))):
             return packed
-        if self.packs and self.reach and tree.size(rows := batch.rows()) < sum(map(len, rows)):
+        if len(groups := row_groups(self, batch)) == len(rows):
             return min(self.trees(rows), packed, key=len)
-        return packed
+        # Sorting the rows by prefix could separate a group, so whole groups are sorted.
+        parts: list[list[int]] = []
+        for group in sorted(groups, key=lambda group: rows[group[0]]):
+            if parts and len(self.trees([rows[row] for row in (*parts[-1], *group)])) == 1:
+                parts[-1] += group
+            else:
+                parts.append(group)
+        return min(parts, packed, key=len)
 
     def trees(self, rows: tree.Rows) -> list[list[int]]:
         """The rows' indices, in groups that are each read in one pass."""
@@ -307,10 +315,22 @@ def local_losses(objective: Objective, model: Any, batch: Batch, scale: float = 
         yield factor * scale * summed_loss(objective, model, part)
 
 
+def local_task_losses(objective: Objective, model: Any, batch: Batch, scale: float = 1.0) -> Iterator[Tensor]:
+    """The same for rows of the new data, by `task_loss`. Differentiate each before asking for the next."""
+    with task_mode(objective, model):
+        for part, factor in local_micro_batches(objective, model, batch):
+            yield factor * scale * task_loss(objective, model, part)
+
+
+def task_mode(objective: Objective, model: nn.Module) -> AbstractContextManager[None]:
+    """A group's loss is a small difference between its rows, which the noise of dropout would swamp."""
+    return without_dropout(model) if isinstance(objective, GroupObjective) else nullcontext()
+
+
 def total_loss(model: nn.Module, objective: Objective, batches: Sequence[Batch]) -> float:
-    """Σ weight · loss over all processes, without gradients or dropout."""
+    """The sum of `task_loss` over all processes, without gradients or dropout."""
     with evaluating(model):
-        own = sum(float(loss) for batch in batches for loss in local_losses(objective, model, batch))
+        own = sum(float(loss) for batch in batches for loss in local_task_losses(objective, model, batch))
     return fmean(processes.gathered(own))
 
 

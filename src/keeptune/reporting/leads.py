@@ -70,9 +70,22 @@ def refusals(result: Result) -> Lead | None:
     )
 
 
+def chosen_answers(result: Result) -> Lead | None:
+    """Only if they lost probability. DPO is content as long as the rejected ones lose more."""
+    task = result.task
+    probe = result.probes[task.probe] if task and task.margins else None
+    if not (probe and probe.worsened):
+        return None
+    return Lead(formats.percent(probe.perplexity_change), "perplexity: they lost probability", "unsure")
+
+
 def opening(result: Result) -> dict[str, Lead]:
-    """By name: the task score, spill-over, and any loss that is worse."""
-    leads = {"Task": learning(result) if result.task else None, "Spill-over": spillover(result)}
+    """By name: the task score, what a pair's chosen answers lost, spill-over, and any loss that is worse."""
+    leads = {
+        "Task": learning(result) if result.task else None,
+        "Chosen answers": chosen_answers(result),
+        "Spill-over": spillover(result),
+    }
     if worst := forgetting(result):
         shown = worst in leads.values() or result.verdict.retention != "forgot" or worst.tone != "bad"
         leads["Worst loss"] = None if shown else worst

@@ -4,6 +4,7 @@ import math
 from typing import Any
 from urllib.parse import quote
 
+from keeptune.errors import listed
 from keeptune.reporting import formats, leads, quotes, tables
 from keeptune.reporting.blocks import (
     Box,
@@ -27,9 +28,10 @@ from keeptune.reporting.blocks import (
 )
 from keeptune.reporting.privacy import without_text
 from keeptune.reporting.report import Report
-from keeptune.runs.records import Result, RunData
+from keeptune.runs.records import Result, RunData, TaskScore
 
 _UNITS = "Loss is in nats per token, lower is better; PPL is perplexity."
+_LINES_LISTED = 20
 _THIN = "* Thin evidence: too few rows or tokens to trust the interval."
 
 
@@ -80,7 +82,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
             on_page(Box("pair", _outcomes(result)), advice, left_out if bare else None),
         ],
         body=[
-            quotes.task_section(result.task) if result.task else None,
+            _task(result.task) if result.task else None,
             quotes.spillover_section(result.spillover) if result.spillover else None,
             on_page(_repair(result)),
             _stages(result),
@@ -163,6 +165,26 @@ def _budget(result: Result) -> Content:
         return steering
     outcome, tone = formats.budget_outcome(budget), formats.budget_tone(budget)
     return [Notice("Budget", outcome, budget.reasons, tone, css="budget"), steering]
+
+
+def _task(task: TaskScore) -> Section:
+    if not (margins := task.margins):
+        return quotes.task_section(task)
+    intro = marked(
+        "A model prefers the answer that it gives the higher probability. Of <bdi>{}</bdi>, that is the "
+        "chosen one in <b>{}</b> of the pairs. {}",
+        task.probe,
+        formats.typeset(formats.share_change(task)),
+        formats.typeset(" ".join(tables.score_notes(task))),
+    )
+    notes = (
+        f"The margin grew in {margins.widened:.0%} of the pairs, which is the reward accuracy. "
+        f"The chosen answer lost probability in {margins.chosen_fell:.0%}."
+    )
+    lines = listed([str(miss.line) for miss in task.wrong], _LINES_LISTED) if task.wrong else ""
+    wrong = Paragraph(lines and f"Lines where it prefers the rejected answer: {lines}.", style="notes")
+    content = [tables.margins(margins), Paragraph(notes, style="notes"), on_page(wrong)]
+    return Section("The preferences", content, intro, "task")
 
 
 def _repair(result: Result) -> Content:

@@ -19,6 +19,7 @@ from keeptune.runs.records import (
     Accuracy,
     Behaviour,
     Fault,
+    Margins,
     ProbeResult,
     Repair,
     Result,
@@ -97,6 +98,16 @@ def fields(task: TaskScore) -> Table:
     shares = [*named[:_MOST_FIELDS], *([("all fields", task.all_fields)] if task.all_fields else [])]
     lines = [[name, f"{share.items:,}", formats.share_change(share)] for name, share in shares]
     return Table(["JSON field", "Values", "Right"], lines)
+
+
+def margins(found: Margins) -> Table:
+    sides = {"Chosen answer": found.chosen, "Rejected answer": found.rejected}
+    sides["Margin"] = found.chosen[0] - found.rejected[0], found.chosen[1] - found.rejected[1]
+    lines = [
+        [name, f"{before:.2f} -> {after:.2f}", formats.signed(after - before, 2)]
+        for name, (before, after) in sides.items()
+    ]
+    return Table(["Mean of a pair", "Log-probability", "Change"], lines)
 
 
 def score_notes(task: TaskScore) -> list[str]:

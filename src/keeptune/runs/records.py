@@ -31,7 +31,7 @@ BEHAVIOURS = {
 }
 
 Role = Literal["learn", "keep"]
-Metric = Literal["exact", "f1"]
+Metric = Literal["exact", "f1", "preference"]
 
 
 class Record(BaseModel):
@@ -117,6 +117,10 @@ class ProbeResult(Record):
     def improved(self) -> bool:
         return self.change_interval[1] < 0
 
+    @property
+    def worsened(self) -> bool:
+        return self.change_interval[0] > 0 and not self.thin
+
 
 def perplexity_change(loss_change: float) -> float:
     return math.expm1(min(loss_change, 700.0))
@@ -138,8 +142,25 @@ class Miss(Record):
     stopped: bool = True  # False where the answer was cut off
 
 
+class Margins(Record):
+    """Of preference pairs. A pair's margin is its chosen answer's log-probability less its rejected one's."""
+
+    chosen: tuple[float, float]  # the mean log-probability of a whole answer, before and after
+    rejected: tuple[float, float]
+    widened: float  # the share of pairs whose margin grew, which is also called the reward accuracy
+    p_value: float  # exact two-sided sign test of growing against shrinking
+    chosen_fell: float  # the share of pairs whose chosen answer lost probability
+
+    @property
+    def grew(self) -> bool:
+        return self.p_value < SIGNIFICANCE and self.widened > 0.5
+
+
 class TaskScore(Record):
-    """Greedy answers to the first probe to learn: the share that is exactly right, or their mean F1."""
+    """Greedy answers to the first probe to learn: the share that is exactly right, or their mean F1.
+
+    Of preference pairs, it is the share whose chosen answer is the likelier one.
+    """
 
     metric: Metric
     items: int
@@ -147,13 +168,14 @@ class TaskScore(Record):
     after: float
     probe: str
     change_interval: tuple[float, float]  # 95% paired bootstrap over rows
-    flips: Flips | None = None  # this and the exact McNemar test are for "exact" alone
+    flips: Flips | None = None  # this and the exact McNemar test are not for "f1"
     p_value: float | None = None
     thin: bool = False
     cut: int = 0  # rows that were not scored, since max_length cut their answers
     all_fields: Share | None = None  # where the references are JSON objects, the fields that are right
     fields: dict[str, Share] = {}  # the same by name; empty under `--no-text`
     wrong: list[Miss] = []  # for "f1", only the few that scored lowest
+    margins: Margins | None = None  # for "preference" alone
 
     @property
     def significant(self) -> bool:
@@ -204,6 +226,8 @@ class Training(Record):
     precision: str
     epochs: float | None = None
     rows_read: int | None = None  # whole or in part
+    beta: float | None = None  # where it trained by DPO; its rows are then pairs
+    sft_weight: float = 0.0
 
 
 class Export(Record):

@@ -32,7 +32,7 @@ from keeptune.inputs.forms.fields import (
     may_affect_loss,
     refuse_unsupported,
 )
-from keeptune.inputs.rows import Content, Preference, Row, Skipped
+from keeptune.inputs.rows import Content, Row, Skipped
 
 _PROSE_WORDS = 12
 _NAMES_SHOWN = 20
@@ -189,7 +189,6 @@ class Converter:
 
         # Rows nearly always have the same keys, so each distinct set is matched to roles once.
         bind = lru_cache(maxsize=256)(partial(self._bind, survey))
-        has_pairs = False
         for item in chain(head, records):
             if isinstance(item, Skipped):
                 yield item
@@ -199,11 +198,6 @@ class Converter:
                 columns, extra_columns = bind(tuple(values))
                 cells = Cells(values, columns, request.ignored)
                 content = _content(survey.layout, cells, extra_columns)
-                if isinstance(content, Preference) and not has_pairs:
-                    has_pairs, fate = True, "trained" if request.strict else "used"
-                    self._reading.note(
-                        f"it has preference pairs. The chosen answer is {fate}, and the rejected one is not."
-                    )
                 group = cells.optional("group").strip() if request.group else None
                 yield Row(content, file, item.line, group or None)
             except RowFault as fault:

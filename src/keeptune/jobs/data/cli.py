@@ -13,6 +13,7 @@ def data(
     eval_learn: flags.EvalLearn = None,
     eval_keep: flags.EvalKeep = None,
     max_length: flags.MaxLength = None,
+    chosen_only: flags.ChosenOnly = False,
     system: flags.System = None,
     weight: flags.Weight = None,
     column: flags.Column = None,

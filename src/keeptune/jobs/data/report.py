@@ -43,7 +43,7 @@ def build_report(preview: Preview) -> Report:
         where = f"{example.file}, line" if example.file else "Line"
         body += [Heading(f"{where} {example.line}"), _marked(example)]
         if example.rejected is not None:
-            body.append(Text("Rejected, and not trained: ", "dim") + _shortened(example.rejected))
+            body.append(Text("Rejected: ", "dim") + _shortened(example.rejected))
     key = (
         f"Tokens between {_OPEN} and {_CLOSE} carry loss. --json gives more examples."
         if preview.max_length

@@ -26,6 +26,7 @@ def data(
     *,
     model: Any = None,
     max_length: int | None = None,
+    chosen_only: bool | None = None,
     eval_learn: ProbeSources = None,
     eval_keep: ProbeSources = None,
     system: str | None = None,
@@ -69,7 +70,7 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
             lengths.append(len(text))
             if taken[source := reader.source_of(row.file)] < EXAMPLES:
                 taken[source] += 1
-                examples.append(_example(row, source, text))
+                examples.append(_example(row, source, text, settings.chosen_only))
     if not examples:
         raise nothing_to_learn(reader.name, next(iter(skipped), None))
     # Sorted in place, so that this holds only twelve bytes a row.
@@ -89,10 +90,10 @@ def _preview_text(reader: Reader, probes: dict[str, frozenset[int]], settings: T
     )
 
 
-def _example(row: Row, source: str, text: str) -> Example:
+def _example(row: Row, source: str, text: str, chosen_only: bool) -> Example:
     trained = rejected = None
     if isinstance(pair := row.content, Preference):
-        trained, rejected = _answers(pair), _answers(pair.rejection())
+        trained, rejected = _answers(pair), None if chosen_only else _answers(pair.rejection())
     return Example(source=source, file=row.file, line=row.line, text=text, trained=trained, rejected=rejected)
 
 

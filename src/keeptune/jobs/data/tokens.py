@@ -5,12 +5,10 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.encode import Encoder, Tokens, plain_text
+from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Conversation, Preference, Row, content_digest
 from keeptune.jobs.data.records import Example, Lengths, Preview, RowFault, fair_share
 from keeptune.measure.scoring import pieces
 from keeptune.models.placement import choose_placement
@@ -33,7 +31,8 @@ def preview_tokens(
     with guarded():
         source = ModelSource(model, settings.trust_remote_code, tokenizer)
         placement = choose_placement(settings.device, settings.precision)
-        corpus = Corpus(reader, encoder_for(source, reader, settings, placement, Warnings()))
+        encoder = encoder_for(source, reader, settings, placement, Warnings())
+        corpus = Corpus(reader, encoder, pairs=not settings.chosen_only)
         examples = Examples(corpus, defaults.max_length(settings.max_length, source, placement, corpus))
         require_something_to_learn(examples)
         require_known_tokens(corpus.vocabulary, corpus.encoder, source)
@@ -50,25 +49,19 @@ def preview_tokens(
             lengths=Lengths.of(corpus.sorted_column("length"), "tokens"),
             max_length=examples.max_length,
             windows=len(examples),
-            notes=corpus.notes,
+            notes=[*corpus.notes, *filter(None, [corpus.mixture()])],
             examples=fair_share(_examples(examples, reader, count), count),
         )
 
 
 def _examples(examples: Examples, reader: Reader, count: int) -> list[Example]:
     corpus, shown = examples.corpus, []
-    # The cache holds only what is trained, so rejected answers are read again, in step with its rows.
-    rows = (row for row in reader if isinstance(row, Row)) if corpus.pairs else iter(())
-    previous = None
     for index in _first_of_each(examples, reader, count):
         number, tokens = examples[index]
         stored = corpus.rows[number]
         text, spans, trained = _marked(tokens, corpus.encoder)
         file = corpus.files[stored["file"]]
-        key = file, stored["line"], stored["digest"]
-        alike = (row.content for row in rows if (row.file, row.line, content_digest(row.content)) == key)
-        content, previous = next(alike, None) if number != previous else None, number
-        rejected = _rejected(content, corpus.encoder) if isinstance(content, Preference) else None
+        rejected = _marked(corpus.rejected(number), corpus.encoder)[2] if stored["rejected"] else None
         shown.append(
             Example(
                 source=reader.source_of(file),
@@ -89,13 +82,6 @@ def _first_of_each(examples: Examples, reader: Reader, count: int) -> Iterator[i
     for _, alike in groupby(examples.corpus.files, reader.source_of):
         first, files = examples.first_of_file(files), files + len(list(alike))
         yield from range(first, examples.first_of_file(files))[:count]
-
-
-def _rejected(pair: Preference, encoder: Encoder) -> str:
-    try:
-        return _marked(encoder.conversation(pair.rejection()), encoder)[2]
-    except UnusableRow:
-        return plain_text(Conversation(pair.rejected), None, "")
 
 
 def _marked(tokens: Tokens, encoder: Encoder) -> tuple[str, list[tuple[int, int]], str]:

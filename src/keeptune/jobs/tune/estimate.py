@@ -34,6 +34,7 @@ def announce(plan: Plan, stage: Stage, base: Any, lr: float) -> None:
 
     batches = map(stage.batches, range(min(plan.steps, _STEPS_SURVEYED)))
     tokens = fmean(sum(_tokens(part, objective, base) for part in objective.split(one)) for one in batches)
+    scoring = seconds * tokens * min(plan.steps, plan.batches.steps_per_epoch) if plan.beta else 0
     tokens += sum(method.overhead() for method in stage.methods)
     step = seconds * (_LORA_STEP * tokens if plan.lora else _FULL_STEP * tokens + _OPTIMISER_STEP)
     # Stopping early takes at least an epoch and a half.
@@ -43,14 +44,15 @@ def announce(plan: Plan, stage: Stage, base: Any, lr: float) -> None:
     measuring = seconds * (models * measurement.cost + curve.cost)
 
     stack = " + ".join(method.name for method in stage.methods if not isinstance(method, Plateau))
+    size = count(plan.batch_size, "pair" if plan.beta else "row")
     trained = f"LoRA of rank {plan.lora}" if plan.lora else "full fine-tuning"
     if processes.count() > 1:
         trained += f" by {processes.count()} processes ({'FSDP' if plan.placement.fsdp else 'DDP'})"
     progress.note(
         f"Method: {stack}; {trained} on {plan.placement.device.type} in {plan.precision}.\n"
-        f"{'Up to ' * plan.stops_early}{count(plan.steps, 'step')} of {count(plan.batch_size, 'row')} "
+        f"{'Up to ' * plan.stops_early}{count(plan.steps, 'step')} of {size} "
         f"of up to {plan.max_length} tokens, at learning rate {lr:g}.\n"
-        f"Estimated time: {progress.duration(steps * step + measuring + seconds * _SAVING)}"
+        f"Estimated time: {progress.duration(scoring + steps * step + measuring + seconds * _SAVING)}"
         + (f", of which measuring takes {progress.duration(measuring)}." if measuring else ".")
     )
     if steps * step > 2 * _PATIENT_SECONDS and not (plan.settings.steps or plan.settings.epochs):

@@ -45,6 +45,7 @@ _READING = (
     "max_length",
     "probe_tokens",
     "split",
+    "pairs",
 )
 
 
@@ -256,7 +257,9 @@ def _read_again(record: StoredStage, run: RunFolder, inputs: Inputs, encoder: En
         raise _Unavailable("its system prompt is not known. Give the same one with --system.")
     reader = _open_again(record, found)
     record = record.model_copy(update={"paths": _paths(reader), "reading": settings | {"system": fitting[0]}})
-    corpus = Corpus(reader, encoder.rendering(fitting[0], settings["prompt_separator"]))
+    corpus = Corpus(
+        reader, encoder.rendering(fitting[0], settings["prompt_separator"]), settings.get("pairs", False)
+    )
     length, tokens = settings["max_length"], settings["probe_tokens"]
     probe, excluded = None, frozenset[int]()
     if record.held_out:

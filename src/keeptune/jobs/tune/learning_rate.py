@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keeptune import processes, progress
+from keeptune.models.dpo import DPO, chosen_rows
 from keeptune.models.modes import without_dropout
 from keeptune.models.objectives import local_losses, total_loss
 from keeptune.models.sharding import is_sharded, sliced_like
@@ -24,9 +25,12 @@ def checked_lr(model: nn.Module, stage: Stage, lr: float) -> float:
     Adam's first step moves every weight by the learning rate, against the sign of its gradient.
     """
     # The step's own rows alone would favour memorising, and other rows alone a step too small to teach facts.
-    batches = stage.batches(0), stage.batches(1)
+    objective, batches = stage.objective, [stage.batches(0), stage.batches(1)]
+    if isinstance(objective, DPO):
+        # A few pairs' loss would rise or fall by chance. Their many tokens show whether a step overshoots.
+        objective, batches = objective.supervised(), [*map(chosen_rows, batches)]
     with without_dropout(model.train()):  # activations are recomputed only in that mode
-        for part in local_losses(stage.objective, model, batches[0]):
+        for part in local_losses(objective, model, batches[0]):
             part.backward()
     model.eval()
     moves = []
@@ -43,7 +47,7 @@ def checked_lr(model: nn.Module, stage: Stage, lr: float) -> float:
 
     def loss_at(size: float) -> float:
         move(size)
-        loss = total_loss(model, stage.objective, batches)
+        loss = total_loss(model, objective, batches)
         return loss if math.isfinite(loss) else math.inf
 
     best, least = lr, loss_at(lr)

@@ -17,11 +17,12 @@ from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.jobs.tune.probes import choose_probes, choose_steering
 from keeptune.measure.probes import Probe, tokens_of
+from keeptune.methods import takes_pairs
 from keeptune.methods.observers import FEWEST_ROWS, require_trackers
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
 from keeptune.models.source import ModelSource
 from keeptune.models.tree import usual_prefix
-from keeptune.reporting.formats import count
+from keeptune.reporting.formats import count, dpo
 from keeptune.runs.cache import digest_of
 from keeptune.setup import defaults
 from keeptune.setup.measurement import Measurement, sample_of
@@ -71,6 +72,8 @@ class Plan:
     stops_early: bool
     finds_new_tokens: bool  # a checkpoint from release 0.1 has no embeddings for them
     split: Rule
+    pairs: bool  # preference pairs are read whole, and not as their chosen answers
+    beta: float | None  # where the data is such pairs, and so is trained on by DPO
 
     @property
     def precision(self) -> str:
@@ -90,7 +93,12 @@ class Plan:
             name: getattr(self, name) for name in (*RESOLVED, "micro_batch_tokens", "gradient_checkpointing")
         }
         chosen |= {"steered": bool(self.steering), "earlier_stages": len(self.history.stages)}
-        chosen |= {"stops_early": self.stops_early, "split": self.split}
+        chosen |= {
+            "stops_early": self.stops_early,
+            "split": self.split,
+            "pairs": self.pairs,
+            "beta": self.beta,
+        }
         chosen |= {"finds_new_tokens": self.finds_new_tokens}
         chosen |= {"methods": {one.name: one.settings.model_dump(mode="json") for one in self.methods}}
         return self.settings.model_dump(mode="json") | chosen | {"device": self.placement.device.type}
@@ -106,8 +114,11 @@ def make_plan(
     _require_supported(settings, methods, placement)
     encoder = encoder_for(inputs.model, inputs.data, fixed, placement, warnings)
     base = inputs.model.with_labels(encoder.labels)
-    every_row = _read_rows(inputs.data, encoder, base, fixed, placement, warnings)
+    # A run that began before there was DPO resumes on the chosen answers, and a repair distils those.
+    pairs = stored.get("pairs", not (stored or settings.chosen_only or inputs.tuned))
+    every_row = _read_rows(inputs.data, encoder, base, fixed, placement, pairs, warnings)
     corpus, max_length = every_row.corpus, every_row.max_length
+    beta = _beta(corpus, settings, stored)
 
     batch_size = fixed.batch_size or defaults.batch_size(every_row, placement)
     tokens_per_step = round(min(batch_size, len(every_row)) * every_row.tokens / len(every_row))
@@ -123,13 +134,13 @@ def make_plan(
         History.of(inputs, encoder, warnings) if not stored or stored.get("earlier_stages") else History()
     )
     split: Rule = stored.get("split", "rows") if stored else "documents"
-    probes, held = choose_probes(inputs, every_row, history, probe_tokens, split, warnings)
+    probes, held = choose_probes(inputs, every_row, history, probe_tokens, split, pairs, warnings)
     if probe_tokens:
         require_something_to_keep(probes, settings.budget, warnings)
     steering: list[Probe] = []
     if settings.budget is not None and (not stored or stored.get("steered")):
         if any(method.steerable for method in methods):
-            probes, steering = choose_steering(inputs, probes, every_row, probe_tokens, warnings)
+            probes, steering = choose_steering(inputs, probes, every_row, probe_tokens, pairs, warnings)
         else:
             progress.note("No method of this run has a strength to steer, so the budget only judges it.")
     examples = Weighted(corpus, max_length, inputs.data.repeats, excluded=held.groups)
@@ -153,7 +164,7 @@ def make_plan(
         replace(defaults.footprint(fixed, base, placement, held_models, methods), prefix=prefix),
         _with_rank_for(methods, fixed),
         placement,
-        max_length,
+        max_length * (2 if beta else 1),  # a pair's rows are read together
         stored,
     )
     return Plan(
@@ -169,6 +180,8 @@ def make_plan(
         steering=steering,
         history=history,
         split=split,
+        pairs=pairs,
+        beta=beta,
         language=TextContext(
             encoder,
             max_length,
@@ -190,7 +203,7 @@ def make_plan(
         offloads=offloadable and not lora,
         gradient_checkpointing=checkpointing,
         lora=lora,
-        lr=fixed.lr or defaults.learning_rate(base, lora),
+        lr=fixed.lr or defaults.learning_rate(base, lora, dpo=bool(beta)),
         # A classifier's batch has too few targets for one step to tell anything.
         lr_settled=bool(fixed.lr or base.labels),
         finds_new_tokens=stored.get("finds_new_tokens", not stored),
@@ -212,18 +225,47 @@ def _read_rows(
     base: ModelSource,
     settings: TuneSettings,
     placement: Placement,
+    pairs: bool,
     warnings: progress.Warnings,
 ) -> Examples:
     if settings.adapter and base.labels and len(base.labels) != base.config.num_labels:
         raise InputError(
             "An adapter cannot add labels to its base. Leave out --adapter to get a merged model."
         )
-    corpus = Corpus(data, encoder)
+    corpus = Corpus(data, encoder, pairs)
+    if mixture := corpus.mixture():
+        raise InputError(mixture)
     examples = Examples(corpus, defaults.max_length(settings.max_length, base, placement, corpus))
     require_something_to_learn(examples)
     _describe(examples, settings, warnings)
     require_known_tokens(corpus.vocabulary, encoder, base)
     return Weighted(corpus, examples.max_length, data.repeats)
+
+
+def _beta(corpus: Corpus, settings: TuneSettings, stored: dict[str, Any]) -> float | None:
+    if not corpus.pairs:
+        if settings.beta or settings.sft_weight:
+            raise InputError(
+                "--beta and --sft-weight are for DPO, which takes preference pairs and no --chosen-only. "
+                "Leave them out."
+            )
+        return None
+    beta = stored.get("beta") or settings.beta or defaults.BETA
+    progress.note(
+        f"These are preference pairs, so training is by {dpo(beta, settings.sft_weight)} "
+        "(--chosen-only for the chosen answers alone)."
+    )
+    return beta
+
+
+def require_methods_for_pairs(plan: Plan) -> None:
+    """Apart from `make_plan`, since in a sweep it fails only that method's arms."""
+    for method in plan.methods if plan.beta else ():
+        if not takes_pairs(type(method)):
+            raise InputError(
+                f"{method.name} cannot run beside DPO, which has one loss for each whole pair. "
+                "Choose another --method, or give --chosen-only."
+            )
 
 
 def _less_updated(file: ProbeFile, updates: Updates) -> ProbeFile:
@@ -285,8 +327,7 @@ def _describe(examples: Examples, settings: TuneSettings, warnings: progress.War
     warn_of_rows(examples.skipped(), "cannot be used", corpus.name, warnings)
     warn_of_rows(examples.truncated(), "had to be cut", corpus.name, warnings)
     if duplicates := corpus.duplicates():
-        warnings.add(
-            f"{duplicates:,} of the rows of {corpus.name} repeat an earlier one, and so count for more."
-        )
+        what = "an earlier one's prompt and chosen answer" if corpus.pairs else "an earlier one"
+        warnings.add(f"{duplicates:,} of the rows of {corpus.name} repeat {what}, and so count for more.")
     if settings.system is not None and not corpus.conversations and not corpus.encoder.template:
         warnings.add("--system applies to prompts and answers, and the data has none.")

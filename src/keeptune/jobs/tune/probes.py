@@ -22,14 +22,20 @@ _PLACES_NAMED = 40
 
 
 def choose_probes(
-    inputs: Inputs, examples: Examples, history: History, tokens: int, rule: Rule, warnings: progress.Warnings
+    inputs: Inputs,
+    examples: Examples,
+    history: History,
+    tokens: int,
+    rule: Rule,
+    pairs: bool,
+    warnings: progress.Warnings,
 ) -> tuple[list[Probe], HeldOut]:
     if not tokens:
         if inputs.probes:
             warnings.add("--probe-tokens 0 turns measuring off, so the probe files are not read.")
         return [], HeldOut()
     corpus, max_length = examples.corpus, examples.max_length
-    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings)
+    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings, pairs=pairs)
     untrained = [_untrained(probe, corpus) for probe in probes]
     left_out = {
         old.name for old, new in zip(probes, untrained, strict=True) if len(new.items) < len(old.items)
@@ -126,7 +132,12 @@ def _with_earlier(probes: list[Probe], history: History) -> list[Probe]:
 
 
 def choose_steering(
-    inputs: Inputs, probes: list[Probe], examples: Examples, tokens: int, warnings: progress.Warnings
+    inputs: Inputs,
+    probes: list[Probe],
+    examples: Examples,
+    tokens: int,
+    pairs: bool,
+    warnings: progress.Warnings,
 ) -> tuple[list[Probe], list[Probe]]:
     """The probes, less any rows that steer, and those that do."""
     encoder = examples.corpus.encoder
@@ -134,9 +145,8 @@ def choose_steering(
     long_context = LongContext(encoder, examples.max_length, tokens, inputs.model.context_length)
 
     def sample(name: str, size: int) -> Probe:
-        return _untrained(
-            file_probe(name, "keep", readers[name], encoder, long_context.max_length, size), examples.corpus
-        )
+        probe = file_probe(name, "keep", readers[name], encoder, long_context.max_length, size, pairs=pairs)
+        return _untrained(probe, examples.corpus)
 
     verifying, steering = [], []
     for probe in probes:

@@ -170,6 +170,8 @@ def _training(plan: Plan, log: list[StepLog], lr: float) -> Training:
         seed=plan.settings.seed,
         rows=plan.examples.rows,
         rows_read=rows_read,
+        beta=plan.beta,
+        sft_weight=plan.settings.sft_weight,
         tokens=sum(step.tokens for step in log),
         seconds=sum(step.seconds for step in log),
         device=plan.placement.device.type,

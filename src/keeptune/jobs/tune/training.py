@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from keeptune import progress
@@ -13,9 +14,11 @@ from keeptune.jobs.tune.plan import Plan
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.steering import BehaviourDrift, DriftEval
 from keeptune.measure.task_score import choose_metric
+from keeptune.methods.anchor.teacher import from_teacher
 from keeptune.methods.budget import BudgetKeeper
 from keeptune.methods.observers import Logbook, Plateau
 from keeptune.models import adapters
+from keeptune.models.dpo import DPO
 from keeptune.models.modes import offload
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.folder import RunFolder
@@ -25,6 +28,8 @@ from keeptune.setup.measurement import Curve
 from keeptune.setup.rows import objective_for
 from keeptune.train.loop import Optimisation, train
 from keeptune.train.method import Method, Stage, prepare_stage
+
+_STEPS_SCORED_AT_ONCE = 16
 
 
 @dataclass
@@ -54,6 +59,7 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook) -> Trained:
     )
     lr = settled_lr(plan, model, stage, folder)
     announce(plan, stage, base, lr)
+    score_reference(stage, base)
     if plan.offloads and stage.reference:
         offload(base)
     del base
@@ -65,7 +71,28 @@ def load_base(plan: Plan) -> tuple[Any, TokenObjective]:
     objective = objective_for(plan.language.encoder, plan.placement, plan.micro_batch_tokens).fitted(base)
     if isinstance(objective, CausalLM):
         objective = replace(objective, prefix_tokens=plan.prefix_tokens)
+    if plan.beta:
+        objective = DPO(**vars(objective), beta=plan.beta, sft_weight=plan.settings.sft_weight)
     return base, objective
+
+
+def score_reference(stage: Stage, base: Any) -> None:
+    """Give DPO the starting model's margin on every pair that the stage reads, so that no step runs it.
+
+    They are cached in blocks, which a resumed run and the arms of a sweep find again.
+    """
+    if not isinstance(objective := stage.objective, DPO):
+        return
+    steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
+    with progress.bar("Scoring the pairs with the starting model", len(steps)) as advance:
+        for first in steps[::_STEPS_SCORED_AT_ONCE]:
+            batches = [*map(stage.batches, steps[first : first + _STEPS_SCORED_AT_ONCE])]
+            key = ["margins", [batch.examples() for batch in batches]]
+            compute = partial(list, map(partial(objective.margins, base), batches))
+            scored = from_teacher(replace(stage, reference=base), key, compute)
+            for batch, found in zip(batches, scored, strict=True):
+                objective.reference.update(zip(batch.row_ids[::2].tolist(), found.tolist(), strict=True))
+            advance(len(batches))
 
 
 def trainable(plan: Plan, start: Any) -> Any:
@@ -83,7 +110,7 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
     lr = checked_lr(model, stage, plan.lr)
     # A base model that overshoots would be wrecked by a higher learning rate. A chat model overshoots on
     # its first step because that one teaches the answers' whole form, and it then needs the higher one too.
-    if (lr == plan.lr or plan.language.encoder.template) and _has_exact_answers(plan):
+    if (lr == plan.lr or plan.language.encoder.template) and not plan.beta and _has_exact_answers(plan):
         lr = short_run_lr(lr, plan.steps)
     folder.store_settings(lr=lr)
     return lr

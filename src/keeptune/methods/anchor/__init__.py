@@ -11,7 +11,7 @@ The rule follows Marek et al. (arXiv 2605.26097), with five departures:
   here the samples are cut into crops of many offsets and lengths (`replay.py`).
 - Steps are damped along the directions that the samples and answers depend on most (`damping.py`).
 - The update is shortened as far as the new data allows: on answers step by step, and on documents at the
-  end (`trimming.py`).
+  end (`trimming.py`). An update on preference pairs is left whole: a few pairs' loss is too noisy to go by.
 """
 
 import math
@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keeptune import progress
+from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate, joined
 from keeptune.inputs.encode import document
 from keeptune.inputs.similarity import Exchange, exchange
@@ -40,6 +41,7 @@ from keeptune.methods.anchor.teacher import FORWARD_COST, from_teacher, once, pr
 from keeptune.methods.anchor.trimming import least_learned_batches, trim
 from keeptune.methods.updates import Interpolation, starting_weights
 from keeptune.models.adapters import trained_share
+from keeptune.models.dpo import DPO, chosen_rows
 from keeptune.models.losses import with_soft_targets
 from keeptune.models.objectives import TokenObjective, total_loss
 from keeptune.models.sharding import whole
@@ -80,7 +82,9 @@ def _survey(stage: Stage) -> tuple[list[Exchange], float, float]:
     """Of the new data's first rows: the prompts and answers, their share, and a row's mean trained tokens."""
     assert stage.language
     steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
-    rows = list(islice((row for step in steps for row in stage.batches(step).examples()), _ROWS_SURVEYED))
+    batches = map(stage.batches, steps)
+    taught = map(chosen_rows, batches) if isinstance(stage.objective, DPO) else batches
+    rows = list(islice((row for batch in taught for row in batch.examples()), _ROWS_SURVEYED))
     found, count = [one for row in rows if (one := exchange(row, stage.language.encoder))], max(1, len(rows))
     return found, len(found) / count, sum(sum(row.trained) for row in rows) / count
 
@@ -100,6 +104,10 @@ class Anchor(UsesOldText):
         assert isinstance(stage.objective, TokenObjective)
         self._reference, self._objective = stage.reference, stage.objective
         self._stage, language = stage, stage.language
+        paired = isinstance(stage.objective, DPO)
+        if paired and self.settings.trim not in (0, _USUAL_TRIM):
+            raise InputError(f"An update on preference pairs is not trimmed. Remove {self.name}'s trim.")
+        self._trims = bool(self.settings.strength and self.settings.trim) and not paired
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
         self._every = min(self.settings.every, stage.steps) or 1
@@ -216,7 +224,7 @@ class Anchor(UsesOldText):
         """Shrink the update whenever the answers' loss is very low. That removes the damage of the first
         steps and the noise of later ones, and the task's gradient restores what it needs."""
         self._peak_lr = max(self._peak_lr, log.lr)
-        wanted = self.settings.strength and self.settings.trim and self._answered >= _FEW_ANSWERS
+        wanted = self._trims and self._answered >= _FEW_ANSWERS
         if wanted and log.lr and log.tokens and log.loss * self._answer_tokens < _SURE:
             Interpolation(model, self._start).move_to(1 - _SHRINKAGE * log.lr / self._peak_lr)
         return False
@@ -225,7 +233,7 @@ class Anchor(UsesOldText):
         if self.settings.strength:
             once(self._stage, self._run_key, dict)
         # With a budget, its controller shortens the update.
-        if not (self.settings.strength and self.settings.trim) or self.budgeted:
+        if not self._trims or self.budgeted:
             return
         if self._answered < _FEW_ANSWERS or self.settings.trim != _USUAL_TRIM:
             tolerance, drift = self.settings.trim, self._drift_left(model)
