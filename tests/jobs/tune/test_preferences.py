@@ -27,7 +27,9 @@ from keeptune.methods.observers import Plateau
 from keeptune.models import tree
 from keeptune.models.dpo import DPO
 from keeptune.models.placement import choose_placement
+from keeptune.models.source import ModelSource
 from keeptune.runs.folder import RunFolder
+from keeptune.setup.defaults import dpo_learning_rate
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = {"method": "plain", "lora": 0, "steps": 4, "batch_size": 4, "lr": 1e-3, "probe_tokens": 0}
@@ -210,6 +212,12 @@ def test_the_reference_is_scored_once_and_resuming_is_exact(dropout, tmp_path, m
     assert tiny.same_weights(tmp_path / "resumed", tmp_path / "whole")
     # With dropout on, the model would differ from itself.
     assert RunFolder(tmp_path / "whole").run_data().log[0].loss == pytest.approx(0.693147, abs=1e-5)
+
+
+def test_the_default_learning_rate_is_lower_in_a_longer_run(chat, tmp_path):
+    result = keeptune.tune(chat, pairs(8), tmp_path / "run", **RUN | {"lr": None, "steps": 1})
+    assert result.training.lr == 5e-4  # half of this narrow model's usual one
+    assert [dpo_learning_rate(ModelSource(chat), 0, steps) for steps in (20, 80)] == [5e-4, 2.5e-4]
 
 
 def test_a_weighted_file_puts_a_pair_in_a_batch_twice(chat, tmp_path):

@@ -29,6 +29,7 @@ from keeptune.jobs.tune.plan import make_plan
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.formats import count
 from keeptune.runs.atomic import remove_folder, write_text
+from keeptune.setup.defaults import dpo_learning_rate
 from keeptune.setup.run import guarded, open_run
 from keeptune.setup.settings import Config
 from keeptune.setup.sources import ProbeSources, open_data, open_probe_files
@@ -144,7 +145,8 @@ def _new_sweep(runner: Runner, inputs: Inputs, methods: list[Method], stacks: Se
     pilot = runner.pilot(shared)
     if not (settings.steps or settings.epochs):
         steps = steps_that_fit(pilot, settings.time, len(stacks), plan.steps)
-        shared = shared.model_copy(update={"steps": steps})
+        lr = dpo_learning_rate(plan.base, plan.lora, steps) if plan.beta and not settings.lr else shared.lr
+        shared = shared.model_copy(update={"steps": steps, "lr": lr})
         progress.note(_steps_note(steps))
     return SweepResult(
         base=inputs.model.address,

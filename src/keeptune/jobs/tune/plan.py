@@ -167,6 +167,7 @@ def make_plan(
         max_length * (2 if beta else 1),  # a pair's rows are read together
         stored,
     )
+    lr = defaults.dpo_learning_rate(base, lora, steps) if beta else defaults.learning_rate(base, lora)
     return Plan(
         settings=settings,
         base=base,
@@ -203,7 +204,7 @@ def make_plan(
         offloads=offloadable and not lora,
         gradient_checkpointing=checkpointing,
         lora=lora,
-        lr=fixed.lr or defaults.learning_rate(base, lora, dpo=bool(beta)),
+        lr=fixed.lr or lr,
         # A classifier's batch has too few targets for one step to tell anything.
         lr_settled=bool(fixed.lr or base.labels),
         finds_new_tokens=stored.get("finds_new_tokens", not stored),
