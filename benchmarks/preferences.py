@@ -45,9 +45,9 @@ class PairJudge(Judge):
         return torch.cat([self._scored(pairs[first : first + 2]) for first in range(0, len(pairs), 2)])
 
     def _scored(self, pairs: list[dict]) -> torch.Tensor:
-        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        encode, end = partial(self._tokenizer.encode, add_special_tokens=False), self._tokenizer.eos_token
         rows = [
-            (encode(self._asked(pair["prompt"]).removeprefix(self._frame)), encode(pair[key] + "<|im_end|>"))
+            (encode(self._asked(pair["prompt"]).removeprefix(self._frame)), encode(pair[key] + end))
             for pair in pairs
             for key in ("chosen", "rejected")
         ]
@@ -101,7 +101,7 @@ def with_trl(model: str | Path, pairs: list[dict], out: Path, lr: float, beta: f
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = [{key: [{"role": role, "content": pair[key]}] for key, role in roles.items()} for pair in pairs]
     settings = {"learning_rate": lr, "beta": beta, "per_device_train_batch_size": ROWS_A_STEP}
-    settings |= {"num_train_epochs": 1, "warmup_steps": 1, "gradient_checkpointing": False, "bf16": False}
+    settings |= {"num_train_epochs": 1, "gradient_checkpointing": False, "bf16": False}
     settings |= {"model_init_kwargs": {"dtype": torch.float32}, "save_strategy": "no", "report_to": []}
     trainer = DPOTrainer(
         str(model), args=DPOConfig(str(out), **settings), train_dataset=Dataset.from_list(rows)

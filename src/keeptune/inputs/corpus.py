@@ -25,6 +25,7 @@ from keeptune.inputs.rows import (
     Row,
     Skipped,
     Text,
+    chosen_alone,
     content_digest,
     text_digest,
 )
@@ -222,7 +223,7 @@ def _write(folder: Path, reader: Reader, encoder: Encoder, pairs: bool) -> None:
                 continue
             row, ids, trained, rejected = encoded
             group = digest = content_digest(row.content)
-            length, first, last = len(ids), trained.argmax(), len(ids) - 1 - trained[::-1].argmax()
+            length, first, last = len(ids), int(trained.argmax()), len(ids) - 1 - int(trained[::-1].argmax())
             if rejected:
                 # The pairs of one prompt often share answers, so they are held out together.
                 group = text_digest(str(ids[:first].tolist()))
@@ -243,12 +244,9 @@ def _write(folder: Path, reader: Reader, encoder: Encoder, pairs: bool) -> None:
             conversations += isinstance(row.content, Conversation | Labelled) and not encoder.labels
             paired += bool(rejected)
             halved += isinstance(row.content, Preference) and not rejected
-    note = (
-        f"{reader.name} has preference pairs. Their chosen answers are used, and the rejected ones are not."
-    )
     about = {
         "detected": reader.detected,
-        "notes": reader.notes + [note] * bool(halved),
+        "notes": reader.notes + [chosen_alone(reader.name)] * bool(halved),
         "files": list(files),
         "vocabulary": np.flatnonzero(seen).tolist(),
         "conversations": conversations,

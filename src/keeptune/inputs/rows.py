@@ -104,6 +104,10 @@ def nothing_to_learn(name: str, first: Skipped | None) -> InputError:
     return InputError(f"Nothing is left to learn in {name}. {cause}")
 
 
+def chosen_alone(name: str) -> str:
+    return f"{name} has preference pairs. Their chosen answers are used, and the rejected ones are not."
+
+
 def content_digest(content: Content) -> int:
     """A 64-bit hash that ignores spacing. Case counts, since it has meaning in code and notation."""
     match content:

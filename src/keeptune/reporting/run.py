@@ -183,7 +183,7 @@ def _task(task: TaskScore) -> Section:
     )
     lines = listed([str(miss.line) for miss in task.wrong], _LINES_LISTED) if task.wrong else ""
     wrong = Paragraph(lines and f"Lines where it prefers the rejected answer: {lines}.", style="notes")
-    content = [tables.margins(margins), Paragraph(notes, style="notes"), on_page(wrong)]
+    content: Content = [tables.margins(margins), Paragraph(notes, style="notes"), on_page(wrong)]
     return Section("The preferences", content, intro, "task")
 
 

@@ -143,6 +143,7 @@ def test_the_report_leads_with_the_share_that_plain_transformers_finds(chat, ali
     assert "DPO with beta 0.1" in (aligned / "model" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_check_and_a_later_stage_measure_the_preferences_too(chat, aligned, new_file, tmp_path):
     config, task = {"behaviour": False}, keeptune.report(aligned).task
     checked = keeptune.check(chat, aligned, eval_learn={"test": pairs(30, seed=1)}, config=config).task
@@ -195,7 +196,7 @@ def test_a_pair_stays_in_one_micro_batch_and_its_prompt_is_read_once(chat):
     assert sum(read) < 0.65 * int(batch.inputs["attention_mask"].sum())
 
 
-@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("lora", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_reference_is_scored_once_and_resuming_is_exact(dropout, tmp_path, monkeypatch, lora):
     scored, margins = [], DPO.margins
     monkeypatch.setattr(DPO, "margins", lambda *given: scored.append(len(given[2]) // 2) or margins(*given))

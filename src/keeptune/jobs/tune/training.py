@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from keeptune import progress
 from keeptune.errors import InputError, listed
+from keeptune.inputs.batch import Batch
 from keeptune.inputs.similarity import exchange
 from keeptune.jobs.tune.estimate import announce
 from keeptune.jobs.tune.learning_rate import NewLabels, checked_lr
@@ -83,13 +86,16 @@ def score_reference(stage: Stage, base: Any) -> None:
     """
     if not isinstance(objective := stage.objective, DPO):
         return
+
+    def margins(batches: list[Batch]) -> list[Tensor]:
+        return [objective.margins(base, batch) for batch in batches]
+
     steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
     with progress.bar("Scoring the pairs with the starting model", len(steps)) as advance:
         for first in steps[::_STEPS_SCORED_AT_ONCE]:
             batches = [*map(stage.batches, steps[first : first + _STEPS_SCORED_AT_ONCE])]
             key = ["margins", [batch.examples() for batch in batches]]
-            compute = partial(list, map(partial(objective.margins, base), batches))
-            scored = from_teacher(replace(stage, reference=base), key, compute)
+            scored = from_teacher(replace(stage, reference=base), key, partial(margins, batches))
             for batch, found in zip(batches, scored, strict=True):
                 objective.reference.update(zip(batch.row_ids[::2].tolist(), found.tolist(), strict=True))
             advance(len(batches))
