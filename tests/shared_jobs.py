@@ -57,6 +57,13 @@ def chat(inputs, out, fsdp):
         tune(inputs, out, fsdp, model="chat", lr=None, budget="50%", probe_tokens=100)
 
 
+def preferences(inputs, out, fsdp, lora=0):
+    rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "y;y;"} for row in ROWS]
+    config = {"methods": {"anchor": SETTINGS["anchor"]}, "micro_batch_tokens": 60, "max_grad_norm": 0}
+    options = RUN | {"lora": lora, "lr": None, "sft_weight": 0.1, "probe_tokens": 100, "eval_learn": rows}
+    keeptune.tune(inputs["base"], rows, out, fsdp=fsdp, config=config, **options)
+
+
 def study(inputs, out, fsdp):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     second = {"method": "relora", "lora": 2, "epochs": 2, "stop": {"probe": "domain"}}
@@ -142,6 +149,7 @@ SHARDED = {
     "gpt-2": partial(tune, model="gpt2", settings={}),
     "measured": measured,
     "chat": chat,
+    "preferences": preferences,
     "study": study,
     "sweep": sweep,
 }
@@ -159,6 +167,7 @@ REPLICATED = {
     "sam": partial(tune, method="sam+replay", lora=4),
     "measured": measured,
     "chat": chat,
+    "preferences, lora": partial(preferences, lora=4),
     **COMMANDS,
 }
 

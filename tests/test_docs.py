@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from typer.main import get_command
 
 import keeptune
@@ -111,6 +111,8 @@ def example_files(tmp_path_factory, forgetful):
     tickets = pd.DataFrame({"Ticket": [f"q{row}" for row in range(10)], "Reply": tiny.invoices(10)})
     tickets = tickets.assign(prompt=tickets.Ticket, completion=tickets.Reply)
     tickets.to_csv(folder / "tickets.csv", index=False)
+    pairs = [{"prompt": f"q{row}", "chosen": "Yes.", "rejected": "No."} for row in range(12)]
+    tiny.write_rows(folder / "pairs.jsonl", pairs)
     (folder / "tests").mkdir()
     for place in folder, folder / "tests":
         pd.DataFrame({"text": tiny.sentences(30, seed=1)}).to_csv(place / "faq.csv", index=False)
@@ -197,6 +199,17 @@ def test_the_trainer_examples_run(among_files, base, place, name):
     if name == "watch":
         names["trainer"].train()
     assert {probe.role for probe in names[name].result.probes.values()} == {"learn", "keep"}
+
+
+def test_the_dpo_trainer_example_runs(among_files, base):
+    pairs = Dataset.from_pandas(pd.read_json("pairs.jsonl", lines=True))
+    args = DPOConfig("out", max_steps=1, use_cpu=True, bf16=False, report_to=[])
+    names = {"keeptune": keeptune, "DPOTrainer": DPOTrainer, "model": str(base), "args": args}
+    names |= {"train": pairs, "held_out": pairs}
+    exec(
+        blocks(DOCS / "preferences.md", "python")[0].replace("(trainer)", "(trainer, probe_tokens=40)"), names
+    )
+    assert names["run"].result.task.metric == "preference"
 
 
 def test_the_example_method_trains(among_files, base, monkeypatch):

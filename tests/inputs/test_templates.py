@@ -190,7 +190,7 @@ def test_the_name_of_a_channel_is_trained_and_is_no_part_of_the_answer():
     assert exchange(encoder_of("gptoss").conversation(row.content), encoder_of("gptoss")).answer == "Said."
 
 
-def test_pairs_are_previewed_and_tuned_as_their_chosen_answers(chat, tmp_path):
+def test_pairs_are_previewed_with_both_answers(chat):
     rows = [{"prompt": f"row {n}", "chosen": f"yes {n}", "rejected": f"no {n}"} for n in range(4)]
     rows[1]["prompt"] = "long " * 50
     for options, end, shown in ({}, "", range(4)), ({"model": chat, "max_length": 40}, tiny.END, [0, 2, 3]):
@@ -198,5 +198,3 @@ def test_pairs_are_previewed_and_tuned_as_their_chosen_answers(chat, tmp_path):
         assert [(one.trained, one.rejected) for one in examples] == [
             (f"yes {n}{end}", f"no {n}{end}") for n in shown
         ]
-    result = keeptune.tune(chat, rows, tmp_path / "run", method="plain", **tiny.QUICK | {"probe_tokens": 0})
-    assert any("The chosen answer is trained" in warning for warning in result.warnings)

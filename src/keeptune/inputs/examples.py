@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,8 @@ class Examples:
         yield from self.corpus.skipped()
         for row in self._cut_rows(nothing_left=True):
             reason = f"its prompt takes {row['first_target']} tokens, leaving no room for the answer"
+            if row["rejected"]:
+                reason = f"it is longer than {self.max_length} tokens, and a pair is never cut"
             yield self._fault(row, reason)
 
     def truncated(self) -> Iterator[Skipped]:
@@ -115,7 +117,10 @@ class Batches:
         epoch, position = divmod(step, self.steps_per_epoch)
         indices = self._order(epoch)[position * self._batch_size : (position + 1) * self._batch_size]
         rows, tokens = zip(*(self._examples[int(index)] for index in indices), strict=True)
-        return collate(tokens, rows)
+        if not (corpus := self._examples.corpus).pairs:
+            return collate(tokens, rows)
+        rejected = (corpus.rejected(row).cut(0, self._examples.max_length) for row in rows)
+        return collate([*chain(*zip(tokens, rejected, strict=True))], np.repeat(rows, 2).tolist())
 
 
 def shuffled(count: int, size: int, seed: int) -> tuple[int, Callable[[int], list[int]]]:

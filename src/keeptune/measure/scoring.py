@@ -16,7 +16,7 @@ from keeptune.inputs import spans
 from keeptune.inputs.batch import collate
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.encode import Encoder, Tokens, windows
-from keeptune.inputs.rows import Conversation, Labelled
+from keeptune.inputs.rows import Conversation, Labelled, Preference
 from keeptune.measure.probes import Item, Probe, last_tokens
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective, local_micro_batches
@@ -33,6 +33,7 @@ class Score(BaseModel):
     losses: list[float]
     likeliest: list[int]
     chosen: int | None = None  # among its choices, by total log-probability
+    margin: float | None = None  # of a pair: the chosen answer's log-probability less the rejected one's
 
 
 Scores = dict[str, list[Score]]
@@ -85,7 +86,8 @@ def _combine(item: Item, scores: list[Score]) -> Score:
     if item.choices:
         chosen = min(range(len(scores)), key=lambda index: sum(scores[index].losses))
         chosen = item.choices.index(item.choices[chosen])  # or rounding would choose between two copies
-        return scores[item.gold].model_copy(update={"chosen": chosen})
+        margin = sum(scores[1].losses) - sum(scores[0].losses) if item.pair else None
+        return scores[item.gold].model_copy(update={"chosen": chosen, "margin": margin})
     return Score(
         losses=[loss for part in scores for loss in part.losses],
         likeliest=[token for part in scores for token in part.likeliest],
@@ -166,6 +168,12 @@ class Retokenization:
 
     def _item(self, item: Item) -> Item:
         prefix, room = self.encoder.prefix, self._context_length
+        if item.pair and isinstance(item.content, Preference):
+            try:
+                return Item.of_pair(item.line, *self.encoder.pair(item.content), room)
+            except UnusableRow:
+                self.refused += 1
+                return item
         if item.choices:
             choices = [last_tokens(self._text(choice)[-1], room, prefix) for choice in item.choices]
             return replace(item, parts=[choices[item.gold]], choices=choices)
@@ -232,7 +240,7 @@ class Retokenization:
         for index, (target, guess) in enumerate(zip(scored, score.likeliest, strict=True)):
             if guess != target and target not in self.encoder.control:
                 likeliest[bisect_left(before, (after[index] + after[index + 1]) / 2) - 1] = guess
-        return Score(losses=losses.tolist(), likeliest=likeliest, chosen=score.chosen)
+        return score.model_copy(update={"losses": losses.tolist(), "likeliest": likeliest})
 
 
 def _edges(tokens: list[int], encoder: Encoder) -> np.ndarray:

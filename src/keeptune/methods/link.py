@@ -47,6 +47,7 @@ class Link(Method):
     Settings = LinkSettings
     needs_reference = True
     shardable = True
+    takes_pairs = False
     sweep = ({}, {"hold": 4.0}, {"decoys": 0.0})
     zero_strength = {"strength": 0.0}
 

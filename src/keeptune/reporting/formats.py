@@ -21,7 +21,7 @@ from keeptune.runs.records import (
 
 ROLES: tuple[Role, ...] = ("learn", "keep")
 POOLED = "all built-in"
-METRICS = {"exact": "exactly right", "f1": "token F1"}
+METRICS = {"exact": "exactly right", "f1": "token F1", "preference": "of pairs ranked as chosen"}
 ROUNDING = 1e-9  # means of equal scores can differ by this much
 
 Tone = Literal["good", "bad", "unsure", "flat"]
@@ -185,17 +185,27 @@ def _rows_read(training: Training) -> str:
     return f"{read:,} of {count(training.rows, 'row')} read, in {epochs:.2g} epochs"
 
 
+def dpo(beta: float, sft_weight: float) -> str:
+    supervised = f", and the chosen answers' own loss at weight {sft_weight:g}" if sft_weight else ""
+    return f"DPO with beta {beta:g}{supervised}"
+
+
 def settings(result: Result) -> list[tuple[str, str]]:
     """How the model was trained and saved, as labels and values."""
     rows = [("Base model", result.base)]
     if result.repair:
         rows.append(("Repaired from", result.repair.source))
     if training := result.training:
+        unit = "pair" if training.beta else "row"
         rows += [
             ("Data", f"{training.data} ({_rows_read(training)})"),
+            *([("Objective", dpo(training.beta, training.sft_weight))] if training.beta else []),
             ("Method", " + ".join(training.methods) or "plain"),
             ("Weights trained", f"LoRA, rank {training.lora}" if training.lora else "all"),
-            ("Steps", f"{training.steps:,}, of {count(training.batch_size, 'row')} each"),
+            (
+                "Steps",
+                f"{training.steps:,}, of {count(training.batch_size, unit)} each",
+            ),
             ("Length limit", count(training.max_length, "token")),
             ("Learning rate", f"{training.lr:g}"),
             ("Tokens trained on", f"{training.tokens:,}"),

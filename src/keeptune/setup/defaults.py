@@ -23,6 +23,8 @@ from keeptune.train.method import Method
 _FEWEST_PROBE_TOKENS = 4096
 _MOST_PROBE_TOKENS = 65536
 LORA_RANK = 16
+BETA = 0.1
+_DPO_LR_SHARE, _DPO_STEPS = 0.5, 20  # of the usual learning rate, in a run of up to so many steps
 _SHORT_RUN = 80  # steps
 
 
@@ -100,6 +102,12 @@ def learning_rate(source: ModelSource, lora: int) -> float:
     # A classifier's step has a target a row, not a token, and so far more noise.
     full = min(1e-3, (0.025 if source.labels else 0.08) / width)
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
+
+
+def dpo_learning_rate(source: ModelSource, lora: int, steps: int) -> float:
+    """DPO holds up neither answer, so they drift with the sum of the squared rates. That sum is capped."""
+    share = _DPO_LR_SHARE * min(1, math.sqrt(_DPO_STEPS / steps))
+    return float(f"{share * learning_rate(source, lora):.1e}")
 
 
 def short_run_lr(lr: float, steps: int) -> float:

@@ -98,6 +98,9 @@ EarlyStopping = Annotated[
         "Stop when validation loss is flat. Default: on, unless --steps or --epochs is given.",
     ),
 ]
+Beta = Annotated[float | None, training("X", "DPO on pairs: higher stays nearer the base. Default: 0.1.")]
+SftWeight = Annotated[float | None, training("X", "DPO on pairs: add this much of the chosen answer's loss.")]
+ChosenOnly = Annotated[bool, _switch("--chosen-only", "Of pairs, learn the chosen answers, without DPO.")]
 Seed = Annotated[int | None, training("N", "Random seed; 0 by default.")]
 Seeds = Annotated[int | None, training("N", "How many seeds to run.")]
 CheckpointEvery = Annotated[int | None, training("STEPS", "Save this often. Default: every five minutes.")]

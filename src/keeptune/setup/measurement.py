@@ -34,6 +34,7 @@ from keeptune.measure.answers import (
     token_list,
 )
 from keeptune.measure.behaviour import BehaviourEval, ScoredAnswer
+from keeptune.measure.preference import preference_score
 from keeptune.measure.probes import Probe, tokens_of
 from keeptune.measure.scoring import Retokenization, Score, Scores, pair, score
 from keeptune.measure.significance import AnswerMetrics
@@ -252,6 +253,7 @@ class Measurement:
             replies, spillover = [], None
             behaviour = Behaviour(passed={}, prompts={}, unmeasured=dict.fromkeys(BEHAVIOURS, _OTHER_PROMPTS))
         task = self._task.summarise(before.task, after.task, settings.text) if before.task else None
+        task = preference_score(self.probes, before.scores, after.scores) or task
         shares, probes = AnswerMetrics(task, spillover, behaviour, reasoning, lm_eval or {}).corrected(probes)
         limit = settings.budget
         budget = (

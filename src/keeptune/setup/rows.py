@@ -10,7 +10,7 @@ from keeptune.inputs.corpus import Corpus
 from keeptune.inputs.encode import Encoder, LabelEncoder, find_label, joined_labels
 from keeptune.inputs.examples import Examples
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Labelled, Row, Skipped, nothing_to_learn
+from keeptune.inputs.rows import Labelled, Preference, Row, Skipped, chosen_alone, nothing_to_learn
 from keeptune.measure.probes import Probe, file_probe
 from keeptune.models.objectives import CausalLM, Classifier, TokenObjective
 from keeptune.models.placement import Placement
@@ -104,9 +104,11 @@ def read_probes(
     tokens: int,
     warnings: progress.Warnings,
     room: int = 0,
+    pairs: bool = True,
 ) -> list[Probe]:
     probes = [
-        file_probe(file.name, file.role, file.reader, encoder, max_length, tokens, room) for file in files
+        file_probe(file.name, file.role, file.reader, encoder, max_length, tokens, room, pairs)
+        for file in files
     ]
     for file, probe in zip(files, probes, strict=True):
         progress.note(
@@ -189,7 +191,7 @@ def read_rows(
 
     `check` returns a reason to skip a row, or raises an error. It is an error, too, if no row is usable.
     """
-    skipped, usable = list[Skipped](), 0
+    skipped, usable, paired = list[Skipped](), 0, False
     for position, row in enumerate(source):
         if isinstance(row, Skipped):
             skipped.append(row)
@@ -197,10 +199,10 @@ def read_rows(
             skipped.append(Skipped(row.file, row.line, reason))
         else:
             yield position, row
-            usable += 1
+            usable, paired = usable + 1, paired or isinstance(row.content, Preference)
             if usable == limit:
                 break
-    for note in source.notes:
+    for note in source.notes + [chosen_alone(source.name)] * paired:
         warnings.add(note)
     if not usable:
         first = skipped[0]

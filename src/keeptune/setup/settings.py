@@ -154,6 +154,9 @@ class TuneSettings(CheckSettings):
     lr: float | None = Field(None, gt=0)
     lr_scheduler: Literal["linear", "cosine", "constant"] = "linear"
     early_stopping: bool | None = None
+    beta: float | None = Field(None, gt=0)  # this and the next two are for preference pairs
+    sft_weight: float = Field(0.0, ge=0)
+    chosen_only: bool = False
     seed: int = 0
     chat_template: Annotated[str | None, BeforeValidator(_path_as_text)] = None  # a file
     group_by: str | None = None

@@ -22,6 +22,7 @@ from keeptune.models.objectives import (
     local_micro_batches,
     summed_loss_and_terms,
     task_loss,
+    task_mode,
 )
 from keeptune.models.sharding import is_sharded, whole
 from keeptune.seeds import keyed_seed
@@ -75,7 +76,10 @@ class Gradients:
             own_seed = keyed_seed(self._stage.seed, "share", step, processes.index())
             with seeded(own_seed) if processes.count() > 1 else nullcontext(), processes.alone():
                 for part, factor in parts:
-                    with router_loss(self._stage.objective, self._model, part, factor / len(batch)):
+                    with (
+                        task_mode(self._stage.objective, self._model),
+                        router_loss(self._stage.objective, self._model, part, factor / len(batch)),
+                    ):
                         add(_TASK, factor * self._task_loss(step, part, factor) / total)
             for name, found in rows.items():
                 for loss in extra_row_losses(self._stage.objective, self._model, found):

@@ -20,6 +20,7 @@ from keeptune.models.sharding import shard
 from keeptune.runs.records import StepLog
 
 S = TypeVar("S", bound="Stage")
+BATCH_HOOKS = "choose_batch", "weigh_targets", "scale_losses"  # they change the new data's rows or loss
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Method:
     goes_first: ClassVar[bool] = False  # in a stack, whatever order was asked for
     merges: ClassVar[bool] = False  # it needs LoRA, and changes the weights under the adapter too
     takes_lora: ClassVar[bool] = True  # if not, a run never chooses LoRA by itself
+    takes_pairs: ClassVar[bool] = True  # it can run beside DPO, unless it has one of the `BATCH_HOOKS`
     fixed_weights: ClassVar[bool] = False  # `weigh_targets` ignores the model, so evaluation can use it too
     steerable: ClassVar[bool] = False  # it multiplies its strength by `pressure`, which a budget sets
     shardable: ClassVar[bool] = False  # it works under FSDP, where each weight is a DTensor

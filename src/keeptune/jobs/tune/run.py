@@ -19,7 +19,7 @@ from keeptune.jobs.tune.inputs import (
     tune_settings,
 )
 from keeptune.jobs.tune.job_file import unpinned, with_job, write_job
-from keeptune.jobs.tune.plan import RESOLVED, Plan, make_plan
+from keeptune.jobs.tune.plan import RESOLVED, Plan, make_plan, require_methods_for_pairs
 from keeptune.jobs.tune.ranking import rank_rows
 from keeptune.jobs.tune.results import export_model, finished_result, measure_run, write_results
 from keeptune.jobs.tune.training import train_model
@@ -58,6 +58,9 @@ def tune(
     lr: float | None = None,
     lr_scheduler: str | None = None,
     early_stopping: bool | None = None,
+    beta: float | None = None,
+    sft_weight: float | None = None,
+    chosen_only: bool | None = None,
     seed: int | None = None,
     checkpoint_every: int | None = None,
     fsdp: bool | None = None,
@@ -99,6 +102,7 @@ def tune(
 
         settings = with_shared_system(settings, inputs, request.stored)
         plan = make_plan(inputs, settings, request.methods, request.stored)
+        require_methods_for_pairs(plan)
         with started(request, plan) as logbook:
             if not folder.finished:  # another command may have finished it meanwhile
                 write_job(folder, given, request.settings, plan.resolved())
