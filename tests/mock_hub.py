@@ -67,6 +67,13 @@ class Hub:
             commit = self._commit(repository, unquote(found[2] or "main"))
             siblings = [{"rfilename": name} for name in repository.commits[commit]]
             return {"id": found[1], "sha": commit, "private": repository.private, "siblings": siblings}, {}
+        if found := re.fullmatch(rf"/api/models/{_REPO}/tree/([^/]+)", path):
+            files = self._repository(found[1], token).commits[found[2]]
+            entries = (
+                {"path": name, "size": len(one), "oid": hashlib.sha1(one).hexdigest()}
+                for name, one in files.items()
+            )
+            return [entry | {"type": "file"} for entry in entries], {}
         if path == "/api/validate-yaml":
             return {}, {}
         if path.startswith("/blobs/"):

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import families
 import mock_hub
 import pytest
 import tiny
@@ -193,6 +194,20 @@ def test_what_the_cache_lacks_is_not_blamed_on_the_model(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
         keeptune.load("org/gated")
+
+
+def test_no_model_is_saved_without_processor_files_that_were_never_cached(hub, tmp_path):
+    hub.add("org/seeing", families.save("gemma3", tmp_path / "gemma"))
+    AutoModelForCausalLM.from_pretrained("org/seeing")
+    ModelSource("org/seeing")  # which fetches the tokenizer
+    hub.failing = 503, ""
+    with pytest.raises(RunError, match=r"cache lacks the processor files .* server error"):
+        keeptune.tune("org/seeing", families.ROWS, tmp_path / "run", **BRIEF)
+    assert not (tmp_path / "run").exists()
+    for hub.failing in None, (503, ""):
+        keeptune.load("org/seeing")
+    keeptune.tune("org/seeing", families.ROWS, tmp_path / "run", **BRIEF | {"max_length": 96})
+    assert (tmp_path / "run" / "model" / families.PROCESSOR).is_file()
 
 
 def test_a_repository_without_a_model_says_so(hub, tmp_path):

@@ -5,7 +5,7 @@ from one commit, even if the branch moves meanwhile.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from keeptune import progress
 from keeptune.errors import InputError, KeeptuneError, RunError, first_line
 
 _WITH_REVISION = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)@(\S+)")
-_CONFIGS = "config.json", "adapter_config.json"
+_CONFIGS = "config.json", "adapter_config.json", "k_adapter.json"
 # If the hub fails to serve one of these, transformers goes on without it: with no chat template, for example.
 _OPTIONAL_FILES = (
     "added_tokens.json",
@@ -39,6 +39,7 @@ _OPTIONAL_FILES = (
 class Snapshot:
     repository: str
     commit: str
+    config: str  # the file that says what kind of model it is
     failure: Exception | None = None  # the hub's, which left only the cached files
 
 
@@ -90,13 +91,13 @@ def _resolve(name: str) -> Snapshot:
                 _download(repository, commit, file)
             # The config comes last: it marks the model as cached. It also records the branch's commit.
             path = huggingface_hub.hf_hub_download(repository, config, revision=revision)
-            return Snapshot(repository, Path(path).parent.name)
+            return Snapshot(repository, Path(path).parent.name, config)
     except Exception as error:  # the hub client and its HTTP library share no base class
         if not cached:
             raise failure(f"No model at {name}: it is not a folder, and", error) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             progress.warn(f"Using the cached copy of {name}, since {_explain(error)[0]}.")
-        return Snapshot(repository, cached.parent.name, error)
+        return Snapshot(repository, cached.parent.name, cached.name, error)
     raise InputError(f"No model at {name}: that repository on the hub has no config.json. Check the name.")
 
 
@@ -115,6 +116,31 @@ def require_served(name: str, what: str) -> None:
     """Before saying that a model lacks something: it may only be missing from the cache."""
     if (model := _resolved.get({}).get(name)) and model.failure:
         raise failure(f"The cache lacks the {what} of {name}, and", model.failure)
+
+
+def require_any(name: str, files: Sequence[str], what: str) -> None:
+    """Raise if the hub failed, none of these files is cached, and the model may yet have some."""
+    model = snapshot(name)
+    known = [
+        huggingface_hub.try_to_load_from_cache(model.repository, one, revision=model.commit) for one in files
+    ]
+    if None in known and not any(isinstance(one, str) for one in known):
+        require_served(name, what)
+
+
+def download_all(name: str) -> Path:
+    """The folder in the cache that has the model's files, pickles apart."""
+    model = snapshot(name)
+    if not model.failure:
+        try:
+            huggingface_hub.snapshot_download(
+                model.repository, revision=model.commit, ignore_patterns=["*.bin", "*.pt"]
+            )
+        except Exception as error:
+            raise failure(f"Cannot download {name}:", error) from error
+    config = _cached(model.repository, model.commit, model.config)
+    assert config
+    return config.parent
 
 
 def require_data_set(repository: str, opening: str) -> None:

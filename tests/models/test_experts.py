@@ -14,6 +14,7 @@ from keeptune.methods.anchor.damping import damp, damped_step, fit_damping
 from keeptune.models.adapters import trainable
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
+from keeptune.runs.folder import RunFolder
 from keeptune.train.gradients import Gradients
 from keeptune.train.method import Method, Stage
 
@@ -41,12 +42,12 @@ def gradients(model):
 )
 def test_the_routers_loss_is_transformers_own_for_each_row_however_the_batch_is_read(name):
     model = families.model(name).train()
-    model.config.get_text_config().router_aux_loss_coef = 0.5
+    model.config.get_text_config().router_aux_loss_coef = 0.9 if name == "gpt_oss" else 0.01
     targets, task = sum(len(ids) - 1 for ids in ROWS), 0.0
     for ids in (torch.tensor([ids]) for ids in ROWS):
         balance = model(ids, output_router_logits=True).aux_loss
         loss = model(ids, labels=ids).loss * (ids.shape[1] - 1) / targets
-        (loss + 0.5 * balance / len(ROWS)).backward()
+        (loss + (0.02 if name == "gpt_oss" else 0.01) * balance / len(ROWS)).backward()
         task += loss.item()
     expected, fast = gradients(model), CausalLM(CPU, 256).fitted(model)
     model.activation_checkpointing_enable({"use_reentrant": False})
@@ -112,7 +113,7 @@ def test_damping_levels_the_strongest_inputs_of_each_expert(name, rank, monkeypa
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_charts")
-def test_a_checkpoint_whose_adapter_left_out_the_experts_is_not_resumed_with_them(tmp_path, monkeypatch):
+def test_a_checkpoint_whose_adapter_left_out_the_experts_is_resumed_without_them(tmp_path, monkeypatch):
     base = families.save("gpt_oss", tmp_path / "base")
     options = {"method": "plain", "lora": 4, "steps": 2, "lr": 1e-3, "probe_tokens": 0, "checkpoint_every": 1}
 
@@ -122,5 +123,8 @@ def test_a_checkpoint_whose_adapter_left_out_the_experts_is_not_resumed_with_the
     with monkeypatch.context() as earlier:
         earlier.setattr("keeptune.models.adapters.expert_weights", lambda _: {})
         stop_at_checkpoint(earlier, run)
-    with pytest.raises(keeptune.InputError, match="trained other weights of this model"):
-        run()
+    run()
+    assert len(RunFolder(tmp_path / "run").run_data().log) == 2
+    old, new = families.tensors(base), families.tensors(tmp_path / "run" / "model")
+    moved = {name for name in old if not torch.equal(old[name].float(), new[name].float())}
+    assert moved and all("self_attn" in name for name in moved)

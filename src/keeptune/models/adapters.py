@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from keeptune.errors import InputError, first_line, listed
-from keeptune.models import quantisation
+from keeptune.models import migration, quantisation
 from keeptune.models.experts import expert_weights
 from keeptune.models.modes import evaluating, seeded, shared_copy
 from keeptune.models.multimodal import is_multimodal, towers
@@ -22,7 +23,6 @@ from keeptune.seeds import keyed_seed
 # An embedding this much shorter than the median was never trained.
 _UNTRAINED_NORM = 0.05
 _NOTABLE_SHARE = 0.02  # of the weights in the blocks; routers and convolutions have less
-_WRAPPED = "base_model.model."  # what PEFT puts before every name
 
 
 def trainable(
@@ -32,27 +32,32 @@ def trainable(
     tokens: Sequence[int] = (),
     unadapted: bool = False,
     alpha: float | None = None,
+    checkpoint: Path | None = None,
 ) -> Any:
     """A model to train, which shares with `base` every weight that stays frozen. Rank 0 trains all.
 
     `base` stays the starting model whatever is trained, so LoRA needs no second copy of it, and
     nothing relies on "adapter off" being the same thing. With `unadapted`, what LoRA does not reach,
     such as embeddings and norms, is trained whole. A multimodal model's other towers stay frozen.
+    If the `checkpoint` exists, what is trained is what that holds.
     """
     base = original(base)
+    begun = migration.trained_parts(checkpoint, base)
     method = quantisation.method_of(base.config) if getattr(base, "is_quantized", False) else None
-    if method and not (rank and method == quantisation.FOUR_BIT):
+    if method and not (rank and (begun or method == quantisation.FOUR_BIT)):
         raise quantisation.untrainable(base.name_or_path, method)
     model = shared_copy(base)
-    frozen = towers(model)
+    frozen = {name: tower for name, tower in towers(model).items() if name not in begun}
     if rank:
-        stacks = (name for name in expert_weights(model) if not name.startswith(tuple(frozen)))
+        stacks = [name for name in expert_weights(model) if not name.startswith(tuple(frozen))]
+        stacks = [name for name in stacks if not begun or f"{name.rpartition('.')[0]}.lora_A" in begun]
+        spared = [name for name in _unadaptable(model) if f"{name}.lora_A" not in begun]
         config = LoraConfig(
             r=rank,
             lora_alpha=alpha or 2 * rank,
             target_modules="all-linear",
             target_parameters=sorted({".".join(name.split(".")[-2:]) for name in stacks}) or None,
-            exclude_modules=_all_within([*frozen, *_unadaptable(model)]),
+            exclude_modules=_all_within([*frozen, *spared]),
             task_type="SEQ_CLS" if type(base).__name__.endswith("Classification") else "CAUSAL_LM",
             trainable_token_indices=_token_rows(model, list(tokens)) if tokens else None,
         )
@@ -60,7 +65,8 @@ def trainable(
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers itself
             model = get_peft_model(model, config)
         for name, weight in model.named_parameters() if unadapted else ():
-            weight.requires_grad_(".base_layer." not in name or ".lora_" in name)
+            wanted = not begun or name.removeprefix(migration.WRAPPED) in begun
+            weight.requires_grad_(wanted and (".base_layer." not in name or ".lora_" in name))
     else:
         for weight in model.parameters():
             weight.requires_grad_(weight.is_floating_point())
@@ -181,19 +187,15 @@ def _fit_text_only(config: Any, base: Any, keys: Iterable[str]) -> dict[str, str
 
     If so, point its `config` at the same layers within the whole, and return how its keys are renamed.
     """
-    if not (beside := towers(base)):
+    renamed = migration.renamer(base)
+    if all(renamed(key) == key for key in keys):
         return None
-    decoder = base.get_decoder()
-    path = next(path for path, module in base.named_modules() if module is decoder)
-    alone = rf"^model\.(?=({'|'.join(name for name, _ in decoder.named_children())})\b)"
-    if not any(re.match(alone, key.removeprefix(_WRAPPED)) for key in keys):
-        return None
-    config.exclude_modules = _all_within([*beside, *_unadaptable(base)])
+    config.exclude_modules = _all_within([*towers(base), *_unadaptable(base)])
     if isinstance(config.target_modules, set):
-        config.target_modules = {re.sub(alone, f"{path}.", name) for name in config.target_modules}
+        config.target_modules = set(map(renamed, config.target_modules))
     if isinstance(tokens := getattr(config, "trainable_token_indices", None), dict):
-        config.trainable_token_indices = {re.sub(alone, f"{path}.", name): tokens[name] for name in tokens}
-    return {alone: f"{path}."}
+        config.trainable_token_indices = {renamed(name): rows for name, rows in tokens.items()}
+    return migration.new_prefixes(base)
 
 
 def merge(model: Any, name: str, dtype: torch.dtype | None = None) -> Any:

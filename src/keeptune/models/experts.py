@@ -19,6 +19,9 @@ from keeptune.models import tree
 from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM, Objective
 
+# Mixtral's. gpt-oss's config says 0.9, where transformers' default for it is 0.001. At that weight this loss
+# would outweigh the task's, and send tokens to other experts than those that know them.
+_MOST_COEFFICIENT = 0.02
 _HOST = torch.device("cpu")
 
 
@@ -52,7 +55,7 @@ def router_loss(objective: Objective, model: Any, batch: Batch, shares: Tensor |
         fields = dict(output)
         if (logits := fields.pop("router_logits", None)) and logits[-1].requires_grad:
             assert config and isinstance(objective, CausalLM)
-            loss = coefficient * _imbalance(
+            loss = min(coefficient, _MOST_COEFFICIENT) * _imbalance(
                 logits, config.num_experts_per_tok, _places(objective, batch), shares
             )
             fields["last_hidden_state"] = _Beside.apply(output.last_hidden_state, loss)

@@ -20,7 +20,7 @@ from transformers import (
 
 from keeptune import hub
 from keeptune.errors import InputError, first_line, listed
-from keeptune.inputs.encode import find_label
+from keeptune.inputs.encode import find_label, tokenizer_digest
 from keeptune.models import adapters, extras, files, k_adapter, multimodal, quantisation
 from keeptune.models.modes import inner_model, shared_copy
 from keeptune.models.placement import Placement
@@ -74,7 +74,9 @@ class ModelSource:
         self.run = folder if folder.started else None
         self._home = _locate(self.name)
         self._side_files = k_adapter.stored_files(self._home)
-        self.location = str(Path(self._home) / k_adapter.BACKBONE) if self._side_files else self._home
+        self.location = (
+            str(self._side_files[0].parent / k_adapter.BACKBONE) if self._side_files else self._home
+        )
         if adapter_config := files.find(self.location, "adapter_config.json"):
             self.adapter = files.read_adapter_config(adapter_config)
             self._trained_on = files.trained_on(self.location)
@@ -116,6 +118,13 @@ class ModelSource:
         hub.require_served(self.location, "tokenizer")
         cure = "Pass tokenizer=..." if self.loaded else "Save one beside the model with save_pretrained."
         raise InputError(f"{self.name} has no tokenizer. {cure}")
+
+    def keep_tokenizer(self, digest: str | None) -> None:
+        """For a run that began with this one. Release 0.1 did not read a processor's chat template."""
+        if multimodal.is_multimodal(self.config) and self._tokenizer is None:
+            bare = copy.copy(self.tokenizer)
+            bare.chat_template = None
+            self.tokenizer = bare if tokenizer_digest(bare) == digest else self.tokenizer
 
     @cached_property
     def labels(self) -> list[str] | None:
@@ -192,12 +201,24 @@ class ModelSource:
             self.loaded or self.adapter
         )
 
-    def require_trainable(self, saves_adapter: bool = False) -> None:
-        """Weights that stay quantised take no gradient, and would round a merged update away."""
+    def require_trainable(self, saves_adapter: bool = False, begun: bool = False) -> None:
+        """Weights that stay quantised take no gradient, and would round a merged update away.
+
+        Release 0.1 trained adapters on any of them, and a run that has `begun` so may finish.
+        """
         method = quantisation.method_of(self.config)
         expanded = method in quantisation.EXPANDED and not self.loaded
-        if method and not (expanded or (self.needs_qlora and saves_adapter)):
+        if method and not (expanded or (saves_adapter and (self.needs_qlora or begun))):
             raise quantisation.untrainable(self.name, method)
+        if not saves_adapter:
+            self.require_processor()
+
+    def require_processor(self) -> None:
+        """Before a whole model is saved from it. A cache that was filled for text alone has no processor."""
+        if self.adapter and self.base:
+            self.base.require_processor()
+        elif multimodal.is_multimodal(self.config) and not (self.loaded or Path(self.location).is_dir()):
+            hub.require_any(self.location, extras.PROCESSOR_FILES, "processor files")
 
     @cached_property
     def digest(self) -> str:

@@ -76,6 +76,10 @@ def test_a_model_of_the_first_release_is_uploaded_whole(hub, stored):
     keeptune.push(saved := tiny.FORMAT_1 / stored, "org/model")
     names = {path.relative_to(saved).as_posix() for path in saved.rglob("*") if path.is_file()}
     assert names <= hub.repositories["org/model"].files.keys()
+    expected = tiny.plain_loss(*keeptune.load(saved), tiny.sentences(1))
+    assert tiny.plain_loss(*keeptune.load("org/model"), tiny.sentences(1)) == expected
+    hub.stop()
+    assert tiny.plain_loss(*keeptune.load("org/model"), tiny.sentences(1)) == expected
 
 
 def test_the_path_of_an_adapters_base_is_not_uploaded(hub, tmp_path):
