@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from keeptune import hub
 from keeptune.errors import first_line
 from keeptune.models import files
 from keeptune.models.tree import BlockMask
@@ -98,6 +99,8 @@ def save_beside(model: Any, folder: Path) -> Path:
 
 def stored_files(location: str) -> list[Path]:
     """None of them, for any other model."""
+    if not Path(location).is_dir() and hub.snapshot(location).config == f"{NAME}.json":
+        location = str(hub.download_all(location))
     paths = [Path(location) / f"{NAME}.{ending}" for ending in ("json", "safetensors")]
     if paths[0].is_file() and not paths[1].is_file():
         raise damaged(paths[1], "it is missing")

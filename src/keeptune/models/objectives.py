@@ -327,7 +327,7 @@ def local_task_losses(objective: Objective, model: Any, batch: Batch, scale: flo
     """The same for rows of the new data, by `task_loss`. Differentiate each before asking for the next."""
     with task_mode(objective, model):
         for part, factor in local_micro_batches(objective, model, batch):
-            yield factor * scale * task_loss(objective, model, part)
+            yield factor * scale * task_loss(objective, model, part)[0]
 
 
 def task_mode(objective: Objective, model: nn.Module) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from keeptune import processes
 from keeptune.errors import InputError, first_line
 from keeptune.models.adapters import changing_weights
 from keeptune.models.host_memory import in_file
+from keeptune.models.migration import with_present_names
 from keeptune.models.sharding import is_sharded, sliced_like, whole
 from keeptune.runs.atomic import replacing
 from keeptune.runs.checksums import load_tensors, tensors_checksum
@@ -43,11 +44,11 @@ def load_checkpoint(
 ) -> tuple[list[StepLog], bool]:
     """Restore everything; return the log so far, and whether the stage is finished."""
     tensors, metadata = read_tensors(path, "Delete it, and the same command trains from the start.")
-
+    tensors = with_present_names(tensors, model)
     if under("model/", tensors).keys() != _changing(model).keys():
         raise InputError(
-            f"{path} is from a release that trained other weights of this model. "
-            "Finish the run with that release, or choose a new --out."
+            f"{path} holds other weights than this run trains. Install the libraries that run.json lists, "
+            "or delete it, and the same command trains from the start."
         )
     with torch.no_grad():
         for name, tensor in _changing(model).items():

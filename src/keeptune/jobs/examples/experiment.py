@@ -112,7 +112,7 @@ class Experiment(ABC):
         return len(self.positions)
 
     @abstractmethod
-    def new_model(self) -> nn.Module: ...
+    def new_model(self, checkpoint: Path | None = None) -> nn.Module: ...
 
     @abstractmethod
     def batch(self, samples: list[int], seed: int, step: int | None = None) -> Batch:
@@ -149,9 +149,9 @@ class Experiment(ABC):
     def class_sizes(self, rows: np.ndarray) -> dict[str, int]:
         return {name: int((self.targets[rows] == index).sum()) for index, name in enumerate(self.classes)}
 
-    def seeded_model(self, seed: int) -> nn.Module:
+    def seeded_model(self, seed: int, checkpoint: Path | None = None) -> nn.Module:
         with seeded(keyed_seed(seed, "weights")):
-            return self.new_model().to(self.placement.device)
+            return self.new_model(checkpoint).to(self.placement.device)
 
     def train(
         self,

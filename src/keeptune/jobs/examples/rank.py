@@ -104,7 +104,7 @@ def _train_seed(experiment: Experiment, seed: int, method: Method, folder: Examp
     def train() -> Outcome:
         epochs = count(experiment.epochs, "epoch")
         progress.note(f"Seed {seed}: {epochs} of {experiment.model_name} on {len(rows):,} rows.")
-        model, tracking = experiment.seeded_model(seed), _Tracking(experiment)
+        model, tracking = experiment.seeded_model(seed, checkpoint), _Tracking(experiment)
         outcome = experiment.train(model, rows, seed, [method, tracking], checkpoint)
         processes.on_first(tracking.tracker.save)(folder.seeds / f"{seed}.safetensors")
         if seed == 0 and experiment.classes:

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -130,7 +131,7 @@ class ClassifierExperiment(TextExperiment):
         warn_of_cuts(self.name, lengths[: len(rows)], length, warnings)
         self.optimisation = Optimisation(settings.lr or lr)
 
-    def new_model(self) -> nn.Module:
+    def new_model(self, checkpoint: Path | None = None) -> nn.Module:
         if self._encoder is None:
             bag = nn.EmbeddingBag(_BUCKETS + 1, _WORD_WIDTH, padding_idx=0)
             nn.init.normal_(bag.weight, std=0.01)
@@ -207,10 +208,10 @@ class LanguageExperiment(TextExperiment):
         warn_of_rows(cut, "had to be cut", name, warnings)
         return usable, parts
 
-    def new_model(self) -> nn.Module:
+    def new_model(self, checkpoint: Path | None = None) -> nn.Module:
         base = self._source.load(self.placement, torch.float32, merge=True)
         self.objective = CausalLM(self.placement, defaults.micro_batch_tokens(self.placement)).fitted(base)
-        return adapters.trainable(base, 0, 0)
+        return adapters.trainable(base, 0, 0, checkpoint=checkpoint)
 
     def batch(self, samples: list[int], seed: int, step: int | None = None) -> Batch:
         return collate([self._samples[sample] for sample in samples], samples)

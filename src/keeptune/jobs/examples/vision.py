@@ -4,6 +4,7 @@ import base64
 import io
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class ImageExperiment(Experiment):
         self.objective = WholeBatch(self.placement)
         self.epochs, self.batch_size = settings.epochs or (20 if built_in else 5), settings.batch_size or 64
 
-    def new_model(self) -> nn.Module:
+    def new_model(self, checkpoint: Path | None = None) -> nn.Module:
         return image_model(self.model_name, self._shape, len(self.classes))
 
     def batch(self, samples: list[int], seed: int, step: int | None = None) -> Batch:

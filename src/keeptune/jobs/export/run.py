@@ -177,6 +177,7 @@ def _base_of(source: ModelSource, run: RunFolder | None, warnings: progress.Warn
 
 
 def _merged(source: ModelSource, run: RunFolder | None, folder: Path) -> ModelSource:
+    source.require_processor()
     progress.note("Merging the adapter into its base.")
     model = source.load(choose_placement("cpu"), torch.float32, merge=True)
     if not source.labels:

@@ -32,6 +32,7 @@ from keeptune.errors import InputError, first_line
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Tokens
 from keeptune.models.modes import shared_copy
+from keeptune.models.multimodal import is_multimodal
 from keeptune.models.objectives import CausalLM, Prediction
 from keeptune.models.scorer import token_weights
 
@@ -40,11 +41,11 @@ _FEWEST_LAYERS = 4
 
 def new_scorer(backbone: Any, name: str, layers: int | Literal["all"] | None = None) -> Any:
     """It shares the frozen backbone's memory, and starts by giving every token the same weight."""
-    depth = backbone.config.num_hidden_layers
+    depth = backbone.config.get_text_config().num_hidden_layers
     kept = depth if layers == "all" else layers or min(depth, max(_FEWEST_LAYERS, depth // 3))
     if kept > depth:
         raise InputError(f"layers is {layers}, but {name} has only {depth}. Give at most that.")
-    body = shared_copy(backbone.base_model)
+    body = shared_copy(backbone.get_decoder() if is_multimodal(backbone.config) else backbone.base_model)
     if not _shorten(body, kept) and layers:
         raise InputError(f"The layers of {name} cannot be cut short. Remove the setting layers.")
     config = copy.deepcopy(body.config)

@@ -160,7 +160,7 @@ def _train(
     base, causal_lm = learner.load()
     body = base if backbone is learner else backbone.load()[0]
     scorer = new_scorer(body, backbone.source.name, settings.layers)
-    scorer = adapters.trainable(scorer, settings.lora, settings.seed)
+    scorer = adapters.trainable(scorer, settings.lora, settings.seed, checkpoint=folder.checkpoint)
     objective = MetaObjective(base, causal_lm, questions, settings.lora, keyed_seed(settings.seed, "learner"))
     size = min(settings.batch_size, len(training))
 

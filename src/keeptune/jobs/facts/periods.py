@@ -134,7 +134,7 @@ def _run_arm(
     checkpoints = [path.with_suffix(f".{number}.safetensors") for number in range(len(sequence))]
 
     def train() -> ArmPeriods:
-        trainer, scores, seconds = ArmTrainer(arm, lr, lm, settings), [], 0.0
+        trainer, scores, seconds = ArmTrainer(arm, lr, lm, settings, checkpoints[0]), [], 0.0
         for period, checkpoint in zip(sequence, checkpoints, strict=True):
             progress.note(f"Training {arm.name} on the period {period.name}.")
             seconds += trainer.train(period.text, settings.epochs, checkpoint)

@@ -134,7 +134,7 @@ def _run_arm(
         def train() -> ArmCurve:
             what = "facts to learn" if sets is test else "validation facts"
             progress.note(f"Training {arm.name} at learning rate {lr:g} on the {what}.")
-            trainer, facts = ArmTrainer(arm, lr, lm, settings), sets.facts[TO_LEARN]
+            trainer, facts = ArmTrainer(arm, lr, lm, settings, checkpoint), sets.facts[TO_LEARN]
             evals = {name: FactEval(one, lm.encoder, lm.max_length) for name, one in sets.facts.items()}
             epochs = _EpochEval(evals, trainer.objective, settings.epochs)
             epochs.evaluate(trainer.base, 0)

@@ -140,10 +140,14 @@ def plan_arms(
 class ArmTrainer:
     """A fresh copy of the model, which one arm trains on one set of documents or on several in turn."""
 
-    def __init__(self, arm: ArmPlan, lr: float, lm: BaseLM, settings: TrainingSettings) -> None:
+    def __init__(
+        self, arm: ArmPlan, lr: float, lm: BaseLM, settings: TrainingSettings, checkpoint: Path | None = None
+    ) -> None:
         self._arm, self._lr, self._lm, self._settings = arm, lr, lm, settings
         self.base, self.objective = lm.load(None if arm.lora or settings.four_bit else torch.float32)
-        self.model = adapters.trainable(self.base, arm.lora, settings.seed, alpha=settings.lora_alpha)
+        self.model = adapters.trainable(
+            self.base, arm.lora, settings.seed, alpha=settings.lora_alpha, checkpoint=checkpoint
+        )
 
     def train(
         self,

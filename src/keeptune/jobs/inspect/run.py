@@ -15,6 +15,7 @@ from keeptune.jobs.inspect.layers import inspect_pair
 from keeptune.jobs.inspect.records import COMMAND, InspectionFolder, InspectResult
 from keeptune.jobs.inspect.report import render_inspection
 from keeptune.measure.probes import Probe, builtin_rows, file_probe, tokens_of
+from keeptune.models.migration import with_towers_of
 from keeptune.models.objectives import TokenObjective
 from keeptune.models.placement import choose_placement
 from keeptune.models.source import ModelLike, ModelSource
@@ -129,6 +130,7 @@ def _make_plan(old: ModelSource, new: ModelSource, data: Reader | None, settings
 
 def _measure(plan: _Plan) -> InspectResult:
     after, before = (one.load(plan.objective.placement, merge=True) for one in (plan.after, plan.before))
+    after = with_towers_of(before, after)
     found = inspect_pair(before, after, plan.objective.fitted(after), plan.probe)
     return InspectResult(
         **found.model_dump(exclude={"notes"}),

@@ -226,7 +226,11 @@ class _Trace(LossTrace):
 
 
 def _prepare(
-    planned: StudyStage, base: Any, inputs: StudyInputs, batches: Callable[[int], Batch]
+    planned: StudyStage,
+    base: Any,
+    inputs: StudyInputs,
+    batches: Callable[[int], Batch],
+    checkpoint: Path | None = None,
 ) -> tuple[Any, Stage]:
     methods, length = stage_methods(planned.settings), inputs.plan.max_length
     language = TextContext(
@@ -238,7 +242,9 @@ def _prepare(
         inputs.measured,
     )
     stage = Stage(planned.steps, planned.stage_seed, inputs.objective(base), batches, language=language)
-    model = adapters.trainable(base, planned.settings.lora, stage.seed, unadapted=planned.settings.embeddings)
+    model = adapters.trainable(
+        base, planned.settings.lora, stage.seed, unadapted=planned.settings.embeddings, checkpoint=checkpoint
+    )
     return prepare_stage(model, stage, methods, base, inputs.placement)
 
 
@@ -252,7 +258,7 @@ def train_stage(planned: StudyStage, inputs: StudyInputs, stages: Path) -> None:
     due = {math.ceil(planned.steps * (point / _TRACE_POINTS) ** 2) for point in range(1, _TRACE_POINTS)}
     trace = _Trace(inputs.samples, objective, due)
     first = trace.read(base)
-    model, stage = _prepare(planned, base, inputs, mixture)
+    model, stage = _prepare(planned, base, inputs, mixture, folder.checkpoint)
     del base
     methods, stop = [*stage.methods, trace], None
     if rule := settings.stop:

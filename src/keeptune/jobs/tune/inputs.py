@@ -89,6 +89,8 @@ class Request:
 def open_request(
     command: str, folder: RunFolder, inputs: Inputs, settings: TuneSettings, methods: list[Method]
 ) -> Request:
+    if folder.used:
+        inputs.model.keep_tokenizer(folder.manifest().inputs.get("tokenizer"))
     fingerprints = {role: one for method in methods for role, one in method.fingerprints().items()}
     digests = inputs.digests | folder.comparable(fingerprints)
     names, identity, stored = [*inputs.names(), *named_in(settings.model_dump())], settings.identity(), {}

@@ -47,6 +47,7 @@ from keeptune.methods.anchor.trimming import batches_ahead
 from keeptune.methods.budget import largest_share
 from keeptune.methods.observers import Logbook
 from keeptune.methods.weight_averaging import depth_factors
+from keeptune.models.migration import with_towers_of
 from keeptune.models.modes import evaluating, shared_copy
 from keeptune.models.objectives import Objective, Prediction, forward_kl, total_loss
 from keeptune.models.placement import launcher_wants_fsdp
@@ -185,6 +186,7 @@ def _repair(plan: Plan, broken: ModelSource, folder: RunFolder, logbook: Logbook
     assert plan.settings.budget is not None
     tuned = broken.load(plan.placement, plan.loaded_dtype, merge=True)
     base, objective = load_base(plan)
+    tuned = with_towers_of(base, tuned)
     stage, drift = stage_of(plan, objective), drift_eval(plan, objective, base)
     search = EditSearch(base, tuned, objective, batches_ahead(stage), drift, plan.settings.budget)
     before = plan.measurement.read_base(plan.base, base, objective)
@@ -198,10 +200,12 @@ def _repair(plan: Plan, broken: ModelSource, folder: RunFolder, logbook: Logbook
     trained = None
     if not search.within(edit) or edit.learning < _ENOUGH:
         # On the base: an edit has learned these rows already, so there a smaller step always wins.
-        lr = plan.lr if plan.lr_settled else settled_lr(plan, trainable(plan, base), stage, folder)
+        lr = plan.lr if plan.lr_settled else settled_lr(plan, trainable(plan, base, folder), stage, folder)
         methods = [Distil(tuned), *map(copy.copy, plan.methods)]
         methods.append(budget_keeper(plan, drift, methods, edit.drift.bound))
-        model, stage = prepare_stage(trainable(plan, search.edited(edit.factors)), stage, methods, base)
+        model, stage = prepare_stage(
+            trainable(plan, search.edited(edit.factors), folder), stage, methods, base
+        )
         announce(plan, stage, base, lr)
         trained = run_stage(plan, model, stage, lr, folder, logbook)
         tried.append(search.evaluated(f"{edit.name}, then {count(plan.steps, 'step')} of distilling", model))

@@ -140,7 +140,8 @@ def open_job(given: Mapping[str, Any], folder: RunFolder | None) -> tuple[Inputs
         ),
         earlier=earlier_sources(given["earlier_data"]),
     )
-    if inputs.model.needs_qlora and not settings.four_bit and settings.lora != 0:
+    began_without = folder and folder.used and not folder.manifest().settings.get("four_bit")
+    if inputs.model.needs_qlora and not (settings.four_bit or began_without) and settings.lora != 0:
         progress.note(f"{inputs.model.name} is stored in 4 bits, so --4bit applies: an adapter is saved.")
         settings = settings_with(four_bit=True)
     if settings.adapter and (inputs.model.loaded or inputs.model.adapter):

@@ -58,7 +58,7 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook, *observers: Met
         methods.append(NewLabels(plan.base.config.num_labels, len(labels), plan.lr))
     if plan.stops_early:
         methods.insert(0, Plateau())
-    model = trainable(plan, base)
+    model = trainable(plan, base, folder)
     objective = with_room_for_logits(plan, objective, model, folder)
     model, stage = prepare_stage(model, stage_of(plan, objective), methods, base, plan.placement)
     if unreached := adapters.unreached(model):
@@ -104,9 +104,11 @@ def score_reference(stage: Stage, base: Any) -> None:
             advance(len(batches))
 
 
-def trainable(plan: Plan, start: Any) -> Any:
+def trainable(plan: Plan, start: Any, folder: RunFolder) -> Any:
     tokens, options = _trainable_tokens(plan, start), lora_options(plan.settings, start)
-    model = adapters.trainable(start, plan.lora, plan.settings.seed, tokens, **options)
+    model = adapters.trainable(
+        start, plan.lora, plan.settings.seed, tokens, checkpoint=folder.checkpoint, **options
+    )
     if plan.gradient_checkpointing and model.supports_gradient_checkpointing:
         recompute_activations(model)
     elif plan.settings.gradient_checkpointing:
