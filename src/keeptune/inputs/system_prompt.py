@@ -6,14 +6,18 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from keeptune.inputs.chat import reads_parts_only
 from keeptune.inputs.rows import Conversation, Row, Skipped
 
-# The prompt goes between these as a JSON string, which Jinja reads alike. Jinja drops the last line break.
+# The prompt goes between these as JSON, which Jinja reads alike. Jinja drops the last line break.
 _BEFORE = (
     "{%- if messages and messages[0]['role'] != 'system' %}{%- set messages = [{'role': 'system', 'content': "
 )
 _AFTER = "}] + messages %}{%- endif %}\n"
-_DEFAULT = re.compile(rf'\A{re.escape(_BEFORE)}("(?:[^"\\]|\\.)*"){re.escape(_AFTER)}')
+_TEXT = (
+    r'(?:\[\{"type": "text", "text": )?("(?:[^"\\]|\\.)*")(?:\}\])?'  # alone, or as the one part of a list
+)
+_DEFAULT = re.compile(rf"\A{re.escape(_BEFORE)}{_TEXT}{re.escape(_AFTER)}")
 
 
 def shared_system(rows: Iterable[Row | Skipped]) -> str | None:
@@ -34,17 +38,22 @@ def with_default_system(tokenizer: Any, system: str | None) -> Any:
     templates = tokenizer.chat_template
     if system is None or not templates:
         return tokenizer
-
-    def changed(template: str) -> str:
-        default = _BEFORE + json.dumps(system, ensure_ascii=False) + _AFTER if system else ""
-        return default + _DEFAULT.sub("", template)
-
     other = copy.copy(tokenizer)
-    named = isinstance(templates, dict)
     other.chat_template = (
-        {key: changed(one) for key, one in templates.items()} if named else changed(templates)
+        {key: template_with(one, system, tokenizer) for key, one in templates.items()}
+        if isinstance(templates, dict)
+        else template_with(templates, system, tokenizer)
     )
     return other
+
+
+def template_with(template: str, system: str | None, tokenizer: Any) -> str:
+    """With `system` as its default, or with none."""
+    template = _DEFAULT.sub("", template)
+    if not system:
+        return template
+    text = [{"type": "text", "text": system}] if reads_parts_only(tokenizer, template) else system
+    return _BEFORE + json.dumps(text, ensure_ascii=False) + _AFTER + template
 
 
 def default_system(tokenizer: Any) -> str | None:

@@ -53,7 +53,7 @@ def save_model(
             model.save_pretrained(home, state_dict=model.state_dict() | extras.tensors())
             extras.require_whole(model, home)
         tokenizer.save_pretrained(home)
-        extras.copy_files(home)
+        extras.copy_files(home, tokenizer)
         make_portable(home, tokenizer)
         (partial / "README.md").unlink(missing_ok=True)  # PEFT's names the base's folder
         record_contents(partial, adapter_for.digest if adapter_for else None)

@@ -19,6 +19,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from keeptune.errors import RunError, listed
 from keeptune.models import files
 from keeptune.models.modes import inner_model
+from keeptune.models.portable import copy_processor_template
 
 PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_FILES = (
@@ -46,9 +47,12 @@ class Extras:
                 found[key] = file.get_tensor(key)
         return found
 
-    def copy_files(self, folder: Path) -> None:
+    def copy_files(self, folder: Path, tokenizer: Any) -> None:
         for path in self.files:
-            shutil.copyfile(path, folder / path.name)
+            if path.name == PROCESSOR_TEMPLATE:
+                copy_processor_template(path, folder, tokenizer)
+            else:
+                shutil.copyfile(path, folder / path.name)
 
     def require_whole(self, model: Any, folder: Path) -> None:
         """`folder` holds `model`, just saved."""

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from keeptune.inputs.system_prompt import default_system, template_with
 from keeptune.models.files import read_json
 
 
@@ -38,6 +39,31 @@ def make_portable(folder: Path, tokenizer: Any) -> None:
     pieces = Path(getattr(tokenizer, "vocab_file", None) or "")
     if pieces.name == "tokenizer.model" and pieces.is_file():
         shutil.copyfile(pieces, folder / pieces.name)
+
+
+def copy_processor_template(file: Path, folder: Path, tokenizer: Any) -> None:
+    """A processor reads this older file in place of the tokenizer's template, so the two must agree.
+
+    A base may give its processor a template of its own, for pictures. That one stays, and takes the system
+    prompt, unless `tokenizer` has another template than the base's.
+    """
+    template = read_json(file).get("chat_template") or ""
+    if tokenizer.chat_template:
+        own = tokenizer.get_chat_template()
+        versions = own, _tokenizers_template(file.parent) or template
+        replaced = len({template_with(one, None, tokenizer) for one in versions}) > 1
+        template = template_with(template, default_system(tokenizer), tokenizer)
+        if replaced or template == own:
+            return
+    (folder / file.name).write_text(json.dumps({"chat_template": template}, indent=2), encoding="utf-8")
+
+
+def _tokenizers_template(folder: Path) -> str | None:
+    jinja, config = folder / "chat_template.jinja", folder / "tokenizer_config.json"
+    if jinja.is_file():
+        return jinja.read_text(encoding="utf-8")
+    found = read_json(config).get("chat_template") if config.is_file() else None
+    return found if isinstance(found, str) else None
 
 
 def _add_old_rope_keys(config: dict[str, Any]) -> None:

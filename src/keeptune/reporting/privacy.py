@@ -110,6 +110,7 @@ def quoting_files(folder: RunFolder) -> list[str]:
     """A tuned model's answers count, since it can recite its data, and so do warnings about rows."""
     run_data, settings = folder.run_data(), folder.manifest().settings
     result, system = run_data.result, settings.get("system")
+    given = folder.manifest().requested.get("system")
     own = {
         name
         for name, probe in result.probes.items()
@@ -124,7 +125,7 @@ def quoting_files(folder: RunFolder) -> list[str]:
         "generations.parquet": run_data.generations,
         "behaviour.parquet": any(reply.after for reply in run_data.replies),
         "run.json": system != hashed(system),
-        folder.job.name: system != hashed(system) and folder.job.exists(),
+        folder.job.name: given != hashed(given) and folder.job.exists(),
         HISTORY_FILE: any(
             one.rows or one.reading["system"] != hashed(one.reading["system"]) for one in lessons
         ),
@@ -138,9 +139,8 @@ def where_quoted(folder: RunFolder) -> str:
     export = folder.result().export
     model = "model/ does not"
     if export and export.has_system:
-        homes = [
-            name for name in ("model/README.md", "model/chat_template.jinja") if (folder.path / name).exists()
-        ]
+        names = "README.md", "chat_template.jinja", "chat_template.json"
+        homes = [f"model/{name}" for name in names if (folder.model / name).exists()]
         model = f"model/ has only the system prompt, in {listed(homes)}"
     cures = [model] * folder.model.is_dir() + ["--no-text leaves it out"] * ("report.html" in files)
     return f"{listed(files, None)} can quote your text" + "".join(f"; {cure}" for cure in cures) + "."

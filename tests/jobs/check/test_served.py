@@ -86,14 +86,14 @@ def check(chat, sorter, server):
 
 def test_a_faithful_server_passes_and_the_key_is_not_stored(server, check, tmp_path, monkeypatch):
     monkeypatch.setenv(client.KEY, KEY)
-    result = check(out=tmp_path, system=serving.SYSTEM)
+    result = check(out=tmp_path, system=serving.SYSTEM, served_model=server.names[0])
     found = result.served
     assert found.passed and found.cause is None and found.same == found.prompts > 16
     assert found.task.before == found.task.after == result.task.after > 0.9
     assert found.spillover.before == found.spillover.after == result.spillover.after
     assert all(share.before == share.after for share in found.behaviour.passed.values())
     assert {key for _, key, _ in server.requests} == {f"Bearer {KEY}"}
-    assert all(len(body["messages"]) == 1 and "stop" not in body for _, _, body in server.requests[1:])
+    assert all(len(body["messages"]) == 1 and "stop" not in body for _, _, body in server.requests)
     assert not any(
         word in file.read_bytes() for file in tmp_path.iterdir() for word in (KEY.encode(), b"vault")
     )
@@ -177,7 +177,7 @@ def test_several_models_need_a_name_and_an_address_holds_no_secret(server, chat)
     server.names = ["one", "two"]
     with pytest.raises(InputError, match="--served-model: one or two"):
         client.Server(server.url, None, 30)
-    for url in server.url.replace("//", f"//me:{KEY}@"), f"{server.url}?key={KEY}", KEY:
+    for url in server.url.replace("//", f"//me:{KEY}@"), f"{server.url}?key={KEY}", KEY, f"{server.url}99":
         with pytest.raises(InputError, match="--served") as caught:
             keeptune.check(chat, chat, served=url)
         assert KEY not in str(caught.value)

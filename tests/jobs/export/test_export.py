@@ -4,13 +4,14 @@ import shutil
 import subprocess
 import sys
 
+import families as published
 import pytest
 import serving
 import tiny
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ProcessorMixin
 
 import keeptune
 from keeptune import InputError
@@ -37,7 +38,7 @@ def test_hf_has_the_bases_precision_and_every_file_and_tensor(half, tmp_path):
     keeptune.tune(half, serving.ROWS, tmp_path / "run", lr=1e-2, **QUICK)
     model, exact = tmp_path / "run" / "model", tiny.weights(tmp_path / "run")
     (model / "preprocessor_config.json").write_text("{}")
-    (model / "training_args.bin").write_text("private")
+    (model / "customers.csv").write_text("private")
     exact |= {"vision.weight": torch.rand(3, 3), "vision.ids": torch.arange(3)}
     save_file(exact, model / "model.safetensors")
     result = keeptune.export(model, tmp_path / "hf")
@@ -45,10 +46,16 @@ def test_hf_has_the_bases_precision_and_every_file_and_tensor(half, tmp_path):
     assert saved.keys() == exact.keys() and saved.pop("vision.ids").dtype == torch.int64
     assert all(torch.equal(tensor, exact[name].bfloat16()) for name, tensor in saved.items())
     assert [file.name for file in model.iterdir() if not (tmp_path / "hf" / file.name).exists()] == [
-        "training_args.bin"
+        "customers.csv"
     ]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf").dtype == torch.bfloat16
     assert result.update_kept == pytest.approx(1, abs=0.02) and not result.warnings
+
+
+def test_a_later_stage_has_the_precision_of_the_first_base(half, tmp_path):
+    keeptune.tune(half, serving.ROWS, tmp_path / "one", lr=1e-2, **QUICK)
+    keeptune.tune(tmp_path / "one", serving.TEST_ROWS, tmp_path / "two", lr=1e-2, **QUICK)
+    assert keeptune.export(tmp_path / "two", tmp_path / "hf").precision == "bfloat16"
 
 
 def test_an_update_that_rounding_loses_is_warned_of(half, tmp_path, cli):
@@ -86,6 +93,35 @@ def test_the_system_prompt_ships_in_the_template_and_the_card(sorter, chat, tmp_
     assert "FROM" not in (tmp_path / "none" / "README.md").read_text()
 
 
+def by_processor(folder):
+    """A question as the template that a processor loads renders it."""
+    template = ProcessorMixin.get_processor_dict(folder)[0]["chat_template"]
+    turns = [{"role": "user", "content": [{"type": "text", "text": "?"}]}]
+    return tiny.tokenizer(template).apply_chat_template(turns, tokenize=False)
+
+
+@pytest.mark.parametrize("own", ["", "pictures"])
+def test_a_processor_gets_the_system_prompt_in_parts_and_the_users_template(tmp_path, own):
+    """The processor's template is the only one, or differs from the tokenizer's."""
+    base = published.save("smolvlm", tmp_path / "base")
+    template = (jinja := base / "chat_template.jinja").read_text()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": own + template}))
+    if not own:
+        jinja.unlink()
+    keeptune.tune(base, serving.ROWS, tmp_path / "run", system="okapi", lr=1e-3, **QUICK)
+    asked = "User: ?<end_of_utterance>\n"
+    assert (
+        by_processor(tmp_path / "run/model") == f"{own}<|im_start|>System: okapi<end_of_utterance>\n{asked}"
+    )
+    keeptune.export(tmp_path / "run", tmp_path / "none", system="")
+    assert by_processor(tmp_path / "none") == f"{own}<|im_start|>{asked}"
+
+    (mine := tmp_path / "mine.jinja").write_text("mine" + template)
+    keeptune.tune(base, serving.ROWS, tmp_path / "lora", chat_template=mine, adapter=True, lr=1e-3, **QUICK)
+    keeptune.export(tmp_path / "lora", tmp_path / "merged")
+    assert by_processor(tmp_path / "merged") == f"mine<|im_start|>{asked}"
+
+
 def test_named_templates_each_get_the_prompt():
     tokenizer = tiny.tokenizer({"default": tiny.TEMPLATE, "tool_use": "\n" + tiny.TEMPLATE})
     shipped, turns = with_default_system(tokenizer, HOSTILE), [{"role": "user", "content": "?"}]
@@ -102,6 +138,21 @@ def test_a_system_prompt_in_the_rows_ships_only_if_all_have_it(chat, tmp_path, c
     keeptune.tune(chat, rows + serving.TEST_ROWS[:1] * (not shared), tmp_path, lr=1e-3, **QUICK)
     assert ("okapi" in rendered(tmp_path / "model")) == shared
     assert ("system prompt ships" in capsys.readouterr().err) == shared
+
+
+def test_a_later_stage_finds_a_shared_prompt_in_the_rows_again(chat, tmp_path, monkeypatch):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [row | {"system": "okapi"} for row in serving.ROWS])
+    keeptune.tune(chat, rows, tmp_path / "one", text=False, lr=1e-3, **QUICK)
+    monkeypatch.setenv("KEEPTUNE_CACHE", str(tmp_path / "another"))
+    later = keeptune.tune(tmp_path / "one", serving.TEST_ROWS, tmp_path / "two", lr=1e-3, **QUICK)
+    assert not [warning for warning in later.warnings if "system prompt" in warning]
+
+
+def test_no_text_also_leaves_out_the_prompt_that_the_starting_model_ships(sorter, chat, tmp_path):
+    keeptune.tune(sorter, serving.TEST_ROWS, tmp_path / "run", text=False, lr=1e-3, **QUICK)
+    assert rendered(tmp_path / "run" / "model") == rendered(chat)
+    with pytest.raises(InputError, match="Give it with --system"):
+        keeptune.export(tmp_path / "run", tmp_path / "hf")
 
 
 def test_a_prompt_that_no_text_left_out_must_be_given(chat, tmp_path):
@@ -168,6 +219,8 @@ def test_a_stored_run_of_the_first_release_is_exported(tmp_path):
     keeptune.export(shutil.copytree(run, tmp_path / "run"), tmp_path / "hf", dtype="float32")
     saved = load_file(tmp_path / "hf" / "model.safetensors")
     assert all(torch.equal(saved[name], tensor) for name, tensor in tiny.weights(run).items())
+    assert "rows.jsonl" in (run / "model" / "README.md").read_text()
+    assert "rows.jsonl" not in (tmp_path / "hf" / "README.md").read_text()
 
 
 _LONG = {"original_max_position_embeddings": 64}

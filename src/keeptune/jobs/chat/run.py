@@ -10,6 +10,7 @@ from keeptune.errors import InputError
 from keeptune.inputs.chat import UnusableRow
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.rows import Conversation, Message
+from keeptune.inputs.system_prompt import default_system
 from keeptune.jobs.chat import screen
 from keeptune.jobs.chat.records import Transcript, Turn
 from keeptune.measure.answers import opening, token_list
@@ -46,6 +47,8 @@ def chat(
             tuned.base = ModelSource(tuned.base.address, trust_remote_code, four_bit=True)
         if system is None and folder:
             system = trained_system(folder)
+        if system is None:  # an export has it in its template alone, and the base must get it too
+            system = default_system(tuned.tokenizer)
         sources = {"Tuned": tuned}
         if base_model is not None:
             sources["Base"] = ModelSource(base_model, trust_remote_code)

@@ -4,8 +4,10 @@ import os
 import re
 from typing import Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
+from urllib3.util import parse_url
 
+from keeptune.runs.paths import short_name
 from keeptune.setup.settings import CheckSettings
 
 
@@ -34,6 +36,11 @@ class ComparisonSettings(CheckSettings):
         entries = value if isinstance(value, list | tuple) else [value]
         return [os.fspath(entry) if isinstance(entry, os.PathLike) else entry for entry in entries]
 
+    @field_serializer("served_model")
+    def _without_folders(self, name: str | None) -> str | None:
+        """vLLM and llama.cpp name a model by its path."""
+        return name and short_name(name)
+
     @model_validator(mode="after")
     def _has_tasks_to_limit(self) -> Self:
         if self.lm_eval_limit and not self.lm_eval:
@@ -52,6 +59,14 @@ class ComparisonSettings(CheckSettings):
             raise ValueError(
                 "--served is stored, so it takes no password or query; put a key in KEEPTUNE_API_KEY"
             )
-        elif not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?", self.served):
+        elif not _is_url(self.served):
             raise ValueError("--served takes a URL, such as http://localhost:11434")
         return self
+
+
+def _is_url(text: str) -> bool:
+    try:
+        url = parse_url(text)
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host)

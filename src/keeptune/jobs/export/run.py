@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,8 +19,9 @@ from keeptune.jobs.export.modelfile import modelfile
 from keeptune.jobs.export.weights import write_rounded
 from keeptune.models import files, k_adapter
 from keeptune.models.export import save_model, stop_at
+from keeptune.models.extras import PROCESSOR_TEMPLATE
 from keeptune.models.placement import choose_placement
-from keeptune.models.portable import editing, make_portable
+from keeptune.models.portable import copy_processor_template, editing, make_portable
 from keeptune.models.source import ModelSource
 from keeptune.reporting.card import exported_card, model_card
 from keeptune.runs.atomic import replacing
@@ -29,13 +31,12 @@ from keeptune.runs.records import Record
 from keeptune.setup.origin import run_of, starting_model
 from keeptune.setup.run import guarded
 from keeptune.setup.serving import generation_settings
+from keeptune.setup.sharing import CARD, names_in, renewed_card, shared_files
 
 _TARGETS = "hf", "ollama", "gguf"
 _DTYPES = "float32", "bfloat16", "float16"
-_CARD, _GGUF = "README.md", "model.gguf"
+_GGUF = "model.gguf"
 _LEAST_KEPT = 0.9  # of the update
-# A trainer's checkpoint keeps these beside the model, and they hold its rows' order and the user's paths.
-_NOT_THE_MODEL = shutil.ignore_patterns(".*", "*.bin", "*.pt", "*.pth", "checkpoint-*", "trainer_state.json")
 
 
 class ExportResult(Record):
@@ -90,10 +91,10 @@ def export(
                 weights, settings = f"./{_GGUF}" if converter else ".", generation_settings(whole)
                 text = modelfile(weights, Encoder(tokenizer), settings, length, start, warnings)
                 (partial / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
-            if (staged / _CARD).is_file():
-                card = (staged / _CARD).read_text(encoding="utf-8")
+            if (staged / CARD).is_file():
+                card = (staged / CARD).read_text(encoding="utf-8")
                 card = exported_card(card, precision, default_system(tokenizer))
-                (partial / _CARD).write_text(card, encoding="utf-8")
+                (partial / CARD).write_text(card, encoding="utf-8")
             record_contents(partial)
         return ExportResult(
             to=to,
@@ -167,13 +168,18 @@ def _base_of(source: ModelSource, run: RunFolder | None, warnings: progress.Warn
     if not run:
         return source.base
     try:
-        return starting_model(source, run)
+        base = starting_model(source, run)
     except KeeptuneError:
         warnings.add(
             f"The base, {run.result().base}, cannot be opened or has changed. So its precision is not known, "
             "and what rounding loses cannot be measured."
         )
         return None
+    # An earlier stage is stored in the precision of training, and not in that of the model it began with.
+    with suppress(KeeptuneError):
+        while earlier := run_of(base):
+            base = starting_model(base, earlier)
+    return base
 
 
 def _merged(source: ModelSource, run: RunFolder | None, folder: Path) -> ModelSource:
@@ -186,7 +192,7 @@ def _merged(source: ModelSource, run: RunFolder | None, folder: Path) -> ModelSo
     if run and source.base and (saved := (result := run.result()).export):
         merged = {"base": source.base.address, "export": saved.model_copy(update={"form": "merged"})}
         own = [name for name, probe in result.probes.items() if not probe.builtin]
-        (folder / _CARD).write_text(model_card(result.model_copy(update=merged), own), encoding="utf-8")
+        (folder / CARD).write_text(model_card(result.model_copy(update=merged), own), encoding="utf-8")
     return ModelSource(folder, source.trust_remote_code)
 
 
@@ -194,8 +200,20 @@ def _stage(
     whole: ModelSource, tokenizer: Any, base: ModelSource | None, dtype: str, folder: Path
 ) -> float | None:
     """Copy every file of the model, with its weights rounded. Returns the share of the update left."""
-    weights = {CONTENTS_FILE, *(file.name for file in files.weight_files(whole.location, "model"))}
-    shutil.copytree(whole.location, folder, ignore=lambda at, names: weights | _NOT_THE_MODEL(at, names))
+    home = Path(whole.location)
+    present, weights = {*names_in(home)}, {file.name for file in files.weight_files(whole.location, "model")}
+    has_code = whole.trust_remote_code or hasattr(whole.config, "auto_map")
+    own_code = (file.name for file in home.glob("*.py") if has_code)
+    names = present & {*shared_files(home), *tokenizer.vocab_files_names.values(), *own_code}
+    if stray := sorted(present - names - weights):
+        progress.note(f"Left out, as no part of the model: {listed(stray)}.")
+    for name in names - weights - {CONTENTS_FILE, PROCESSOR_TEMPLATE}:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(home / name, folder / name)
+    if PROCESSOR_TEMPLATE in names:
+        copy_processor_template(home / PROCESSOR_TEMPLATE, folder, tokenizer)
+    if card := renewed_card(home):
+        (folder / CARD).write_text(card, encoding="utf-8")
     with editing(folder / "tokenizer_config.json") as settings:
         settings.pop("chat_template", None)
         tokenizer.save_chat_templates(folder, settings, None, save_jinja_files=True)
@@ -203,7 +221,7 @@ def _stage(
     while base and base.adapter:
         base = base.base
     start = files.weight_files(base.location, "model") if base else []
-    return write_rounded(Path(whole.location), folder, dtype, start)
+    return write_rounded(home, folder, dtype, start)
 
 
 def _prepare_for_converters(folder: Path, tokenizer: Any) -> str:

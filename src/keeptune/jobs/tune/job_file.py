@@ -63,6 +63,11 @@ def with_job(arguments: Mapping[str, Any]) -> dict[str, Any]:
     config = ConfigFile(job, getattr(job, "name", "the config"))
     found = {key: config.pop(key) for key in JOB_KEYS if key in job}
     found = {key: value for key, value in found.items() if arguments[key] is None}
+    if "tokenizer" in found:
+        raise InputError(
+            f"{config.name} cannot hold a tokenizer. Pass it to keeptune.tune again, or save it in the "
+            "model's folder and remove that line."
+        )
     for key in (key for key, value in found.items() if isinstance(value, str) and value == _IN_MEMORY):
         raise InputError(
             f"{key} in {config.name} was a Python object, which no file can hold. Pass it to keeptune.tune "

@@ -91,11 +91,10 @@ def _system_to_ship(plan: Plan) -> str | None:
             "--no-text keeps the system prompt out of the model. Send it with each request, or ship it with "
             "`keeptune export --system`."
         )
-        return ""
-    if settings.system:
+    elif settings.system:
         where = "as its chat template's default" if plan.language.encoder.template else "in its card"
         progress.note(f"The system prompt ships with the model: {where}.")
-    return settings.system
+    return settings.system if settings.text else ""
 
 
 def _stop_at_end_of_turn(plan: Plan, model: Any) -> None:
@@ -208,7 +207,7 @@ def write_results(request: Request, plan: Plan, data: RunData, logbook: Logbook)
     line = {"line": history.line()}
     # Only by its whole path can the card tell a local base from one on the hub.
     unnamed = [file.name for file in inputs.probes if _unnamed(file)]
-    system = plan.settings.system or default_system(plan.base.tokenizer) if plan.settings.text else None
+    system = plan.settings.system if plan.settings.text else None
     card = model_card(whole.model_copy(update=line), unnamed, system)
     files.public_name(plan.base.address, plan.base.digest)  # the cache remembers where a local base is
     write_text(folder.model / "README.md", card)
