@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -170,6 +171,16 @@ def control_tokens(tokenizer: Any) -> dict[int, str]:
     return added | dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
 
 
+def reads_parts_only(tokenizer: Any, template: str | None = None) -> bool:
+    """Some templates for pictures read a turn's text only from a list of parts."""
+    for content in MARKER, [{"type": "text", "text": MARKER}]:
+        with suppress(TemplateError, TypeError, ValueError, KeyError):
+            turns = [TRIAL_PROMPT | {"content": content}]
+            if MARKER in tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False):
+                return content != MARKER
+    return False
+
+
 class Template:
     """The model's own chat template. It needs no generation tags, and need not be prefix-stable.
 
@@ -183,12 +194,7 @@ class Template:
         tokens = sorted(control_tokens(tokenizer).values(), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, tokens)) or r"(?!)")
         self._cue = lru_cache(maxsize=256)(self._find_cue)
-        # Some templates for pictures read a turn's text only from a list of parts.
-        marked = Conversation([TRIAL_PROMPT | {"content": MARKER}])
-        self._in_parts = False
-        if MARKER not in self._render_trial(marked):
-            self._in_parts = True
-            self._in_parts = MARKER in self._render_trial(marked)
+        self._in_parts = reads_parts_only(tokenizer)
 
         answer = {"role": "assistant", "content": MARKER}
         last = self.apply([TRIAL_PROMPT, answer]).partition(MARKER)[2].strip()

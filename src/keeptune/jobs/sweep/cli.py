@@ -8,7 +8,8 @@ from keeptune.setup import flags, output
 
 _PRIVATE = (
     "arms/*.toml hold --system and your config as given, and warnings in result.json can quote a row. Unless "
-    "made with --no-text, run.json and the reports and tables quote your text. A model/ does not."
+    "made with --no-text, run.json and the reports and tables quote your text, and a model/ has the "
+    "system prompt."
 )
 
 

@@ -16,6 +16,7 @@ from keeptune.inputs.corpus import Corpus, hold_out, training_only_documents
 from keeptune.inputs.encode import Encoder, Tokens, windows
 from keeptune.inputs.examples import Examples, Weighted
 from keeptune.inputs.reader import Reader, ReadOptions, Source, open_sources
+from keeptune.inputs.system_prompt import shared_system
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.measure.probes import Item, Probe, held_out_probe
 from keeptune.runs.folder import RunFolder, damaged, hashed, read_record
@@ -251,11 +252,11 @@ def _read_again(record: StoredStage, run: RunFolder, inputs: Inputs, encoder: En
             f"{listed(absent)} is gone or has changed. Give it, as it was, with --earlier-data FILE."
         )
     settings, wanted = record.reading, hashed(record.reading["system"])
-    systems = settings["system"], run.manifest().settings.get("system"), encoder.system
+    reader = _open_again(record, found)
+    systems = settings["system"], run.manifest().settings.get("system"), encoder.system, shared_system(reader)
     fitting = [one for one in systems if hashed(one) == wanted and (not one or one != wanted)]
     if not fitting:
         raise _Unavailable("its system prompt is not known. Give the same one with --system.")
-    reader = _open_again(record, found)
     record = record.model_copy(update={"paths": _paths(reader), "reading": settings | {"system": fitting[0]}})
     corpus = Corpus(
         reader, encoder.rendering(fitting[0], settings["prompt_separator"]), settings.get("pairs", False)

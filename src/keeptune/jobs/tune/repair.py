@@ -29,7 +29,7 @@ from keeptune.jobs.tune.inputs import (
 )
 from keeptune.jobs.tune.plan import Plan, make_plan
 from keeptune.jobs.tune.results import export_model, finished_result, measure_run, write_results
-from keeptune.jobs.tune.run import started
+from keeptune.jobs.tune.run import started, with_shared_system
 from keeptune.jobs.tune.training import (
     Trained,
     budget_keeper,
@@ -160,7 +160,7 @@ def repair(
 
 
 def _plan(request: Request, broken: ModelSource) -> Plan:
-    settings = request.settings
+    settings = with_shared_system(request.settings, request.inputs, request.stored)
     if stages_of(broken.run) > stages_of(request.inputs.model.run) + 1:
         raise InputError(
             f"{broken.name} has earlier stages that BASE lacks, and a repair would undo what they "

@@ -8,7 +8,7 @@ from typing import Any
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.inputs.reader import Sources
-from keeptune.inputs.system_prompt import shared_system
+from keeptune.inputs.system_prompt import default_system, shared_system
 from keeptune.jobs.tune.inputs import (
     Inputs,
     Request,
@@ -153,9 +153,13 @@ def open_job(given: Mapping[str, Any], folder: RunFolder | None) -> tuple[Inputs
 
 
 def with_shared_system(settings: TuneSettings, inputs: Inputs, stored: Mapping[str, Any]) -> TuneSettings:
-    """A system prompt that every row has is the job's, as if --system gave it. A run resumes as it began."""
-    if settings.system is None and stored.get("system", True):
-        return settings.model_copy(update={"system": shared_system(inputs.data)})
+    """A system prompt that every row has, or else that the model ships, is the job's, as if --system gave it.
+
+    A run resumes as it began.
+    """
+    if settings.system is None and stored.get("system", True) and not inputs.model.labels:
+        system = shared_system(inputs.data) or default_system(inputs.model.tokenizer)
+        return settings.model_copy(update={"system": system})
     return settings
 
 
