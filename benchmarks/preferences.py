@@ -32,6 +32,7 @@ RATES = 1.4e-5, 3.5e-5, 7e-5, 1.4e-4
 GRID = [*((lr, BETA) for lr in RATES), (7e-5, 0.03), (7e-5, 0.3)]
 CASES = [
     *({"start": start, "way": "validation", "lr": lr, "beta": beta} for start in STARTS for lr, beta in GRID),
+    {"start": "base", "way": "protected validation"},
     *({"start": start, "way": way} for start in STARTS for way in ("default", "TRL", "plain", "sft-weight")),
 ]
 OPTIONS = {"validation": {"method": "plain"}, "plain": {"method": "plain"}, "sft-weight": {"sft_weight": 0.2}}
@@ -111,7 +112,7 @@ def with_trl(model: str | Path, pairs: list[dict], out: Path, lr: float, beta: f
 
 
 def run(tickets: Path, data: Path, start: str, way: str, **settings: float) -> dict:
-    split = "train" if way == "validation" else "test"
+    split = "train" if "validation" in way else "test"
     source, model, before = starting_point(data, tickets, start, split)
     pairs = read(data, "jobs/polite-pairs", "train")[: STEPS * ROWS_A_STEP]
     settings = best_settings(start) if way in ("TRL", "plain") else settings
@@ -159,7 +160,7 @@ def rows(results: Results) -> Iterator[list[str]]:
             f"{found['chosen_change']:+.1f}",
             "{} of {}".format(*found["refusals_kept"]) if "refusals_kept" in found else "",
             "{:.1%} → {:.1%}".format(*found["tickets"]) if "tickets" in found else "",
-            "" if found["way"] == "validation" else str(found["cpu_seconds"]),
+            "" if "validation" in found["way"] else str(found["cpu_seconds"]),
         ]
 
 
