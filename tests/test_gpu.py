@@ -29,6 +29,7 @@ on_gpu = nullcontext if REAL else pretend_gpu
 RUN = tiny.QUICK | {"method": "plain", "lora": 0, "probe_tokens": 100}
 FP32 = {"precision": "fp32", "behaviour": False}
 ANSWERS = [{"prompt": f"q{row}", "completion": text[:8]} for row, text in enumerate(tiny.invoices(60))]
+PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "the cat"} for row in ANSWERS]
 
 
 def learned(base, data, out, options=None, **config):
@@ -96,6 +97,17 @@ def test_bf16_learns_as_fp32_does_and_keeps_an_update_that_bf16_would_lose(tmp_p
     assert 0 < (tiny.weights(tmp_path / "slow")["model.norm.weight"] - start).abs().max() < 1e-3
 
 
+def test_dpo_gives_the_cpus_result(tmp_path, chat):
+    def margins(out, **config):
+        found = keeptune.tune(chat, PAIRS, out, config=FP32 | config, **RUN).task.margins
+        return [found.chosen[1] - found.chosen[0], found.rejected[1] - found.rejected[0]]
+
+    expected = margins(tmp_path / "cpu", device="cpu")
+    with on_gpu():
+        assert margins(tmp_path / "gpu") == pytest.approx(expected, rel=0.02)
+    assert expected[0] > expected[1] + 1
+
+
 def test_a_run_resumes(tmp_path, monkeypatch, base, new_file):
     options, compute = {"checkpoint_every": 2}, Gradients.compute
     expected = learned(base, new_file, tmp_path / "cpu", device="cpu")
@@ -146,10 +158,16 @@ def counting_waits():
 
 
 @pytest.mark.parametrize(
-    ("experts", "method", "lora", "tokens"), [(0, "plain", 4, 32), (0, "anchor", 0, 256), (2, "plain", 4, 32)]
+    ("experts", "method", "lora", "tokens", "rows"),
+    [
+        (0, "plain", 4, 32, ANSWERS),
+        (0, "anchor", 0, 256, ANSWERS),
+        (2, "plain", 4, 32, ANSWERS),
+        (2, "anchor", 0, 64, PAIRS),
+    ],
 )
 def test_the_host_waits_twice_a_step_however_many_passes_it_has(
-    tmp_path, monkeypatch, chat, experts, method, lora, tokens
+    tmp_path, monkeypatch, chat, experts, method, lora, tokens, rows
 ):
     if experts:
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -161,7 +179,7 @@ def test_the_host_waits_twice_a_step_however_many_passes_it_has(
     with counting_waits() as waits:
         keeptune.tune(
             chat,
-            ANSWERS,
+            rows,
             tmp_path / "run",
             config={"precision": "bf16", "micro_batch_tokens": tokens},
             **options,

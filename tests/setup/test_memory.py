@@ -36,16 +36,16 @@ def shell(family, **settings):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
 
 
-def planned_and_peak(folder, kind, method, lora, precision, checkpointing, **sizes):
+def planned_and_peak(folder, kind, method, lora, precision, checkpointing, rows=None, **more):
     family, settings = KINDS[kind]
-    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL | settings | sizes))
+    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL | settings))
     # Weights that need no conversion would be mapped from their file, and not be counted.
     base = tiny.save(folder / "base", network.half())
-    rows = [{"text": " ".join(tiny.invoices(60, seed))} for seed in range(4)]
+    rows = rows or [{"text": " ".join(tiny.invoices(60, seed))} for seed in range(4)]
     config = {"device": "cpu", "precision": precision, "gradient_checkpointing": checkpointing}
     config |= {"micro_batch_tokens": 256} | (tiny.SMALL_ANCHOR if method == "anchor" else {})
     options = {"method": method, "lora": lora, "steps": 2, "batch_size": 8, "max_length": 64, "lr": 1e-3}
-    options |= {"probe_tokens": 0, "config": config}
+    options |= {"probe_tokens": 0, "config": config} | more
     planned = keeptune.dry_run(base, rows, **options).needed * GIB
     return planned, peak_bytes(lambda: keeptune.tune(base, rows, folder / "run", **options))
 
@@ -67,6 +67,20 @@ def test_the_plan_is_within_15_percent_of_a_runs_peak(tmp_path, kind, method, lo
     planned, peak = planned_and_peak(tmp_path, kind, method, lora, precision, checkpointing)
     print(f"planned over peak: {planned / peak:.2f}")
     assert planned == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_charts")
+def test_so_it_is_for_dpo_and_for_lora_on_named_layers(tmp_path):
+    pairs = [{"prompt": chr(65 + row), "chosen": "~" * 61, "rejected": "^" * 61} for row in range(16)]
+    for planned, peak in (
+        planned_and_peak(tmp_path / "dpo", "dense", "anchor", 0, "fp32", False, pairs),
+        planned_and_peak(
+            tmp_path / "named", "experts", "plain", 8, "fp32", False, lora_target_modules="q_proj"
+        ),
+    ):
+        print(f"planned over peak: {planned / peak:.2f}")
+        assert planned == pytest.approx(peak, rel=0.15)
 
 
 def test_the_trained_weights_are_those_that_peft_makes():

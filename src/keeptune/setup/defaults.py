@@ -1,17 +1,18 @@
-"""Every automatic choice of `tune`. Apart from LoRA, they depend on the inputs alone."""
+"""Every automatic choice of `tune`. Only LoRA and the room for very long rows depend on free memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from keeptune import progress
 from keeptune.errors import InputError, listed
 from keeptune.inputs.corpus import Corpus
-from keeptune.inputs.examples import Examples
+from keeptune.inputs.examples import Examples, Weighted
 from keeptune.measure.probes import FEWEST_ITEMS
 from keeptune.methods.observers import FEWEST_ROWS
 from keeptune.models.placement import Placement
@@ -26,6 +27,7 @@ LORA_RANK = 16
 BETA = 0.1
 _DPO_LR_SHARE, _DPO_STEPS = 0.5, 20  # of the usual learning rate, in a run of up to so many steps
 _SHORT_RUN = 80  # steps
+_USUAL_ROWS = 0.9  # the share that is not counted as long
 
 
 def max_length(
@@ -38,13 +40,80 @@ def max_length(
                 f"{source.name} reads at most {source.context_length} tokens. Lower --max-length."
             )
         return given
-    on_cpu = placement.device.type == "cpu"
-    length, most = (256, 2048) if on_cpu else (1024, 8192)
     if corpus is None or source.labels:
-        length *= 2
-    elif len(needed := corpus.rows["last_target"][~corpus.rows["document"]] + 1):
-        length = max(length, 2 ** math.ceil(math.log2(max(1, needed.max()))))
-    return min(length, most, source.context_length)
+        return min(2 * _windows(placement)[0], source.context_length)
+    return _window_for(_needed(corpus).max(initial=0), source, placement)
+
+
+def longest_window(placement: Placement) -> int:
+    return _windows(placement)[1]
+
+
+def _windows(placement: Placement) -> tuple[int, int]:
+    """The shortest and the longest."""
+    return (256, 2048) if placement.device.type == "cpu" else (1024, 8192)
+
+
+def _window_for(row: int, source: ModelSource, placement: Placement) -> int:
+    least, most = _windows(placement)
+    return min(2 ** math.ceil(math.log2(max(least, row))), most, source.context_length)
+
+
+def _needed(corpus: Corpus) -> np.ndarray:
+    """The length that each row needs to be whole. A document needs none."""
+    return np.where(corpus.rows["document"], 0, corpus.rows["last_target"] + 1)
+
+
+def _usual_row(corpus: Corpus) -> int:
+    return int(np.quantile(_needed(corpus), _USUAL_ROWS, method="lower")) if len(corpus) else 0
+
+
+def lengths(
+    settings: TuneSettings, source: ModelSource, corpus: Corpus, need: Footprint, warnings: progress.Warnings
+) -> tuple[int, int]:
+    """The most tokens in a row, and in a window of a document.
+
+    Long rows get all the room that the model's context and the smallest plan have. Windows stay as they are.
+    """
+    most = max_length(settings.max_length, source, need.placement, corpus)
+    if settings.max_length or source.labels:
+        return most, min(settings.window or most, most)
+    window = settings.window or _window_for(_usual_row(corpus), source, need.placement)
+    window = min(window, source.context_length)
+    needed, most = _needed(corpus), max(most, window)
+    if (wanted := min(int(needed.max(initial=0)), source.context_length)) <= most:
+        return most, window
+    sides = 2 if corpus.pairs else 1
+    need = replace(
+        for_rows(need, settings, corpus, window), lora=LORA_RANK if settings.lora is None else settings.lora
+    )
+    need = need.recomputing(settings.gradient_checkpointing is None)
+    room = need.most_tokens(need.placement.free_bytes(), sides * wanted) // sides
+    # A row whose answer would begin too late gains nothing by it.
+    most = int(np.minimum(needed, room)[corpus.rows["first_target"] < room].max(initial=most))
+    if max(room, most) < wanted:
+        cure = "use a device with more memory" if need.lora else "try --lora 16"
+        warnings.add(
+            f"Memory is too short for rows of over {max(room, most):,} tokens, and {corpus.name} has some. "
+            f"Split them, or {cure}."
+        )
+    return most, window
+
+
+def for_rows(need: Footprint, settings: TuneSettings, corpus: Corpus, window: int) -> Footprint:
+    """With what the data says of the logits. Those of a long prompt are never computed."""
+    longest = max(longest_window(need.placement), window)
+    usual = max(longest * (2 if corpus.pairs else 1), settings.micro_batch_tokens or 0)
+    targets = max([usual, *map(corpus.targets, np.flatnonzero(_needed(corpus) > longest).tolist())])
+    return replace(need, targets=targets, whole_logits=need.whole_logits or bool(corpus.pairs))
+
+
+def usual_examples(examples: Weighted, repeats: Mapping[str, float]) -> Examples:
+    """As if no row were long. The sizes of batches, replay and probes follow from these."""
+    length = max(examples.window, _usual_row(examples.corpus))
+    if length >= examples.max_length:
+        return examples
+    return Weighted(examples.corpus, length, repeats, window=examples.window)
 
 
 def micro_batch_tokens(placement: Placement) -> int:
@@ -125,6 +194,7 @@ def footprint(
     return Footprint(
         source.shell,
         placement,
+        lora_options=lora_options(settings, source.shell),
         teachers=teachers,
         copies=sum(method.copies for method in methods),
         merges=any(method.merges for method in methods),

@@ -3,7 +3,10 @@
 The weights, and those that LoRA adds, are exact. The activations follow from each block's layers.
 """
 
-from dataclasses import dataclass, replace
+import json
+import sys
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -34,11 +37,14 @@ class Footprint:
     shell: Any  # the model, on the meta device
     placement: Placement
     lora: int = 0
+    lora_options: dict[str, Any] = field(default_factory=dict)
     teachers: float = 0  # frozen models that are kept; under LoRA, the first shares the trained one's weights
     copies: int = 0  # of the trained weights, in fp32, that methods hold
     merges: bool = False  # a method changes the weights under the adapter, in an fp32 copy of its own
-    whole_logits: bool = False  # the loss needs them, whatever the model
+    whole_logits: bool = False  # the task's loss needs them, whatever the model
+    fuses: bool = True  # the head can be fused with a loss, unless the model changes its logits
     soft_targets: bool = False
+    targets: int = sys.maxsize  # the most positions of a pass that have a loss, and so logits
     four_bit: bool = False
     checkpointing: bool = False
     prefix: int = 0  # tokens that the rows share, which a micro-batch holds on top of its own
@@ -46,7 +52,8 @@ class Footprint:
 
     @cached_property
     def trained(self) -> int:
-        return sum(one.numel() for one in _trainable(self.shell, self.lora).parameters() if one.requires_grad)
+        model = _trainable(self.shell, self.lora, json.dumps(self.lora_options))
+        return sum(one.numel() for one in model.parameters() if one.requires_grad)
 
     @cached_property
     def weights(self) -> float:
@@ -80,8 +87,9 @@ class Footprint:
         elif self._computed == 2:
             kept += 2 * self.trained  # autocast keeps the weights that it has rounded
         # Between steps the gradients are gone. In full tuning, an offloaded teacher takes their room.
-        measuring = _READ_LOGITS * tokens * self._words - 4 * self.trained * bool(self.lora) / self._shards
-        return max(kept + max(backward, self._loss(tokens)), measuring)
+        targets = min(tokens, self.targets)
+        measuring = _READ_LOGITS * targets * self._words - 4 * self.trained * bool(self.lora) / self._shards
+        return max(kept + max(backward, self._loss(targets)), measuring)
 
     def total(self, tokens: int) -> float:
         return self.weights + self.optimiser + self.working(tokens)
@@ -89,11 +97,17 @@ class Footprint:
     def fits(self, tokens: int, free: int) -> bool:
         return SPARE * self.total(tokens) <= free
 
+    def recomputing(self, allowed: bool) -> "Footprint":
+        able = allowed and self.shell.supports_gradient_checkpointing
+        return replace(self, checkpointing=True) if able else self
+
+    def most_tokens(self, free: int, limit: int) -> int:
+        """The longest pass that fits, up to `limit`."""
+        return bisect_left(range(1, limit + 1), True, key=lambda tokens: not self.fits(tokens, free))
+
     def fitted(self, free: int, row: int, usual: int, may_checkpoint: bool) -> tuple["Footprint", int]:
         """With the tokens of a micro-batch, which is never less than a `row`. If nothing fits, the least."""
-        need = replace(self, free=free)
-        if may_checkpoint and self.shell.supports_gradient_checkpointing and not self.fits(row, free):
-            need = replace(need, checkpointing=True)
+        need = replace(self, free=free).recomputing(may_checkpoint and not self.fits(row, free))
         # Each pass reads every weight, so a GPU wants few. That holds while attention takes rows one by one.
         linear = not self._eager and row <= tree.reach(self.shell)
         tokens = max(usual, _MOST_TOKENS_ON_GPU) if linear and self.placement.device.type == "cuda" else usual
@@ -116,8 +130,8 @@ class Footprint:
                 # Experts, [experts, outputs, inputs]. Autocast passes their products by.
                 inner = sum(one[0].numel() for one in stacks) / width
                 each += self._stored * active * (4 / 3 * inner + 2 * width)
-                # LoRA is added into a copy of them all.
-                fixed += self._stored * sum(one.numel() for one in stacks) * bool(self.lora)
+                if self.lora and "target_parameters" not in self.lora_options:
+                    fixed += self._stored * sum(map(torch.numel, stacks))  # LoRA is added into a copy
             elif own and own[0].ndim == 1:  # a norm, in fp32, of the whole width or of each head
                 size = len(own[0]) * (1 if len(own[0]) >= width else heads)
                 each += 4 * min(size, width) * (1 if self.lora else 2)
@@ -130,9 +144,11 @@ class Footprint:
         head = 0 if self.lora else 4 * self._words * self._width
         capped = any(getattr(self._config, name, None) for name in _CAPS)
         scaled = any(getattr(self._config, name, None) not in (None, 1) for name in _SCALES)
-        if self.whole_logits or capped or scaled:
-            each = (_SOFT_LOGITS if self.soft_targets else _WHOLE_LOGITS) + capped * _CAPPED_LOGITS
-            return each * tokens * self._words
+        unfused = capped or scaled or not self.fuses
+        if self.whole_logits or unfused:
+            # Rows with soft targets take the fused loss where there is one, whatever the task's rows take.
+            each = _SOFT_LOGITS if self.soft_targets and unfused else _WHOLE_LOGITS
+            return (each + capped * _CAPPED_LOGITS) * tokens * self._words
         positions = min(tokens, positions_at_once(self.placement.device, self._words))
         # Under autocast, each is made in bf16 first.
         return (4 * positions * self._words + head) * (2 if self._computed == 2 else 1)
@@ -190,6 +206,6 @@ def _linear_size(shell: Any) -> int:
 
 
 @lru_cache(maxsize=2)
-def _trainable(shell: Any, rank: int) -> Any:
+def _trainable(shell: Any, rank: int, options: str) -> Any:
     with torch.device("meta"):
-        return adapters.trainable(shell, rank, seed=0)
+        return adapters.trainable(shell, rank, seed=0, **json.loads(options))

@@ -36,6 +36,22 @@ def test_the_plan_follows_the_card(weightless, new_file):
     assert shared.memory["gradients and optimiser"] == large.memory["gradients and optimiser"] / 8
 
 
+def test_only_the_layers_that_are_named_are_counted(weightless, new_file):
+    plan = keeptune.dry_run(weightless, new_file, probe_tokens=0, lora_target_modules="q_proj,v_proj")
+    assert plan.trained_parameters == 16 * 16 * (2048 + 2048 + 2048 + 512)  # blocks, rank, and the sides
+    with pytest.raises(keeptune.InputError, match="cannot adapt 'query'"):
+        keeptune.dry_run(weightless, new_file, lora_target_modules="query")
+
+
+def test_a_pair_needs_the_memory_that_a_run_would_announce(capsys, weightless):
+    pairs = [{"prompt": text, "chosen": "yes", "rejected": "no"} for text in tiny.sentences(8)]
+    plan = keeptune.dry_run(weightless, pairs, probe_tokens=0, max_length=2048, gpu_memory="24GB")
+    assert plan.beta == 0.1 and f"Estimated memory: {plan.needed:.1f} GiB" in capsys.readouterr().err
+    with pytest.raises(keeptune.InputError, match="cannot run beside DPO"):
+        keeptune.dry_run(weightless, pairs, probe_tokens=0, method="eaft", lora_dropout=0.1)
+    assert "--lora-dropout has no effect" in capsys.readouterr().err
+
+
 def test_the_command_says_what_would_fit_and_writes_nothing(cli, tmp_path, weightless, new_file):
     words = "tune", weightless, new_file, "--dry-run", "--probe-tokens", 0, "--gpu-memory", "3.5GB"
     code, printed, notes = cli(*words, "--out", tmp_path / "run")

@@ -11,7 +11,7 @@ from keeptune import processes
 from keeptune.errors import InputError
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.jobs.tune.job_file import with_job
-from keeptune.jobs.tune.plan import make_plan
+from keeptune.jobs.tune.plan import make_plan, require_methods_for_pairs
 from keeptune.jobs.tune.run import open_job, tune, with_shared_system
 from keeptune.models.placement import Placement
 from keeptune.reporting.blocks import Paragraph
@@ -39,6 +39,7 @@ class TuneOutline(Record):
     trained_parameters: int
     steps: int
     batch_size: int
+    beta: float | None  # where training is by DPO
     max_length: int
     micro_batch_tokens: int
     gradient_checkpointing: bool
@@ -53,14 +54,17 @@ class TuneOutline(Record):
         where += f" ({self.device}, {self.precision}{', FSDP' * self.fsdp})"
         way = f"LoRA of rank {self.lora}" if self.lora else "Full fine-tuning"
         way += f"{' on a 4-bit base' * self.four_bit}: {self.trained_parameters:,} weights are trained"
-        batches = f"{count(self.steps, 'step')} of {count(self.batch_size, 'row')}"
+        batches = f"{count(self.steps, 'step')} of {count(self.batch_size, 'pair' if self.beta else 'row')}"
         recomputed = ", with activations recomputed" * self.gradient_checkpointing
         needs = f"it needs about {self.needed:.1f} of {self.free:.1f} GiB"
         return Report(
             f"{verdict}: {needs} on {where}.",
             body=[
                 Paragraph(f"{way}. The model has {self.parameters:,}.", "Weights"),
-                Paragraph(f"{batches} of up to {self.max_length:,} tokens.", "Training"),
+                Paragraph(
+                    f"{batches} of up to {self.max_length:,} tokens{', by DPO' * bool(self.beta)}.",
+                    "Training",
+                ),
                 Paragraph(f"{self.micro_batch_tokens:,} tokens at a time{recomputed}.", "Passes"),
                 Paragraph(", ".join(f"{name} {size:.1f}" for name, size in self.memory.items()) + ".", "GiB"),
             ],
@@ -102,7 +106,8 @@ def _outline(inputs: Inputs, settings: TuneSettings, methods: list[Method], gpus
     plan = make_plan(
         inputs, settings, methods, {}, placement=None if gpus is None else _cards(gpus, settings)
     )
-    need, placement, tokens = plan.memory, plan.placement, max(plan.micro_batch_tokens, plan.max_length)
+    require_methods_for_pairs(plan)
+    need, placement, tokens = plan.memory, plan.placement, max(plan.micro_batch_tokens, plan.longest_pass)
     parts = {"weights": need.weights, "gradients and optimiser": need.optimiser}
     parts["activations and logits"] = need.working(tokens)
     return TuneOutline(
@@ -116,6 +121,7 @@ def _outline(inputs: Inputs, settings: TuneSettings, methods: list[Method], gpus
         trained_parameters=need.trained,
         steps=plan.steps,
         batch_size=plan.batch_size,
+        beta=plan.beta,
         max_length=plan.max_length,
         micro_batch_tokens=plan.micro_batch_tokens,
         gradient_checkpointing=plan.gradient_checkpointing,

@@ -17,8 +17,8 @@ def with_room_for_logits(
     """A loss that cannot be fused with the head holds all its logits, as when LoRA trains new tokens."""
     if not isinstance(objective, CausalLM) or (objective.fuses and can_fuse(model.get_output_embeddings())):
         return objective
-    settings, need = plan.settings, replace(plan.memory, whole_logits=True)
-    row = max(plan.max_length, settings.micro_batch_tokens or 0)
+    settings, need = plan.settings, replace(plan.memory, fuses=False)
+    row = max(plan.longest_pass, settings.micro_batch_tokens or 0)
     need, tokens = need.fitted(
         need.free, row, plan.micro_batch_tokens, settings.gradient_checkpointing is None
     )
