@@ -106,6 +106,11 @@ class Corpus:
         part = slice(start, start + int(self.rows[row]["rejected"]))
         return Tokens(self._ids[part].tolist(), self._trained[part].tolist())
 
+    def targets(self, row: int) -> int:
+        """The tokens that carry loss, in both answers of a pair."""
+        start, length, rejected = (int(self.rows[row][name]) for name in ("start", "length", "rejected"))
+        return int(self._trained[start : start + length + rejected].sum())
+
     def mixture(self) -> str | None:
         """Why it cannot be trained on, if only some of its rows are pairs."""
         if not 0 < self.pairs < len(self):

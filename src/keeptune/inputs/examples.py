@@ -1,5 +1,6 @@
 """A corpus cut to a maximum length, the weights of its files, and the order in which training sees it."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -19,14 +20,21 @@ from keeptune.seeds import keyed_seed
 class Examples:
     """A document gives as many windows as it needs. Any other row gives one example, cut at the end.
 
-    Rows whose `column` holds one of the `excluded` digests give none.
+    Rows whose `column` holds one of the `excluded` digests give none. A `window` may be shorter than
+    `max_length`. `context` is the most that the model reads.
     """
 
     def __init__(
-        self, corpus: Corpus, max_length: int, excluded: frozenset[int] = frozenset(), column: str = "group"
+        self,
+        corpus: Corpus,
+        max_length: int,
+        excluded: frozenset[int] = frozenset(),
+        column: str = "group",
+        window: int | None = None,
+        context: int = sys.maxsize,
     ) -> None:
         self.corpus = corpus
-        self.max_length = max_length
+        self.max_length, self.window, self._context = max_length, window or max_length, context
         self._prefix = corpus.encoder.prefix
         self._ends = disk_array(len(corpus), np.int64)  # examples up to and including each row
         self.rows = self.tokens = self.windowed = self._count = 0
@@ -37,10 +45,11 @@ class Examples:
             self._count += int(counts.sum())
             self.rows += int((counts > 0).sum())
             self.windowed += int((counts > 1).sum())
-            self.tokens += int(np.minimum(rows["length"], counts * max_length).sum())
+            room = counts * np.where(rows["document"], self.window, max_length)
+            self.tokens += int(np.minimum(rows["length"], room).sum())
 
     def _examples_per_row(self, rows: NDArray[Any]) -> NDArray[Any]:
-        stride = window_stride(self.max_length, self._prefix)
+        stride = window_stride(self.window, self._prefix)
         window_counts = np.maximum(1, -((len(self._prefix) + 1 - rows["length"]) // stride))
         return np.where(rows["document"], window_counts, rows["first_target"] < self.max_length)
 
@@ -53,7 +62,8 @@ class Examples:
             raise IndexError(index)
         row = int(np.searchsorted(self._ends, index, side="right"))
         window = index - (int(self._ends[row - 1]) if row else 0)
-        tokens = self.corpus.tokens(row, *window_bounds(window, self.max_length, self._prefix))
+        length = self.window if self.corpus.rows[row]["document"] else self.max_length
+        tokens = self.corpus.tokens(row, *window_bounds(window, length, self._prefix))
         return row, tokens.cut(0, len(tokens), self._prefix if window else None)
 
     def row_chunks(self) -> Iterator[NDArray[Any]]:
@@ -92,7 +102,9 @@ class Examples:
             yield from rows[cut & ((rows["first_target"] >= self.max_length) == nothing_left)]
 
     def _fault(self, row: Any, reason: str) -> Skipped:
-        cure = f"the whole row needs --max-length {row['last_target'] + 1}"
+        cure = f"the whole row needs --max-length {(needed := row['last_target'] + 1)}"
+        if needed > self._context:
+            cure = f"the model reads {self._context} of its {needed} tokens at most, so split or shorten it"
         return Skipped(self.corpus.files[row["file"]], int(row["line"]), f"{reason}; {cure}")
 
 
@@ -147,11 +159,12 @@ class Weighted(Examples):
         max_length: int,
         repeats: Mapping[str, float],
         excluded: frozenset[int] = frozenset(),
+        **lengths: Any,
     ) -> None:
         # For each run of files with one weight: its first example, its examples, and its repeats.
         self._spans: list[tuple[int, int, int]] = []
         self._extra = 0
-        super().__init__(corpus, max_length, excluded)
+        super().__init__(corpus, max_length, excluded, **lengths)
         self._once = len(self)
         by_file = [repeats.get(file, 1.0) for file in corpus.files]
         if max(by_file, default=1) == 1:

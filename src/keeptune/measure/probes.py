@@ -107,15 +107,18 @@ def file_probe(
     tokens: int,
     room: int = 0,
     pairs: bool = False,
+    window: int | None = None,
 ) -> Probe:
     """Sample about `tokens` of a file. A keep row with an answer may be `room` long, if that is more.
 
+    With a `window`, documents are cut to that, and no row counts as longer in the sample.
     Without `pairs`, a preference pair is measured by its chosen answer alone.
     """
     digests: set[int] = set()
     skipped: list[Skipped] = []
     read = tried = most = 0
     longest = None
+    window, room = window or max_length, max(room, max_length)
 
     def keyed_rows() -> Iterator[tuple[int, Row]]:
         nonlocal read, most, longest
@@ -139,19 +142,19 @@ def file_probe(
             tried += 1
             try:
                 if pairs and isinstance(row.content, Preference):
-                    item = Item.of_pair(row.line, *encoder.pair(row.content), max(room, max_length))
+                    item = Item.of_pair(row.line, *encoder.pair(row.content), room)
                     yield replace(item, content=row.content)
+                elif isinstance(content := as_probe(row.content), Text) or role == "keep":
+                    yield item_of(content, row.line, encoder, window, room)
                 else:
-                    yield item_of(
-                        as_probe(row.content), row.line, encoder, max_length, room * (role == "keep")
-                    )
+                    yield item_of(content, row.line, encoder, max_length)
             except UnusableRow as error:
                 skipped.append(Skipped(row.file, row.line, str(error)))
 
     # Every item takes at least two tokens, which bounds the rows worth holding.
     candidates = heapq.nsmallest(tokens // 2 + FEWEST_ITEMS, keyed_rows(), key=lambda keyed: keyed[0])
     unread, faulty = len(skipped), sum(row.reason != OUTDATED for row in skipped)
-    sample = _sample(items(candidates), tokens, max_length)
+    sample = _sample(items(candidates), tokens, window)
     if not sample:
         first = skipped[0] if skipped else None
         cause = f"Line {first.line}: {first.reason}." if first else "Give a file that has rows."
@@ -169,8 +172,10 @@ def file_probe(
     )
 
 
-def held_out_probe(name: str, corpus: Corpus, rows: Sequence[int], max_length: int, tokens: int) -> Probe:
-    encoder = corpus.encoder
+def held_out_probe(
+    name: str, corpus: Corpus, rows: Sequence[int], max_length: int, tokens: int, window: int | None = None
+) -> Probe:
+    encoder, window = corpus.encoder, window or max_length
 
     def item(row: int) -> Item:
         line, encoded = int(corpus.rows[row]["line"]), corpus.tokens(row)
@@ -180,10 +185,10 @@ def held_out_probe(name: str, corpus: Corpus, rows: Sequence[int], max_length: i
             return Item(line, [encoded.cut(0, max_length)], has_answer=True)
         # Scored like any text: without the end token that training adds.
         added = encoded.ids[-1:] == encoder.end and len(encoded) > 2
-        return Item(line, windows(encoded.cut(0, len(encoded) - added), max_length, encoder.prefix))
+        return Item(line, windows(encoded.cut(0, len(encoded) - added), window, encoder.prefix))
 
     digests = frozenset(int(corpus.rows[row]["digest"]) for row in rows)
-    return Probe(name, "learn", _sample(map(item, rows), tokens, max_length), digests=digests)
+    return Probe(name, "learn", _sample(map(item, rows), tokens, window), digests=digests)
 
 
 def builtin_probes(encoder: Encoder, context_length: int, tokens: int) -> list[Probe]:

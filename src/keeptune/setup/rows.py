@@ -105,9 +105,10 @@ def read_probes(
     warnings: progress.Warnings,
     room: int = 0,
     pairs: bool = True,
+    window: int | None = None,
 ) -> list[Probe]:
     probes = [
-        file_probe(file.name, file.role, file.reader, encoder, max_length, tokens, room, pairs)
+        file_probe(file.name, file.role, file.reader, encoder, max_length, tokens, room, pairs, window)
         for file in files
     ]
     for file, probe in zip(files, probes, strict=True):

@@ -151,6 +151,7 @@ class TuneSettings(CheckSettings):
     steps: int | None = Field(None, ge=1)
     epochs: float | None = Field(None, gt=0)
     batch_size: int | None = Field(None, ge=1)
+    window: int | None = Field(None, ge=8)  # of a document, where other rows may be longer
     lr: float | None = Field(None, gt=0)
     lr_scheduler: Literal["linear", "cosine", "constant"] = "linear"
     early_stopping: bool | None = None

@@ -36,6 +36,7 @@ class TextContext:
     earlier_rows: Sequence[Sequence[Tokens]] = ()  # that each earlier stage of this model was trained on
     outdated: re.Pattern[str] | None = None  # matches facts that are being updated, and so not replayed
     base_digest: str | None = None  # with it, what the starting model writes and predicts is cached
+    window: int | None = None  # the length of replayed text, where a few long rows have raised `max_length`
 
 
 @dataclass(frozen=True)

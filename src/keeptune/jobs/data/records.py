@@ -59,6 +59,7 @@ class Preview(Record):
     overlap: dict[str, int]  # by probe file, the rows that are also in it
     lengths: Lengths  # of whole rows
     max_length: int | None = None
+    window: int | None = None  # the most tokens in a part of a document
     windows: int | None = None  # the rows, once long documents are cut
     notes: list[str]
     examples: list[Example]

@@ -24,7 +24,7 @@ def build_report(preview: Preview) -> Report:
         ),
     ]
     if preview.windows and preview.windows > preview.rows:
-        windows = f"{preview.windows:,} windows of at most {preview.max_length} tokens"
+        windows = f"{preview.windows:,} windows of at most {preview.window} tokens"
         lead.append(Paragraph(f"Long documents are cut: {windows}."))
     lead += [
         Paragraph(f"Also in the probe {name}: {count(shared, 'row')}.", tone="unsure" if shared else "flat")

@@ -36,7 +36,9 @@ def preview_tokens(
         placement = choose_placement(settings.device, settings.precision)
         encoder = encoder_for(source, reader, settings, placement, Warnings())
         corpus = Corpus(reader, encoder, pairs=not settings.chosen_only)
-        examples = Examples(corpus, defaults.max_length(settings.max_length, source, placement, corpus))
+        need = defaults.footprint(settings, source, placement, teachers=0)
+        length, window = defaults.lengths(settings, source, corpus, need, Warnings())
+        examples = Examples(corpus, length, window=window, context=source.context_length)
         require_something_to_learn(examples)
         require_known_tokens(corpus.vocabulary, corpus.encoder, source)
         return Preview(
@@ -51,6 +53,7 @@ def preview_tokens(
             overlap={name: corpus.count_among(digests) for name, digests in probes.items()},
             lengths=Lengths.of(corpus.sorted_column("length"), "tokens"),
             max_length=examples.max_length,
+            window=window,
             windows=len(examples),
             notes=[*corpus.notes, *filter(None, [corpus.mixture()])],
             examples=fair_share(_examples(examples, reader, count), count),

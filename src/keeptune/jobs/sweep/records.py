@@ -91,6 +91,7 @@ class Shared(Record):
     steps: int
     batch_size: int
     max_length: int
+    window: int | None = None
     probe_tokens: int
     lora: int
     precision: str

@@ -134,7 +134,7 @@ class Runner:
         own: dict[str, Any] = {"method": arm.method.split("+"), "lr": arm.lr}
         if tables := tables_of(arm, self.tables):
             own["methods"] = tables
-        return given | shared.model_dump() | own
+        return given | shared.model_dump(exclude_none=True) | own
 
     def _tune(self, run: RunFolder, settings: dict[str, Any]) -> None:
         tune(

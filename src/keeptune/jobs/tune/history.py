@@ -44,6 +44,7 @@ _READING = (
     "system",
     "prompt_separator",
     "max_length",
+    "window",
     "probe_tokens",
     "split",
     "pairs",
@@ -261,14 +262,14 @@ def _read_again(record: StoredStage, run: RunFolder, inputs: Inputs, encoder: En
     corpus = Corpus(
         reader, encoder.rendering(fitting[0], settings["prompt_separator"]), settings.get("pairs", False)
     )
-    length, tokens = settings["max_length"], settings["probe_tokens"]
+    length, window, tokens = settings["max_length"], settings.get("window"), settings["probe_tokens"]
     probe, excluded = None, frozenset[int]()
     if record.held_out:
         held = hold_out(corpus, length, tokens, settings.get("split", "rows"))
-        probe, excluded = held_out_probe(HELD_OUT, corpus, held.rows, length, tokens), held.groups
+        probe, excluded = held_out_probe(HELD_OUT, corpus, held.rows, length, tokens, window), held.groups
     elif record.trained_on:
-        probe = held_out_probe(TRAINED_ON, corpus, training_only_documents(corpus), length, tokens)
-    return _with_tokens(record, Weighted(corpus, length, reader.repeats, excluded), probe)
+        probe = held_out_probe(TRAINED_ON, corpus, training_only_documents(corpus), length, tokens, window)
+    return _with_tokens(record, Weighted(corpus, length, reader.repeats, excluded, window=window), probe)
 
 
 def _paths(data: Reader) -> list[str]:
@@ -292,7 +293,7 @@ def _set_apart(
     digests = frozenset(
         int(corpus.rows[row]["digest"])
         for row in training_only_documents(corpus)[: len(probe.items)]
-        for window in windows(corpus.tokens(row), examples.max_length, corpus.encoder.prefix)
+        for window in windows(corpus.tokens(row), examples.window, corpus.encoder.prefix)
         if is_measured(window.ids)
     )
     others = [row for row in rows if not is_measured(row.ids)]

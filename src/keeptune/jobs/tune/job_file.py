@@ -21,7 +21,7 @@ from keeptune.setup.settings import JOB_KEYS, Config, ConfigFile, TuneSettings, 
 from keeptune.setup.sources import probe_entries
 
 # These defaults depend on the machine, so the file states them. The others follow from the inputs.
-PINNED = "lora", "batch_size", "max_length"
+PINNED = "lora", "batch_size", "max_length", "window"
 
 _REQUIRED = {"model": "MODEL", "data": "DATA", "out": "--out DIR"}
 _NAME: tuple[Any, str] = str, "one name or path in quotes"

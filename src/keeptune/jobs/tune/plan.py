@@ -16,7 +16,7 @@ from keeptune.inputs.reader import Reader
 from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.jobs.tune.probes import choose_probes, choose_steering
-from keeptune.measure.probes import Probe, tokens_of
+from keeptune.measure.probes import Probe, last_tokens, tokens_of
 from keeptune.methods import takes_pairs
 from keeptune.methods.observers import require_trackers
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
@@ -41,7 +41,7 @@ from keeptune.setup.sources import ProbeFile
 from keeptune.train.method import Method, TextContext, require_shardable
 
 # A resumed run takes these from its folder: the machine, and with it the defaults, may have changed.
-RESOLVED = "max_length", "batch_size", "steps", "probe_tokens", "lora", "lr", "precision"
+RESOLVED = "max_length", "window", "batch_size", "steps", "probe_tokens", "lora", "lr", "precision"
 _ROWS_FOR_PREFIX = 64
 
 
@@ -59,6 +59,8 @@ class Plan:
     language: TextContext
     warnings: progress.Warnings
     max_length: int
+    window: int | None  # of a document, if that is shorter
+    longest_pass: int  # the tokens of the longest row, or of both rows of a pair
     batch_size: int
     steps: int
     probe_tokens: int
@@ -125,16 +127,22 @@ def make_plan(
     base = inputs.model.with_labels(encoder.labels)
     # A run that began before there was DPO resumes on the chosen answers, and a repair distils those.
     pairs = stored.get("pairs", not (stored or settings.chosen_only or inputs.tuned))
-    every_row = _read_rows(inputs.data, encoder, base, fixed, placement, pairs, warnings)
-    corpus, max_length = every_row.corpus, every_row.max_length
+    ranked = _with_rank_for(methods, fixed)
+    _, kept = _starting_model(methods, settings.budget is not None, base, placement)
+    need = defaults.footprint(fixed, base, placement, teachers + kept, methods)
+    every_row = _read_rows(inputs.data, encoder, base, ranked, need, pairs, warnings)
+    corpus, max_length, window = every_row.corpus, every_row.max_length, every_row.window
     beta = _beta(corpus, settings, stored)
+    if beta and settings.lora_dropout:
+        warnings.add("--lora-dropout has no effect, since DPO reads its pairs with dropout off.")
 
-    batch_size = fixed.batch_size or defaults.batch_size(every_row, placement)
-    tokens_per_step = round(min(batch_size, len(every_row)) * every_row.tokens / len(every_row))
+    usual = defaults.usual_examples(every_row, inputs.data.repeats)
+    batch_size = fixed.batch_size or defaults.batch_size(usual, placement)
+    tokens_per_step = round(min(batch_size, len(usual)) * usual.tokens / len(usual))
     probe_tokens = fixed.probe_tokens
     if probe_tokens is None:
         rough_steps = defaults.steps(fixed, every_row, batch_size)
-        probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step, max_length)
+        probe_tokens = defaults.probe_tokens(rough_steps * tokens_per_step, window)
 
     updates = Updates.in_data(inputs.data)
     inputs = replace(inputs, model=base, probes=[_less_updated(file, updates) for file in inputs.probes])
@@ -152,7 +160,7 @@ def make_plan(
             probes, steering = choose_steering(inputs, probes, every_row, probe_tokens, pairs, warnings)
         else:
             progress.note("No method of this run has a strength to steer, so the budget only judges it.")
-    examples = Weighted(corpus, max_length, inputs.data.repeats, excluded=held.groups)
+    examples = Weighted(corpus, max_length, inputs.data.repeats, held.groups, window=window)
     _check_split(examples, every_row, settings, warnings)
     steps = defaults.steps(fixed, examples, batch_size)
     stops_early = not stored and defaults.stops_early(
@@ -165,20 +173,14 @@ def make_plan(
     require_known_tokens(tokens_of(probes), encoder, base)
     taught = sample_of(examples)
     prefix = 0 if encoder.labels else usual_prefix([row.ids for row in taught[:_ROWS_FOR_PREFIX]])
-    readers = [method for method in methods if method.needs_reference]
-    offloadable = all(method.onloads_reference for method in readers)
-    offloadable &= not (steering or placement.fsdp or base.loaded)
-    held_models = teachers + bool(steering or readers) * (
-        _left_by_offloading(base, placement) if offloadable else 1
-    )
-    need = defaults.footprint(fixed, base, placement, held_models, methods)
-    lora, memory, micro_batch_tokens = _fit_memory(
-        replace(need, prefix=prefix, whole_logits=need.whole_logits or bool(beta)),
-        _with_rank_for(methods, fixed),
-        placement,
-        max_length * (2 if beta else 1),  # a pair's rows are read together
-        stored,
-    )
+    offloadable, kept = _starting_model(methods, bool(steering), base, placement)
+    # Every position of a replayed row has logits, so of a very long one only the end is replayed.
+    replayed = max(window, defaults.longest_window(placement))
+    earlier = [[last_tokens(row, replayed, encoder.prefix) for row in rows] for rows in history.rows(probes)]
+    sides = 2 if beta else 1
+    longest_pass = max([sides * max_length, *(len(row) for rows in earlier for row in rows)])
+    need = replace(defaults.for_rows(need, fixed, corpus, window), teachers=teachers + kept, prefix=prefix)
+    lora, memory, micro_batch_tokens = _fit_memory(need, ranked, sides * window, longest_pass, stored)
     lr = defaults.dpo_learning_rate(base, lora, steps) if beta else defaults.learning_rate(base, lora)
     return Plan(
         settings=settings,
@@ -202,12 +204,15 @@ def make_plan(
             tokens_per_step,
             files,
             measured=frozenset().union(*(probe.digests for probe in probes)),
-            earlier_rows=history.rows(probes),
+            earlier_rows=earlier,
+            window=window,
             outdated=updates.subjects,
             base_digest=digest_of([base.digest, base.labels, bool(lora), versions()]),
         ),
         warnings=warnings,
         max_length=max_length,
+        window=window if window < max_length else None,
+        longest_pass=longest_pass,
         batch_size=batch_size,
         steps=steps,
         probe_tokens=probe_tokens,
@@ -238,10 +243,10 @@ def _read_rows(
     encoder: Encoder,
     base: ModelSource,
     settings: TuneSettings,
-    placement: Placement,
+    need: Footprint,
     pairs: bool,
     warnings: progress.Warnings,
-) -> Examples:
+) -> Weighted:
     if settings.adapter and base.labels and len(base.labels) != base.config.num_labels:
         raise InputError(
             "An adapter cannot add labels to its base. Leave out --adapter to get a merged model."
@@ -249,11 +254,12 @@ def _read_rows(
     corpus = Corpus(data, encoder, pairs)
     if mixture := corpus.mixture():
         raise InputError(mixture)
-    examples = Examples(corpus, defaults.max_length(settings.max_length, base, placement, corpus))
+    max_length, window = defaults.lengths(settings, base, corpus, need, warnings)
+    examples = Examples(corpus, max_length, window=window, context=base.context_length)
     require_something_to_learn(examples)
     _describe(examples, settings, warnings)
     require_known_tokens(corpus.vocabulary, encoder, base)
-    return Weighted(corpus, examples.max_length, data.repeats)
+    return Weighted(corpus, max_length, data.repeats, window=window)
 
 
 def _beta(corpus: Corpus, settings: TuneSettings, stored: dict[str, Any]) -> float | None:
@@ -301,21 +307,31 @@ def _check_split(
         )
 
 
-def _left_by_offloading(base: ModelSource, placement: Placement) -> float:
-    """The share of an fp32 copy that stays on the device."""
-    return 0 if placement.device.type != "cpu" else 0.5 if base.stored_dtype.endswith("float16") else 1
+def _starting_model(
+    methods: list[Method], steered: bool, base: ModelSource, placement: Placement
+) -> tuple[bool, float]:
+    """Whether it can be offloaded, and the share of an fp32 copy of it that stays on the device."""
+    readers = [method for method in methods if method.needs_reference]
+    if steered or placement.fsdp or base.loaded or not all(method.onloads_reference for method in readers):
+        return False, bool(steered or readers)
+    if placement.device.type != "cpu" or not readers:
+        return True, 0
+    return True, 0.5 if base.stored_dtype.endswith("float16") else 1
 
 
 def _fit_memory(
-    full: Footprint, settings: TuneSettings, placement: Placement, max_length: int, stored: dict[str, Any]
+    full: Footprint, settings: TuneSettings, usual: int, longest: int, stored: dict[str, Any]
 ) -> tuple[int, Footprint, int]:
     """LoRA's rank, what training will hold, and the tokens of a micro-batch."""
+    placement = full.placement
     free, most = placement.free_bytes(), settings.micro_batch_tokens or defaults.micro_batch_tokens(placement)
-    lora = defaults.lora(settings, full, max(most, max_length), free)
+    # Recomputing for the sake of a few long rows leaves the result as it is, and LoRA does not.
+    roomy = full.recomputing(settings.gradient_checkpointing is None).fits(longest, free)
+    lora = defaults.lora(settings, full, max(most, usual if roomy else longest), free)
     if stored.get("device") == placement.device.type and not settings.micro_batch_tokens:
         # Other micro-batches would round differently.
         settings = settings.model_copy(update={"micro_batch_tokens": stored.get("micro_batch_tokens")})
-    return lora, *defaults.fit_micro_batch(settings, replace(full, lora=lora), max_length, most, free)
+    return lora, *defaults.fit_micro_batch(settings, replace(full, lora=lora), longest, most, free)
 
 
 def _with_rank_for(methods: list[Method], settings: TuneSettings) -> TuneSettings:

@@ -34,25 +34,25 @@ def choose_probes(
         if inputs.probes:
             warnings.add("--probe-tokens 0 turns measuring off, so the probe files are not read.")
         return [], HeldOut()
-    corpus, max_length = examples.corpus, examples.max_length
-    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings, pairs=pairs)
+    corpus, max_length, window = examples.corpus, examples.max_length, examples.window
+    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings, 0, pairs, window)
     untrained = [_untrained(probe, corpus) for probe in probes]
     left_out = {
         old.name for old, new in zip(probes, untrained, strict=True) if len(new.items) < len(old.items)
     }
     _warn_of_overlap(_with_earlier(probes, history), left_out, corpus, warnings)
-    long_context = LongContext(corpus.encoder, max_length, tokens, inputs.model.context_length)
+    long_context = LongContext(corpus.encoder, window, tokens, inputs.model.context_length)
     probes = _with_earlier([*map(long_context.extended, untrained)], history)
     held = HeldOut()
     if not any(probe.role == "learn" for probe in probes):
         held = hold_out(corpus, max_length, tokens, rule)
         if held.rows:
-            probes.insert(0, held_out_probe(HELD_OUT, corpus, held.rows, max_length, tokens))
+            probes.insert(0, held_out_probe(HELD_OUT, corpus, held.rows, max_length, tokens, window))
             _describe_held_out(held, corpus, warnings)
         elif rule == "documents" and (taught := training_only_documents(corpus)):
             held = HeldOut()
             # With no digests it bars no row from replay in this stage.
-            sample = held_out_probe(TRAINED_ON, corpus, taught, max_length, tokens)
+            sample = held_out_probe(TRAINED_ON, corpus, taught, max_length, tokens, window)
             # Its rows are training rows, so the run folder does not quote them.
             probes.insert(0, replace(sample, digests=frozenset(), private=True))
             warnings.add(
@@ -142,10 +142,12 @@ def choose_steering(
     """The probes, less any rows that steer, and those that do."""
     encoder = examples.corpus.encoder
     readers = {file.name: file.reader for file in inputs.probes}
-    long_context = LongContext(encoder, examples.max_length, tokens, inputs.model.context_length)
+    long_context = LongContext(encoder, examples.window, tokens, inputs.model.context_length)
 
     def sample(name: str, size: int) -> Probe:
-        probe = file_probe(name, "keep", readers[name], encoder, long_context.max_length, size, pairs=pairs)
+        probe = file_probe(
+            name, "keep", readers[name], encoder, examples.window, size, examples.max_length, pairs
+        )
         return _untrained(probe, examples.corpus)
 
     verifying, steering = [], []

@@ -27,7 +27,7 @@ from keeptune.models.modes import offload, recompute_activations
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
-from keeptune.setup.defaults import lora_options, short_run_lr
+from keeptune.setup.defaults import short_run_lr
 from keeptune.setup.measurement import Curve
 from keeptune.setup.rows import objective_for
 from keeptune.train.loop import Decay, Optimisation, train
@@ -105,7 +105,7 @@ def score_reference(stage: Stage, base: Any) -> None:
 
 
 def trainable(plan: Plan, start: Any, folder: RunFolder) -> Any:
-    tokens, options = _trainable_tokens(plan, start), lora_options(plan.settings, start)
+    tokens, options = _trainable_tokens(plan, start), plan.memory.lora_options
     model = adapters.trainable(
         start, plan.lora, plan.settings.seed, tokens, checkpoint=folder.checkpoint, **options
     )

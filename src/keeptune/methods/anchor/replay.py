@@ -55,7 +55,8 @@ class Replay:
         self._stage, self._language = stage, stage.language
         self._encoder = encoder = stage.language.encoder
         self._tokens = tokens_per_step
-        self._length = min(max(stage.language.max_length, _SHORTEST_SAMPLE), stage.language.context_length)
+        window = stage.language.window or stage.language.max_length
+        self._length = min(max(window, _SHORTEST_SAMPLE), stage.language.context_length)
         start = encoder.tokenizer.bos_token_id
         self._start: list[int] = encoder.prefix or (encoder.end if start is None else [start])
         earlier = stage.language.earlier_rows
