@@ -36,6 +36,7 @@ CASES = [
     *({"start": start, "way": way} for start in STARTS for way in ("default", "TRL", "plain", "sft-weight")),
 ]
 OPTIONS = {"validation": {"method": "plain"}, "plain": {"method": "plain"}, "sft-weight": {"sft_weight": 0.2}}
+OPTIONS["undamped validation"] = {"config": {"methods": {"anchor": {"directions": 0}}}}
 HEADINGS = ["From", "Way", "Rate", "Beta", "Prefers chosen", "Margin grew", "Chosen, nats"]
 HEADINGS += ["Refusals kept", "Tickets", "Processor seconds"]
 

@@ -46,6 +46,8 @@ def test_a_commands_flags_are_its_functions_arguments(name):
         for flag in COMMANDS[name].params
         if flag.name not in ("json", "weight")  # a weight goes with its file, inside the data
     }
+    if name == "tune":  # these two are for keeptune.dry_run
+        del flags["dry_run"], flags["gpu_memory"]
     arguments = dict(inspect.signature(function(name)).parameters)
     for python_only in ["tokenizer", *["model"] * (name == "demo")]:
         arguments.pop(python_only, None)

@@ -252,7 +252,8 @@ def _retention(
         *(f"{fall}, which may be chance among so many tests" for fall in possible),
     ]
     sentences = [f"{fall[0].upper()}{fall[1:]}." for fall in found]
-    if (spill := metrics.spillover) and all(fall.what != SPILLOVER for fall in (*falls, *possible)):
+    spill = metrics.spillover
+    if spill and spill.after > spill.before and all(fall.what != SPILLOVER for fall in (*falls, *possible)):
         sentences.append(f"Spill-over went from {spill.before:.0%} to {spill.after:.0%}.")
     changes = ", ".join(f"{gate.probe.perplexity_change:+z.1%} on {gate.name}" for gate in wholes)
     sentences.append(f"Perplexity {changes}.")
