@@ -13,6 +13,8 @@ from typing import Any
 from keeptune.inputs.system_prompt import default_system, template_with
 from keeptune.models.files import read_json
 
+_LAYERED_IN_4_57 = "gemma3_text", "gemma3n_text", "olmo3"
+
 
 @contextmanager
 def editing(path: Path) -> Iterator[dict[str, Any]]:
@@ -71,7 +73,8 @@ def _add_old_rope_keys(config: dict[str, Any]) -> None:
         if name.endswith("_config") and isinstance(part, dict):
             _add_old_rope_keys(part)
     rope = dict(config.get("rope_parameters") or {})
-    if "full_attention" in rope:
+    # Later families with settings for each kind of layer never had the old keys, and misread them.
+    if "full_attention" in rope and config.get("model_type") in _LAYERED_IN_4_57:
         if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
             config["rope_local_base_freq"] = local
         rope = dict(rope["full_attention"] or {})
@@ -82,5 +85,5 @@ def _add_old_rope_keys(config: dict[str, Any]) -> None:
         config["rope_scaling"] = {"type": "longrope"} | {
             key: rope[key] for key in ("short_factor", "long_factor")
         }
-    elif rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
+    elif rope.get("rope_type", "default") not in ("default", "axial") or "mrope_section" in rope:
         config["rope_scaling"] = {"type": rope["rope_type"]} | rope
