@@ -128,7 +128,8 @@ def make_plan(
     # A run that began before there was DPO resumes on the chosen answers, and a repair distils those.
     pairs = stored.get("pairs", not (stored or settings.chosen_only or inputs.tuned))
     ranked = _with_rank_for(methods, fixed)
-    _, kept = _starting_model(methods, settings.budget is not None, base, placement)
+    # The config's dtype will do here. The weights must not be downloaded before the data is checked.
+    _, kept = _starting_model(methods, settings.budget is not None, base, str(base.config.dtype), placement)
     need = defaults.footprint(fixed, base, placement, teachers + kept, methods)
     every_row = _read_rows(inputs.data, encoder, base, ranked, need, pairs, warnings)
     corpus, max_length, window = every_row.corpus, every_row.max_length, every_row.window
@@ -173,7 +174,7 @@ def make_plan(
     require_known_tokens(tokens_of(probes), encoder, base)
     taught = sample_of(examples)
     prefix = 0 if encoder.labels else usual_prefix([row.ids for row in taught[:_ROWS_FOR_PREFIX]])
-    offloadable, kept = _starting_model(methods, bool(steering), base, placement)
+    offloadable, kept = _starting_model(methods, bool(steering), base, base.stored_dtype, placement)
     # Every position of a replayed row has logits, so of a very long one only the end is replayed.
     replayed = max(window, defaults.longest_window(placement))
     earlier = [[last_tokens(row, replayed, encoder.prefix) for row in rows] for rows in history.rows(probes)]
@@ -308,7 +309,7 @@ def _check_split(
 
 
 def _starting_model(
-    methods: list[Method], steered: bool, base: ModelSource, placement: Placement
+    methods: list[Method], steered: bool, base: ModelSource, dtype: str, placement: Placement
 ) -> tuple[bool, float]:
     """Whether it can be offloaded, and the share of an fp32 copy of it that stays on the device."""
     readers = [method for method in methods if method.needs_reference]
@@ -316,7 +317,7 @@ def _starting_model(
         return False, bool(steered or readers)
     if placement.device.type != "cpu" or not readers:
         return True, 0
-    return True, 0.5 if base.stored_dtype.endswith("float16") else 1
+    return True, 0.5 if dtype.endswith("float16") else 1
 
 
 def _fit_memory(
