@@ -198,7 +198,7 @@ def test_data_is_checked_before_any_weights_are_read(tmp_path, base):
     folder = tiny.save(tmp_path / "base", tiny.model())
     (folder / "model.safetensors").write_bytes(b"junk")
     rows = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "word " * 200, "completion": "yes"}])
-    with pytest.raises(InputError, match=r"Nothing is left to learn.*long.jsonl, line 1.*--max-length \d+"):
+    with pytest.raises(InputError, match=r"Nothing is left to learn.*long.jsonl, line 1.*split or shorten"):
         keeptune.tune(folder, rows, tmp_path / "run", **QUICK)
     assert not (tmp_path / "run").exists()
 
