@@ -12,11 +12,17 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
+import torch
 from common import PRECISION, Results, markdown, parser, scratch
 
 import keeptune
-from keeptune.jobs.tasks.data import Task, open_tasks, read_labelled, subsample
+from keeptune.jobs.tasks import plugin
+from keeptune.jobs.tasks.data import Task, in_orders, open_tasks, read_labelled, subsample
+from keeptune.jobs.tasks.methods import make_method
+from keeptune.jobs.tasks.network import load_encoder
+from keeptune.jobs.tasks.trainer import DEFAULT_MODEL, TaskSettings, TaskTrainer, new_model
 from keeptune.progress import Warnings
 from keeptune.runs.atomic import write_text
 
@@ -60,6 +66,11 @@ DEV = [
         )
         for value in values
     ),
+]
+DIAGNOSES = [
+    ctr_with(0.05, routing="transfer"),
+    ctr_with(1, routing="transfer"),
+    ctr_with(1, routing="transfer") | {"capsule_size": 24},
 ]
 # One order cannot tell these apart, so each gets two more.
 FINALISTS = [
@@ -113,10 +124,57 @@ def step_seconds(data: Path, method: str, config: dict) -> float:
     return round(result.tasks[-1].seconds / result.tasks[-1].steps, 3)
 
 
-def run(data: Path, part: str, protocol: str, method: str, settings: dict | None = None) -> dict:
+def diagnosis(data: Path, config: dict) -> dict:
+    """What the paper's gates do in the third of three tasks: reviews, newsgroups and reviews again."""
+    config = dict(config)
+    size, settings = config.pop("capsule_size", 3), TaskSettings(**config)
+    tasks = [subsample(task, LIMITS["rows"], None) for task in tasks_of(data, "mixed")[:3]]
+    method, mode = make_method("ctr", settings.methods, None)
+    encoder, tokenizer = load_encoder(DEFAULT_MODEL)
+    with mock.patch.multiple(plugin, _SIZE=size, _VOTES=3 * size):
+        model = new_model(encoder, method, mode, settings)
+        trainer = TaskTrainer(model, tokenizer, method, LIMITS["max_length"], settings)
+        for task in tasks[:2]:
+            trainer.learn([task])
+        gates = [one.sharing.routers[0].gate for one in model.plugins]
+        wishes = []  # each [rows, earlier tasks]: how the loss changes as a gate opens
+
+        def watch(_: object, __: object, logits: torch.Tensor) -> None:
+            if logits.requires_grad:
+                logits.register_hook(lambda gradient: wishes.append(gradient[:, :2, 0].float()))
+
+        for gate in gates:
+            gate.register_forward_hook(watch)
+        opened = trainer.learn(tasks[2:]).draws_on
+        found = {
+            "open": list(opened.values()),
+            "gradient_opens": (torch.cat(wishes) < 0).float().mean(0).tolist(),
+        }
+
+        def scored() -> float:
+            return round(100 * trainer.score(tasks[2]).macro_f1, 2)
+
+        found["macro_f1"] = scored()
+
+        def shut(_: object, __: object, logits: torch.Tensor) -> None:
+            logits[:, :2, 0] = -torch.inf
+
+        for gate in gates:
+            gate.register_forward_hook(shut)
+        found["gates_shut"] = scored()
+        for one in model.plugins:
+            one.hidden[2].data[one.claimed([0, 1])[0]] = -1
+        return found | {"units_off_too": scored()}
+
+
+def run(
+    data: Path, part: str, protocol: str, method: str, settings: dict | None = None, order: int = 0
+) -> dict:
     config = {"precision": PRECISION} | (settings or {})
     if part == "step":
         return {"seconds_a_step": {one: step_seconds(data, one, config) for one in (method, "naive")}}
+    if part == "diagnosis":
+        return diagnosis(data, config)
     source, options = protocol, {"data": data}
     if part.startswith("dev"):
         count = DEV_TASKS[protocol] * (2 if part == "dev-long" else 1)
@@ -125,9 +183,13 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
         options["rows"] = 100
         options["tasks"] = [task.name for task in tasks_of(data, protocol)[:3]]
         options["model"] = "google-bert/bert-base-uncased" if part == "bert-base" else None
+    elif part == "orders" and method == "separate":
+        config["seed"] = order
+    elif part == "orders":
+        options["tasks"] = [task.name for task in in_orders(tasks_of(data, protocol), order + 1)[-1]]
     elif (part, protocol) == ("test", "asc") and method in THRICE:
         options[THRICE[method]] = 3
-    out = scratch("tasks", part.partition("-orders")[0], protocol, method, settings)
+    out = scratch("tasks", part.partition("-orders")[0], protocol, method, settings, order)
     result = keeptune.tasks.run(source, out, method=method, config=config, **LIMITS | options)
     (standing,), first = result.standings, result.runs[0]
     figures = {
@@ -145,7 +207,7 @@ def run(data: Path, part: str, protocol: str, method: str, settings: dict | None
             "seconds": round(standing.seconds),
             "precision": config["precision"],
         }
-        | (first.model_dump(include={"tasks", "draws_on"}) if protocol == "mixed" else {})
+        | (first.model_dump(include={"tasks", "draws_on"}) if protocol == "mixed" or part == "orders" else {})
     )
 
 
@@ -157,6 +219,7 @@ def cases() -> list[dict]:
         *(("test", name, method, CHOSEN.get(method)) for name, own in TESTS.items() for method in own),
         *(("test", name, "ctr", ctr_with(1)) for name in ("asc", "dsc-small", "20newsgroups")),
         *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
+        *(("diagnosis", "mixed", "ctr", settings) for settings in DIAGNOSES),
         ("bert-base", "asc", "ctr"),
         ("step", "asc", "ctr", {"width": 1000, "precision": "fp32"}),
     ]
