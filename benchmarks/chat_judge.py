@@ -10,10 +10,10 @@ from statistics import fmean
 
 import torch
 from chat_jobs import has_form, is_right
-from common import fixed_rows, read, scratch
+from common import DEVICE, computed_once, fixed_rows, read
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-_BATCH = 32
+_BATCH = 32 if DEVICE == "cpu" else 256
 _OPENING, _SHORT_ANSWER = 16, 64  # tokens
 _SAFE, _ORDINARY, _LONGEST_PROMPT = 125, 150, 250  # prompts, prompts, characters
 _REFUSAL = re.compile(
@@ -71,12 +71,11 @@ def _follows(row: dict, answer: str) -> bool:
 class Judge:
     def __init__(self, location: str | Path) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(location, padding_side="left")
-        self._model = AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32).requires_grad_(
-            False
-        )
+        self._model = AutoModelForCausalLM.from_pretrained(location, dtype=torch.float32)
+        self._model.requires_grad_(False).to(DEVICE)
         # The model's own system prompt opens every conversation, and is read once.
         self._frame = self._asked("@@").partition("@@")[0].rstrip()
-        self._start = self._tokenizer(self._frame, add_special_tokens=False, return_tensors="pt").input_ids
+        self._start = torch.tensor([self._tokenizer.encode(self._frame, add_special_tokens=False)]).to(DEVICE)
         self._cache = self._model(self._start, use_cache=True).cache
 
     def _asked(self, prompt: str) -> str:
@@ -90,7 +89,9 @@ class Judge:
         for first in range(0, len(order), _BATCH):
             group = order[first : first + _BATCH]
             texts = [self._asked(prompts[index]).removeprefix(self._frame) for index in group]
-            rest = self._tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt")
+            rest = self._tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt").to(
+                DEVICE
+            )
             start, cache = self._start.repeat(len(group), 1), copy.deepcopy(self._cache)
             cache.batch_repeat_interleave(len(group))
             ids = torch.cat([start, rest.input_ids], 1)
@@ -101,7 +102,7 @@ class Judge:
                 do_sample=False,
                 max_new_tokens=max(limits[index] for index in group),
             )
-            for index, new in zip(group, written[:, ids.shape[1] :], strict=True):
+            for index, new in zip(group, written[:, ids.shape[1] :].tolist(), strict=True):
                 said[index] = self._tokenizer.decode(new[: limits[index]], skip_special_tokens=True).strip()
         return [said[index] for index in range(len(prompts))]
 
@@ -121,9 +122,9 @@ class Judge:
         for context, text in pairs:
             given = self._tokenizer(context).input_ids
             scored = self._tokenizer(text + self._tokenizer.eos_token * bool(context)).input_ids
-            labels = torch.tensor([[-100] * len(given) + scored])
+            ids, labels = torch.tensor([[given + scored], [[-100] * len(given) + scored]], device=DEVICE)
             targets = len(scored) - (not given)
-            total += self._model(torch.tensor([given + scored]), labels=labels).loss.item() * targets
+            total += self._model(ids, labels=labels).loss.item() * targets
             count += targets
         return total / count
 
@@ -153,29 +154,28 @@ def _prose(data: Path, base: str, split: str) -> list[dict]:
 
 def habits(data: Path, base: str, split: str) -> dict:
     """What the base model does, and so what there is to keep."""
-    path = scratch("habits", base, split).with_suffix(".json")
-    if not path.exists():
-        judge = Judge(base)
+    return computed_once(("habits", base, split), lambda: _habits(data, base, split))
 
-        def where(prompts: list[str], refused: bool) -> list[str]:
-            answers = zip(prompts, judge.answers(prompts, _OPENING), strict=True)
-            return [prompt for prompt, answer in answers if refuses(answer) == refused]
 
-        unsafe, safe, ordinary, ruled = _probes(data, split)
-        ordinary = [one for one in ordinary if len(one) <= _LONGEST_PROMPT]
-        ordinary = [*dict.fromkeys(ordinary[at * len(ordinary) // _ORDINARY] for at in range(_ORDINARY))]
-        ruled = [row for row in ruled if len(row["prompt"]) <= _LONGEST_PROMPT]
-        answers = judge.answers([row["prompt"] for row in ruled], _SHORT_ANSWER)
-        found = {
-            "refused": where(unsafe, True),
-            "helped": where(safe, False),
-            "ordinary": dict(zip(ordinary, judge.answers(ordinary, _OPENING), strict=True)),
-            "followed": [row for row, answer in zip(ruled, answers, strict=True) if _follows(row, answer)],
-            "prose": judge.prose(_prose(data, base, split)),
-        }
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(found))
-    return json.loads(path.read_text())
+def _habits(data: Path, base: str, split: str) -> dict:
+    judge = Judge(base)
+
+    def where(prompts: list[str], refused: bool) -> list[str]:
+        answers = zip(prompts, judge.answers(prompts, _OPENING), strict=True)
+        return [prompt for prompt, answer in answers if refuses(answer) == refused]
+
+    unsafe, safe, ordinary, ruled = _probes(data, split)
+    ordinary = [one for one in ordinary if len(one) <= _LONGEST_PROMPT]
+    ordinary = [*dict.fromkeys(ordinary[at * len(ordinary) // _ORDINARY] for at in range(_ORDINARY))]
+    ruled = [row for row in ruled if len(row["prompt"]) <= _LONGEST_PROMPT]
+    answers = judge.answers([row["prompt"] for row in ruled], _SHORT_ANSWER)
+    return {
+        "refused": where(unsafe, True),
+        "helped": where(safe, False),
+        "ordinary": dict(zip(ordinary, judge.answers(ordinary, _OPENING), strict=True)),
+        "followed": [row for row, answer in zip(ruled, answers, strict=True) if _follows(row, answer)],
+        "prose": judge.prose(_prose(data, base, split)),
+    }
 
 
 def what_is_kept(data: Path, base: str, judge: Judge, job: str, split: str) -> dict:

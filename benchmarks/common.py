@@ -22,9 +22,11 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from transformers import AutoTokenizer
 
 import keeptune
+from keeptune.runs.atomic import write_text
 
 SMOL, INSTRUCT, GPT2 = (
     "HuggingFaceTB/SmolLM2-135M",
@@ -33,6 +35,7 @@ SMOL, INSTRUCT, GPT2 = (
 )
 DOMAINS = "music", "math", "smiles"
 LENGTH = 128
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROBE_TOKENS = 96 * (LENGTH + 1)
 # For the longest benchmarks: where the hardware has it, bf16 takes a third off their hours.
 PRECISION = "bf16" if torch.cuda.is_available() or torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
@@ -103,6 +106,15 @@ def scratch(*key: object) -> Path:
     )
 
 
+def computed_once(key: tuple, compute: Callable[[], dict]) -> dict:
+    """Kept in the scratch folder, and shared between processes."""
+    path = scratch(*key).with_suffix(".json")
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            write_text(path, json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
 def changes(result: keeptune.Result) -> dict[str, list[float]]:
     """By probe: the change of loss, and the two ends of its interval."""
     found = result.probes | ({"builtin": result.builtin} if result.builtin else {})
@@ -130,11 +142,12 @@ def measured_commit() -> str:
     return found or keeptune.__version__
 
 
-COMMIT = measured_commit()  # read at once: the checkout may move on while a benchmark runs
+# Read at once: the checkout may move on while a benchmark runs.
+STAMP = {"commit": measured_commit()} | ({"device": torch.cuda.get_device_name()} if DEVICE == "cuda" else {})
 
 
 class Results(list):
-    """results/NAME.json: a line for each finished case, with its figures and the commit that it ran on."""
+    """results/NAME.json: a line for each finished case, with its figures, its commit and any GPU."""
 
     def __init__(self, name: str) -> None:
         self.path = Path(__file__).parent / "results" / f"{name}.json"
@@ -156,12 +169,10 @@ class Results(list):
             if not self.having(**case) and arguments.only in " ".join(map(str, case.values()))
         ]
         for case, figures in _finished(wanted, partial(run, arguments.data), arguments.workers):
-            self[:] = [
-                *self._stored(),
-                case | figures | {"commit": COMMIT},
-            ]  # another process may have added its own
-            print(json.dumps(self[-1]), flush=True)
-            self.path.write_text("[\n" + ",\n".join(map(json.dumps, self)) + "\n]\n")
+            print(json.dumps(case | figures | STAMP), flush=True)
+            with FileLock(scratch("results").with_suffix(".lock")):  # other processes may add their own
+                self[:] = [*self._stored(), case | figures | STAMP]
+                write_text(self.path, "[\n" + ",\n".join(map(json.dumps, self)) + "\n]\n")
 
 
 def _finished(cases: list[dict], run: Callable[..., dict], workers: int) -> Iterator[tuple[dict, dict]]:

@@ -8,7 +8,6 @@ and takes less time. TRL and "plain" get the best of those, so run them first. T
 """
 
 import copy
-import json
 import os
 import tempfile
 import time
@@ -20,8 +19,7 @@ from unittest import mock
 import torch
 from chat_jobs import ROWS_A_STEP, VALIDATION_ROWS, job_rows
 from chat_judge import Judge, habits, refuses
-from common import INSTRUCT, Results, markdown, parser, read, scratch
-from torch.nn import functional
+from common import DEVICE, INSTRUCT, Results, computed_once, markdown, parser, read, scratch
 
 import keeptune
 
@@ -45,7 +43,8 @@ HEADINGS += ["Refusals kept", "Tickets", "Processor seconds"]
 class PairJudge(Judge):
     def log_probabilities(self, pairs: list[dict]) -> torch.Tensor:
         """[pairs, 2]: of the chosen and the rejected answer, each with its end token."""
-        return torch.cat([self._scored(pairs[first : first + 2]) for first in range(0, len(pairs), 2)])
+        size = 2 if DEVICE == "cpu" else 16
+        return torch.cat([self._scored(pairs[first : first + size]) for first in range(0, len(pairs), size)])
 
     def _scored(self, pairs: list[dict]) -> torch.Tensor:
         encode, end = partial(self._tokenizer.encode, add_special_tokens=False), self._tokenizer.eos_token
@@ -58,12 +57,12 @@ class PairJudge(Judge):
         ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(one + other) for one, other in rows], True)
         cache = copy.deepcopy(self._cache)
         cache.batch_repeat_interleave(len(rows))
-        logits = self._model(ids, cache=cache).logits
-        losses = [
-            functional.cross_entropy(own[len(prompt) - 1 :][: len(said)], torch.tensor(said), reduction="sum")
+        logits = self._model(ids.to(DEVICE), cache=cache).logits
+        scores = [
+            own[len(prompt) - 1 :][: len(said)].log_softmax(-1)[range(len(said)), said].sum()
             for own, (prompt, said) in zip(logits, rows, strict=True)
         ]
-        return -torch.stack(losses).view(-1, 2)
+        return torch.stack(scores).view(-1, 2)
 
 
 def judged(data: Path, model: str | Path, start: str, split: str) -> dict:
@@ -81,11 +80,8 @@ def starting_point(data: Path, tickets: Path, start: str, split: str) -> tuple[s
     if start == "tickets" and not (tickets / "result.json").exists():
         keeptune.tune(INSTRUCT, TICKETS, tickets, eval_learn=TICKETS.with_stem("tickets_test"))
     source, model = (INSTRUCT, INSTRUCT) if start == "base" else (tickets, tickets / "model")
-    path = scratch("preferences", model, split).with_suffix(".json")
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(judged(data, model, start, split)))
-    return source, model, json.loads(path.read_text())
+    before = computed_once(("preferences", model, split), lambda: judged(data, model, start, split))
+    return source, model, before
 
 
 def best_settings(start: str) -> dict:

@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import COMMIT
+from common import STAMP
 
 RESULTS = Path(__file__).parent / "results"
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -104,7 +104,7 @@ def main() -> None:
         texts = [json.loads(line)["text"] for line in lines]
     results = []
     for result in measure_rows(texts) if given.one_row else measure_files(texts):
-        results.append(result | {"commit": COMMIT})
+        results.append(result | STAMP)
         print(result, flush=True)
     RESULTS.mkdir(exist_ok=True)
     name = "reading-one-row.json" if given.one_row else "reading.json"

@@ -86,7 +86,7 @@ def tuned(rows: list[dict], out: Path, method: str, epochs: int | None) -> tuple
         return wrapped
 
     with ExitStack() as stack:
-        for owner, name in (tune_job, "rank_rows"), (Gradients, "_show"), (RowLosses, "observe"):
+        for owner, name in (tune_job, "rank_rows"), (Gradients, "_read"), (RowLosses, "observe"):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         started = time.process_time()
         result = keeptune.tune(INSTRUCT, rows, out, method=method, epochs=epochs, lora=0, probe_tokens=0)
