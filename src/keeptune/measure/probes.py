@@ -109,7 +109,7 @@ def file_probe(
     pairs: bool = False,
     window: int | None = None,
 ) -> Probe:
-    """Sample about `tokens` of a file. A keep row with an answer may be `room` long, if that is more.
+    """Sample about `tokens` of a file. A row with an answer may be `room` long, if that is more.
 
     With a `window`, documents are cut to that, and no row counts as longer in the sample.
     Without `pairs`, a preference pair is measured by its chosen answer alone.
@@ -147,7 +147,7 @@ def file_probe(
                 elif isinstance(content := as_probe(row.content), Text) or role == "keep":
                     yield item_of(content, row.line, encoder, window, room)
                 else:
-                    yield item_of(content, row.line, encoder, max_length)
+                    yield item_of(content, row.line, encoder, max_length, room, thins=False)
             except UnusableRow as error:
                 skipped.append(Skipped(row.file, row.line, str(error)))
 
@@ -214,7 +214,10 @@ def builtin_rows(name: str) -> Iterator[Reader]:
         yield Reader(path)
 
 
-def item_of(content: Content, line: int, encoder: Encoder, max_length: int, room: int = 0) -> Item:
+def item_of(
+    content: Content, line: int, encoder: Encoder, max_length: int, room: int = 0, thins: bool = True
+) -> Item:
+    """An answer that is too long to score whole is thinned, or else cut, so that it can be generated."""
     room = max(room, max_length)
     fitted = partial(last_tokens, max_length=room, prefix=encoder.prefix)
     match content:
@@ -227,6 +230,8 @@ def item_of(content: Content, line: int, encoder: Encoder, max_length: int, room
             item = Item(line, [choices[content.gold]], True, choices, content.gold)
         case _:
             whole = encoder.for_training(content)
+            if not thins and sum(whole.trained) > max(_MOST_TARGETS, max_length):
+                room = max_length
             item = Item(line, [_thinned(whole.cut(0, room), max_length)], has_answer=True)
             if any(whole.trained) and not any(item.parts[0].trained):
                 raise UnusableRow(

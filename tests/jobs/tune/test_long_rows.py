@@ -62,6 +62,16 @@ def test_one_long_row_is_whole_and_leaves_the_other_sizes_alone(tmp_path, roomy)
     assert (preview.windows, preview.skipped, preview.truncated) == (len(mixed.examples), [], [])
 
 
+def test_rows_to_measure_are_whole_even_if_no_training_row_is_as_long(tmp_path, roomy):
+    long = {"prompt": words(900), "completion": words(300)}
+    given = {"eval_learn": [*SHORT[:3], long], "eval_keep": [long | {"completion": "a dog"}]}
+    plan = plan_of(roomy, SHORT, tmp_path / "run", **given)
+    learn, keep = (max(item.cost for item in probe.items) for probe in plan.probes[:2])
+    assert plan.max_length == 256 and learn > 1200 and keep > 900 and not plan.probes[0].skipped
+    limited = plan_of(roomy, SHORT, tmp_path / "run", max_length=256, eval_learn=given["eval_learn"])
+    assert [row.line for row in limited.probes[0].skipped] == [4]
+
+
 def test_a_long_pair_is_trained_on_and_one_beyond_the_context_is_named(tmp_path, roomy, trained):
     pairs = [{"prompt": words(size), "chosen": "yes", "rejected": "no"} for size in (5, 6, 2100, 5000)]
     (warning,) = keeptune.tune(roomy, pairs, tmp_path, steps=1, **RUN).warnings

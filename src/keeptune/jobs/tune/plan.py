@@ -152,13 +152,14 @@ def make_plan(
         History.of(inputs, encoder, warnings) if not stored or stored.get("earlier_stages") else History()
     )
     split: Rule = stored.get("split", "rows") if stored else "documents"
-    probes, held = choose_probes(inputs, every_row, history, probe_tokens, split, pairs, warnings)
+    cuts = bool(settings.max_length)
+    probes, held = choose_probes(inputs, every_row, history, probe_tokens, split, pairs, warnings, cuts)
     if probe_tokens:
         require_something_to_keep(probes, settings.budget, warnings)
     steering: list[Probe] = []
     if settings.budget is not None and (not stored or stored.get("steered")):
         if any(method.steerable for method in methods):
-            probes, steering = choose_steering(inputs, probes, every_row, probe_tokens, pairs, warnings)
+            probes, steering = choose_steering(inputs, probes, every_row, probe_tokens, pairs, warnings, cuts)
         else:
             progress.note("No method of this run has a strength to steer, so the budget only judges it.")
     examples = Weighted(corpus, max_length, inputs.data.repeats, held.groups, window=window)

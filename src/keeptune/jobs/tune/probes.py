@@ -29,19 +29,22 @@ def choose_probes(
     rule: Rule,
     pairs: bool,
     warnings: progress.Warnings,
+    cuts: bool,
 ) -> tuple[list[Probe], HeldOut]:
+    """Unless the user's own length `cuts` them, a probe's rows may be longer than any training row."""
     if not tokens:
         if inputs.probes:
             warnings.add("--probe-tokens 0 turns measuring off, so the probe files are not read.")
         return [], HeldOut()
     corpus, max_length, window = examples.corpus, examples.max_length, examples.window
-    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings, 0, pairs, window)
+    long_context = LongContext(corpus.encoder, window, tokens, inputs.model.context_length)
+    room = 0 if cuts else long_context.reach
+    probes = read_probes(inputs.probes, corpus.encoder, max_length, tokens, warnings, room, pairs, window)
     untrained = [_untrained(probe, corpus) for probe in probes]
     left_out = {
         old.name for old, new in zip(probes, untrained, strict=True) if len(new.items) < len(old.items)
     }
     _warn_of_overlap(_with_earlier(probes, history), left_out, corpus, warnings)
-    long_context = LongContext(corpus.encoder, window, tokens, inputs.model.context_length)
     probes = _with_earlier([*map(long_context.extended, untrained)], history)
     held = HeldOut()
     if not any(probe.role == "learn" for probe in probes):
@@ -138,16 +141,16 @@ def choose_steering(
     tokens: int,
     pairs: bool,
     warnings: progress.Warnings,
+    cuts: bool,
 ) -> tuple[list[Probe], list[Probe]]:
     """The probes, less any rows that steer, and those that do."""
     encoder = examples.corpus.encoder
     readers = {file.name: file.reader for file in inputs.probes}
     long_context = LongContext(encoder, examples.window, tokens, inputs.model.context_length)
+    room = max(examples.max_length, 0 if cuts else long_context.reach)
 
     def sample(name: str, size: int) -> Probe:
-        probe = file_probe(
-            name, "keep", readers[name], encoder, examples.window, size, examples.max_length, pairs
-        )
+        probe = file_probe(name, "keep", readers[name], encoder, examples.window, size, room, pairs)
         return _untrained(probe, examples.corpus)
 
     verifying, steering = [], []
