@@ -3,12 +3,14 @@
     python benchmarks/tasks.py DATA_FOLDER [--only TEXT]
 
 The "dev" parts read no test file. They are for choosing the rates, widths and strengths at which the
-other parts run. The part "step" needs an idle machine.
+other parts run. The part "step" needs an idle machine. "ctr" has its default, measured gates in the part
+"orders", and the paper's form in all others.
 """
 
 import json
 import random
 import shutil
+import time
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -67,10 +69,13 @@ DEV = [
         for value in values
     ),
 ]
-DIAGNOSES = [
-    ctr_with(0.05, routing="transfer"),
-    ctr_with(1, routing="transfer"),
-    ctr_with(1, routing="transfer") | {"capsule_size": 24},
+DIAGNOSES = [ctr_with(0.05, routing="transfer"), ctr_with(1, routing="transfer") | {"capsule_size": 24}]
+# HAT's first order is in the part "test".
+ORDERS = [
+    ("mixed", "ctr", 0),
+    ("20newsgroups", "ctr", 0),
+    *((protocol, "ctr", order) for order in range(3) for protocol in ("asc", "dsc-small")),
+    *((protocol, "hat", order) for order in (1, 2) for protocol in ("asc", "dsc-small")),
 ]
 # One order cannot tell these apart, so each gets two more.
 FINALISTS = [
@@ -86,8 +91,8 @@ CHOSEN = {
 }
 
 
-def tasks_of(data: Path, protocol: str) -> list[Task]:
-    return open_tasks(protocol, data, lambda path: read_labelled(path, {}, None, Warnings()), True)[0]
+def tasks_of(data: Path, protocol: str, dev: bool = True) -> list[Task]:
+    return open_tasks(protocol, data, lambda path: read_labelled(path, {}, None, Warnings()), dev)[0]
 
 
 def dev_folder(data: Path, protocol: str, count: int) -> Path:
@@ -106,6 +111,32 @@ def dev_folder(data: Path, protocol: str, count: int) -> Path:
                 folder / task.name / f"{split}.jsonl", "".join(json.dumps(one) + "\n" for one in cells)
             )
     return folder
+
+
+def in_order(data: Path, protocol: str, name: str, order: int, config: dict) -> dict:
+    """As `tasks run`, but a task is scored only when just learned and at the end, which is much quicker."""
+    given = [subsample(one, LIMITS["rows"], LIMITS["test_rows"]) for one in tasks_of(data, protocol, False)]
+    tasks, settings, started = in_orders(given, order + 1)[-1], TaskSettings(**config), time.process_time()
+    (method, mode), (encoder, tokenizer) = make_method(name, {}, None), load_encoder(DEFAULT_MODEL)
+    model = new_model(encoder, method, mode, settings)
+    trainer, learned, draws_on = TaskTrainer(model, tokenizer, method, LIMITS["max_length"], settings), [], []
+    for task in tasks:
+        draws_on.append([round(share, 2) for share in trainer.learn([task]).draws_on.values()])
+        learned.append(trainer.score(task).macro_f1)
+    final = [trainer.score(task) for task in tasks]
+    return {
+        "final": round(100 * fmean(one.macro_f1 for one in final), 2),
+        "learned": round(100 * fmean(learned), 2),
+        "accuracy": round(100 * fmean(one.accuracy for one in final), 2),
+        "tasks_changed": sum(one.macro_f1 != then for one, then in zip(final, learned, strict=True)),
+        "final_by_task": {
+            one.name: round(100 * own.macro_f1, 1) for one, own in zip(tasks, final, strict=True)
+        },
+        "draws_on": draws_on,
+        "lr": trainer.lr,
+        "cpu_seconds": round(time.process_time() - started),
+        "precision": config["precision"],
+    }
 
 
 def step_seconds(data: Path, method: str, config: dict) -> float:
@@ -175,6 +206,10 @@ def run(
         return {"seconds_a_step": {one: step_seconds(data, one, config) for one in (method, "naive")}}
     if part == "diagnosis":
         return diagnosis(data, config)
+    if part == "orders":
+        return in_order(data, protocol, method, order, config)
+    if method == "ctr" and "methods" not in config:
+        config["methods"] = {"ctr": {"routing": "transfer"}}
     source, options = protocol, {"data": data}
     if part.startswith("dev"):
         count = DEV_TASKS[protocol] * (2 if part == "dev-long" else 1)
@@ -183,13 +218,9 @@ def run(
         options["rows"] = 100
         options["tasks"] = [task.name for task in tasks_of(data, protocol)[:3]]
         options["model"] = "google-bert/bert-base-uncased" if part == "bert-base" else None
-    elif part == "orders" and method == "separate":
-        config["seed"] = order
-    elif part == "orders":
-        options["tasks"] = [task.name for task in in_orders(tasks_of(data, protocol), order + 1)[-1]]
     elif (part, protocol) == ("test", "asc") and method in THRICE:
         options[THRICE[method]] = 3
-    out = scratch("tasks", part.partition("-orders")[0], protocol, method, settings, order)
+    out = scratch("tasks", part.partition("-orders")[0], protocol, method, settings)
     result = keeptune.tasks.run(source, out, method=method, config=config, **LIMITS | options)
     (standing,), first = result.standings, result.runs[0]
     figures = {
@@ -207,7 +238,7 @@ def run(
             "seconds": round(standing.seconds),
             "precision": config["precision"],
         }
-        | (first.model_dump(include={"tasks", "draws_on"}) if protocol == "mixed" or part == "orders" else {})
+        | (first.model_dump(include={"tasks", "draws_on"}) if protocol == "mixed" else {})
     )
 
 
@@ -223,13 +254,15 @@ def cases() -> list[dict]:
         ("bert-base", "asc", "ctr"),
         ("step", "asc", "ctr", {"width": 1000, "precision": "fp32"}),
     ]
-    return [dict(zip(("part", "protocol", "method", "settings"), case, strict=False)) for case in every]
+    every += [("orders", protocol, method, None, order) for protocol, method, order in ORDERS]
+    keys = "part", "protocol", "method", "settings", "order"
+    return [dict(zip(keys, case, strict=False)) for case in every]
 
 
 def main() -> None:
     results = Results("tasks")
     results.complete(cases(), parser(__doc__).parse_args(), run)
-    keys = "part", "protocol", "method", "settings", "accuracy", "final", "learned", "forgetting"
+    keys = "part", "protocol", "method", "settings", "order", "accuracy", "final", "learned", "forgetting"
     rows = [[str(found.get(key, "")) for key in keys] for found in results if "final" in found]
     print(markdown([key.capitalize() for key in keys], rows))
 

@@ -101,7 +101,7 @@ class TaskTrainer:
         if on_cpu and placement.precision == "bf16":
             model.body.encoder.set_attn_implementation("eager")  # the fused one is far slower there
         self.tokenizer, self.method, self.max_length, self._settings = tokenizer, method, max_length, settings
-        self.lr = settings.lr or default_learning_rate(model.design)
+        self.lr = settings.lr or method.lr_scale * default_learning_rate(model.design)
         self.memory: dict[str, Tensor] = {}
         self.names: list[str] = []
         self.reliance = ""

@@ -3,21 +3,22 @@
 `tasks run` finds a finished run by the repr of its method's settings, so those classes keep their names.
 """
 
-from typing import Any
+from typing import Any, get_args
 
 from keeptune.errors import InputError
 from keeptune.jobs.tasks.methods.base import Joint, Naive
-from keeptune.jobs.tasks.methods.masks import BCL, CAT, CTR, HAT, StrictCTR
+from keeptune.jobs.tasks.methods.ctr import CTR
+from keeptune.jobs.tasks.methods.masks import BCL, CAT, HAT, PaperCTR, StrictCTR
 from keeptune.jobs.tasks.methods.merged import Chained, Merged, Separate
 from keeptune.jobs.tasks.methods.penalties import EWC, L2, OWM, UCL
 from keeptune.jobs.tasks.methods.rehearsal import AGEM, DER, Lamol, Replay
-from keeptune.jobs.tasks.records import Mode
+from keeptune.jobs.tasks.records import Mode, Routing
 from keeptune.setup.settings import Config, configured
 
-_CTR_AND_KIN = Merged, CTR, StrictCTR, BCL, HAT, CAT
+_CTR_AND_KIN = CTR, Merged, StrictCTR, BCL, HAT, CAT
 _BASELINES = Chained, Separate, Naive, Joint, L2, EWC, Replay, DER, AGEM, OWM, UCL, Lamol
 TASK_METHODS: dict[str, Any] = {method.name: method for method in (*_CTR_AND_KIN, *_BASELINES)}
-DEFAULT_METHOD = Merged.name
+DEFAULT_METHOD = CTR.name
 
 
 def make_method(spec: str, tables: dict[str, dict[str, Any]], config: Config) -> tuple[Any, Mode]:
@@ -29,7 +30,18 @@ def make_method(spec: str, tables: dict[str, dict[str, Any]], config: Config) ->
     chosen = next((one for one in offered if mode in ("", one)), None)
     if chosen is None:
         raise InputError(f"There is no {spec}. Choose from: {', '.join(f'{name}@{one}' for one in offered)}.")
-    return configured(TASK_METHODS[name], tables.get(name), config), chosen
+    table = tables.get(name, {})
+    return configured(_form_of_ctr(table) if name == CTR.name else TASK_METHODS[name], table, config), chosen
+
+
+def _form_of_ctr(table: dict[str, Any]) -> type[CTR | PaperCTR]:
+    """Without `routing`, a setting that only the paper's form has asks for that form."""
+    routing = table.get(
+        "routing", "transfer" if table.keys() & PaperCTR.Settings.model_fields else "measured"
+    )
+    if routing not in (known := ("measured", *get_args(Routing))):
+        raise InputError(f"methods.ctr.routing cannot be {routing!r}. Choose from: {', '.join(known)}.")
+    return CTR if routing == "measured" else PaperCTR
 
 
 def method_label(method: Any, mode: Mode) -> str:

@@ -36,6 +36,7 @@ class TaskMethod(Method):
         "frozen",
     )  # what it can train, the default first
     warm_head: ClassVar[bool] = True  # a label's weights may start from an earlier task's of the same name
+    lr_scale: ClassVar[float] = 1.0  # of the default learning rate
     reliance = ""  # what `draws_on` measures
     memory: dict[str, Tensor]
 

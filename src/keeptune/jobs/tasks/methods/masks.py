@@ -1,4 +1,4 @@
-"""Methods that protect old tasks with masks over the units of the plug-ins: HAT, CAT and the CTR family."""
+"""Methods that protect old tasks with masks over the units of the plug-ins: HAT, CAT and the paper's CTR."""
 
 from typing import Any, ClassVar, Self
 
@@ -215,7 +215,7 @@ class BCLSettings(CTRSettings):
     routing: Routing = "dynamic"
 
 
-class CTR(HAT):
+class PaperCTR(HAT):
     """HAT's masks keep old tasks, and routing between task capsules lets new ones draw on them.
 
     From Ke et al. (arXiv 2112.02706); B-CL (arXiv 2112.03271) differs in its routing. The network is in
@@ -267,12 +267,12 @@ class CTR(HAT):
         return torch.cat(uses).float().mean(0)[:-1].tolist()
 
 
-class BCL(CTR):
+class BCL(PaperCTR):
     name = "b-cl"
     Settings = BCLSettings
 
 
-class StrictCTR(CTR):
+class StrictCTR(PaperCTR):
     """Norms stay frozen, old capsules too, and each task has its own router. So no backward transfer."""
 
     name = "ctr-strict"

@@ -51,7 +51,7 @@ class MergedSettings(MethodSettings):
 
 
 class Merged(TaskMethod):
-    """CTR's gates, on whole adapters: each task has its own, merged with those of similar tasks.
+    """Each task has its own adapter, merged with those of similar tasks.
 
     1. An earlier task's gate opens if a linear read-out of its features predicts the new labels better than
        one of the untrained features. Label names play no part.
@@ -67,7 +67,7 @@ class Merged(TaskMethod):
     """
 
     name = "merged"
-    Settings = MergedSettings
+    Settings: ClassVar[Any] = MergedSettings
     encoders: ClassVar[tuple[Mode, ...]] = ("adapter",)
     reliance = "1 where an earlier task's features suit a task, and its weights are merged into that task's."
 
@@ -80,10 +80,15 @@ class Merged(TaskMethod):
         self._similar: list[int] = []
         if not self.stage.task:
             return
-        errors, margin = self._relative_errors(), self.settings.margin
-        self._similar = [task for task, error in enumerate(errors) if error < 1 - margin]
-        start = self._similar[-1] if self._similar else errors.index(min(errors))
-        if errors[start] < _UNFIT:
+        parts = sample(self.stage, _MOST_ROWS)
+        with evaluating(self.model):
+            with self.stage.objective.placement.autocast():
+                *earlier, untrained = (
+                    torch.cat([self.model.features(tokens_of(part), task) for part in parts]).float()
+                    for task in range(self.stage.task + 1)
+                )
+            self._similar, start = self._route(earlier, untrained, torch.cat([one.targets for one in parts]))
+        if start is not None:
             self._load(self.memory[f"ended/{start}"])
 
     def end_stage(self, model: nn.Module) -> None:
@@ -95,17 +100,16 @@ class Merged(TaskMethod):
     def draws_on(self) -> list[float]:
         return [float(task in self._similar) for task in range(self.stage.task)]
 
-    def _relative_errors(self) -> list[float]:
-        """Of each earlier task's features, over that of the untrained ones."""
-        parts = sample(self.stage, _MOST_ROWS)
-        targets = torch.cat([part.targets for part in parts])
-        with evaluating(self.model), self.stage.objective.placement.autocast():
-            features = [
-                torch.cat([self.model.features(tokens_of(part), task) for part in parts])
-                for task in range(self.stage.task + 1)
-            ]
-        *errors, untrained = (left_out_error(one, targets) for one in features)
-        return [error / untrained for error in errors]
+    def _route(
+        self, earlier: list[Tensor], untrained: Tensor, targets: Tensor
+    ) -> tuple[list[int], int | None]:
+        """From features [rows, width]: the tasks whose gates are open, and the one to start from, if any."""
+        *errors, yardstick = (left_out_error(one, targets) for one in [*earlier, untrained])
+        similar = [
+            task for task, error in enumerate(errors) if error < (1 - self.settings.margin) * yardstick
+        ]
+        start = similar[-1] if similar else errors.index(min(errors))
+        return similar, start if errors[start] < _UNFIT * yardstick else None
 
     def _weights(self) -> Tensor:
         return nn.utils.parameters_to_vector(self.model.body.shared().values()).detach().cpu()
