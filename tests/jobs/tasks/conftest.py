@@ -32,6 +32,8 @@ def trained(bert, task):
 
     def make(spec, tasks=1, own=None, encoder=bert, **changes):
         settings = TaskSettings(**{"epochs": 2, "batch_size": 4, "lr": 1e-2, "width": 40} | changes)
+        if spec == "paper":  # CTR in the paper's form
+            spec, own = "ctr", {"routing": "transfer"} | (own or {})
         method, mode = make_method(spec, {spec.partition("@")[0]: own or {}}, None)
         network, tokenizer = load(str(encoder))
         model = new_model(copy.deepcopy(network), method, mode, settings)

@@ -114,6 +114,8 @@ def test_bad_requests_name_their_cure(folder, tmp_path, base, bert):
         ({"method": "naive@full", "config": {"width": 9}}, "has none"),
         ({"method": "ctr-strict", "config": {"methods": {"ctr-strict": no_gate}}}, "has a gate"),
         ({"config": {"methods": {"ctr": {"masks": False, "share": 0.5}}}}, "which are off"),
+        ({"config": {"methods": {"ctr": {"routing": "mesured"}}}}, "measured, transfer, dynamic, none"),
+        ({"config": {"methods": {"ctr": {"routing": "measured", "share": 0.5}}}}, "share"),
     ):
         with pytest.raises(keeptune.InputError, match=cure):
             keeptune.tasks.add(tmp_path / "new", "new", rows, **options)
@@ -181,11 +183,18 @@ def test_the_releases_comparison_opens_and_no_run_of_it_is_repeated(tmp_path, mo
     assert again.model_dump(mode="json", include={"runs", "sizes"}) == {
         key: written[key] for key in ("runs", "sizes")
     }
+    monkeypatch.undo()
+    monkeypatch.chdir(tmp_path / "format-1")
+    for table in {"ctr": {"routing": "measured"}}, {}:
+        options["config"] = {"width": 8, "methods": table}
+        changed = keeptune.tasks.run("tasks-run/data", "tasks-run/run", method="ctr", **options)
+        assert [one.free for one in changed.runs if one.method == "ctr"] == [None]
 
 
-def test_the_method_is_merged_unless_a_table_of_settings_names_another(tmp_path, bert):
+def test_the_method_is_ctr_unless_a_table_of_settings_names_another(tmp_path, bert):
     options = {"model": bert, "epochs": 1, "max_length": 24}
-    assert keeptune.tasks.add(tmp_path / "a", "t", tiny.task(0), **options).method == "merged"
+    result = keeptune.tasks.add(tmp_path / "a", "t", tiny.task(0), **options)
+    assert (result.method, result.settings["routing"], result.design.masks) == ("ctr", "measured", False)
     config = {"methods": {"ctr": {"masks": False}}}
     result = keeptune.tasks.add(tmp_path / "b", "t", tiny.task(0), config=config, **options)
     assert (result.method, result.design.width) == ("ctr", round(32 * 2000 / 768))

@@ -22,13 +22,13 @@ from keeptune.models.source import ModelSource
 ROWS = 7  # in fours, they give batches of two sizes
 SETTINGS = {"epochs": 2, "batch_size": 4, "lr": 1e-2}
 # In so brief a run, no gate would open otherwise, and no gradient would oppose the kept rows' mean.
-OWN_SETTINGS = {"merged": {"margin": 0}, "a-gem": {"batch_size": 1}}
+OWN_SETTINGS = {"merged": {"margin": 0}, "ctr": {"margin": 0}, "a-gem": {"batch_size": 1}}
 
 _NO_SHARING = {"routing": "none", "masks": False, "norms": False}
 _NO_NOISE = {"spread": 1e-12}
 ZERO_STRENGTH = {
     "merged": {"pull": 0},
-    "ctr": _NO_SHARING,
+    "ctr": {"pull": 0},
     "b-cl": _NO_SHARING,
     "l2": {"strength": 0},
     "ewc": {"strength": 0},
@@ -38,9 +38,9 @@ ZERO_STRENGTH = {
     "lamol": {"share": 0, "weight": 0},
 }
 # What a method is without its strength, where that is not naive training.
-PLAIN = {"merged": "chained", "lamol": "plain-lamol"}
+PLAIN = {"merged": "chained", "ctr": "chained", "lamol": "plain-lamol"}
 # Like dropout, sampled gates and weights are drawn anew for each micro-batch.
-WITHOUT_NOISE = {"ctr": {"gate": False}, "ctr-strict": {"gate": False}, "ucl": _NO_NOISE}
+WITHOUT_NOISE = {"paper": {"gate": False}, "ctr-strict": {"gate": False}, "ucl": _NO_NOISE}
 _NOT_STORED = dict.fromkeys(["joint", "lamol"], "`tasks add` refuses it, so it is never stored")
 EXEMPT = {
     "zero_strength": {
@@ -158,7 +158,8 @@ def cases():
     for name, method in TASK_METHODS.items():
         if name not in EXEMPT["some_strength"]:
             yield from (("some_strength", f"{name}@{mode}") for mode in method.encoders[1:])
-    for spec in "separate@full", "ewc@full", "hat@frozen":
+    yield "micro_batches", "paper"
+    for spec in "paper", "separate@full", "ewc@full", "hat@frozen":
         yield from (("stored_state", spec), ("reloading", spec))
 
 

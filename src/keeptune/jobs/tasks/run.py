@@ -26,6 +26,7 @@ from keeptune.jobs.tasks.report import render_sequences
 from keeptune.jobs.tasks.trainer import DEFAULT_MODEL, LamolTrainer, TaskSettings, TaskTrainer, new_model
 from keeptune.measure.statistics import mean_estimate
 from keeptune.models.source import ModelSource
+from keeptune.runs.folder import read_record
 from keeptune.runs.paths import Paths, named_in
 from keeptune.runs.records import Estimate
 from keeptune.setup.run import guarded, open_run, run_once
@@ -81,7 +82,8 @@ def run(
         settings = build(RunSettings, config, arguments)
         folder, warnings = TasksFolder(out), progress.Warnings()
         folder.require_ours_or_empty()
-        asked = [make_method(spec, settings.methods, config) for spec in settings.method]
+        tables = _method_tables(settings, folder)
+        asked = [make_method(spec, tables, config) for spec in settings.method]
         settings.require_used(asked)
         methods = {method_label(*one): one for one in asked}
         given = _open_tasks(source, data, settings, warnings)
@@ -135,6 +137,21 @@ def run(
             result = paths.out_of(result)
             folder.store(result, render_sequences(result))
             return result
+
+
+def _method_tables(settings: RunSettings, folder: TasksFolder) -> dict[str, dict[str, Any]]:
+    """A comparison that was begun with the paper's CTR goes on with it, or its runs would be replaced."""
+    if "ctr" in settings.methods or "ctr" not in (spec.partition("@")[0] for spec in settings.method):
+        return settings.methods
+    stored = (read_record(path, Sequence) for path in folder.sequences.glob("[!.]*.json"))
+    if {one.free is not None for one in stored if one.method == "ctr"} != {
+        True
+    }:  # only masks leave units free
+        return settings.methods
+    progress.note(
+        "This folder's ctr has the paper's form. To change it, set methods.ctr.routing = \"measured\"."
+    )
+    return settings.methods | {"ctr": {"routing": "transfer"}}
 
 
 def _open_tasks(source: Any, data: Any, settings: RunSettings, warnings: progress.Warnings) -> list[Task]:
