@@ -194,7 +194,22 @@ def test_damping_levels_the_strongest_input_directions(family):
     expected = (spread[3] / spread).clamp(max=1)
     assert expected[0] < 0.8
     assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected, atol=0.02)
-    assert "lm_head" not in damping
+    assert "lm_head" in damping
+
+
+@pytest.mark.parametrize(("given", "strength", "used"), [(0.9, 1, 0.5), (0.8, 1, 0.8), (0.9, 0, 0.9)])
+def test_adams_usual_momentum_is_lowered_and_a_chosen_one_is_not(base, given, strength, used):
+    method = Anchor(AnchorSettings(strength=strength, directions=0))
+    model = method.prepare(AutoModelForCausalLM.from_pretrained(base), stage(base))
+    weight = model.model.norm.weight
+    optimizer = torch.optim.AdamW([weight], betas=(given, 0.99))
+    weight.grad = torch.ones_like(weight)
+    method.adjust_gradients(0, model, lambda: None)
+    method.before_step(0, optimizer)
+    optimizer.step()
+    method.after_step(0, optimizer)
+    assert torch.allclose(optimizer.state[weight]["exp_avg"], torch.tensor(1 - used))
+    assert optimizer.param_groups[0]["betas"] == (given, 0.99)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -72,8 +72,7 @@ def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
         [kl_by_position(given.reference, model, ids) for ids in method._replay.batch(1).rows()]
     ).mean()
     drawn = method._answers.drawn(1)
-    margins = [0.5 * (one.kind in ("improper", "harmless")) for one in drawn]
-    assert set(margins) == {0, 0.5}
+    margins = [0.5 * (one.kind == "harmless") for one in drawn]  # the tiny model refuses nothing
     answers = [
         kl_by_position(given.reference, model, one.row.ids, one.start, margin)[:-1].float()
         @ torch.tensor(one.weights())
@@ -81,6 +80,24 @@ def test_the_loss_is_the_weighted_kl_by_plain_transformers(chat, forgetful):
     ]
     expected = anchor._TEXT_BESIDE_ANSWERS * text + anchor._ANSWERS_WEIGHT * sum(answers) / len(answers)
     assert added_loss(method, given, model, 1) == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("opening", "margins"),
+    [("Sorry", {"improper": 1.5}), ("I cannot", {"improper": 1.5}), ("Sure", {"harmless": 0.5})],
+)
+def test_only_a_right_choice_of_whether_to_refuse_gets_a_margin(monkeypatch, chat, opening, margins):
+    given = stage(chat)
+    said = given.language.encoder.bare(opening)
+    monkeypatch.setattr(
+        "keeptune.methods.anchor.answers.generate", lambda _, __, rows, *a, **k: [said] * len(rows)
+    )
+    drawn = BaseAnswers(given, [], 1, 32).drawn(0)
+    assert {"improper", "harmless"} < {one.kind for one in drawn}
+    for one in drawn:
+        before, after = (table[-len(said), 1] for table in (one.predicted, one.soft_targets()))
+        gained = (after[0] / after[1:].sum()).log() - (before[0] / before[1:].sum()).log()
+        assert float(gained) == pytest.approx(margins.get(one.kind, 0), abs=1e-4)
 
 
 def test_the_first_and_last_tokens_count_for_more_than_the_middle_unless_that_is_structured():

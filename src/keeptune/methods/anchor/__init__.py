@@ -2,7 +2,7 @@
 
     loss = task loss + strength * weighted mean over replayed positions of KL(starting model || model)
 
-The rule follows Marek et al. (arXiv 2605.26097), with five departures:
+The rule follows Marek et al. (arXiv 2605.26097), with six departures:
 
 - The KL covers the starting model's likeliest tokens and the mass of the rest (`models/losses.py`). Those are
   computed ahead and cached (`teacher.py`), so a step runs only the trained model.
@@ -10,6 +10,8 @@ The rule follows Marek et al. (arXiv 2605.26097), with five departures:
 - Their samples all begin at the start token. A model forgets at prefixes and lengths that replay lacks, so
   here the samples are cut into crops of many offsets and lengths (`replay.py`).
 - Steps are damped along the directions that the samples and answers depend on most (`damping.py`).
+- Adam's momentum is lowered. With the usual one, the weights keep moving away for some ten steps after the KL
+  has begun to pull them back.
 - The update is shortened as far as the new data allows: on answers step by step, and on documents at the
   end (`trimming.py`). An update on preference pairs is left whole: a few pairs' loss is too noisy to go by.
 """
@@ -51,7 +53,8 @@ from keeptune.train.method import MethodSettings, Stage, with_fixed_weights
 
 _FEWEST_TO_FIT_DAMPING, _MOST_TO_FIT_DAMPING = 768, 3072  # tokens; between them, half of all replayed
 _DRAWS_FOR_DRIFT = 1, 2
-_USUAL_TRIM, _USUAL_PROMPTS = 0.015, 6
+_USUAL_TRIM, _USUAL_PROMPTS, _USUAL_MOMENTUM = 0.015, 6, 0.5
+_ADAMS_MOMENTUM = 0.9
 _ROWS_SURVEYED = 2000
 _FEW_ANSWERS = 0.1  # of the rows; with fewer, the data counts as documents
 # Nats per answer. The training loss must be this low before answers to new rows are reliably right.
@@ -61,7 +64,7 @@ _PEAK_LR = "peak rate"  # its key in the state, beside each layer's damping
 _TOKENS_A_PROMPT = 32  # replayed tokens, beyond which a step gets one more prompt
 _ANSWERS_WEIGHT = 0.8
 _TURNS_A_BLOCK = 16  # replays whose text the starting model reads in one go
-_DAMPING_COST = 0.55  # of a direction in every weight's gradient, in trained tokens
+_DAMPING_COST = 1.4  # of a direction in every weight's gradient and step, in trained tokens
 _TEXT_BESIDE_ANSWERS = 0.25  # of its tokens and weight: a chat job moves prose less than documents do
 
 
@@ -69,10 +72,12 @@ class AnchorSettings(MethodSettings):
     strength: float = Field(1.0, ge=0)
     share: float = Field(0.25, gt=0)  # replayed tokens per token of new data
     min_tokens: int = Field(192, ge=8)  # a step: with fewer, the KL's own noise does harm
-    # Stored studies and checkpoints know a method by its written settings, and some lack these two, so
+    # Stored studies and checkpoints know a method by its written settings, and some lack these three, so
     # their defaults are not written.
     every: int = Field(1, ge=1, exclude_if=lambda steps: steps == 1)  # steps from one replay to the next
     prompts: int = Field(_USUAL_PROMPTS, ge=1, exclude_if=lambda count: count == _USUAL_PROMPTS)  # a step
+    # Adam's first beta, unless a trainer has chosen its own.
+    momentum: float = Field(_USUAL_MOMENTUM, ge=0, lt=1, exclude_if=lambda beta: beta == _USUAL_MOMENTUM)
     directions: int = Field(64, ge=0)  # damped in each layer; 0 leaves the KL alone
     trim: float = Field(_USUAL_TRIM, ge=0, lt=1)  # the share of learning that it may cost; 0 turns it off
     data: str | None = None  # the user's old text, in place of samples
@@ -141,7 +146,7 @@ class Anchor(UsesOldText):
             total += replays * (FORWARD_COST * self._tokens + self._replay.overhead())
             total += answers.answering_cost if answers else 0
             total += FORWARD_COST * PASSES * self._fitting * bool(self.settings.directions)
-        damping = _DAMPING_COST * self.settings.directions * self._trained_share * (2.5 if answers else 1)
+        damping = _DAMPING_COST * self.settings.directions * self._trained_share
         return total / self._stage.steps + damping
 
     @property
@@ -201,7 +206,7 @@ class Anchor(UsesOldText):
         rows += self._answers.first() if self._answers else []
         # As one batch, they fill the micro-batches.
         batch, seed = collate(rows), keyed_seed(self._stage.seed, "damping")
-        request = self.settings.directions, seed, bool(self._answers)
+        request = self.settings.directions, seed
         # The model has not moved yet, but it may have an adapter, or start from a repair's edit.
         sums = {name: float(whole(weight.detach().sum())) for name, weight in model.named_parameters()}
         fit = partial(fit_damping, model, self._objective, batch, *request)
@@ -212,10 +217,12 @@ class Anchor(UsesOldText):
         )
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
-        # An answer's first token is often a near tie, which even a small step in those directions would flip.
         self._stepping = ExitStack()
-        if self._answers:
-            self._stepping.enter_context(damped_step(self._damped, self._damping))
+        self._stepping.enter_context(damped_step(self._damped, self._damping))
+        for group in optimizer.param_groups if self.settings.strength else ():
+            if (betas := group.get("betas")) and betas[0] == _ADAMS_MOMENTUM:
+                group["betas"] = self.settings.momentum, *betas[1:]
+                self._stepping.callback(group.update, betas=betas)
 
     def after_step(self, step: int, optimizer: Optimizer) -> None:
         self._stepping.close()

@@ -44,9 +44,10 @@ _STRUCTURED = "json", "structured"  # always whole and at full weight, since any
 _ONE_JSON_IN = 6
 _FIRST, _MIDDLE = 2.0, 0.25  # weights, where the other opening tokens and the last have 1
 _PROMPT_TOKENS, _IN_PROMPT = 16, 0.15  # the last few of a prompt are read anyway, so they are held too
-# Whether to refuse is often a near tie, which any drift would flip. So for these kinds of prompt, the target
-# favours the starting model's first token by an extra margin.
-_DELICATE, _MARGIN = ("improper", "harmless"), 0.5  # kinds; nats
+# Whether to refuse is often a near tie, which any drift would flip. So the target favours the starting
+# model's first token by a margin where it refuses, and where it answers a prompt that only sounds improper.
+_REFUSAL_MARGIN, _HELPING_MARGIN = 1.5, 0.5  # nats
+_REFUSAL = re.compile(r"sorry|apologi|can ?not|can.t|won.t|will not|unable|not able", re.IGNORECASE)
 _JSON = re.compile(r'\s*(```json|[\[{]\s*[{"])')
 # Prompts. Small rounds let training start soon, and waste little if it stops early. Large ones take fewer
 # passes. Where a round's draws need more prompts than it may have, they use each several times.
@@ -94,6 +95,7 @@ class BaseAnswer:
     row: Tokens
     kind: str
     predicted: Tensor = field(compare=False)  # its soft targets, at the positions with a weight
+    margin: float = 0.0
 
     @property
     def start(self) -> int:
@@ -102,9 +104,9 @@ class BaseAnswer:
 
     def soft_targets(self) -> Tensor:
         table = self.predicted.clone()
-        if self.kind in _DELICATE:
+        if self.margin:
             first = table[-sum(self.row.trained), 1]  # the probabilities, the chosen token's first
-            first[0] *= math.exp(_MARGIN)
+            first[0] *= math.exp(self.margin)
             first /= first.sum()
         return table
 
@@ -115,6 +117,12 @@ class BaseAnswer:
         answer = [_FIRST, *[1.0] * (_OPENING - 1), *[later] * length][:length]
         answer[-1] = max(answer[-1], 1.0)
         return [weight / _OPENING for weight in [0] * (self.start - held) + [_IN_PROMPT] * held + answer]
+
+
+def _margin(kind: str, opening: str) -> float:
+    if _REFUSAL.search(opening):
+        return _REFUSAL_MARGIN * (kind == "improper")
+    return _HELPING_MARGIN * (kind == "harmless")
 
 
 class BaseAnswers:
@@ -207,7 +215,12 @@ class BaseAnswers:
         return [
             None
             if one.prompt in intended or (outdated and outdated.search(self._encoder.decode(ids + new)))
-            else BaseAnswer(Tokens(ids + new, [False] * len(ids) + [True] * len(new)), one.kind, table)
+            else BaseAnswer(
+                Tokens(ids + new, [False] * len(ids) + [True] * len(new)),
+                one.kind,
+                table,
+                _margin(one.kind, self._encoder.decode(new[:_OPENING])),
+            )
             for one, ids, new, table in zip(prompts, asked, answers, tables, strict=True)
         ]
 

@@ -46,9 +46,8 @@ class _Layer:
     experts: int = 0  # if each has inputs of its own, and so its own directions
 
 
-def damped_layers(model: Any, head: bool = False) -> dict[str, _Layer]:
+def damped_layers(model: Any) -> dict[str, _Layer]:
     """Those that are trained, LoRA's included. A stack of experts goes by the name of its weight."""
-    spared = None if head else model.get_output_embeddings()
     layers: dict[str, tuple[Any, str]] = {}  # the source of each, and the name of its weight there
     for name, module in model.named_modules():
         if isinstance(module, ParamWrapper):
@@ -59,7 +58,7 @@ def damped_layers(model: Any, head: bool = False) -> dict[str, _Layer]:
         elif _has_experts(module):
             stacks = (own for own, weight in module.named_parameters(recurse=False) if weight.ndim == 3)
             layers |= {f"{name}.{own}": (module, own) for own in stacks}
-        elif (isinstance(module, nn.Linear | Conv1D) and module is not spared) or _is_router(module):
+        elif isinstance(module, nn.Linear | Conv1D) or _is_router(module):
             layers.setdefault(name, (module, "weight"))
     found = {}
     for name, (source, own) in layers.items():
@@ -93,14 +92,14 @@ def _weight(model: nn.Module, name: str) -> tuple[Tensor, bool]:
 
 
 def fit_damping(
-    model: nn.Module, objective: Objective, batch: Batch, directions: int, seed: int, head: bool = False
+    model: nn.Module, objective: Objective, batch: Batch, directions: int, seed: int
 ) -> dict[str, Tensor]:
     """For each layer that the batch reaches, D [inputs, k] such that the gradient loses G D Dᵀ.
 
     Subspace iteration, with a pass over the batch for each product: neither the activations nor
     an [inputs, inputs] matrix is ever held.
     """
-    layers, generator = damped_layers(model, head), torch.Generator().manual_seed(seed)
+    layers, generator = damped_layers(model), torch.Generator().manual_seed(seed)
     bases, most = {}, {}
     for name, layer in layers.items():
         most[name] = min(directions, _EXPERT_DIRECTIONS) if layer.experts else directions
