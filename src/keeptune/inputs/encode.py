@@ -18,6 +18,7 @@ _UNNAMED = re.compile(r"LABEL_(\d+)")  # what transformers calls labels that wer
 LONG = 1 << 17  # characters; a tokenizer needs over 150 bytes for each, so longer texts go in parts
 _OVERLAP = 1 << 11
 _AGREEING_TOKENS = 8
+_CONTEXT_TOKENS = 8  # enough to decode what follows them
 
 Part = tuple[list[int], list[tuple[int, int]]]
 
@@ -95,6 +96,7 @@ class Encoder:
 
     def decode_after(self, context: list[int], ids: list[int]) -> str:
         """The text of `ids`. Some tokenizers drop a leading space unless they see what it follows."""
+        context = context[-_CONTEXT_TOKENS:]
         return self.decode(context + ids)[len(self.decode(context)) :]
 
     def decode_answer(self, context: list[int], ids: list[int]) -> str:

@@ -23,7 +23,6 @@ from keeptune.runs.records import BUILTIN_PREFIX, Answer, Generation
 ANSWER_TOKENS = 128
 _ANY_ANSWER = {"role": "assistant", "content": "?"}
 _MOST_ROWS = 64
-_CONTEXT_TOKENS = 8
 _TOKENS_PER_MICRO_BATCH_TOKEN = 16  # generating keeps no activations, so far more tokens fit
 _GENERATING_OVER_SCORING = 3  # the time that a token takes
 
@@ -70,7 +69,7 @@ def ask(
     stop = sorted({*encoder.end, *encoder.end_of_turn, *own})
 
     def text(index: int, new: list[int]) -> str:
-        return encoder.decode_answer(questions[index].ids[-_CONTEXT_TOKENS:], new)
+        return encoder.decode_answer(questions[index].ids, new)
 
     def done(batch: list[int], row: int, new: list[int]) -> bool:
         index = batch[row]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keeptune.inputs.batch import Batch
+from keeptune.inputs.batch import Batch, sent
 from keeptune.models import tree
 from keeptune.models.modes import inner_model
 from keeptune.models.objectives import CausalLM, Objective
@@ -85,7 +85,7 @@ def _imbalance(
     means = torch.zeros(len(places), picks.shape[1])  # [rows, tokens]
     for row, own in enumerate(places):
         means[row, own] = 1 / len(own)
-    means, shares = (one.to(picks.device, non_blocking=True) for one in (means, torch.as_tensor(shares)))
+    means, shares = (sent(one, picks.device) for one in (means, torch.as_tensor(shares)))
     with torch.autocast(picks.device.type, enabled=False):
         load, mass = means @ picks.mean(0), means @ probabilities.mean(0)  # [rows, experts]
     return (load.shape[1] * (load * mass).sum(1) * shares).sum()

@@ -21,8 +21,6 @@ from keeptune.setup.origin import run_of, starting_model, trained_system
 from keeptune.setup.rows import objective_for
 from keeptune.setup.run import guarded
 
-_CONTEXT_TOKENS = 8  # of the prompt, which a tokenizer needs to decode the answer's first space
-
 
 def chat(
     run: str | os.PathLike[str],
@@ -168,4 +166,4 @@ class _Speaker:
         return self._text(ids, new)
 
     def _text(self, ids: list[int], new: list[int]) -> str:
-        return self._encoder.decode_after(ids[-_CONTEXT_TOKENS:], new[:-1] if new[-1] in self._stop else new)
+        return self._encoder.decode_after(ids, new[:-1] if new[-1] in self._stop else new)
