@@ -45,7 +45,7 @@ class CTR(Merged):
     name = "ctr"
     Settings = MeasuredSettings
     lr_scale = 2.0  # a task whose gates are all shut has far to go
-    reliance = "1 where the gate from an earlier task is open. Nothing passes through one that is shut."
+    reliance = "1 where the gate from an earlier task is open, so that its weights are drawn on."
 
     def _route(
         self, earlier: list[Tensor], untrained: Tensor, targets: Tensor
