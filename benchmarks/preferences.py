@@ -30,12 +30,10 @@ RATES = 1.4e-5, 3.5e-5, 7e-5, 1.4e-4, 2.8e-4
 GRID = [*((lr, BETA) for lr in RATES), (7e-5, 0.03), (7e-5, 0.3)]
 CASES = [
     *({"start": start, "way": "validation", "lr": lr, "beta": beta} for start in STARTS for lr, beta in GRID),
-    *({"start": "base", "way": "anchor validation", "lr": lr} for lr in (7e-5, 2.8e-4)),
-    {"start": "base", "way": "undamped validation", "lr": 1.4e-4},
+    *({"start": "base", "way": "anchor validation", "lr": lr} for lr in RATES[2:]),
     *({"start": start, "way": way} for start in STARTS for way in ("default", "TRL", "plain", "sft-weight")),
 ]
 OPTIONS = {"validation": {"method": "plain"}, "plain": {"method": "plain"}, "sft-weight": {"sft_weight": 0.2}}
-OPTIONS["undamped validation"] = {"config": {"methods": {"anchor": {"directions": 0}}}}
 HEADINGS = ["From", "Way", "Learning rate", "Beta", "Prefers chosen", "Margin grew", "Chosen, nats"]
 HEADINGS += ["Refusals kept", "Tickets", "Processor seconds"]
 

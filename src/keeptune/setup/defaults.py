@@ -25,7 +25,8 @@ _FEWEST_PROBE_TOKENS = 4096
 _MOST_PROBE_TOKENS = 65536
 LORA_RANK = 16
 BETA = 0.1
-_DPO_LR_SHARE, _DPO_STEPS = 0.5, 20  # of the usual learning rate, in a run of up to so many steps
+_DPO_STEPS = 20  # a longer run gets a lower learning rate
+_UNPROTECTED_DPO = 0.5  # of the learning rate
 _SHORT_RUN = 80  # steps
 _USUAL_ROWS = 0.9  # the share that is not counted as long
 
@@ -173,9 +174,11 @@ def learning_rate(source: ModelSource, lora: int) -> float:
     return float(f"{min(1e-3, 10 * full) if lora else full:.1e}")
 
 
-def dpo_learning_rate(source: ModelSource, lora: int, steps: int) -> float:
+def dpo_learning_rate(source: ModelSource, lora: int, steps: int, methods: Sequence[Method]) -> float:
     """DPO holds up neither answer, so they drift with the sum of the squared rates. That sum is capped."""
-    share = _DPO_LR_SHARE * min(1, math.sqrt(_DPO_STEPS / steps))
+    share = min(1, math.sqrt(_DPO_STEPS / steps))
+    if not any(method.steerable for method in methods):
+        share *= _UNPROTECTED_DPO
     return float(f"{share * learning_rate(source, lora):.1e}")
 
 

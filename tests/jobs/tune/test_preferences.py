@@ -23,6 +23,7 @@ from keeptune.inputs.reader import Reader
 from keeptune.measure.preference import preference_score
 from keeptune.measure.probes import Item, Probe
 from keeptune.measure.scoring import Score
+from keeptune.methods.anchor import Anchor
 from keeptune.methods.observers import Plateau
 from keeptune.models import tree
 from keeptune.models.dpo import DPO
@@ -218,7 +219,13 @@ def test_the_reference_is_scored_once_and_resuming_is_exact(dropout, tmp_path, m
 def test_the_default_learning_rate_is_lower_in_a_longer_run(chat, tmp_path):
     result = keeptune.tune(chat, pairs(8), tmp_path / "run", **RUN | {"lr": None, "steps": 1})
     assert result.training.lr == 5e-4  # half of this narrow model's usual one
-    assert [dpo_learning_rate(ModelSource(chat), 0, steps) for steps in (20, 80)] == [5e-4, 2.5e-4]
+    rate = partial(dpo_learning_rate, ModelSource(chat), 0)
+    assert [rate(20, []), rate(80, []), rate(20, [Anchor()]), rate(80, [Anchor()])] == [
+        5e-4,
+        2.5e-4,
+        1e-3,
+        5e-4,
+    ]
 
 
 def test_a_weighted_file_puts_a_pair_in_a_batch_twice(chat, tmp_path):

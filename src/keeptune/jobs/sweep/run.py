@@ -148,7 +148,8 @@ def _new_sweep(runner: Runner, inputs: Inputs, methods: list[Method], stacks: Se
     pilot = runner.pilot(shared)
     if not (settings.steps or settings.epochs):
         steps = steps_that_fit(pilot, settings.time, len(stacks), plan.steps)
-        lr = dpo_learning_rate(plan.base, plan.lora, steps) if plan.beta and not settings.lr else shared.lr
+        follows_steps = plan.beta and not settings.lr
+        lr = dpo_learning_rate(plan.base, plan.lora, steps, methods) if follows_steps else shared.lr
         shared = shared.model_copy(update={"steps": steps, "lr": lr})
         progress.note(_steps_note(steps))
     return SweepResult(

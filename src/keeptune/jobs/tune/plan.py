@@ -183,7 +183,9 @@ def make_plan(
     longest_pass = max([sides * max_length, *(len(row) for rows in earlier for row in rows)])
     need = replace(defaults.for_rows(need, fixed, corpus, window), teachers=teachers + kept, prefix=prefix)
     lora, memory, micro_batch_tokens = _fit_memory(need, ranked, sides * window, longest_pass, stored)
-    lr = defaults.dpo_learning_rate(base, lora, steps) if beta else defaults.learning_rate(base, lora)
+    lr = (
+        defaults.dpo_learning_rate(base, lora, steps, methods) if beta else defaults.learning_rate(base, lora)
+    )
     return Plan(
         settings=settings,
         base=base,
