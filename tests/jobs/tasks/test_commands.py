@@ -191,9 +191,10 @@ def test_the_releases_comparison_opens_and_no_run_of_it_is_repeated(tmp_path, mo
         assert [one.free for one in changed.runs if one.method == "ctr"] == [None]
 
 
-def test_the_method_is_ctr_unless_a_table_of_settings_names_another(tmp_path, bert):
+def test_the_method_is_merged_unless_a_table_of_settings_names_another(tmp_path, bert):
     options = {"model": bert, "epochs": 1, "max_length": 24}
-    result = keeptune.tasks.add(tmp_path / "a", "t", tiny.task(0), **options)
+    assert keeptune.tasks.add(tmp_path / "a", "t", tiny.task(0), **options).method == "merged"
+    result = keeptune.tasks.add(tmp_path / "c", "t", tiny.task(0), method="ctr", **options)
     assert (result.method, result.settings["routing"], result.design.masks) == ("ctr", "measured", False)
     config = {"methods": {"ctr": {"masks": False}}}
     result = keeptune.tasks.add(tmp_path / "b", "t", tiny.task(0), config=config, **options)

@@ -42,7 +42,7 @@ _TRAINING_VERSION = 3  # in the key of a finished run; see `Sequence.training`
 class RunSettings(TaskSettings):
     model: str = DEFAULT_MODEL
     language_model: str = "distilbert/distilgpt2"  # LAMOL's
-    method: list[str] = Field([DEFAULT_METHOD, "merged", "chained", "separate", "naive"], min_length=1)
+    method: list[str] = Field([DEFAULT_METHOD, "ctr", "chained", "separate", "naive"], min_length=1)
     tasks: list[str] = []
     orders: int = Field(1, ge=1)
     seeds: int = Field(1, ge=1)
