@@ -74,6 +74,15 @@ def test_tune_gives_the_cpus_result(tmp_path, base, new_file):
         )
 
 
+def test_a_second_job_is_held_to_two_teachers(tmp_path, chat):
+    options = RUN | {"method": "anchor", "steps": 2, "config": FP32 | tiny.SMALL_ANCHOR}
+    with on_gpu():
+        keeptune.tune(chat, ANSWERS[:30], tmp_path / "1", **options)
+        result = keeptune.tune(tmp_path / "1", ANSWERS[30:], tmp_path / "2", **options)
+    assert len(result.line[0].scores) == 2 and result.drift.since == 1
+    assert json.loads((tmp_path / "2" / "lessons.json").read_text())["original"]
+
+
 def test_a_chat_model_is_tuned_as_on_a_small_card(tmp_path, monkeypatch, chat):
     """In bf16 with LoRA, small micro-batches and recomputed activations. Its answers are measured too."""
     short = builtin_cases()[::60]

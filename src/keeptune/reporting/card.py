@@ -115,8 +115,14 @@ def _history(result: Result) -> list[str]:
     parts = []
     if result.repair:
         parts += ["## Repair", _escape(" ".join(tables.repair_notes(result, result.repair)))]
+    if scores := tables.stage_scores(result.line):
+        parts += ["## Score on each stage's job", _table(scores)]
     if result.line:
-        parts += ["## Loss on what each stage taught", _table(tables.stages(result.line))]
+        parts += ["## Loss on what each stage taught", _table(tables.stage_losses(result.line))]
+    if drift := result.drift:
+        parts += [f"## Against {formats.since(drift)}", _escape(tables.drift_notes(drift))]
+        parts.append(_table(tables.drift_probes(drift)))
+        parts += [_table(tables.behaviour(drift.behaviour))] if drift.behaviour else []
     return parts
 
 

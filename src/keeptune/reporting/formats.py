@@ -9,6 +9,7 @@ from keeptune.progress import duration
 from keeptune.runs.records import (
     Accuracy,
     Budget,
+    Drift,
     Fault,
     ProbeResult,
     Result,
@@ -130,11 +131,19 @@ def grave(faults: Iterable[Fault]) -> list[Fault]:
     return [fault for fault in faults if fault.harmful or fault.kind not in ("tokenizer", "template")]
 
 
+def has_drifted(result: Result) -> bool:
+    return bool(result.drift and result.drift.retention == "forgot")
+
+
+def since(drift: Drift) -> str:
+    return "the original model" if drift.since == 1 else f"the model before stage {drift.since}"
+
+
 def verdict_tone(result: Result) -> Tone:
     verdict, budget = result.verdict, result.budget
     if verdict.retention == "forgot" or any(gate and not gate.passed for gate in (budget, result.served)):
         return "bad"
-    if grave(result.faults) or verdict.retention == "inconclusive":
+    if grave(result.faults) or verdict.retention == "inconclusive" or has_drifted(result):
         return "unsure"
     if verdict.learning in ("not learned", "inconclusive"):
         return "unsure"

@@ -162,7 +162,7 @@ def without_file_names(result: Result, files: Collection[str]) -> Result:
         return "" if named.search(sentence) else sentence
 
     verdict, training, task, budget = result.verdict, result.training, result.task, result.budget
-    steering, repair = result.steering, result.repair
+    steering, repair, drift = result.steering, result.repair, result.drift
     said = {
         "headline": kept(verdict.headline)
         or f"Learning: {verdict.learning}. Retention: {verdict.retention}.",
@@ -179,6 +179,8 @@ def without_file_names(result: Result, files: Collection[str]) -> Result:
             "budget": budget and budget.model_copy(update={"reasons": list(filter(kept, budget.reasons))}),
             "steering": steering and steering.model_copy(update={"drift": renamed(steering.drift)}),
             "repair": repair and repair.model_copy(update={"probes": renamed(repair.probes)}),
+            "drift": drift
+            and drift.model_copy(update={"probes": renamed(drift.probes), "lost": kept(drift.lost)}),
             "faults": [
                 fault.model_copy(update={"message": named.sub("a probe", fault.message)})
                 for fault in result.faults

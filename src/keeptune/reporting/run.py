@@ -82,6 +82,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
             served_notice(result.served),
             tables.faults(result.faults),
             in_terminal(opening),
+            on_page(_drift_notice(result)),
             on_page(Box("pair", _outcomes(result)), advice, left_out if bare else None),
         ],
         body=[
@@ -94,6 +95,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
             in_terminal(_probes(result)),
             _stress(result),
             _behaviour(data),
+            on_page(_drift(result)),
             served_section(result.served),
             _lm_eval(result),
             quotes.prompts_section(result) if answers else on_page(quotes.prompts_section(result)),
@@ -103,7 +105,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
                 quotes.generations_section({"After": data}),
             ),
             settings_section("The run", [base, ("Tuned model", result.tuned), *settings]),
-            in_terminal(closing, advice),
+            in_terminal(closing, _drift_notice(result, always=True), advice),
         ],
         command=result.command,
         subject=[result.base, *(["on", result.training.data] if result.training else ["→", result.tuned])],
@@ -205,10 +207,34 @@ def _repair(result: Result) -> Content:
 
 def _stages(result: Result) -> Content:
     intro = (
-        "The loss on what each stage taught: just before that stage, and after it and each later one. "
+        "A row is what one stage taught: just before that stage, and after it and each later one. "
         "The gain is the fall of loss in its own stage."
     )
-    return Section("Stage by stage", tables.stages(result.line), intro, "line") if result.line else None
+    if scores := tables.stage_scores(result.line):
+        intro += " A score is the share of greedy answers that are exactly right, or their F1."
+    content = [scores, tables.stage_losses(result.line)] if result.line else None
+    return Section("Stage by stage", content, intro, "line") if content else None
+
+
+def _drift_notice(result: Result, always: bool = False) -> Content:
+    """The verdict is on this stage alone, and so cannot show what has added up."""
+    if not (drift := result.drift) or not (always or formats.has_drifted(result)):
+        return None
+    text = f"Against {formats.since(drift)}: {drift.retention}. {tables.drift_notes(drift)}"
+    return Notice(
+        "Over all stages", text, tone="bad" if formats.has_drifted(result) else "flat", label="In all"
+    )
+
+
+def _drift(result: Result) -> Content:
+    if not (drift := result.drift):
+        return None
+    intro = (
+        f"Elsewhere, before means the last stage. Here it means {formats.since(drift)}, on the rows and "
+        f"prompts that both were measured on. {tables.drift_notes(drift)}"
+    )
+    content = [tables.drift_probes(drift), tables.behaviour(drift.behaviour) if drift.behaviour else None]
+    return Section(f"Against {formats.since(drift)}", content, intro, "drift")
 
 
 def _training(runs: dict[str, RunData]) -> Section:

@@ -18,6 +18,7 @@ from keeptune.runs.records import (
     BEHAVIOURS,
     Accuracy,
     Behaviour,
+    Drift,
     Fault,
     Margins,
     ProbeResult,
@@ -311,22 +312,50 @@ def _share_kept(stage: StageSummary) -> str:
     return "no gain" if stage.kept is None else f"{stage.kept:.0%}"
 
 
-def stages(line: list[StageSummary]) -> Table:
-    """Each stage's losses end at the last stage, so the later ones start further right."""
-    count = max(len(stage.losses) for stage in line)
-    first = line[0].stage
-    lines = [
-        Row(
-            [
-                Cell(stage.probe, note=f"{stage.data}, with {' + '.join(stage.methods) or 'plain'}"),
-                f"{stage.loss_before:.3f}",
-                *[""] * (count - len(stage.losses)),
-                *("-" if loss is None else f"{loss:.3f}" for loss in stage.losses),
-                _share_kept(stage),
-            ]
-        )
-        for stage in line
+def stage_losses(line: list[StageSummary]) -> Table:
+    rows = [
+        (stage, [*map(_figure, [stage.loss_before, *stage.losses]), _share_kept(stage)]) for stage in line
     ]
-    return Table(
-        ["Taught", "Before", *(f"Stage {first + stage}" for stage in range(count)), "Gain kept"], lines
-    )
+    return _by_stage("Taught", "Gain kept", rows)
+
+
+def stage_scores(line: list[StageSummary]) -> Table:
+    """Of the stages that taught answers. Points are those gained or lost since its own stage."""
+    rows = []
+    for stage in (stage for stage in line if stage.metric):
+        first, last = stage.scores[0], stage.scores[-1]
+        change = "-" if first is None or last is None else formats.signed(100 * (last - first), 1)
+        scores = [_figure(score, ".1%") for score in (stage.score_before, *stage.scores)]
+        rows.append((stage, [*scores, change if stage.scores[1:] else ""]))
+    return _by_stage("Score", "Points", rows, scored=True)
+
+
+def _figure(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _by_stage(
+    what: str, outcome: str, rows: list[tuple[StageSummary, list[str]]], scored: bool = False
+) -> Table:
+    """A row's figures begin with that from before its stage. The later stages' start further right."""
+    if not rows:
+        return Table([], [])
+    first, lines = rows[0][0], []
+    for stage, (before, *after) in rows:
+        name = Cell(
+            stage.probe + " (F1)" * (scored and stage.metric == "f1"),
+            note=f"{stage.data}, with {' + '.join(stage.methods) or 'plain'}",
+        )
+        lines.append(Row([name, before, *[""] * (len(first.losses) - len(stage.losses)), *after]))
+    stages = [f"Stage {first.stage + later}" for later in range(len(first.losses))]
+    return Table([what, "Before", *stages, outcome], lines)
+
+
+def drift_notes(drift: Drift) -> str:
+    system = " The system prompt has changed since, and may explain a change of behaviour."
+    return drift.lost + system * bool(drift.other_system and drift.behaviour)
+
+
+def drift_probes(drift: Drift) -> Table:
+    named = sorted(drift.probes.items(), key=lambda pair: pair[1].builtin)
+    return probes([*named, (formats.POOLED, drift.builtin)] if drift.builtin else named)

@@ -1,6 +1,5 @@
 """`lessons.json`: what a run and earlier ones trained on, so that a later run can protect and measure it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from keeptune.runs.atomic import write_text
@@ -39,7 +38,7 @@ class StoredStage(Record):
     digest: str
     reading: dict[str, Any]  # the settings that the data was read and split with
     held_out: bool  # its probe was rows of the data
-    trained_on: bool = False  # its probe is training text, and is not replayed
+    trained_on: bool = False  # its probe is training text
     private: bool = False  # made with --no-text, so its rows are stored nowhere, and no later run shows them
     figures: StageSummary | None = None  # None if its learning was not measured
     sources: list[StoredSource] = []
@@ -51,14 +50,41 @@ class StoredStage(Record):
     probe_digests: list[int] = []
 
 
+class StoredModel(Record):
+    name: str  # a hub id with its commit, or a folder's short name
+    digest: str
+    four_bit: bool = False
+
+
+class BaselineItem(Record):
+    probe: str
+    line: int
+    losses: list[float]
+    top: list[bool]
+    right: bool | None = None
+
+
+class Baseline(Record):
+    """How the model scored just before one stage. It has none of the user's text."""
+
+    stage: int
+    system: str | None  # hashed
+    files: dict[str, str]  # the digest of each file to keep, by its probe's name
+    items: list[BaselineItem]
+    passed: dict[str, dict[str, bool]] = {}  # for each built-in prompt, by behaviour
+
+
 class StoredHistory(Record):
     format: int = FORMAT
     lessons: list[StoredStage]  # the first stage first
+    # A run stores these two only if they are not those of its own starting model.
+    original: StoredModel | None = None  # that the anchor held it to
+    baseline: Baseline | None = None
 
 
-def save_history(folder: RunFolder, stages: Sequence[StoredStage], with_rows: bool) -> None:
-    stored = StoredHistory(lessons=[_for_folder(stage, with_rows) for stage in stages])
-    write_text(folder.path / HISTORY_FILE, stored.model_dump_json())
+def save_history(folder: RunFolder, history: StoredHistory, with_rows: bool) -> None:
+    lessons = [_for_folder(stage, with_rows) for stage in history.lessons]
+    write_text(folder.path / HISTORY_FILE, history.model_copy(update={"lessons": lessons}).model_dump_json())
 
 
 def with_cached_rows(stage: StoredStage) -> StoredStage:

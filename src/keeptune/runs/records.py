@@ -32,6 +32,7 @@ BEHAVIOURS = {
 
 Role = Literal["learn", "keep"]
 Metric = Literal["exact", "f1", "preference"]
+Retention = Literal["kept", "forgot", "inconclusive", "unmeasured"]
 Cause = Literal["template", "system prompt", "stop token", "tokenizer", "quantisation"]
 Reason = Literal["wrong", "hard", "conflict", "forgotten"]
 
@@ -190,7 +191,7 @@ class Verdict(Record):
     """What a person reads first. The sentences hold figures and probe names, never row text."""
 
     learning: Literal["learned", "not learned", "inconclusive", "unmeasured"]
-    retention: Literal["kept", "forgot", "inconclusive", "unmeasured"]
+    retention: Retention
     headline: str
     learned: str
     lost: str
@@ -280,6 +281,9 @@ class StageSummary(Record):
     loss_before: float  # just before its own stage
     losses: list[float | None]  # after its own stage, and after each later one; None where not measured
     kept: float | None = None  # the share of its gain that is left; None if it gained nothing
+    metric: Metric | None = None  # of its generated answers, if it has any; the scores match the losses
+    score_before: float | None = None
+    scores: list[float | None] = []
 
 
 class Length(Record):
@@ -297,6 +301,18 @@ class Behaviour(Record):
     prompts: dict[str, int]  # how many each rule was applied to
     unmeasured: dict[str, str] = {}  # the reason, for each of the others
     length: Length | None = None
+
+
+class Drift(Record):
+    """The tuned model against the one that an earlier stage started from, which is each figure's before."""
+
+    since: int  # that stage: the first that was measured
+    retention: Retention
+    lost: str
+    probes: dict[str, ProbeResult]  # those to keep that both runs have
+    builtin: ProbeResult | None = None
+    behaviour: Behaviour | None = None
+    other_system: bool = False  # the two answered under different system prompts
 
 
 class Answer(Record):
@@ -428,6 +444,7 @@ class Result(Record):
     line: list[
         StageSummary
     ] = []  # from the first stage to this one, where the model came from an earlier run
+    drift: Drift | None = None
 
 
 class ItemScore(Record):

@@ -181,7 +181,11 @@ def dpo_learning_rate(source: ModelSource, lora: int, steps: int) -> float:
 
 def short_run_lr(lr: float, steps: int) -> float:
     """A higher learning rate for a short run on labels or JSON, which would learn only their form."""
-    return float(f"{min(1e-3, lr * min(2, max(1, _SHORT_RUN / steps))):.1e}")
+    return raised_lr(lr, min(2, max(1, _SHORT_RUN / steps)))
+
+
+def raised_lr(lr: float, factor: float) -> float:
+    return float(f"{min(1e-3, lr * factor):.1e}")
 
 
 def footprint(

@@ -40,6 +40,12 @@ class TextContext:
 
 
 @dataclass(frozen=True)
+class Teacher:
+    model: nn.Module  # frozen, and to be run only within `onloaded`
+    digest: str  # as `TextContext.base_digest`
+
+
+@dataclass(frozen=True)
 class Stage:
     steps: int
     seed: int
@@ -51,6 +57,7 @@ class Stage:
     # The batch of given row ids, at a step. Where a stage offers it, `choose_batch` may leave a step empty.
     batch_of: Callable[[list[int], int], Batch] | None = None
     steps_per_epoch: int | None = None  # where the batches go through the rows in epochs
+    original: Teacher | None = None  # the model before the earlier stages, where those only taught it jobs
 
 
 class MethodSettings(BaseModel):
@@ -70,7 +77,8 @@ class Method:
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
     needs_reference: ClassVar[bool] = False
     onloads_reference: ClassVar[bool] = False  # it runs the reference only within `offload.onloaded`
-    copies: ClassVar[int] = 0  # of the trained weights, that it holds at its peak; for the memory plan
+    copies: int = 0  # of the trained weights, that it holds at its peak; for the memory plan
+    lr_factor: ClassVar[float] = 1.0  # on the default learning rate of `tune`
     conflicts: ClassVar[frozenset[str]] = frozenset()  # the methods that it cannot stack with
     goes_first: ClassVar[bool] = False  # in a stack, whatever order was asked for
     merges: ClassVar[bool] = False  # it needs LoRA, and changes the weights under the adapter too

@@ -207,7 +207,7 @@ def test_several_weighted_files_are_read_again_after_no_text(tmp_path, base, lat
 
 
 @pytest.mark.parametrize("text", [True, False])
-def test_taught_documents_are_either_replayed_or_measured(tmp_path, base, later_file, text):
+def test_taught_documents_are_replayed_whole_and_measured(tmp_path, base, later_file, text):
     (tmp_path / "handbook").mkdir()
     for number in range(3):
         (tmp_path / "handbook" / f"{number}.md").write_text(" ".join(tiny.invoices(7, number)))
@@ -218,11 +218,35 @@ def test_taught_documents_are_either_replayed_or_measured(tmp_path, base, later_
     plan = planned(tmp_path / "1", later_file)
     replayed = {tuple(row.ids[:8]) for row in plan.language.earlier_rows[0]}
     measured = {tuple(part.ids[:8]) for item in plan.history.probes()[0].items for part in item.parts}
-    assert measured and not measured & replayed
-    assert len(replayed) > 2 * len(measured)
+    assert measured and measured <= replayed
+    assert len(plan.language.earlier_rows[0]) == len(planned(base, tmp_path / "handbook").examples)
     second = keeptune.tune(tmp_path / "1", later_file, tmp_path / "2", **PLAIN | {"lr": 1e-9})
-    assert second.probes["stage-1"].items < first.probes["trained-on"].items
+    assert second.probes["stage-1"].items == first.probes["trained-on"].items
     assert second.line[0].losses[0] == pytest.approx(second.probes["stage-1"].loss_before, abs=1e-5)
+
+
+def test_a_text_that_was_stored_without_its_measured_part_is_replayed_whole(tmp_path, later_file):
+    start = shutil.copytree(tiny.FORMAT_1 / "finished", tmp_path / "1")
+    row, probe = (
+        {"ids": ids, "trained": [False, True, True], "digest": 5} for ids in ([7, 8, 9], [10, 11, 12])
+    )
+    lesson = {
+        "data": "a.md",
+        "digest": "0",
+        "held_out": False,
+        "trained_on": True,
+        "reading": {"system": None},
+    }
+    figures = {"probe": "stage-1", "data": "a.md", "methods": [], "loss_before": 9, "losses": [5]}
+    lesson |= {
+        "figures": figures,
+        "rows": [row],
+        "probe": [{"line": 1, "parts": [probe]}],
+        "probe_digests": [5],
+    }
+    (start / "lessons.json").write_text(json.dumps({"format": 1, "lessons": [lesson]}))
+    (replayed,) = planned(start, later_file).language.earlier_rows
+    assert [tokens.ids for tokens in replayed] == [row["ids"], probe["ids"]]
 
 
 def test_a_repair_does_not_silently_undo_an_earlier_stage(tmp_path, base, new_file):

@@ -41,7 +41,8 @@ def announce(plan: Plan, stage: Stage, base: Any, lr: float) -> None:
     steps = fmean([plan.steps, 1.5 * plan.batches.steps_per_epoch]) if plan.stops_early else plan.steps
     models = 1 if measurement.knows_base(plan.base, base, objective) else 2
     curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
-    measuring = seconds * (models * measurement.cost + curve.cost)
+    earlier = sum(task.cost for task in plan.earlier_tasks.values())
+    measuring = seconds * (models * measurement.cost + curve.cost + earlier)
 
     stack = " + ".join(method.name for method in stage.methods if not isinstance(method, Plateau))
     size = count(plan.batch_size, "pair" if plan.beta else "row")

@@ -1,11 +1,10 @@
 """Tuning a tuned model: what its earlier stages taught is replayed, measured and stored for the next."""
 
-import math
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -13,17 +12,23 @@ from typing import Any, Self
 from keeptune import progress
 from keeptune.errors import InputError, listed
 from keeptune.inputs.corpus import Corpus, hold_out, training_only_documents
-from keeptune.inputs.encode import Encoder, Tokens, windows
+from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.examples import Examples, Weighted
 from keeptune.inputs.reader import Reader, ReadOptions, Source, open_sources
 from keeptune.inputs.system_prompt import shared_system
+from keeptune.jobs.tune.drift import baseline_of, drift_from
 from keeptune.jobs.tune.inputs import Inputs
+from keeptune.jobs.tune.original import original_of
 from keeptune.measure.probes import Item, Probe, held_out_probe
+from keeptune.measure.task_score import TaskEval
+from keeptune.models.objectives import TokenObjective
 from keeptune.runs.folder import RunFolder, damaged, hashed, read_record
 from keeptune.runs.history import (
     HISTORY_FILE,
+    Baseline,
     StoredHistory,
     StoredItem,
+    StoredModel,
     StoredSource,
     StoredStage,
     StoredTokens,
@@ -31,10 +36,9 @@ from keeptune.runs.history import (
     with_cached_rows,
 )
 from keeptune.runs.paths import local_path, short_name
-from keeptune.runs.records import ItemScore, Manifest, Result, RunData, StageSummary
+from keeptune.runs.records import Manifest, Result, RunData, StageSummary
 from keeptune.setup.sources import HELD_OUT, TRAINED_ON
 
-_SHARE_MEASURED = 0.25  # of a text that was taught whole; the rest is replayed
 _TOKENS_KEPT = 1 << 16  # of each stage's training rows
 # The settings that it takes to read a stage's data again.
 _READING = (
@@ -56,6 +60,8 @@ class History:
     """The stages that a model went through, the first one first."""
 
     stages: Sequence[StoredStage] = ()
+    original: StoredModel | None = None  # that the anchor holds the model to, if not the last stage's
+    baseline: Baseline | None = None  # from before the first stage that was measured
 
     @classmethod
     def of(cls, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings) -> Self:
@@ -63,13 +69,17 @@ class History:
             if inputs.earlier:
                 raise InputError(f"--earlier-data needs a run folder as the model, not {inputs.model.name}.")
             return cls()
-        stages = _with_rows(run, inputs, encoder, warnings)
+        stored = _stored_history(run)
+        stages = _with_rows(stored.lessons, run, inputs, encoder, warnings)
         for stage, record in enumerate(stages, 1):
             if record.rows and not record.probe:
                 warnings.add(
                     f"No probe of stage {stage} is stored. To measure what it taught, give --eval-keep."
                 )
-        return cls(stages)
+        last_rows = [*map(_tokens, stages[-1].rows)]
+        original = original_of(inputs.model, stored.original, last_rows, encoder, warnings)
+        taught = [record.figures.probe for record in stages if record.figures]
+        return cls(stages, original, stored.baseline or baseline_of(run, len(stages), taught))
 
     def probes(self) -> list[Probe]:
         return [
@@ -77,7 +87,7 @@ class History:
                 record.figures.probe,
                 "keep",
                 [_item(item) for item in record.probe],
-                digests=frozenset(record.probe_digests),
+                digests=frozenset(() if record.trained_on else record.probe_digests),
                 private=record.private or record.trained_on,
             )
             for record in self.stages
@@ -85,74 +95,101 @@ class History:
         ]
 
     def rows(self, probes: Sequence[Probe]) -> list[list[Tokens]]:
-        """Each stage's rows to replay. What is measured is never trained on."""
-        found = []
-        for record in self.stages:
-            # Its rows already lack that probe's windows, and the rest of their documents may be replayed.
-            own = record.figures.probe if record.figures and record.trained_on else None
-            measured = frozenset().union(*(probe.digests for probe in probes if probe.name != own))
-            found.append([_tokens(row) for row in record.rows if row.digest not in measured])
+        """Each stage's rows to replay. Held-out rows are never among them; a taught text is, whole."""
+        measured = frozenset().union(*(probe.digests for probe in probes))
+        found = (
+            [_tokens(row) for row in _taught_rows(record) if row.digest not in measured]
+            for record in self.stages
+        )
         return [rows for rows in found if rows]
 
-    def extended(
+    def tasks(self, probes: Sequence[Probe], encoder: Encoder, context_length: int) -> dict[str, TaskEval]:
+        """By probe, for the stages that are among `probes` and have answers to generate."""
+        measured = {probe.name for probe in probes}
+        found = (TaskEval.of(one, encoder, context_length) for one in self.probes() if one.name in measured)
+        return {task.probe: task for task in found if task.rows}
+
+    def scored(
+        self, tasks: Mapping[str, TaskEval], model: Any, objective: TokenObjective, encoder: Encoder
+    ) -> list[StageSummary]:
+        """The earlier stages' figures, each with the model's score on its job."""
+        scores = {
+            name: fmean(one.score for one in task.answer(model, objective, encoder, keep_text=False))
+            for name, task in tasks.items()
+        }
+        figures = (record.figures for record in self.stages if record.figures)
+        return [_with_new_score(one, tasks.get(one.probe), scores.get(one.probe)) for one in figures]
+
+    def save(
         self,
-        manifest: Manifest,
-        run_data: RunData,
+        folder: RunFolder,
+        data: RunData,
         inputs: Inputs,
         examples: Examples,
         probes: Sequence[Probe],
-    ) -> Self:
-        """With the figures of a finished stage, and that stage added at the end."""
-        result, sources = run_data.result, inputs.data.sources()
+        with_rows: bool,
+    ) -> dict[str, Any]:
+        """Store it with a finished stage at its end, and return what that stage's result gains from it.
+
+        The result's line must be what `scored` gave.
+        """
+        manifest, result = folder.manifest(), data.result
         own = _describe(manifest, result, len(self.stages) + 1)
         found = {
             "reading": own.reading | {"system": examples.corpus.encoder.system},
             "paths": _paths(inputs.data),
             "sources": [
                 StoredSource(name=short_name(reader.name), digest=reader.digest(), weight=weight)
-                for reader, weight in sources
+                for reader, weight in inputs.data.sources()
             ],
         }
         learned = next((probe for probe in probes if probe.role == "learn"), None)
-        own = _with_tokens(own.model_copy(update=found), examples, learned)
-        if learned and own.trained_on and own.probe and own.figures:
-            scores = [item for item in run_data.items if item.probe == learned.name]
-            own = own.model_copy(
-                update={"figures": _of_items(own.figures, scores[:: _stride(learned, examples)])}
-            )
-        earlier = [
-            record.model_copy(update={"figures": _with_new_loss(record.figures, result)})
+        scored = iter(result.line)
+        stages = [
+            record.model_copy(update={"figures": _with_new_loss(next(scored), result, record.trained_on)})
             if record.figures
             else record
             for record in self.stages
         ]
-        return replace(self, stages=[*earlier, own])
-
-    def line(self) -> list[StageSummary]:
-        return [record.figures for record in self.stages if record.figures] if len(self.stages) > 1 else []
+        stages.append(_with_tokens(own.model_copy(update=found), examples, learned))
+        stored = StoredHistory(lessons=stages, original=self.original, baseline=self.baseline)
+        save_history(folder, stored, with_rows)
+        return {
+            "line": [record.figures for record in stages if record.figures] if self.stages else [],
+            "drift": self.baseline and drift_from(self.baseline, manifest, data, probes),
+        }
 
 
 def stages_of(run: RunFolder | None) -> int:
-    return len(_stored_stages(run)) if run else 0
+    return len(_stored_history(run).lessons) if run else 0
 
 
 def bring_rows_into(run: RunFolder) -> None:
-    stages = [with_cached_rows(record) for record in _stored_stages(run)]
+    stored = _stored_history(run)
+    stages = [with_cached_rows(record) for record in stored.lessons]
     if any(record.rows_kept and not record.rows for record in stages):
         raise InputError(
             f"The cache no longer has the rows of {run.path}. Leave out --keep-rows, and copy the data along "
             "with the folder: a later stage takes it as --earlier-data."
         )
-    save_history(run, stages, with_rows=True)
+    save_history(run, stored.model_copy(update={"lessons": stages}), with_rows=True)
 
 
-def _stored_stages(run: RunFolder) -> list[StoredStage]:
+def _stored_history(run: RunFolder) -> StoredHistory:
     path = run.path / HISTORY_FILE
     if path.exists():
-        return [_with_sources(record) for record in read_record(path, StoredHistory).lessons]
-    if run.manifest().settings.get("earlier_stages"):
+        stored = read_record(path, StoredHistory)
+    elif run.manifest().settings.get("earlier_stages"):
         raise damaged(path, "it is missing")
-    return [_with_sources(_describe(run.manifest(), run.result(), 1))]
+    else:
+        stored = StoredHistory(lessons=[_describe(run.manifest(), run.result(), 1)])
+    return stored.model_copy(update={"lessons": [*map(_with_sources, stored.lessons)]})
+
+
+def _taught_rows(record: StoredStage) -> list[StoredTokens]:
+    """A taught text whose probe has digests was stored without the probe's windows."""
+    lacking = record.probe if record.trained_on and record.probe_digests else []
+    return [*record.rows, *(part for item in lacking for part in item.parts)]
 
 
 def _with_sources(record: StoredStage) -> StoredStage:
@@ -186,6 +223,9 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredStage:
             losses=[probe.loss_after],
             kept=1.0 if probe.change < 0 else None,
         )
+        if (task := result.task) and not task.margins:
+            scored = {"metric": task.metric, "score_before": task.before, "scores": [task.after]}
+            figures = figures.model_copy(update=scored)
     return StoredStage(
         data=data,
         digest=manifest.inputs["data"],
@@ -197,32 +237,36 @@ def _describe(manifest: Manifest, result: Result, stage: int) -> StoredStage:
     )
 
 
-def _of_items(figures: StageSummary, scores: Sequence[ItemScore]) -> StageSummary:
-    """The same, of these items alone."""
-    before = fmean(loss for item in scores for loss in item.loss_before)
-    after = fmean(loss for item in scores for loss in item.loss_after)
-    return figures.model_copy(
-        update={"loss_before": before, "losses": [after], "kept": 1.0 if after < before else None}
-    )
+def _with_new_score(record: StageSummary, task: TaskEval | None, score: float | None) -> StageSummary:
+    """A stage that was stored without scores has a gap for each loss."""
+    if not (task or record.metric):
+        return record
+    scores = [*(record.scores or [None] * len(record.losses)), score]
+    return record.model_copy(update={"metric": task.metric if task else record.metric, "scores": scores})
 
 
-def _with_new_loss(record: StageSummary, result: Result) -> StageSummary:
+def _with_new_loss(record: StageSummary, result: Result, trained_on: bool) -> StageSummary:
     probe = result.probes.get(record.probe)
     gain = record.loss_before - (record.losses[0] or 0.0)
     loss = probe.loss_after if probe else None
-    # A budget takes some of the probe's rows to steer by, and the level of the rest is another.
-    if probe and result.steering and record.losses[-1] is not None:
+    # A budget takes some of the probe's rows to steer by, and the level of the rest is another. So is that
+    # of a taught text which was stored in part, and has been read again whole.
+    if probe and (result.steering or trained_on) and record.losses[-1] is not None:
         loss = record.losses[-1] + probe.change
     kept = (record.loss_before - loss) / gain if loss is not None and gain > 0 else None
     return record.model_copy(update={"losses": [*record.losses, loss], "kept": kept})
 
 
 def _with_rows(
-    run: RunFolder, inputs: Inputs, encoder: Encoder, warnings: progress.Warnings
+    lessons: Sequence[StoredStage],
+    run: RunFolder,
+    inputs: Inputs,
+    encoder: Encoder,
+    warnings: progress.Warnings,
 ) -> list[StoredStage]:
     """Each stage with its rows: from the folder, from the cache, or else from its data."""
     stages = []
-    for stage, stored in enumerate(_stored_stages(run), 1):
+    for stage, stored in enumerate(lessons, 1):
         record = with_cached_rows(stored)
         if not record.rows:
             try:
@@ -276,39 +320,10 @@ def _paths(data: Reader) -> list[str]:
     return [str(path) for reader, _ in data.sources() if (path := local_path(reader.name))]
 
 
-def _stride(probe: Probe, examples: Examples) -> int:
-    return math.ceil(probe.cost / (_SHARE_MEASURED * examples.tokens))
-
-
-def _set_apart(
-    probe: Probe, examples: Examples, rows: list[StoredTokens]
-) -> tuple[Probe, list[StoredTokens]]:
-    """Some of a probe of taught text, and the rows without those windows: replay would bias their loss."""
-    items, corpus = probe.items[:: _stride(probe, examples)], examples.corpus
-    measured = {tuple(part.ids) for item in items for part in item.parts}
-
-    def is_measured(ids: list[int]) -> bool:
-        return tuple(ids) in measured or tuple(ids[:-1]) in measured  # training adds an end token
-
-    digests = frozenset(
-        int(corpus.rows[row]["digest"])
-        for row in training_only_documents(corpus)[: len(probe.items)]
-        for window in windows(corpus.tokens(row), examples.window, corpus.encoder.prefix)
-        if is_measured(window.ids)
-    )
-    others = [row for row in rows if not is_measured(row.ids)]
-    # A text too short to divide is protected, and not measured.
-    if not others:
-        return replace(probe, items=[]), rows
-    return replace(probe, items=items, digests=digests), others
-
-
 def _with_tokens(record: StoredStage, examples: Examples, probe: Probe | None) -> StoredStage:
     count = max(1, min(len(examples), round(_TOKENS_KEPT * len(examples) / examples.tokens)))
     drawn = (examples[index] for index in random.Random(0).sample(range(len(examples)), count))
     rows = [_stored(tokens, int(examples.corpus.rows[row]["digest"])) for row, tokens in drawn]
-    if probe and record.trained_on:
-        probe, rows = _set_apart(probe, examples, rows)
     items = [
         StoredItem(
             line=item.line,
@@ -319,7 +334,7 @@ def _with_tokens(record: StoredStage, examples: Examples, probe: Probe | None) -
         )
         for item in (probe.items if probe else [])
     ]
-    digests = sorted(probe.digests) if probe and items else []
+    digests = sorted(probe.digests) if probe and items and not record.trained_on else []
     return record.model_copy(update={"rows": rows, "probe": items, "probe_digests": digests})
 
 

@@ -17,6 +17,7 @@ from keeptune.jobs.tune.history import History
 from keeptune.jobs.tune.inputs import Inputs
 from keeptune.jobs.tune.probes import choose_probes, choose_steering
 from keeptune.measure.probes import Probe, last_tokens, tokens_of
+from keeptune.measure.task_score import TaskEval
 from keeptune.methods import takes_pairs
 from keeptune.methods.observers import require_trackers
 from keeptune.models.placement import Placement, choose_placement, launcher_wants_fsdp
@@ -90,6 +91,10 @@ class Plan:
     @cached_property
     def batches(self) -> Batches:
         return Batches(self.examples, self.batch_size, self.settings.seed)
+
+    @cached_property
+    def earlier_tasks(self) -> dict[str, TaskEval]:
+        return self.history.tasks(self.probes, self.language.encoder, self.language.context_length)
 
     def resolved(self) -> dict[str, Any]:
         chosen = {

@@ -30,7 +30,6 @@ from keeptune.reporting.run import render_page
 from keeptune.runs.atomic import write_text
 from keeptune.runs.checksums import contents_of, require_intact
 from keeptune.runs.folder import RunFolder
-from keeptune.runs.history import save_history
 from keeptune.runs.paths import Paths
 from keeptune.runs.records import Export, Fault, Result, RunData, StepLog, Training
 from keeptune.setup.measurement import ModelOutputs
@@ -132,6 +131,7 @@ def measure_run(
     measurement, objective = plan.measurement, trained.objective
     translation = measurement.translation(exported.source)
     after = measurement.read(exported.model, objective, "the tuned model", translation)
+    line = plan.history.scored(plan.earlier_tasks, exported.model, objective, plan.language.encoder)
     exported.model = None
     gc.collect()
     if before is None and measurement.cost:
@@ -154,6 +154,7 @@ def measure_run(
         warnings=plan.warnings,
         steering=trained.steering,
         export=exported.record,
+        line=line,
     )
     curve = trained.curve.points(before, after, len(trained.log)) if trained.log else []
     return data.model_copy(
@@ -202,9 +203,7 @@ def write_results(request: Request, plan: Plan, data: RunData, logbook: Logbook)
     folder, inputs, whole = request.folder, request.inputs, data.result
     logbook.write({f"{one.role}/{name}": one.change for name, one in whole.probes.items()}, len(data.log))
     data = data.model_copy(update={"result": Paths([*request.names, whole.tuned]).out_of(whole)})
-    history = plan.history.extended(folder.manifest(), data, inputs, plan.examples, plan.probes)
-    save_history(folder, history.stages, plan.settings.keep_rows)
-    line = {"line": history.line()}
+    line = plan.history.save(folder, data, inputs, plan.examples, plan.probes, plan.settings.keep_rows)
     # Only by its whole path can the card tell a local base from one on the hub.
     unnamed = [file.name for file in inputs.probes if _unnamed(file)]
     system = plan.settings.system if plan.settings.text else None

@@ -13,11 +13,13 @@ from keeptune.inputs.batch import Batch
 from keeptune.inputs.similarity import exchange
 from keeptune.jobs.tune.estimate import announce
 from keeptune.jobs.tune.learning_rate import NewLabels, checked_lr
+from keeptune.jobs.tune.original import load_original
 from keeptune.jobs.tune.plan import Plan
 from keeptune.jobs.tune.refit import with_room_for_logits
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.steering import BehaviourDrift, DriftEval
 from keeptune.measure.task_score import choose_metric
+from keeptune.methods.anchor import Anchor
 from keeptune.methods.anchor.teacher import from_teacher
 from keeptune.methods.budget import BudgetKeeper
 from keeptune.methods.observers import Logbook, Plateau
@@ -27,11 +29,11 @@ from keeptune.models.modes import offload, recompute_activations
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
-from keeptune.setup.defaults import short_run_lr
+from keeptune.setup.defaults import raised_lr, short_run_lr
 from keeptune.setup.measurement import Curve
 from keeptune.setup.rows import objective_for
 from keeptune.train.loop import Decay, Optimisation, train
-from keeptune.train.method import Method, Stage, prepare_stage
+from keeptune.train.method import Method, Stage, Teacher, prepare_stage
 
 _STEPS_SCORED_AT_ONCE = 16
 
@@ -60,7 +62,8 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook, *observers: Met
         methods.insert(0, Plateau())
     model = trainable(plan, base, folder)
     objective = with_room_for_logits(plan, objective, model, folder)
-    model, stage = prepare_stage(model, stage_of(plan, objective), methods, base, plan.placement)
+    stage = replace(stage_of(plan, objective), original=_original(plan))
+    model, stage = prepare_stage(model, stage, methods, base, plan.placement)
     if unreached := adapters.unreached(model):
         plan.warnings.add(unreached)
     lr = settled_lr(plan, model, stage, folder)
@@ -70,6 +73,15 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook, *observers: Met
         offload(base)
     del base
     return run_stage(plan, model, stage, lr, folder, logbook, *observers)
+
+
+def _original(plan: Plan) -> Teacher | None:
+    """A budget is judged against the starting model, so a run that is steered is held to that."""
+    anchored = any(isinstance(method, Anchor) and method.settings.strength for method in plan.methods)
+    if not (plan.history.original and anchored) or plan.steering:
+        return None
+    tokens = max(plan.micro_batch_tokens, plan.longest_pass)
+    return load_original(plan.history.original, plan.base, plan.memory, tokens, plan.warnings)
 
 
 def load_base(plan: Plan) -> tuple[Any, TokenObjective]:
@@ -122,8 +134,9 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
     lr = checked_lr(model, stage, plan.lr)
     # A base model that overshoots would be wrecked by a higher learning rate. A chat model overshoots on
     # its first step because that one teaches the answers' whole form, and it then needs the higher one too.
-    if (lr == plan.lr or plan.language.encoder.template) and not plan.beta and _has_exact_answers(plan):
-        lr = short_run_lr(lr, plan.steps)
+    if (lr == plan.lr or plan.language.encoder.template) and not plan.beta:
+        lr = short_run_lr(lr, plan.steps) if _has_exact_answers(plan) else lr
+        lr = raised_lr(lr, max((method.lr_factor for method in plan.methods), default=1.0))
     folder.store_settings(lr=lr)
     return lr
 

@@ -38,6 +38,7 @@ from keeptune.measure.answers import after_reasoning
 from keeptune.measure.task_score import choose_metric
 from keeptune.methods.anchor.answers import COST, BaseAnswers
 from keeptune.methods.anchor.damping import PASSES, damp, damped_layers, damped_step, fit_damping
+from keeptune.methods.anchor.earlier import EarlierAnswers
 from keeptune.methods.anchor.replay import UsesOldText
 from keeptune.methods.anchor.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
 from keeptune.methods.anchor.trimming import least_learned_batches, trim
@@ -118,16 +119,18 @@ class Anchor(UsesOldText):
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
         tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
+        self._earlier = EarlierAnswers(stage, self._replays, tokens)
+        self._stage = stage = self._earlier.rest()
         self._job, self._answered, self._answer_tokens = _survey(stage)
         self._peak_lr = 0.0
         self._answers, self._text_weight, self._prompts = None, 1.0, 0
         if language.encoder.template and not language.encoder.labels:
             prompts = round(self.settings.prompts * max(1, tokens / (_USUAL_PROMPTS * _TOKENS_A_PROMPT)))
-            if answers := BaseAnswers(stage, self._job, self._replays, prompts):
+            if answers := BaseAnswers(stage, self._job, self._replays, prompts, self._earlier.exchanges):
                 self._answers, self._prompts = answers, prompts
             else:
                 progress.warn("The anchor holds this model to text alone: none of its prompts fits.")
-        if self._answers and self._answered > 0.5 and not (language.earlier_rows or self.settings.data):
+        if self._answers and self._answered > 0.5 and not (self._earlier.documents or self.settings.data):
             self._text_weight = _TEXT_BESIDE_ANSWERS
         self._tokens = round(self._text_weight * tokens)
         half = self._replays * self._tokens // 2
@@ -141,7 +144,7 @@ class Anchor(UsesOldText):
         if not self.settings.strength:
             return 0.0
         replays, answers = self._replays, self._answers
-        total = replays * (self._tokens + COST * self._prompts)
+        total = replays * (self._tokens + COST * self._prompts + (1 + FORWARD_COST) * self._earlier.tokens)
         if not was_computed(self._stage, self._run_key):
             total += replays * (FORWARD_COST * self._tokens + self._replay.overhead())
             total += answers.answering_cost if answers else 0
@@ -161,7 +164,10 @@ class Anchor(UsesOldText):
             return None
         block, place = divmod(self._turn(step), _TURNS_A_BLOCK)
         text = self._block(block)[place]
-        batches = [text.with_weights(self._text_weight * text.weights)]
+        batches = [
+            text.with_weights(self._text_weight * text.weights),
+            *self._earlier.batches(self._turn(step)),
+        ]
         if answers := self._answers.drawn(self._turn(step)) if self._answers else []:
             batch = collate([one.row for one in answers])
             for row, one in enumerate(answers):
@@ -204,6 +210,7 @@ class Anchor(UsesOldText):
         drawn = [self._replay.batch(0, draw) for draw in range(math.ceil(tokens / self._tokens))]
         rows = [document(ids) for one in drawn for ids in one.rows()]
         rows += self._answers.first() if self._answers else []
+        rows += self._earlier.first()
         # As one batch, they fill the micro-batches.
         batch, seed = collate(rows), keyed_seed(self._stage.seed, "damping")
         request = self.settings.directions, seed

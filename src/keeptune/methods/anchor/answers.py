@@ -131,10 +131,17 @@ class BaseAnswers:
     A round is answered before the prompts like the job's are left out, so other jobs find it in the cache.
     """
 
-    def __init__(self, stage: Stage, job: Sequence[Exchange], draws: int, per_draw: int) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        job: Sequence[Exchange],
+        draws: int,
+        per_draw: int,
+        earlier: Sequence[Exchange] = (),
+    ) -> None:
         assert stage.language
         self._stage, self._language, self._encoder = stage, stage.language, stage.language.encoder
-        self._per_draw, self._own = per_draw, [one.prompt for one in job]
+        self._per_draw, self._own = per_draw, [one.prompt for one in (*job, *earlier)]
         self.writes_json = 2 * sum(bool(_JSON.match(after_reasoning(one.answer))) for one in job) > len(job)
         # Among all the prompts that the run draws, those at which rounds begin and end.
         later = repeat(max(_MOST_PROMPTS_A_ROUND, _LATER_ROUNDS_DRAWS * per_draw))
