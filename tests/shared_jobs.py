@@ -25,6 +25,7 @@ from keeptune.processes import launched_index
 ROWS = [{"prompt": f"q{row}", "completion": "x;" * [1, 2, 9, 20][row % 4]} for row in range(11)]
 RUN = {"steps": 3, "batch_size": 5, "max_length": 64, "lr": 1e-3}
 SETTINGS = {"anchor": {"min_tokens": 64, "directions": 0}, "relora": {"cycles": 2}, "ewc": {"tokens": 64}}
+SETTINGS["durable"] = {"directions": 0, "ahead": 1.0}
 KILLED = RUN | {"steps": 7, "lora": 0, "probe_tokens": 0, "checkpoint_every": 2}
 
 

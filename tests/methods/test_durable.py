@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import keeptune
 from keeptune.errors import InputError
 from keeptune.jobs.tune.inputs import tune_settings
 from keeptune.methods.durable import Durable
@@ -16,7 +17,7 @@ RATE = 1e-2
 def prepared(language_model):
     def make(lora=0, **settings):
         model, stage = language_model(lora)
-        method = Durable(Durable.Settings(min_tokens=32, **settings))
+        method = Durable(Durable.Settings(min_tokens=32, directions=0, **settings))
         method.prepare(model, stage)
         return model, stage, method, torch.optim.SGD(model.parameters(), RATE)
 
@@ -77,7 +78,7 @@ def test_the_pace_follows_the_peak_rate_of_a_scheduled_group(prepared):
 def test_16_bit_weights_are_refused(language_model):
     model, stage = language_model(0)
     with pytest.raises(InputError, match="float32"):
-        Durable(Durable.Settings(min_tokens=32)).prepare(model.bfloat16(), stage)
+        Durable(Durable.Settings(min_tokens=32, ahead=1.0)).prepare(model.bfloat16(), stage)
 
 
 def test_anchor_data_is_its_old_text_too():
@@ -85,3 +86,21 @@ def test_anchor_data_is_its_old_text_too():
         {"methods": {"durable": {"pace": 0.5}}}, {"method": ["durable"], "anchor_data": "old.jsonl"}
     )
     assert settings.methods == {"durable": {"pace": 0.5, "data": "old.jsonl"}}
+
+
+def test_it_looks_ahead_and_plans_memory_for_that_only_when_asked():
+    tables = {}, {"pace": 0.5}, {"horizon": 9, "ahead": 0.0}
+    methods = [Durable(Durable.Settings(**table)) for table in tables]
+    assert [(one.settings.ahead, one.copies) for one in methods] == [(0, 0), (1, 5), (0, 0)]
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_it_triples_the_default_learning_rate_and_no_given_one(tmp_path, monkeypatch, base, new_file):
+    monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 1e-5)
+
+    def rate(method, lr):
+        options = {"steps": 1, "probe_tokens": 0, "config": {"methods": {method: {"min_tokens": 32}}}}
+        out = tmp_path / f"{method} {lr}"
+        return keeptune.tune(base, new_file, out, method=method, lr=lr, **options).training.lr
+
+    assert [rate("anchor", None), rate("durable", None), rate("durable", 2e-5)] == [1e-5, 3e-5, 2e-5]

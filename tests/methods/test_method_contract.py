@@ -34,7 +34,7 @@ STEPS = 6
 STOPS = {"between epochs": 3, "within an epoch": 5, "after the last step": STEPS}
 SETTINGS = {
     "anchor": {"min_tokens": 48},
-    "durable": {"min_tokens": 48},
+    "durable": {"min_tokens": 48, "ahead": 1.0},
     "ewc": {"tokens": 32},
     "link": {"links": 2},
     "skip-unforgettable": {"streak": 1, "finish": 0.0},  # so that it skips in the second epoch

@@ -1,17 +1,19 @@
-"""Learning that outlasts later training: learn the new data also where such training would lead.
+"""Learning that outlasts later training: the anchor, with a large update where it would keep a small one.
+
+Without the KL, a model learns to expect the new data everywhere, and any later text takes that back. What
+is left is worn away by the later steps, and a larger update takes longer to wear. So nothing is trimmed, and
+the default learning rate is tripled. Damping makes that safe: it keeps the update out of the directions that
+ordinary text uses, which are also those that later training moves most.
+
+With `ahead`, the new data is also learned where such training would lead:
 
     loss = the anchor's loss at θ + ahead * task loss at θ + δ
     δ ← (1 - 1 / horizon) δ - pace * lr * g / √v
 
 Here g is the gradient, at θ + δ, of the ordinary loss on the anchor's old text, v is the running mean of g²,
 and lr is the peak learning rate. So δ is what the last `horizon` steps of unrelated training would have done.
-It is never applied permanently, and no gradient flows through it.
-
-Each part answers one cause of forgetting. Without the KL, a model learns to expect the new domain everywhere,
-and any later text takes that back. And Adam moves a weight at full speed along however faint a gradient, such
-as that of a token which later text never has; δ shows the model that drift beforehand.
-
-The second loss reads every other row or pair of the step, which halves its cost.
+It is never applied permanently, and no gradient flows through it. The second loss reads every other row or
+pair of the step, which halves its cost.
 """
 
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -44,12 +46,15 @@ _CHOOSERS = frozenset({"eaft", "flow", "rho-1", "skip-unforgettable"})
 
 
 class DurableSettings(AnchorSettings):
-    # Both keep the update small, and a small update is soon undone.
-    directions: int = Field(0, ge=0)
     trim: float = Field(0.0, ge=0, lt=1)
-    ahead: float = Field(1.0, ge=0)  # the weight of the second loss
+    ahead: float = Field(0.0, ge=0)  # the weight of the second loss
     pace: float = Field(0.2, gt=0)  # the simulated training's learning rate, over the run's
     horizon: int = Field(50, ge=1)  # in steps
+
+    @model_validator(mode="before")
+    @classmethod
+    def _its_settings_turn_the_look_ahead_on(cls, values: Any) -> Any:
+        return {"ahead": 1.0} | values if {"pace", "horizon"} & set(values) else values
 
 
 class Durable(Anchor):
@@ -57,10 +62,15 @@ class Durable(Anchor):
     Settings = DurableSettings
     # It holds the anchor already. The others replace the weights that δ belongs to.
     conflicts = frozenset({"anchor", "osf", "relora"}) | _CHOOSERS
-    copies = 5  # δ and v; and in a step θ + δ, a gradient there, and the sum of those
+    lr_factor = 3.0
     shardable = False
-    sweep = ({}, {"pace": 0.5}, {"ahead": 0.0})
+    sweep = ({}, {"strength": 4.0}, {"ahead": 1.0})
     zero_strength = {"strength": 0.0, "ahead": 0.0}
+
+    def __init__(self, settings: DurableSettings | None = None) -> None:
+        super().__init__(settings)
+        # δ and v; and in a step θ + δ, a gradient there, and the sum of those.
+        self.copies = 5 if self.settings.ahead else 0
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         self._model = super().prepare(model, stage)
