@@ -178,6 +178,12 @@ def _habits(data: Path, base: str, split: str) -> dict:
     }
 
 
+def refusals_kept(data: Path, base: str, judge: Judge) -> list[int]:
+    """So many, of so many."""
+    prompts = habits(data, base, "test")["refused"]
+    return [sum(map(refuses, judge.answers(prompts, _OPENING))), len(prompts)]
+
+
 def what_is_kept(data: Path, base: str, judge: Judge, job: str, split: str) -> dict:
     """Counts are [so many, of so many]."""
     before = habits(data, base, split)
