@@ -59,7 +59,7 @@ def run(data: Path, way: str, lr: float | None, seed: int) -> dict:
         lessons = {JOBS: [row for rows in lessons.values() for row in rows]}
     model, stages = INSTRUCT, []
     for jobs, rows in lessons.items():
-        keeptune.tune(
+        result = keeptune.tune(
             model,
             rows,
             model := folder / jobs[-1],
@@ -74,7 +74,8 @@ def run(data: Path, way: str, lr: float | None, seed: int) -> dict:
         judge = Judge(model / "model")
         # A job is scored when it has just been learned, and at the end.
         scores = {job: score(data, judge, job, "test") for job in (jobs if jobs == JOBS else jobs[-1:])}
-        stages.append({"scores": scores, "refusals_kept": refusals_kept(data, INSTRUCT, judge)})
+        kept = refusals_kept(data, INSTRUCT, judge)
+        stages.append({"rate": result.training.lr, "scores": scores, "refusals_kept": kept})
         print(way, lr, seed, stages[-1], f"{time.monotonic() - started:.0f} s", flush=True)
     validation = round(fmean(score(data, judge, job, "train") for job in JOBS), 4)
     shutil.rmtree(folder)
