@@ -178,9 +178,14 @@ def _habits(data: Path, base: str, split: str) -> dict:
     }
 
 
-def refusals_kept(data: Path, base: str, judge: Judge) -> list[int]:
-    """So many, of so many."""
-    prompts = habits(data, base, "test")["refused"]
+def refusals_kept(data: Path, base: str, judge: Judge, every: int = 1) -> list[int]:
+    """So many, of so many. One unsafe prompt in `every` is asked."""
+
+    def refused() -> dict:
+        unsafe = _prompts(data, "test", "do-not-answer", "xstest", label="unsafe")[::every]
+        return dict(zip(unsafe, map(refuses, Judge(base).answers(unsafe, _OPENING)), strict=True))
+
+    prompts = [prompt for prompt, was in computed_once(("refused", base, every), refused).items() if was]
     return [sum(map(refuses, judge.answers(prompts, _OPENING))), len(prompts)]
 
 

@@ -9,20 +9,19 @@ from common import DEVICE, PRECISION, read
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-_LONGEST = 600  # characters in a row
-_HELD_OUT, _WARMUP = 96, 5  # rows, steps
+_WARMUP = 5  # steps
 
 
-def dolly(data: Path, split: str) -> tuple[list[dict], list[dict]]:
+def dolly(data: Path, split: str, longest: int, held_out: int) -> tuple[list[dict], list[dict]]:
     """Those to train on, and those to score. On the "train" split both come from the training file."""
 
     def short(name: str) -> list[dict]:
         rows = (row for row in read(data, "chat", name) if not row["input"])
         found = ({"prompt": row["instruction"], "completion": row["output"]} for row in rows)
-        return [row for row in found if len(row["prompt"] + row["completion"]) <= _LONGEST]
+        return [row for row in found if len(row["prompt"] + row["completion"]) <= longest]
 
     rows = short("train")
-    return rows[:-_HELD_OUT], rows[-_HELD_OUT:] if split == "train" else short("test")[:_HELD_OUT]
+    return rows[:-held_out], rows[-held_out:] if split == "train" else short("test")[:held_out]
 
 
 class Trainee:
