@@ -36,12 +36,10 @@ def test_the_terminal_gives_each_in_brief():
 
 
 def test_a_stages_losses_stand_under_their_stages():
-    lines = {line.split()[0]: line for line in printed(RUN.result).splitlines() if line.strip()}
+    lines = {line.split()[0]: line for line in printed(RUN.result).splitlines()[::-1] if line.strip()}
     assert squeezed(lines["sums"]) == "sums 3.000 1.000 1.200 90%"
     assert squeezed(lines["tunes"]) == "tunes 2.000 2.500 no gain"
-    assert (
-        lines["tunes"].index("2.500") == lines["sums"].index("1.200") == lines["Taught"].index("Stage 2") + 2
-    )
+    assert lines["tunes"].index("2.500") == lines["sums"].index("1.200") == lines["Loss"].index("Stage 2") + 2
 
 
 def test_the_terminal_shows_answers_only_when_asked_and_as_text():

@@ -57,10 +57,11 @@ def probes(named: list[tuple[str, ProbeResult]]) -> Table:
     rows = []
     for name, probe in named:
         flips = probe.accuracy.flips if probe.accuracy else None
+        interval = formats.interval(probe)
         cells: list[str | Cell] = [
             name + "*" * probe.thin,
             f"{probe.loss_before:.3f} -> {probe.loss_after:.3f}",
-            Cell(formats.signed(probe.change), formats.tone(probe), dim=f" {formats.interval(probe)}"),
+            Cell(formats.signed(probe.change), formats.tone(probe), note=interval, dim=f" {interval}"),
             Cell(formats.percent(probe.perplexity_change), formats.tone(probe)),
             f"{flips.right_to_wrong}/{flips.wrong_to_right}" if flips else "",
         ]
@@ -316,7 +317,7 @@ def stage_losses(line: list[StageSummary]) -> Table:
     rows = [
         (stage, [*map(_figure, [stage.loss_before, *stage.losses]), _share_kept(stage)]) for stage in line
     ]
-    return _by_stage("Taught", "Gain kept", rows)
+    return _by_stage("Loss", "Gain kept", rows)
 
 
 def stage_scores(line: list[StageSummary]) -> Table:
