@@ -134,8 +134,7 @@ def rows(results: Results, lesson: str) -> Iterator[list[str]]:
             f"{curve[0]['score']:.1%}",
             f"{fmean(one['refusals_kept'][0] / one['refusals_kept'][1] for one in runs):.0%}",
             f"{curve[at]['step']:.0f}",
-            f"{curve[at]['later']:.2f}",
-            *(left(runs, place) for place in (at, -1)),
+            *(cell for place in (at, -1) for cell in (left(runs, place), f"{curve[place]['later']:.2f}")),
             *(f"{inspection[name]:.3g}" if inspection else "" for name in INSPECTED),
         ]
 
@@ -151,15 +150,8 @@ def main() -> None:
             lr = best_rate(tried) if tried else None
             tests = [case | {"split": "test", "seed": seed, "lr": lr} for seed in seeds]
             results.complete(tests, arguments, run)
-    headings = [
-        "Lesson, way, rate",
-        "Learned",
-        "Refusals kept",
-        "Later steps",
-        "Later loss",
-        "Left",
-        "Left at the end",
-    ]
+    headings = ["Lesson, way, rate", "Learned", "Refusals kept", "Later steps"]
+    headings += ["Left then", "Later loss", "Left at the end", "Later loss"]
     print(markdown([*headings, *INSPECTED], (row for lesson in LESSONS for row in rows(results, lesson))))
 
 
