@@ -27,7 +27,6 @@ STUDIES = {
     "then math": (PLANS / "later.toml", ["music", "math"], {}),
     "facts": (PLANS / "facts.toml", ["facts"], {}),
     "recall": (PLANS / "facts.toml", ["facts"], {"values": {"later_tokens": 20_000}}),
-    "pretrained": (PLANS / "pretrained.toml", ["music"], {}),
     "rates on music": (PLANS / "rates.toml", ["music"], {}),
     "rates on math": (PLANS / "rates.toml", ["math"], {}),
     "durable on music": (PLANS / "durable.toml", ["music"], {}),
