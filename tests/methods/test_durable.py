@@ -19,6 +19,7 @@ def prepared(language_model):
         model, stage = language_model(lora)
         method = Durable(Durable.Settings(min_tokens=32, directions=0, **settings))
         method.prepare(model, stage)
+        method.adjust_gradients(0, model, dict)
         return model, stage, method, torch.optim.SGD(model.parameters(), RATE)
 
     return make

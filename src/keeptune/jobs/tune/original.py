@@ -40,7 +40,8 @@ def original_of(
     assert tuned.run
     settings = tuned.run.manifest().settings
     strength = max(settings["methods"].get(name, {}).get("strength", 0) for name in ("anchor", "durable"))
-    if not encoder.template or strength < AnchorSettings().strength or settings.get("beta"):
+    usual = AnchorSettings.model_fields["strength"].default
+    if not encoder.template or strength < usual or settings.get("beta"):
         return None
     if not rows or not all(exchange(row, encoder) for row in rows):
         return None
