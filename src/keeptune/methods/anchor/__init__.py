@@ -116,6 +116,7 @@ class Anchor(UsesOldText):
         self._trims = bool(self.settings.strength and self.settings.trim) and not paired
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
+        self._damped = model
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
         tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
