@@ -1,0 +1,197 @@
+"""Documents as short statements, each with the topic that it needs to stand alone.
+
+A statement is a sentence, a list item or a table's cell, in the document's own words. Nothing is reworded,
+so nothing false is taught.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from operator import attrgetter
+
+# In characters.
+_LONGEST_STATEMENT, _LONGEST_PASSAGE, _LONGEST_TITLE, _SHORTEST_WRAP, _SHORT_ITEM = 260, 600, 80, 45, 30
+_LOWEST = 7  # the level of a heading that has no mark
+
+_FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
+_COMMENT = re.compile(r"<!--.*?-->", re.DOTALL)
+_FENCE = re.compile(r"\s*(```|~~~)")
+_HEADING = re.compile(r"(#{1,6})\s+(.*?)[\s#]*$")
+_RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
+_ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
+_TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
+_LINK = re.compile(r"!?\[([^\[\]]*)\]\([^()]*\)")
+_EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)")
+_ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
+# Text from a PDF or a web page may have lost the space between two sentences.
+_SENTENCE_END = re.compile(r"[.!?]+[\"'”’)]*\s+(?=[^\sa-z])|[。！？]+|(?<=[a-z\d)]{2})\.(?=[A-Z][a-z]+ )")
+_CUTS = [re.compile(rf".{{60,}}{cut}", re.DOTALL) for cut in (r"[;；]", r"[,，、]\s?(?!\d)", r"\s")]
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    topic: str  # the headings above it; empty if there are none
+    lead_in: str = ""  # the sentence that opens its list, or the question that it answers
+
+    @property
+    def standalone(self) -> str:
+        if self.topic.casefold().removeprefix("the ") in self.text.casefold():
+            return self.text
+        return f"{self.topic}{':' * (self.topic[-1] not in '?:.')} {self.text}"
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Neighbouring statements on one topic."""
+
+    topic: str
+    statements: list[Statement] = field(default_factory=list)
+
+    @property
+    def body(self) -> str:
+        runs = groupby(self.statements, attrgetter("lead_in"))
+        return " ".join(" ".join([lead_in, *(one.text for one in run)]).lstrip() for lead_in, run in runs)
+
+    @property
+    def text(self) -> str:
+        return f"{self.topic}\n{self.body}".lstrip()
+
+
+def passages_of(text: str, title: str = "") -> list[Passage]:
+    """`title` is the topic until the text gives one."""
+    passages: list[Passage] = []
+    for statement in _statements(text, title):
+        last = passages[-1] if passages else None
+        if (
+            not last
+            or last.topic != statement.topic
+            or len(last.body) + len(statement.text) > _LONGEST_PASSAGE
+        ):
+            passages.append(Passage(statement.topic))
+        passages[-1].statements.append(statement)
+    return passages
+
+
+def _statements(text: str, title: str) -> Iterator[Statement]:
+    text = _COMMENT.sub("", text.replace("\r\n", "\n"))
+    if front := _FRONT_MATTER.match(text):
+        named = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
+        text, title = text[front.end() :], named[1] if named else title
+    headings: dict[int, str] = {}
+    lead_in = ""
+    unsaid: dict[str, None] = {}  # the headings and lead-ins that no statement has had
+    blocks = [part for block in _blocks(text) for part in _paragraphs(*block)]
+    for place, ((kind, lines), following) in enumerate(pairwise([*blocks, ("", [""])])):
+        words = _plain(" ".join(lines))
+        if kind.startswith("#") or (not lead_in and _is_heading(kind, words, *following)):
+            level = len(kind) if kind != "text" else _LOWEST if place else 1
+            headings = {at: one for at, one in headings.items() if at < level} | {level: words}
+            lead_in, unsaid[words] = "", None
+            continue
+        if kind in ("table", "code"):
+            sentences = list(_cells(lines)) if kind == "table" else ["\n".join(lines)]
+        else:
+            items = [*map(_plain, lines)] if kind == "list" else [words]
+            if len(items) > 1 and max(map(len, items)) <= _SHORT_ITEM and not words.endswith("."):
+                unsaid.pop(lead_in, None)
+                items, lead_in = [f"{lead_in} {', '.join(items)}.".lstrip()], ""
+            sentences = [sentence for item in items for sentence in _sentences(item)]
+        nearest = [*headings.values()][-2:]
+        introduces = kind == "text" and words.endswith((":", "?"))
+        for at, sentence in enumerate(sentences, 1):
+            if introduces if at == len(sentences) else sentence.endswith("?"):
+                lead_in, unsaid[sentence] = sentence, None
+                continue
+            for part in _cut(sentence):
+                unsaid = {one: None for one in unsaid if one not in (lead_in, *nearest)}
+                yield Statement(part, ", ".join(nearest) or title, lead_in)
+        lead_in = lead_in if introduces else ""
+    yield from (Statement(part, title) for words in unsaid for part in _cut(words))
+
+
+def _is_heading(kind: str, words: str, next_kind: str, next_lines: list[str]) -> bool:
+    """In plain text and PDFs, that is a short line that is no sentence, before text that is."""
+    short = kind == "text" and len(words) <= _LONGEST_TITLE and words[-1:].isalnum() and ": " not in words
+    heads = next_kind in ("list", "table") or (next_kind == "text" and re.search(r"[.:?。]", next_lines[-1]))
+    return bool(short and heads and re.search(r"[^\W\d]", words))
+
+
+def _paragraphs(kind: str, lines: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Wrapped lines are of about one length, so a shorter one ends its paragraph."""
+    start, full = 0, max(_SHORTEST_WRAP, 0.6 * max(map(len, lines)))
+    for end, (line, following) in enumerate(pairwise(lines if kind == "text" else []), 1):
+        title = line.endswith(".") and len(following) < full and following[-1:].isalnum()
+        if (len(line) < full or title) and not following[:1].islower():
+            yield kind, lines[start:end]
+            start = end
+    yield kind, lines[start:]
+
+
+def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
+    """Each block's kind (text, list, table, code, or a heading's #s), and its lines or items."""
+    kind, lines = "", list[str]()
+    for line in text.split("\n"):
+        heading, item = _HEADING.match(line), _ITEM.match(line)
+        if kind == "code" and not _FENCE.match(line):
+            lines.append(line)
+            continue
+        if _FENCE.match(line):
+            new = "" if kind == "code" else "code"
+        elif _RULE.match(line):
+            kind, new = "#" * (1 + ("=" not in line)) if kind == "text" and len(lines) == 1 else kind, ""
+        elif not line.strip():
+            new = ""
+        elif heading:
+            new, line = heading[1], heading[2]
+        elif line.lstrip().startswith("|"):
+            new = "table"
+        elif item or kind != "list":
+            new, line = ("list", item[1]) if item else ("text", line.strip().removeprefix(">"))
+        else:
+            lines[-1] += f" {line.strip()}"
+            continue
+        if new != kind or heading:
+            yield from [(kind, lines)] if "".join(lines).strip() else []
+            kind, lines = new, []
+        lines += [line] if new not in ("", "code") else []
+    yield from [(kind, lines)] if "".join(lines).strip() else []
+
+
+def _plain(text: str) -> str:
+    return " ".join(_EMPHASIS.sub(r"\2", _LINK.sub(r"\1", text)).split())
+
+
+def _cells(lines: list[str]) -> Iterator[str]:
+    """A cell says something of its row's first cell."""
+    rows = [
+        [_plain(cell).replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", line.strip().strip("|"))]
+        for line in lines
+        if not _TABLE_RULE.match(line)
+    ]
+    if len(rows) < 2 or len(rows[0]) < 2:
+        yield from (", ".join(row) for row in rows)
+        return
+    for first, *cells in rows[1:]:
+        for header, cell in zip(rows[0][1:] + [""] * len(cells), cells, strict=False):
+            if cell:
+                yield f"{', '.join(filter(None, [first, header]))}: {cell.removesuffix('.')}."
+
+
+def _sentences(text: str) -> Iterator[str]:
+    start = 0
+    for end in _SENTENCE_END.finditer(text):
+        if not _ABBREVIATION.search(text, max(0, end.start() - 8), end.start() + 1):
+            yield text[start : end.end()].strip()
+            start = end.end()
+    yield from filter(None, [text[start:].strip()])
+
+
+def _cut(text: str) -> Iterator[str]:
+    """Parts that are short enough to be an answer. Those with no word are left out."""
+    while text:
+        found = (cut.match(text, 0, _LONGEST_STATEMENT) for cut in _CUTS if len(text) > _LONGEST_STATEMENT)
+        end = next((one.end() for one in found if one), _LONGEST_STATEMENT)
+        yield from [text[:end].strip()] if re.search(r"\w", text[:end]) else []
+        text = text[end:]
