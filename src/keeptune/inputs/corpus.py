@@ -73,6 +73,7 @@ class Corpus:
         self.name = reader.name
         self.encoder = encoder
         self.grouped = bool(reader.options.group_by)
+        self.whole = reader.whole
         data = [self.name, reader.digest(), reader.options, reader.listing(), pairs]
         key = [_LAYOUT, version("keeptune"), *data, encoder.fingerprint()]
         read_cached("tokens", key, lambda folder: _write(folder, reader, encoder, pairs), self._open)
@@ -333,7 +334,7 @@ def _files_never_split(corpus: Corpus) -> NDArray[Any]:
         counts += np.bincount(rows["file"], minlength=len(counts))
     kinds = formats.DOCUMENTS | formats.SOURCE
     documents = np.array([formats.extension(Path(file)) in kinds for file in corpus.files], bool)
-    return documents | (counts < _FEWEST_TEXTS_IN_A_FILE)
+    return corpus.whole | documents | (counts < _FEWEST_TEXTS_IN_A_FILE)
 
 
 def _must_be_trained(rows: NDArray[Any], whole: NDArray[Any]) -> NDArray[Any]:

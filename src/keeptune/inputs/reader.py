@@ -62,6 +62,8 @@ class Reader:
     After a whole pass, `detected` names the format and form, and `notes` holds what to tell the user.
     """
 
+    whole = False  # every row must be trained on, so none is held out
+
     def __init__(
         self,
         source: Source,

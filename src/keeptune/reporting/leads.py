@@ -24,6 +24,9 @@ def learning(result: Result) -> Lead | None:
     if task := result.task:
         label = f"{formats.METRICS[task.metric]} on {task.probe}{_thin(task.thin)}"
         return Lead(formats.share_change(task), label, formats.task_tone(task))
+    if result.knowledge and (found := result.knowledge.leading):
+        right = found[1].right
+        return Lead(formats.share_change(right), f"of questions on {found[0]}", formats.share_tone(right))
     leading = formats.leading_probe(result, "learn")
     return _perplexity(*leading) if leading else None
 
@@ -82,7 +85,7 @@ def chosen_answers(result: Result) -> Lead | None:
 def opening(result: Result) -> dict[str, Lead]:
     """By name: the task score, what a pair's chosen answers lost, spill-over, and any loss that is worse."""
     leads = {
-        "Task": learning(result) if result.task else None,
+        "Task": learning(result) if result.task or result.knowledge else None,
         "Chosen answers": chosen_answers(result),
         "Spill-over": spillover(result),
     }

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import PureWindowsPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from keeptune.errors import listed
 from keeptune.runs.folder import RunFolder, hashed, read_record
 from keeptune.runs.history import HISTORY_FILE, StoredHistory
-from keeptune.runs.records import INSTRUCTIONS, Miss, Record, Result, RunData
+from keeptune.runs.records import INSTRUCTIONS, Knowledge, Miss, Record, Result, RunData
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -83,6 +83,7 @@ def without_answers(result: Result) -> Result:
         task = task.model_copy(update={"fields": {}, "wrong": [Miss(line=miss.line) for miss in task.wrong]})
     if spillover:
         spillover = spillover.model_copy(update={"examples": []})
+    result = result.model_copy(update={"knowledge": result.knowledge and _unquoted(result.knowledge)})
     served = result.served and result.served.model_copy(update={"examples": []})
     hidden = {"prompt", "answer"}
     quoted = {"shown": {"__all__": {"row": hidden, "conflict": hidden}}}
@@ -90,6 +91,12 @@ def without_answers(result: Result) -> Result:
     return result.model_copy(
         update={"answers": [], "task": task, "spillover": spillover, "served": served, "rows": rows}
     )
+
+
+def _unquoted(knowledge: Knowledge) -> Knowledge:
+    words = {"asked": {"__all__": {"question", "answer", "reply"}}}
+    quoted: dict[str, Any] = {"documents": words, "control": words, "files": {"__all__": words}}
+    return Knowledge.model_validate(knowledge.model_dump(exclude=quoted))
 
 
 def without_text(run_data: RunData) -> RunData:

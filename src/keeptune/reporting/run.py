@@ -26,6 +26,7 @@ from keeptune.reporting.blocks import (
     settings_section,
     table_key,
 )
+from keeptune.reporting.knowledge import knowledge_section
 from keeptune.reporting.privacy import without_text
 from keeptune.reporting.report import Report
 from keeptune.reporting.rows import rows_section
@@ -74,7 +75,8 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
         "Text was left out of this report. Rows of the owner’s files appear by probe and line, with their "
         "figures only."
     )
-    bare = not text or any(not item.pieces for item in data.items)
+    quizzed = result.knowledge and result.knowledge.has_text
+    bare = not text or (not quizzed and any(not item.pieces for item in data.items))
     base, *settings = formats.settings(result)
     return Report(
         verdict.headline,
@@ -86,6 +88,7 @@ def run_report(data: RunData, *, text: bool = True, answers: bool = False) -> Re
         ],
         body=[
             _task(result.task) if result.task else None,
+            knowledge_section(result.knowledge),
             quotes.spillover_section(result.spillover) if result.spillover else None,
             rows_section(result.rows) if result.rows else None,
             on_page(_repair(result)),

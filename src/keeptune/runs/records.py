@@ -397,17 +397,54 @@ class _Origin:
     folder: Path | None = field(default=None, compare=False)
 
 
+class Asked(Record):
+    """A question of a quiz, and whether each model gave its answer. Under `--no-text` it has no words."""
+
+    source: str  # its document, or its line
+    before: bool
+    after: bool
+    question: str | None = None
+    answer: str | None = None
+    reply: str | None = None  # the tuned model's
+
+
+class Quiz(Record):
+    right: Accuracy
+    asked: list[Asked]
+
+
+class Knowledge(Record):
+    """What `facts teach` taught."""
+
+    statements: int
+    documents: Quiz | None = None  # made from them
+    control: Quiz | None = None  # the same with made-up names; "right" is giving the real name's answer
+    invents: Accuracy | None = None  # any answer to those
+    files: dict[str, Quiz] = {}  # the user's own
+
+    @property
+    def leading(self) -> tuple[str, Quiz] | None:
+        """The quiz that learning is judged by, and what to call it without naming a file."""
+        own = ("the documents", self.documents) if self.documents else None
+        return next((("your quiz", quiz) for quiz in self.files.values()), own)
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.leading and self.leading[1].asked[0].question)
+
+
 class Result(Record):
     """What `tune`, `check` and `repair` return, `--json` prints and `result.json` holds."""
 
     _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
     format: int = FORMAT
-    command: Literal["tune", "check", "repair"]
+    command: Literal["tune", "check", "repair", "facts teach"]
     base: str
     tuned: str
     verdict: Verdict
     task: TaskScore | None = None
+    knowledge: Knowledge | None = None
     spillover: Spillover | None = None
     probes: dict[str, ProbeResult]
     builtin: ProbeResult | None = None  # the built-in probes pooled

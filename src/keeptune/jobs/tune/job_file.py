@@ -36,7 +36,7 @@ _FORMS: dict[str, tuple[Any, str]] = {
 _IN_MEMORY = "<a Python object>"
 _HIDDEN_FOLDER = re.compile(r"\.\.\./([0-9a-f]{8})/")
 _HEADER = """\
-# To repeat this run: keeptune tune --config job.toml --out NEW_DIR
+# To repeat this run: keeptune {command} --config job.toml --out NEW_DIR
 # {pinned} suit this machine and this data. Remove them to have them chosen again.
 # .../ID/ stands for a folder that only your cache names. Anywhere else, it is the working folder.
 
@@ -113,7 +113,8 @@ def write_job(
     if settings.budget is not None and settings.budget >= 1:  # as a share, it would be refused
         values["budget"] = f"{100 * settings.budget}%"
     job |= {name: chosen[name] for name in PINNED} | values
-    write_text(folder.job, _HEADER.format(pinned=", ".join(PINNED)) + to_toml(job))
+    header = _HEADER.format(command=folder.manifest().command, pinned=", ".join(PINNED))
+    write_text(folder.job, header + to_toml(job))
 
 
 def _written(key: str, given: Any) -> object:

@@ -58,10 +58,12 @@ def choose_probes(
             sample = held_out_probe(TRAINED_ON, corpus, taught, max_length, tokens, window)
             # Its rows are training rows, so the run folder does not quote them.
             probes.insert(0, replace(sample, digests=frozenset(), private=True))
-            warnings.add(
-                f"Every document is taught, and none is held out. So the probe {TRAINED_ON} shows how well "
-                "the model took in the text that it read. To measure it on other text, give --eval-learn."
-            )
+            if not corpus.whole:
+                warnings.add(
+                    f"Every document is taught, and none is held out. So the probe {TRAINED_ON} shows how "
+                    "well the model took in the text that it read. To measure it on other text, give "
+                    "--eval-learn."
+                )
         else:
             held = HeldOut()
             warnings.add(
