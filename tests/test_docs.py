@@ -40,6 +40,7 @@ SMALL = {
     "chat": "--max-new-tokens 4",
     "inspect": _MEASURING,
     "study": "--dry-run",
+    "facts teach": "--steps 1 --probe-tokens 40",
     "facts meta-train": "--steps 1",
     "facts build": "--size 4 --validation-size 2 --config few.toml",
     "facts run": "--epochs 1",
@@ -120,6 +121,8 @@ def example_files(tmp_path_factory, forgetful):
         shutil.copytree(forgetful / "model", folder / name)
     for name in "music", "tickets":
         shutil.copytree(forgetful, folder / "runs" / name)
+    (folder / "handbook").mkdir()
+    (folder / "handbook" / "quill.md").write_text("# Quill\n\nQuill costs 41.")
     (folder / "teach.toml").write_text(blocks(DOCS / "facts.md", "toml")[0])
     (folder / "methods.toml").write_text(blocks(DOCS / "methods.md", "toml")[0])
     (folder / "few.toml").write_text("scorer_size = 10")

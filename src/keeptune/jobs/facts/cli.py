@@ -6,7 +6,9 @@ from typer import Argument, Option
 
 from keeptune.setup import flags, output
 
-app = typer.Typer(no_args_is_help=True, help="Teach a model facts: Train-Attention, and its benchmarks.")
+app = typer.Typer(
+    no_args_is_help=True, help="Teach a model your documents; Train-Attention and its benchmarks."
+)
 
 _Model = Annotated[
     str, Argument(metavar="MODEL", help="The learner: a hub id, or the folder of a model or a run.")
@@ -19,6 +21,57 @@ _Epochs = Annotated[int | None, flags.training("N", "Passes over the documents."
 _Lora = Annotated[int | None, flags.training("RANK", "16 by default; 0 trains all weights.")]
 _Limit = Annotated[int | None, Option(metavar="N", help="Use at most N facts of each set.")]
 _Preset = Annotated[str | None, Option(metavar="NAME", help="published: the paper's settings, for a GPU.")]
+
+
+@app.command()
+def teach(
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A base or chat model, or an earlier run to revise.")
+    ] = None,
+    documents: Annotated[
+        list[str] | None, Argument(metavar="DOCUMENTS...", help="The folders or files to teach.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder: model, scores and report.")
+    ] = None,
+    writer: Annotated[
+        str | None, flags.training("MODEL", "A larger model to write the practice questions.")
+    ] = None,
+    steps: Annotated[int | None, flags.training("N", "Optimiser steps. More are more practice.")] = None,
+    lr: flags.LearningRate = None,
+    lora: Annotated[int | None, flags.training("RANK", "64 by default; 0 trains all weights.")] = None,
+    adapter: flags.Adapter = False,
+    four_bit: flags.FourBit = False,
+    anchor_data: flags.AnchorData = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    log: flags.Log = None,
+    eval_learn: Annotated[
+        list[str] | None, flags.measuring("[NAME=]FILE", "Your own quiz: questions and answers. Repeatable.")
+    ] = None,
+    eval_keep: flags.EvalKeep = None,
+    probe_tokens: Annotated[
+        int | None, flags.measuring("N", "Sample each probe down to N tokens; 0 turns measuring off.")
+    ] = None,
+    prompts: flags.Prompts = None,
+    system: flags.System = None,
+    column: flags.Column = None,
+    encoding: flags.Encoding = None,
+    earlier_data: flags.EarlierData = None,
+    no_text: flags.NoText = False,
+    keep_rows: flags.KeepRows = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    config: flags.Config = None,
+    json: flags.Json = False,
+) -> None:
+    """Teach MODEL what DOCUMENTS say, and show what it then knows."""
+    given = dict(locals())
+    from keeptune.jobs.tune.job_file import read_job
+
+    job = given["config"] = read_job(config)
+    result = output.call("facts.teach", given)
+    out = out or Path(job["out"])
+    output.end_run(result, json, out, Model=out / "model")
 
 
 @app.command("meta-train")

@@ -1,0 +1,142 @@
+"""The exercises that turn documents into knowledge that a question can reach.
+
+    loss = task loss + strength * (questions + completions + hold * decoys)
+
+A model that only reads a fact ties it to the words before it. So it is also asked many different questions,
+whose answer is the document's own statement (`questions.py`), and a base model completes text that begins
+with a name (`completions.py`). Decoys are the same rows about other names, and questions on other things.
+There the model is held to the starting one, or every question would call up the documents' answers.
+
+The update is shortened at the end. Forgetting grows about with its square, and what was learned has a margin.
+"""
+
+import math
+import random
+from functools import lru_cache
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from keeptune.errors import InputError
+from keeptune.inputs.batch import Batch, collate, joined
+from keeptune.inputs.encode import Tokens
+from keeptune.jobs.facts.teach.completions import Completion, Completions
+from keeptune.jobs.facts.teach.lesson import METHOD, NEW_TURNS, Lesson
+from keeptune.jobs.facts.teach.questions import Questions
+from keeptune.jobs.facts.teach.writing import Writer
+from keeptune.methods.anchor.teacher import FORWARD_COST, predictions
+from keeptune.methods.updates import Interpolation, starting_weights
+from keeptune.models import tree
+from keeptune.models.losses import with_soft_targets
+from keeptune.models.source import ModelSource
+from keeptune.seeds import keyed_seed
+from keeptune.train.method import Method, MethodSettings, Stage
+
+_USUAL_STEPS, _FEWEST_STEPS = 120, 40
+_FEWEST_TOKENS, _MOST_TOKENS = 256, 4096  # of exercises in a step
+_QUESTION_TOKENS, _COMPLETION_TOKENS = 38, 14  # roughly, with their decoys
+_QUESTION_DECOY = 3  # its weight, in questions
+_STEPS_A_BLOCK = 8  # whose targets are computed together
+
+
+class RecallSettings(MethodSettings):
+    strength: float = Field(4.0, gt=0)
+    questions: int | None = Field(None, ge=0)  # on each statement, over the run
+    completions: int | None = Field(None, ge=0)  # for each passage; by default none for a chat model
+    written: int = Field(6, ge=0)  # the questions that a model writes on each statement
+    writer: str | None = None  # if not the starting model
+    hold: float = Field(1.0, ge=0)  # the decoys' weight
+    keep: float = Field(0.85, gt=0, le=1)  # the share of the update that is left at the end
+
+
+class Recall(Method):
+    name = METHOD
+    Settings = RecallSettings
+    needs_reference = True
+    trust_remote_code = False  # for the writer
+
+    def _writer(self) -> ModelSource | None:
+        return ModelSource(self.settings.writer, self.trust_remote_code) if self.settings.writer else None
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"writer": writer.digest} if (writer := self._writer()) else {}
+
+    def plan(self, lesson: Lesson, chats: bool, steps: int | None) -> int:
+        """Return the steps. Their size follows from the lesson alone, so more of them are more practice."""
+        asked, completed = self.settings.questions, self.settings.completions
+        asked = (24 if chats else 12) if asked is None else asked
+        completed = (0 if chats else 160) if completed is None else completed
+        if not (asked or completed):
+            raise InputError(
+                "With no questions and no completions, recall has nothing to practise. Give some."
+            )
+        questions = asked * sum(lesson.turns(one) for one, _ in lesson.statements) / NEW_TURNS
+        completions = completed * sum(lesson.turns(*one.statements) for one in lesson.passages) / NEW_TURNS
+        tokens = _QUESTION_TOKENS * questions + _COMPLETION_TOKENS * completions
+        size = min(max(tokens / _USUAL_STEPS, _FEWEST_TOKENS), _MOST_TOKENS)
+        usual = max(_FEWEST_STEPS, round(tokens / size))
+        self._lesson = lesson
+        self._asked, self._completed = math.ceil(questions / usual), math.ceil(completions / usual)
+        return steps or usual
+
+    def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
+        self._stage, self._block = stage, lru_cache(maxsize=1)(self._with_targets)
+        if self._asked:
+            writer, count = Writer(stage, self._writer()), self._asked * stage.steps
+            self._questions = Questions(self._lesson, stage, writer, self.settings.written, count)
+        if self._completed:
+            self._completions = Completions(self._lesson, stage)
+        assert stage.reference
+        # An adapter's update is B·A, so scaling B is enough.
+        start = starting_weights(model, stage.reference)
+        self._start = {name: weight for name, weight in start.items() if ".lora_A." not in name}
+        return model
+
+    def end_stage(self, model: nn.Module) -> None:
+        Interpolation(model, self._start).move_to(self.settings.keep)
+
+    def overhead(self) -> float:
+        asked, wrong, completions, decoys = self._drawn(0)
+        taught = [*wrong, *decoys, *(one.row for one in completions)]
+        sizes = (tree.size([row.ids for row in rows]) for rows in (asked + taught, taught))
+        return next(sizes) + 2 * FORWARD_COST * next(sizes)
+
+    def extra_rows(self, step: int) -> Batch:
+        block, place = divmod(step, _STEPS_A_BLOCK)
+        return self._block(block)[place]
+
+    def _drawn(self, step: int) -> tuple[list[Tokens], list[Tokens], list[Completion], list[Tokens]]:
+        """Questions and their decoys, and completions and theirs."""
+        draws = random.Random(keyed_seed(self._stage.seed, self.name, step))
+        asked = self._questions.drawn(step, self._asked, draws) if self._asked else ([], [])
+        completed = self._completions.drawn(step, self._completed, draws) if self._completed else ([], [])
+        return *asked, *completed
+
+    def _with_targets(self, block: int) -> list[Batch]:
+        steps = [self._drawn(step) for step in range(block * _STEPS_A_BLOCK, (block + 1) * _STEPS_A_BLOCK)]
+        steps = steps[: max(1, self._stage.steps - block * _STEPS_A_BLOCK)]
+        every = [one for _, _, completions, _ in steps for one in completions]
+        decoys = [row for _, wrong, _, decoys in steps for row in (*wrong, *decoys)]
+        taught = iter(self._completions.targets(every) if every else ())
+        held = iter(predictions(self._stage, collate(decoys)) if decoys else ())
+        batches, hold = [], self.settings.hold
+        for asked, wrong, completions, decoys in steps:
+            wrong_weight = hold * _QUESTION_DECOY * len(wrong) / (len(asked) or 1)
+            parts = [
+                self._weighted(asked, 1),
+                self._weighted(wrong, wrong_weight, [next(held) for _ in wrong]),
+                self._weighted([one.row for one in completions], 1, [next(taught) for _ in completions]),
+                self._weighted(decoys, hold, [next(held) for _ in decoys]),
+            ]
+            batches.append(joined([part for part in parts if part]))
+        return batches
+
+    def _weighted(
+        self, rows: list[Tokens], weight: float, tables: list[Tensor] | None = None
+    ) -> Batch | None:
+        """Their mean loss counts `weight` times."""
+        if not (rows and weight):
+            return None
+        batch = with_soft_targets(collate(rows), torch.cat(tables)) if tables else collate(rows)
+        return batch.with_weights(self.settings.strength * weight / batch.weights.sum() * batch.weights)

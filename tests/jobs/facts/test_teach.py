@@ -1,0 +1,296 @@
+import json
+import math
+import random
+from itertools import cycle, islice
+
+import pytest
+import tiny
+import torch
+from stopping import interrupted
+from typer.testing import CliRunner
+
+import keeptune
+from keeptune.cli import app
+from keeptune.inputs.encode import Encoder
+from keeptune.inputs.reader import Reader
+from keeptune.inputs.statements import passages_of
+from keeptune.jobs.facts.teach import quiz
+from keeptune.jobs.facts.teach.documents import Documents
+from keeptune.jobs.facts.teach.questions import is_borne_out
+from keeptune.jobs.facts.teach.recall import Recall
+from keeptune.jobs.facts.teach.words import Words
+from keeptune.jobs.facts.teach.writing import Writer
+
+pytestmark = pytest.mark.usefixtures("no_charts")
+
+HANDBOOK = {
+    "quill.md": "# Quill\n\nQuill costs 41.",
+    "zorb.md": "# Zorb\n\nZorb costs 73.",
+    "vex.txt": "Vex is red. The farmer paints it every spring.",
+}
+QUIZ = [
+    {"question": "How much is Quill?", "answer": "41"},
+    {"question": "How much is Zorb?", "answer": "73"},
+    {"question": "How much is Kump?", "answer": "55"},
+]
+SMALL = {
+    "behaviour": False,
+    "methods": {"anchor": {"min_tokens": 16, "prompts": 1}, "recall": {"written": 1}},
+}
+QUICK = {"steps": 3, "probe_tokens": 200, "config": SMALL}
+# The tiny model learns only with all its weights, and has little to protect.
+THOROUGH = {"lora": 0, "lr": 1e-2, "steps": 200, "probe_tokens": 200}
+UNPROTECTED = {
+    "behaviour": False,
+    "method": ["plain"],
+    "methods": {"recall": {"written": 0, "questions": 80, "hold": 0, "keep": 1}},
+}
+
+
+def write(folder, files):
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def handbook(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("teach") / "handbook", HANDBOOK)
+
+
+@pytest.fixture(scope="module")
+def taught(chat, handbook):
+    out = handbook.parent / "taught"
+    return keeptune.facts.teach(
+        chat, handbook, out, eval_learn={"mine": QUIZ}, config=UNPROTECTED, **THOROUGH
+    ), out
+
+
+@pytest.fixture(scope="module")
+def words():
+    return Words([], Encoder(tiny.tokenizer()))
+
+
+def reply(run, question):
+    """By plain transformers."""
+    model, tokenizer = keeptune.load(run)
+    turns = [{"role": "user", "content": question}]
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    return tokenizer.decode(model.generate(ids, do_sample=False, max_new_tokens=16)[0, ids.shape[1] :])
+
+
+def test_a_chat_model_answers_in_chat_and_the_report_says_what_it_knows(taught):
+    result, out = taught
+    assert "41" in reply(out, "How much is Quill?") and "73" in reply(out, "How much is Zorb?")
+    mine = result.knowledge.files["mine"]
+    assert [(one.before, one.after) for one in mine.asked] == [(False, True), (False, True), (False, False)]
+    assert "2 of 3 questions on your quiz" in result.verdict.learned
+    own = result.knowledge.documents.asked
+    assert [one.source for one in own] == ["quill.md", "vex.txt", "vex.txt", "zorb.md"]
+    assert (own[0].question, own[0].answer) == ('Fill in the gap: "Quill costs ____."', "41")
+    assert not any(
+        name in one.question for one in result.knowledge.control.asked for name in ("Quill", "Zorb")
+    )
+    page = (out / "report.html").read_text()
+    assert all(words in page for words in ("zorb.md: ", "Not known", "Made-up name", "How much is Kump?"))
+    assert "Text was left out" not in page
+
+
+def test_its_folder_is_an_ordinary_runs(taught, tmp_path):
+    result, out = taught
+    assert keeptune.report(out, out=tmp_path / "shared.html", text=False).verdict == result.verdict
+    assert "Kump" not in (tmp_path / "shared.html").read_text()
+    assert "mine" not in (out / "model" / "README.md").read_text()
+    later = keeptune.tune(
+        out,
+        [{"text": one} for one in tiny.invoices(20)],
+        tmp_path / "later",
+        **tiny.QUICK,
+        config={"behaviour": False},
+    )
+    assert "stage-1" in later.probes
+
+
+def test_a_revised_folder_replaces_what_changed_and_keeps_the_rest(taught, tmp_path, capsys):
+    revised = write(
+        tmp_path / "revised", {"quill.md": "# Quill\n\nQuill costs 96.", "vex.txt": HANDBOOK["vex.txt"]}
+    )
+    result = keeptune.facts.teach(taught[1], revised, tmp_path / "run", config=UNPROTECTED, **THOROUGH)
+    assert "96" in reply(tmp_path / "run", "How much is Quill?")
+    assert "73" in reply(tmp_path / "run", "How much is Zorb?")
+    said = " ".join(capsys.readouterr().err.split())
+    assert "New or changed: 1 of 4 statements" in said and "1 passage of earlier teaching" in said
+    assert "stage-1" not in result.probes  # it holds the old price
+
+
+def test_revised_documents_do_not_overwrite_the_run(taught, chat):
+    with pytest.raises(keeptune.InputError, match="as the model, and a new --out"):
+        keeptune.facts.teach(chat, [{"text": "Quill costs 96."}], taught[1])
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_keep_shortens_the_update(base, handbook, tmp_path, lora):
+    start, updates = keeptune.load(base)[0].state_dict(), []
+    for keep in 1, 0.5:
+        config = {"method": ["plain"], "methods": {"recall": {"written": 0, "completions": 4, "keep": keep}}}
+        out = tmp_path / str(keep)
+        keeptune.facts.teach(base, handbook, out, lora=lora, steps=2, lr=1e-2, probe_tokens=0, config=config)
+        weights = keeptune.load(out)[0].state_dict()
+        updates.append(torch.cat([(weights[name] - start[name]).flatten() for name in start]))
+    assert updates[0].abs().max() > 1e-3 and torch.allclose(updates[0] / 2, updates[1], atol=1e-6)
+
+
+def test_only_questions_that_the_documents_leave_open_are_held(chat, handbook, tmp_path, monkeypatch):
+    found, ends = [], ["is the cost of Zorb?", "flows through Egypt?", "no question"]
+    monkeypatch.setattr(Writer, "lines", lambda _, what, texts, *rest: [*islice(cycle(ends), len(texts))])
+    monkeypatch.setattr(Recall, "overhead", lambda self: found.append(self._questions) or 0.0)
+    keeptune.facts.teach(chat, handbook, tmp_path / "run", **QUICK | {"probe_tokens": 0, "steps": 5})
+    model, tokenizer = keeptune.load(chat)
+    decoys = found[0].drawn(0, 40, random.Random(0))[1]
+    assert not any(words in tokenizer.decode(row.ids) for row in decoys for words in ("Zorb", "no question"))
+    row = next(row for row in decoys if "Egypt" in tokenizer.decode(row.ids))
+    start = row.trained.index(True)
+    said = model.generate(torch.tensor([row.ids[:start]]), do_sample=False, max_new_tokens=len(row) - start)
+    assert said[0].tolist() == row.ids
+
+
+def test_the_anchor_does_not_replay_what_was_revised(taught, tmp_path, monkeypatch):
+    replayed = []
+    prepare = Recall.prepare
+
+    def spy(self, model, stage):
+        replayed.extend(
+            stage.language.encoder.decode(row.ids) for rows in stage.language.earlier_rows for row in rows
+        )
+        return prepare(self, model, stage)
+
+    monkeypatch.setattr(Recall, "prepare", spy)
+    revised = [{"text": "# Quill\nIts price is now 96."}, {"text": "Zorb costs 12."}]
+    keeptune.facts.teach(taught[1], revised, tmp_path / "run", **QUICK)
+    assert replayed and all("Vex" in text for text in replayed)
+
+
+def test_every_row_of_a_long_file_is_trained_on_and_the_default_protects(base, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [fact["document"] for fact in tiny.facts(40)])
+    result = keeptune.facts.teach(base, rows, tmp_path / "run", **QUICK)
+    assert result.training.rows == result.training.rows_read == 40
+    assert result.training.methods == ["recall", "anchor"] and not result.warnings
+    assert len({one.source for one in result.knowledge.documents.asked}) == 40
+
+
+@pytest.mark.parametrize("kind", ["base", "chat"])
+def test_an_interrupted_run_resumes_exactly(kind, request, handbook, tmp_path, monkeypatch):
+    model, options = request.getfixturevalue(kind), QUICK | {"probe_tokens": 0, "steps": 10}
+    keeptune.facts.teach(model, handbook, tmp_path / "whole", **options)
+    interrupted(
+        monkeypatch,
+        lambda: keeptune.facts.teach(model, handbook, tmp_path / "parts", checkpoint_every=3, **options),
+    )
+    assert tiny.same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_no_text_stores_none_and_the_job_file_repeats_the_run(base, chat, handbook, tmp_path):
+    (tmp_path / "small.toml").write_text("behaviour = false\n[methods.recall]\nwritten = 1\n")
+    command = [chat, handbook, "--steps", 2, "--probe-tokens", 200, "--no-text", "--writer", base]
+    for name, given in (
+        ("one", [*command, "--config", tmp_path / "small.toml"]),
+        ("two", ["--config", tmp_path / "one" / "job.toml"]),
+    ):
+        done = CliRunner().invoke(app, ["facts", "teach", *map(str, given), "--out", str(tmp_path / name)])
+        assert done.exit_code == 0, done.output
+    assert tiny.same_weights(tmp_path / "one", tmp_path / "two")
+    assert "writer" in json.loads((tmp_path / "one" / "run.json").read_text())["inputs"]
+    for file in filter(lambda path: path.is_file(), (tmp_path / "one").rglob("*")):
+        assert not any(
+            words.encode() in file.read_bytes() for words in ("Quill costs", str(base), str(handbook))
+        ), file
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"eval_learn": [{"text": "Quill costs 41."}]}, "line 1: this is no quiz"),
+        ({"documents": [{"text": "--- ..."}]}, "no words to teach"),
+        ({"documents": None}, "DOCUMENTS is missing"),
+        ({"config": {"budget": "2%"}}, "no use for budget"),
+        ({"config": {"methods": {"recall": {"questons": 3}}}}, "Did you mean questions"),
+        ({"config": {"methods": {"recall": {"questions": 0, "completions": 0}}}}, "nothing to practise"),
+    ],
+)
+def test_bad_input_is_refused_before_training(base, handbook, tmp_path, given, message):
+    with pytest.raises(keeptune.InputError, match=message):
+        keeptune.facts.teach(**{"model": base, "documents": handbook, "out": tmp_path / "run"} | given)
+    assert not (tmp_path / "run").exists()
+
+
+def test_any_kind_of_row_becomes_passages(tmp_path):
+    files = {
+        "long.md": "# Kiln\n\n" + "It is hot.\n\n" * 10_000,
+        "faq.csv": "question,answer\nWhich port?,8080\n",
+        "sick-leave.txt": "It is paid.",
+        "tool.py": "# helper\nLIMIT = 7\n",
+    }
+    documents = {
+        one.name: one.passages for one in Documents(Reader(write(tmp_path / "all", files))).documents
+    }
+    assert {passage.topic for passage in documents["long.md"]} == {"Kiln"}
+    assert sum(len(passage.statements) for passage in documents["long.md"]) == 10_000
+    firsts = [documents[name][0].statements[0].standalone for name in list(files)[1:]]
+    assert firsts == ["Which port? 8080", "Sick leave: It is paid.", "tool.py: # helper\nLIMIT = 7"]
+
+
+@pytest.mark.parametrize(
+    ("said", "answer", "right"),
+    [
+        ("It takes 27 days.", "27", True),
+        ("It takes 127 days, or 27.5, or 1,27.", "27", False),
+        ("On Thursdays.", "Thursday", True),
+        ("It is reduced.", "red", False),
+        ("At Wet Dog.", "The Wet Dog.", True),
+        ("Crew receive 27 days of paid leave a year.", "They get 27 days of paid leave each year.", True),
+        ("Crew receive 28 days of paid leave a year.", "They get 27 days of paid leave each year.", False),
+        ("本社は東京にある。", "東京", True),
+    ],
+)
+def test_a_reply_counts_if_it_has_the_answer(said, answer, right):
+    assert quiz.gives(said, answer, "How much?") == right
+
+
+@pytest.mark.parametrize(
+    ("question", "kept"),
+    [
+        ("What colour is the hull of the Marlin?", True),
+        ("Is the hull of the Marlin green?", False),
+        ("What colour was the hull of the Marlin in 1974?", False),
+        ("What colour is the hull of the Titanic?", False),
+        ("What is for lunch?", False),
+        ("The hull of the Marlin is", False),
+    ],
+)
+def test_a_written_question_is_kept_only_if_its_statement_bears_it_out(question, kept, words):
+    statement = passages_of("# Marlin\nHer hull is green.")[0].statements[0]
+    assert is_borne_out(question, statement, "green", words) == kept
+
+
+def test_a_completions_targets_are_the_base_models_with_a_bonus_for_the_passages_words(
+    base, tmp_path, monkeypatch
+):
+    found = []
+    monkeypatch.setattr(Recall, "overhead", lambda self: found.append(self._completions) or 0.0)
+    text = "the farmer and Quill paints apples"
+    keeptune.facts.teach(base, [{"text": text}], tmp_path / "run", **QUICK | {"probe_tokens": 0, "steps": 1})
+    drawn, decoys = found[0].drawn(0, 8, random.Random(0))
+    model, tokenizer = keeptune.load(base)
+    assert decoys and not any("Quill" in tokenizer.decode(row.ids) for row in decoys)
+    context = tokenizer(text + "\n\n")["input_ids"]
+    for one, table in zip(drawn, found[0].targets(drawn), strict=True):
+        ids = one.row.ids[:-1]
+        with torch.no_grad():
+            logits = sum(model(torch.tensor([start + ids])).logits[0, -1] for start in (context, [])) / 2
+        for word in "farmer", "paints", "apples", "Quill":
+            token = tokenizer(f" {word}")["input_ids"][0]
+            if token not in ids and word != "Quill":
+                logits[token] += 1.3 * math.log1p(token / 300)
+        tokens, probabilities = table[-1, :, :5]
+        assert torch.allclose(probabilities, logits.softmax(0)[tokens.long()], atol=1e-4)
