@@ -3,20 +3,28 @@
     python benchmarks/tasks.py DATA_FOLDER [--only TEXT]
 
 The "dev" parts read no test file. They are for choosing the rates, widths and strengths at which the
-other parts run. The part "step" needs an idle machine.
+other parts run. The part "step" needs an idle machine. "ctr" has its default, measured gates in the part
+"orders", and the paper's form in all others.
 """
 
 import json
 import random
 import shutil
+import time
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
+import torch
 from common import PRECISION, Results, markdown, parser, scratch
 
 import keeptune
-from keeptune.jobs.tasks.data import Task, open_tasks, read_labelled, subsample
+from keeptune.jobs.tasks import plugin
+from keeptune.jobs.tasks.data import Task, in_orders, open_tasks, read_labelled, subsample
+from keeptune.jobs.tasks.methods import make_method
+from keeptune.jobs.tasks.network import load_encoder
+from keeptune.jobs.tasks.trainer import DEFAULT_MODEL, TaskSettings, TaskTrainer, new_model
 from keeptune.progress import Warnings
 from keeptune.runs.atomic import write_text
 
@@ -61,6 +69,14 @@ DEV = [
         for value in values
     ),
 ]
+DIAGNOSES = [ctr_with(0.05, routing="transfer"), ctr_with(1, routing="transfer") | {"capsule_size": 24}]
+# HAT's first order is in the part "test".
+ORDERS = [
+    ("mixed", "ctr", 0),
+    ("20newsgroups", "ctr", 0),
+    *((protocol, "ctr", order) for order in range(3) for protocol in ("asc", "dsc-small")),
+    *((protocol, "hat", order) for order in (1, 2) for protocol in ("asc", "dsc-small")),
+]
 # One order cannot tell these apart, so each gets two more.
 FINALISTS = [
     *(("chained", *one) for one in ((64, 1e-3), (256, 5e-4), (1000, 2.5e-4))),
@@ -75,8 +91,8 @@ CHOSEN = {
 }
 
 
-def tasks_of(data: Path, protocol: str) -> list[Task]:
-    return open_tasks(protocol, data, lambda path: read_labelled(path, {}, None, Warnings()), True)[0]
+def tasks_of(data: Path, protocol: str, dev: bool = True) -> list[Task]:
+    return open_tasks(protocol, data, lambda path: read_labelled(path, {}, None, Warnings()), dev)[0]
 
 
 def dev_folder(data: Path, protocol: str, count: int) -> Path:
@@ -97,6 +113,32 @@ def dev_folder(data: Path, protocol: str, count: int) -> Path:
     return folder
 
 
+def in_order(data: Path, protocol: str, name: str, order: int, config: dict) -> dict:
+    """As `tasks run`, but a task is scored only when just learned and at the end, which is much quicker."""
+    given = [subsample(one, LIMITS["rows"], LIMITS["test_rows"]) for one in tasks_of(data, protocol, False)]
+    tasks, settings, started = in_orders(given, order + 1)[-1], TaskSettings(**config), time.process_time()
+    (method, mode), (encoder, tokenizer) = make_method(name, {}, None), load_encoder(DEFAULT_MODEL)
+    model = new_model(encoder, method, mode, settings)
+    trainer, learned, draws_on = TaskTrainer(model, tokenizer, method, LIMITS["max_length"], settings), [], []
+    for task in tasks:
+        draws_on.append([round(share, 2) for share in trainer.learn([task]).draws_on.values()])
+        learned.append(trainer.score(task).macro_f1)
+    final = [trainer.score(task) for task in tasks]
+    return {
+        "final": round(100 * fmean(one.macro_f1 for one in final), 2),
+        "learned": round(100 * fmean(learned), 2),
+        "accuracy": round(100 * fmean(one.accuracy for one in final), 2),
+        "tasks_changed": sum(one.macro_f1 != then for one, then in zip(final, learned, strict=True)),
+        "final_by_task": {
+            one.name: round(100 * own.macro_f1, 1) for one, own in zip(tasks, final, strict=True)
+        },
+        "draws_on": draws_on,
+        "lr": trainer.lr,
+        "cpu_seconds": round(time.process_time() - started),
+        "precision": config["precision"],
+    }
+
+
 def step_seconds(data: Path, method: str, config: dict) -> float:
     """Of a step on the last ASC domain. The other 18 come first, each in brief, but for a plain adapter."""
     folder = scratch("tasks", "step", method)
@@ -113,10 +155,61 @@ def step_seconds(data: Path, method: str, config: dict) -> float:
     return round(result.tasks[-1].seconds / result.tasks[-1].steps, 3)
 
 
-def run(data: Path, part: str, protocol: str, method: str, settings: dict | None = None) -> dict:
+def diagnosis(data: Path, config: dict) -> dict:
+    """What the paper's gates do in the third of three tasks: reviews, newsgroups and reviews again."""
+    config = dict(config)
+    size, settings = config.pop("capsule_size", 3), TaskSettings(**config)
+    tasks = [subsample(task, LIMITS["rows"], None) for task in tasks_of(data, "mixed")[:3]]
+    method, mode = make_method("ctr", settings.methods, None)
+    encoder, tokenizer = load_encoder(DEFAULT_MODEL)
+    with mock.patch.multiple(plugin, _SIZE=size, _VOTES=3 * size):
+        model = new_model(encoder, method, mode, settings)
+        trainer = TaskTrainer(model, tokenizer, method, LIMITS["max_length"], settings)
+        for task in tasks[:2]:
+            trainer.learn([task])
+        gates = [one.sharing.routers[0].gate for one in model.plugins]
+        wishes = []  # each [rows, earlier tasks]: how the loss changes as a gate opens
+
+        def watch(_: object, __: object, logits: torch.Tensor) -> None:
+            if logits.requires_grad:
+                logits.register_hook(lambda gradient: wishes.append(gradient[:, :2, 0].float()))
+
+        for gate in gates:
+            gate.register_forward_hook(watch)
+        opened = trainer.learn(tasks[2:]).draws_on
+        found = {
+            "open": list(opened.values()),
+            "gradient_opens": (torch.cat(wishes) < 0).float().mean(0).tolist(),
+        }
+
+        def scored() -> float:
+            return round(100 * trainer.score(tasks[2]).macro_f1, 2)
+
+        found["macro_f1"] = scored()
+
+        def shut(_: object, __: object, logits: torch.Tensor) -> None:
+            logits[:, :2, 0] = -torch.inf
+
+        for gate in gates:
+            gate.register_forward_hook(shut)
+        found["gates_shut"] = scored()
+        for one in model.plugins:
+            one.hidden[2].data[one.claimed([0, 1])[0]] = -1
+        return found | {"units_off_too": scored()}
+
+
+def run(
+    data: Path, part: str, protocol: str, method: str, settings: dict | None = None, order: int = 0
+) -> dict:
     config = {"precision": PRECISION} | (settings or {})
     if part == "step":
         return {"seconds_a_step": {one: step_seconds(data, one, config) for one in (method, "naive")}}
+    if part == "diagnosis":
+        return diagnosis(data, config)
+    if part == "orders":
+        return in_order(data, protocol, method, order, config)
+    if method == "ctr" and "methods" not in config:
+        config["methods"] = {"ctr": {"routing": "transfer"}}
     source, options = protocol, {"data": data}
     if part.startswith("dev"):
         count = DEV_TASKS[protocol] * (2 if part == "dev-long" else 1)
@@ -157,16 +250,19 @@ def cases() -> list[dict]:
         *(("test", name, method, CHOSEN.get(method)) for name, own in TESTS.items() for method in own),
         *(("test", name, "ctr", ctr_with(1)) for name in ("asc", "dsc-small", "20newsgroups")),
         *(("short", name, method) for name in ("dsc-small", "20newsgroups") for method in ("lamol", "ctr")),
+        *(("diagnosis", "mixed", "ctr", settings) for settings in DIAGNOSES),
         ("bert-base", "asc", "ctr"),
         ("step", "asc", "ctr", {"width": 1000, "precision": "fp32"}),
     ]
-    return [dict(zip(("part", "protocol", "method", "settings"), case, strict=False)) for case in every]
+    every += [("orders", protocol, method, None, order) for protocol, method, order in ORDERS]
+    keys = "part", "protocol", "method", "settings", "order"
+    return [dict(zip(keys, case, strict=False)) for case in every]
 
 
 def main() -> None:
     results = Results("tasks")
     results.complete(cases(), parser(__doc__).parse_args(), run)
-    keys = "part", "protocol", "method", "settings", "accuracy", "final", "learned", "forgetting"
+    keys = "part", "protocol", "method", "settings", "order", "accuracy", "final", "learned", "forgetting"
     rows = [[str(found.get(key, "")) for key in keys] for found in results if "final" in found]
     print(markdown([key.capitalize() for key in keys], rows))
 
