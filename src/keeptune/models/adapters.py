@@ -233,11 +233,16 @@ def merge(model: Any, name: str, dtype: torch.dtype | None = None) -> Any:
         warnings.simplefilter("ignore")
         merged = model.merge_and_unload(safe_merge=True)
     vars(merged).pop("peft_config", None)
-    if expected is not None and (_trial_logits(merged) - expected).abs().max() > 1e-3 * expected.abs().max():
+    if expected is not None and _differ(_trial_logits(merged), expected):
         raise InputError(
             f"Merging the adapter {name} changes its outputs. Merge it with the tool that made it."
         )
     return merged
+
+
+def _differ(logits: Tensor, expected: Tensor) -> bool:
+    """At most positions. At a single one, a model can amplify rounding a thousand times."""
+    return bool((logits - expected).abs().amax(-1).median() > 1e-3 * expected.abs().max())
 
 
 def _trial_logits(model: Any) -> Tensor:

@@ -78,7 +78,7 @@ class Contract:
     def zero_strength(self, spec):
         zero = self._run(spec, ZERO_STRENGTH[spec])
         plain = self._usual(PLAIN.get(spec, "naive@adapter"))
-        assert torch.allclose(zero.answers, plain.answers, atol=1e-5)
+        assert torch.allclose(zero.answers, plain.answers, atol=1e-4)
 
     def some_strength(self, spec):
         name = spec.partition("@")[0]

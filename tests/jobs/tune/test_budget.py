@@ -17,7 +17,9 @@ from keeptune.runs.folder import RunFolder
 pytestmark = pytest.mark.usefixtures("no_charts")
 RUN = {"steps": 30, "batch_size": 4, "max_length": 32, "lr": 5e-3, "probe_tokens": 600, "text": False}
 BRIEF = tiny.QUICK | {"probe_tokens": 100, "text": False}
-WEAK = {"methods": {"anchor": {"strength": 0.02, "min_tokens": 64, "trim": 0, "directions": 0}}}
+WEAK = {
+    "methods": {"anchor": {"strength": 0.02, "min_tokens": 64, "trim": 0, "directions": 0, "momentum": 0.9}}
+}
 
 
 @pytest.fixture(scope="module")
