@@ -328,6 +328,19 @@ def test_an_interrupted_trainer_resumes_from_its_first_weights(base, tmp_path, m
         assert torch.equal(start, weights(load(base)))
 
 
+def test_an_interrupted_step_leaves_the_optimiser_as_it_was(base, tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            raise KeyboardInterrupt
+
+    one = trainer(base, tmp_path)
+    keeptune.protect(one, probe_tokens=0)
+    one.add_callback(Interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        one.train()
+    assert {group["betas"][0] for group in one.optimizer.param_groups} == {0.9}
+
+
 def test_resuming_keeps_the_first_scores_or_is_refused(base, tmp_path):
     def watched(folder, **options):
         one = trainer(base, folder, save_strategy="steps", save_steps=2)

@@ -86,7 +86,10 @@ def protect(
     @wraps(train)
     def protected_train(resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
         protection.before_train(resume_from_checkpoint)
-        return train(resume_from_checkpoint, *others, **options)
+        try:
+            return train(resume_from_checkpoint, *others, **options)
+        finally:
+            protection.restore_optimizer()  # a step may have been interrupted
 
     @wraps(training_step)
     def protected_step(*given: Any, **options: Any) -> Any:
@@ -118,6 +121,7 @@ class Protection(ForgettingCallback):
         }
         self._reference: Any = None
         self._resume: Any = None
+        self._usual: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._micro_steps: list[Callable[[], Tensor]] = []
 
     def before_train(self, resume_from_checkpoint: Any) -> None:
@@ -154,7 +158,7 @@ class Protection(ForgettingCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
         super().on_pre_optimizer_step(args, state, control, optimizer=optimizer)
-        self._rates = [group["lr"] for group in optimizer.param_groups]
+        self._usual = [(group, dict(group)) for group in optimizer.param_groups]
         with self._isolated("before step", state.global_step):
             for method in () if self._skipping else self._methods:
                 method.before_step(state.global_step, optimizer.optimizer)
@@ -165,9 +169,13 @@ class Protection(ForgettingCallback):
             with self._isolated("after step", state.global_step):
                 for method in self._methods:
                     method.after_step(state.global_step, optimizer.optimizer)
-        # A method changes the learning rate for one step, and some schedules work from the last one.
-        for group, lr in zip(optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = lr
+        self.restore_optimizer()
+
+    def restore_optimizer(self) -> None:
+        """Methods change these for one step, and some schedules work from the last learning rate."""
+        while self._usual:
+            group, usual = self._usual.pop()
+            group.update({name: usual[name] for name in ("lr", "betas") if name in usual})
 
     def _add_losses(self, step: int) -> dict[str, float]:
         own: list[tuple[str, float]] = []

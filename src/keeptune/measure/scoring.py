@@ -1,6 +1,7 @@
 """Scoring probes token by token, and pairing the scores of two models, even if their tokenizers differ."""
 
 import unicodedata
+import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -134,6 +135,8 @@ def _pair(probe: Probe, item: Item, before: Score, after: Score, encoder: Encode
         later = [token for part in item.parts[1:] for token in targets_of(part)]
         fields["pieces"] = pieces(item.parts[0].ids + later, encoder)
         fields["scored"] = item.parts[0].trained + [True] * len(later)
+    if not probe.builtin:
+        fields["checksum"] = zlib.crc32(repr([part.ids for part in item.parts]).encode())
     return ItemScore(probe=probe.name, line=item.line, **fields)
 
 

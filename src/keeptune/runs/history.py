@@ -39,7 +39,7 @@ class StoredStage(Record):
     reading: dict[str, Any]  # the settings that the data was read and split with
     held_out: bool  # its probe was rows of the data
     trained_on: bool = False  # its probe is training text
-    private: bool = False  # made with --no-text, so its rows are stored nowhere, and no later run shows them
+    private: bool = False  # made with --no-text, so its rows are not kept, and no later run shows them
     figures: StageSummary | None = None  # None if its learning was not measured
     sources: list[StoredSource] = []
     key: str | None = None  # of the full record, in the cache
@@ -62,6 +62,7 @@ class BaselineItem(Record):
     losses: list[float]
     top: list[bool]
     right: bool | None = None
+    checksum: int | None = None
 
 
 class Baseline(Record):

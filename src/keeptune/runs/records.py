@@ -497,6 +497,7 @@ class ItemScore(Record):
     right_after: bool | None = None
     loss_stressed: list[float] = []  # only for a probe to learn, under `check --stress`
     right_stressed: bool | None = None
+    checksum: int | None = None  # of the tokens of a user's row, by which a later run finds it again
     # The rest is text, and is empty for the user's rows in a run made with `--no-text`.
     pieces: list[str] = []  # the text of every token, scored or not; joined, they give the row
     scored: list[bool] = []  # one per piece

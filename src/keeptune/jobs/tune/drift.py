@@ -3,7 +3,6 @@
 That model's scores travel with the history, so it is not run again, and need not exist any more.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from keeptune.measure.behaviour import BehaviourEval
@@ -27,6 +26,7 @@ def baseline_of(run: RunFolder, stage: int, taught: Collection[str]) -> Baseline
             losses=item.loss_before,
             top=item.top_before,
             right=item.right_before,
+            checksum=item.checksum,
         )
         for item in data.items
         if item.probe in kept
@@ -79,24 +79,13 @@ def _file(manifest: Manifest, probe: str) -> str | None:
 
 def _paired_items(baseline: Baseline, items: Sequence[ItemScore], probes: Collection[str]) -> list[ItemScore]:
     """Another --max-length or --probe-tokens reads more or less of a row, which then has no partner."""
-    first = _by_row([(one.probe, one.line, len(one.losses)) for one in baseline.items])
-    now = _by_row([(one.probe, one.line, len(one.loss_after)) for one in items])
-    pairs = ((baseline.items[first[key]], items[at]) for key, at in now.items() if key in first)
+    first = {(one.probe, one.line, len(one.losses), one.checksum): one for one in baseline.items}
     return [
         new.model_copy(update={"loss_before": old.losses, "top_before": old.top, "right_before": old.right})
-        for old, new in pairs
+        for new in items
         if new.probe in probes
+        and (old := first.get((new.probe, new.line, len(new.loss_after), new.checksum)))
     ]
-
-
-def _by_row(keys: Sequence[tuple[str, int, int]]) -> dict[tuple[object, ...], int]:
-    """Each one's index. The windows of one document share a line, and are told apart by their order."""
-    seen: Counter[tuple[str, int, int]] = Counter()
-    found: dict[tuple[object, ...], int] = {}
-    for at, key in enumerate(keys):
-        found[*key, seen[key]] = at
-        seen[key] += 1
-    return found
 
 
 def _paired_replies(baseline: Baseline, replies: Sequence[Reply]) -> list[Reply]:

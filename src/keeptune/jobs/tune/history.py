@@ -76,7 +76,8 @@ class History:
                 warnings.add(
                     f"No probe of stage {stage} is stored. To measure what it taught, give --eval-keep."
                 )
-        last_rows = [*map(_tokens, stages[-1].rows)]
+        # Without a stage's rows, nothing would keep the original from taking back what that stage taught.
+        last_rows = [*map(_tokens, stages[-1].rows)] if all(record.rows for record in stages) else []
         original = original_of(inputs.model, stored.original, last_rows, encoder, warnings)
         taught = [record.figures.probe for record in stages if record.figures]
         return cls(stages, original, stored.baseline or baseline_of(run, len(stages), taught))

@@ -22,7 +22,7 @@ from keeptune.setup.origin import starting_model
 from keeptune.setup.run import versions
 from keeptune.train.method import Teacher
 
-_INSTEAD = "so this stage is held to the last one, and their drifts add up"
+INSTEAD = "so this stage is held to the last one, and their drifts add up"
 
 
 def original_of(
@@ -52,7 +52,7 @@ def original_of(
         name = files.public_name(start.address, start.digest)
         commit = "" if local_path(start.address) else f"@{hub.snapshot(start.address).commit}"
     except InputError:
-        warnings.add(f"The model that {tuned.name} started from cannot be found, {_INSTEAD}.")
+        warnings.add(f"The model that {tuned.name} started from cannot be found, {INSTEAD}.")
         return None
     return StoredModel(name=name + commit, digest=start.digest, four_bit=start.four_bit)
 
@@ -65,10 +65,10 @@ def load_original(
     # In full tuning on a GPU it runs between steps, in the room that gradients take within one.
     resident = memory.lora or placement.fsdp or placement.device.type == "cpu"
     if resident and not replace(memory, teachers=max(1, memory.teachers) + 1).fits(tokens, memory.free):
-        warnings.add(f"Memory is too short for the original model, {name}, {_INSTEAD}.")
+        warnings.add(f"Memory is too short for the original model, {name}, {INSTEAD}.")
         return None
     if not (source := _open(stored, tuned)):
-        warnings.add(f"The original model, {name}, is gone or has changed, {_INSTEAD}.")
+        warnings.add(f"The original model, {name}, is gone or has changed, {INSTEAD}.")
         return None
     progress.note(f"Outside the earlier stages' jobs, the model is held to the original one, {name}.")
     model = source.load(placement, None if memory.lora else torch.float32, merge=True)

@@ -13,7 +13,7 @@ from keeptune.inputs.batch import Batch
 from keeptune.inputs.similarity import exchange
 from keeptune.jobs.tune.estimate import announce
 from keeptune.jobs.tune.learning_rate import NewLabels, checked_lr
-from keeptune.jobs.tune.original import load_original
+from keeptune.jobs.tune.original import INSTEAD, load_original
 from keeptune.jobs.tune.plan import Plan
 from keeptune.jobs.tune.refit import with_room_for_logits
 from keeptune.measure.answers import after_reasoning
@@ -62,7 +62,7 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook, *observers: Met
         methods.insert(0, Plateau())
     model = trainable(plan, base, folder)
     objective = with_room_for_logits(plan, objective, model, folder)
-    stage = replace(stage_of(plan, objective), original=_original(plan))
+    stage = replace(stage_of(plan, objective), original=_original(plan, folder))
     model, stage = prepare_stage(model, stage, methods, base, plan.placement)
     if unreached := adapters.unreached(model):
         plan.warnings.add(unreached)
@@ -75,13 +75,26 @@ def train_model(plan: Plan, folder: RunFolder, logbook: Logbook, *observers: Met
     return run_stage(plan, model, stage, lr, folder, logbook, *observers)
 
 
-def _original(plan: Plan) -> Teacher | None:
+def _original(plan: Plan, folder: RunFolder) -> Teacher | None:
     """A budget is judged against the starting model, so a run that is steered is held to that."""
     anchored = any(isinstance(method, Anchor) and method.settings.strength for method in plan.methods)
-    if not (plan.history.original and anchored) or plan.steering:
+    if not (plan.history.stages and anchored) or plan.steering:
         return None
-    tokens = max(plan.micro_batch_tokens, plan.longest_pass)
-    return load_original(plan.history.original, plan.base, plan.memory, tokens, plan.warnings)
+    original, teacher = plan.history.original, None
+    # A resumed run keeps the teacher that it began with.
+    began_with_it = folder.manifest().settings.get("held_to_original")
+    if original and began_with_it is False:
+        plan.warnings.add(f"This run began without the original model, {INSTEAD}.")
+    elif original:
+        tokens = max(plan.micro_batch_tokens, plan.longest_pass)
+        teacher = load_original(original, plan.base, plan.memory, tokens, plan.warnings)
+    if began_with_it and not teacher:
+        raise InputError(
+            f"{folder.path} was held to the model that the first stage started from, and cannot resume "
+            "without it. Restore what the warning above names, or start again with a new --out."
+        )
+    folder.store_settings(held_to_original=bool(teacher))
+    return teacher
 
 
 def load_base(plan: Plan) -> tuple[Any, TokenObjective]:

@@ -109,7 +109,7 @@ class Anchor(UsesOldText):
         assert stage.language and stage.reference
         assert isinstance(stage.objective, TokenObjective)
         self._reference, self._objective = stage.reference, stage.objective
-        self._stage, language = stage, stage.language
+        self._given, language = stage, stage.language
         paired = isinstance(stage.objective, DPO)
         if paired and self.settings.trim not in (0, _USUAL_TRIM):
             raise InputError(f"An update on preference pairs is not trimmed. Remove {self.name}'s trim.")
@@ -184,15 +184,15 @@ class Anchor(UsesOldText):
 
     def _text_block(self, block: int) -> list[Batch]:
         turns = range(block * _TURNS_A_BLOCK, min((block + 1) * _TURNS_A_BLOCK, self._replays))
-        return self._with_targets([self._replay.batch(turn) for turn in turns])
+        return self._with_targets([self._replay.batch(turn) for turn in turns], self._stage)
 
-    def _with_targets(self, crops: list[Batch]) -> list[Batch]:
-        """With the starting model's soft targets, and weights that sum to 1 in each batch."""
+    def _with_targets(self, crops: list[Batch], stage: Stage) -> list[Batch]:
+        """With the soft targets of the stage's teacher, and weights that sum to 1 in each batch."""
         # The KL needs no next token, so a crop's last position counts too.
         crops = [self._objective.everywhere(batch) for batch in crops]
         every = joined(crops)
         key = ["targets", every.rows(), every.weights.count_nonzero(1).tolist()]
-        tables = iter(from_teacher(self._stage, key, partial(predictions, self._stage, every)))
+        tables = iter(from_teacher(stage, key, partial(predictions, stage, every)))
         return [
             with_soft_targets(batch, torch.cat([*islice(tables, len(batch))])).with_weights(
                 batch.weights / batch.weights.sum()
@@ -263,8 +263,9 @@ class Anchor(UsesOldText):
     def _drift_left(self, model: nn.Module) -> float:
         """The KL on new crops of the last samples, times its weight in the loss, which is capped at 1."""
         weight = min(self.settings.strength, 1.0) / len(_DRAWS_FOR_DRIFT)
-        texts = self._with_targets([self._replay.batch(self._replays - 1, draw) for draw in _DRAWS_FOR_DRIFT])
-        return weight * total_loss(model, self._objective, texts)
+        crops = [self._replay.batch(self._replays - 1, draw) for draw in _DRAWS_FOR_DRIFT]
+        # Against the starting model, even where the original teaches: trimming can undo only this update.
+        return weight * total_loss(model, self._objective, self._with_targets(crops, self._given))
 
     def state(self) -> dict[str, Tensor]:
         return self._damping | {_PEAK_LR: torch.tensor(self._peak_lr, dtype=torch.float64)}
