@@ -31,6 +31,10 @@ def said(text, title=""):
             ["Oak, Seats: 7.", "Elm, Seats: 9.", "Elm, Floor: 2."],
         ),
         ("# Run\n```sh\n# not a heading\nmake all\n```", ["Run: # not a heading\nmake all"]),
+        ("Call `__init__` or `a[i](x)` in **[`b`](c)**.", ["Call `__init__` or `a[i](x)` in `b`."]),
+        ("Open with `<!--`. Close with `-->`.", ["Open with `<!--`.", "Close with `-->`."]),
+        ("````\n```\n<!-- a -->\n```\n````\nIt ends.", ["```\n<!-- a -->\n```", "It ends."]),
+        ("```make all``` builds it.\n\nIt ends.", ["```make all``` builds it.", "It ends."]),
         ("Wifi: abc123\nDoor code: 4411", ["Wifi: abc123", "Door code: 4411"]),
         (
             "Leave\nStaff get many days of paid leave in each year, and may take them at\nany time that they like, if the office has been told about it early.\nPay\nIt comes monthly.",  # noqa: E501

@@ -15,14 +15,16 @@ _LONGEST_STATEMENT, _LONGEST_PASSAGE, _LONGEST_TITLE, _SHORTEST_WRAP, _SHORT_ITE
 _LOWEST = 7  # the level of a heading that has no mark
 
 _FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
-_COMMENT = re.compile(r"<!--.*?-->", re.DOTALL)
-_FENCE = re.compile(r"\s*(```|~~~)")
+# Markup within code is the code's own, so each pattern for markup also matches code, to pass over it.
+_CODE = r"(?P<code>(?P<fence>`{3,}|~{3,})(?s:.*?)(?P=fence)|`[^`\n]*`)"
+_COMMENT = re.compile(rf"<!--(?s:.*?)-->|{_CODE}")
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})[^`~]*$")
 _HEADING = re.compile(r"(#{1,6})\s+(.*?)[\s#]*$")
 _RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
 _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
-_LINK = re.compile(r"!?\[([^\[\]]*)\]\([^()]*\)")
-_EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)")
+_LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
+_EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
 # Text from a PDF or a web page may have lost the space between two sentences.
 _SENTENCE_END = re.compile(r"[.!?]+[\"'”’)]*\s+(?=[^\sa-z])|[。！？]+|(?<=[a-z\d)]{2})\.(?=[A-Z][a-z]+ )")
@@ -75,7 +77,7 @@ def passages_of(text: str, title: str = "") -> list[Passage]:
 
 
 def _statements(text: str, title: str) -> Iterator[Statement]:
-    text = _COMMENT.sub("", text.replace("\r\n", "\n"))
+    text = _COMMENT.sub(r"\g<code>", text.replace("\r\n", "\n"))
     if front := _FRONT_MATTER.match(text):
         named = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
         text, title = text[front.end() :], named[1] if named else title
@@ -131,14 +133,15 @@ def _paragraphs(kind: str, lines: list[str]) -> Iterator[tuple[str, list[str]]]:
 
 def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
     """Each block's kind (text, list, table, code, or a heading's #s), and its lines or items."""
-    kind, lines = "", list[str]()
+    kind, lines, opening = "", list[str](), ""
     for line in text.split("\n"):
-        heading, item = _HEADING.match(line), _ITEM.match(line)
-        if kind == "code" and not _FENCE.match(line):
+        fence = _FENCE.match(line)
+        if kind == "code" and not (fence and fence[1].startswith(opening)):
             lines.append(line)
             continue
-        if _FENCE.match(line):
-            new = "" if kind == "code" else "code"
+        heading, item = _HEADING.match(line), _ITEM.match(line)
+        if fence:
+            new, opening = "" if kind == "code" else "code", fence[1]
         elif _RULE.match(line):
             kind, new = "#" * (1 + ("=" not in line)) if kind == "text" and len(lines) == 1 else kind, ""
         elif not line.strip():
@@ -160,7 +163,7 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_EMPHASIS.sub(r"\2", _LINK.sub(r"\1", text)).split())
+    return " ".join(_EMPHASIS.sub(r"\2\g<code>", _LINK.sub(r"\1\g<code>", text)).split())
 
 
 def _cells(lines: list[str]) -> Iterator[str]:
