@@ -14,12 +14,13 @@ from operator import attrgetter
 _LONGEST_STATEMENT, _LONGEST_PASSAGE, _LONGEST_TITLE, _SHORTEST_WRAP, _SHORT_ITEM = 260, 600, 80, 45, 30
 _LOWEST = 7  # the level of a heading that has no mark
 
-_FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\A---\n([\w-]+:.*?)\n---\n", re.DOTALL)
 # Markup within code is the code's own, so each pattern for markup also matches code, to pass over it.
 _CODE = r"(?P<code>(?P<fence>`{3,}|~{3,})(?s:.*?)(?P=fence)|`[^`\n]*`)"
 _COMMENT = re.compile(rf"<!--(?s:.*?)-->|{_CODE}")
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[^`~]*$")
-_HEADING = re.compile(r"(#{1,6})\s+(.*?)[\s#]*$")
+_HEADING = re.compile(r"(#{1,6})\s+(.*?)(?:\s#+)?\s*$")
+_QUOTE = re.compile(r"^\s*(?:>(?:\s|$))+")
 _RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
 _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
@@ -108,7 +109,7 @@ def _statements(text: str, title: str) -> Iterator[Statement]:
                 continue
             for part in _cut(sentence):
                 unsaid = {one: None for one in unsaid if one not in (lead_in, *nearest)}
-                yield Statement(part, ", ".join(nearest) or title, lead_in)
+                yield Statement(part, ", ".join(filter(None, nearest)) or title, lead_in)
         lead_in = lead_in if introduces else ""
     yield from (Statement(part, title) for words in unsaid for part in _cut(words))
 
@@ -139,6 +140,7 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
         if kind == "code" and not (fence and fence[1].startswith(opening)):
             lines.append(line)
             continue
+        line = _QUOTE.sub("", line)
         heading, item = _HEADING.match(line), _ITEM.match(line)
         if fence:
             new, opening = "" if kind == "code" else "code", fence[1]
@@ -151,7 +153,7 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
         elif line.lstrip().startswith("|"):
             new = "table"
         elif item or kind != "list":
-            new, line = ("list", item[1]) if item else ("text", line.strip().removeprefix(">"))
+            new, line = ("list", item[1]) if item else ("text", line.strip())
         else:
             lines[-1] += f" {line.strip()}"
             continue
