@@ -38,6 +38,7 @@ def said(text, title=""):
         ("---\nThe code is 4411.\n\nIt is new.\n\n---\nBye.", ["The code is 4411.", "It is new.", "Bye."]),
         ("# ![](logo.png)\n## C# ##\nIt is used.", ["C#: It is used."]),
         ("> - Use boots.\n> - Run.\n\n>5 is bad.", ["Use boots.", "Run.", ">5 is bad."]),
+        ("|Who|Mon|Tue|\n|-|-|-|\n||3|4|\n|Ann|||", ["Mon: 3.", "Tue: 4.", "Ann"]),
         ("Wifi: abc123\nDoor code: 4411", ["Wifi: abc123", "Door code: 4411"]),
         (
             "Leave\nStaff get many days of paid leave in each year, and may take them at\nany time that they like, if the office has been told about it early.\nPay\nIt comes monthly.",  # noqa: E501

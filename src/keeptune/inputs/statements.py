@@ -171,7 +171,10 @@ def _plain(text: str) -> str:
 def _cells(lines: list[str]) -> Iterator[str]:
     """A cell says something of its row's first cell."""
     rows = [
-        [_plain(cell).replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", line.strip().strip("|"))]
+        [
+            _plain(cell).replace(r"\|", "|")
+            for cell in re.split(r"(?<!\\)\|", line.strip()[1:].removesuffix("|"))
+        ]
         for line in lines
         if not _TABLE_RULE.match(line)
     ]
@@ -179,6 +182,8 @@ def _cells(lines: list[str]) -> Iterator[str]:
         yield from (", ".join(row) for row in rows)
         return
     for first, *cells in rows[1:]:
+        if not any(cells):
+            yield first
         for header, cell in zip(rows[0][1:] + [""] * len(cells), cells, strict=False):
             if cell:
                 yield f"{', '.join(filter(None, [first, header]))}: {cell.removesuffix('.')}."
