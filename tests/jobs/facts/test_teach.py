@@ -240,6 +240,13 @@ def test_any_kind_of_row_becomes_passages(tmp_path):
     assert firsts == ["Which port? 8080", "Sick leave: It is paid.", "tool.py: # helper\nLIMIT = 7"]
 
 
+def test_a_long_file_is_read_as_if_it_were_one_piece(tmp_path):
+    table = "| Room | Seats |\n|-|-|\n" + "".join(f"| R{number} | {number} |\n" for number in range(600))
+    text = f"# Rooms\n\n{table}\n" + "The kiln is very hot today. " * 300
+    (tmp_path / "1.md").write_text(text, newline="\r\n")
+    assert Documents(Reader(tmp_path / "1.md")).documents[0].passages == passages_of(text)
+
+
 @pytest.mark.parametrize(
     ("said", "answer", "right"),
     [

@@ -70,8 +70,7 @@ class Documents(Reader):
             kind, title = formats.extension(path), ""
             if rows and kind in _ONE_TEXT and all(type(row.content) is Text for row in rows):
                 # The reader cuts a long text into pieces, and a heading holds beyond its own.
-                text = "\n\n".join(plain_text(row.content, None, "") for row in rows)
-                source = kind in formats.SOURCE
+                text, source = _rejoined(rows), kind in formats.SOURCE
                 rows = [replace(rows[0], content=Text(f"````\n{text}\n````" if source else text))]
                 title = path.name if source else _title(path)
             for row in rows:
@@ -82,6 +81,16 @@ class Documents(Reader):
                 )
         self.detected, self.notes = f"{self._reader.detected}, cut into passages", self._reader.notes
         return found
+
+
+def _rejoined(pieces: list[Row]) -> str:
+    """With the line ends that were between them. A blank line would end a table or a sentence."""
+    parts, line = [], pieces[0].line
+    for piece in pieces:
+        text = plain_text(piece.content, None, "")
+        parts += ["\n" * (piece.line - line) or " ", text]
+        line = piece.line + text.count("\n")
+    return "".join(parts[1:])
 
 
 def _title(path: Path) -> str:
