@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import keeptune
 from keeptune.cli import app
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.reader import Reader
+from keeptune.inputs.reader import Reader, ReadOptions, open_sources
 from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.teach import quiz
 from keeptune.jobs.facts.teach.documents import Documents
@@ -245,6 +245,12 @@ def test_a_long_file_is_read_as_if_it_were_one_piece(tmp_path):
     text = f"# Rooms\n\n{table}\n" + "The kiln is very hot today. " * 300
     (tmp_path / "1.md").write_text(text, newline="\r\n")
     assert Documents(Reader(tmp_path / "1.md")).documents[0].passages == passages_of(text)
+
+
+def test_files_of_one_name_in_two_folders_are_two_documents(tmp_path):
+    folders = [write(tmp_path / name, {"index.md": "It is hot."}) for name in "ab"]
+    documents = Documents(open_sources(folders, ReadOptions())).documents
+    assert [one.name for one in documents] == ["index.md", "index.md (2)"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Whatever the reader takes, as passages to teach."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -62,11 +63,15 @@ class Documents(Reader):
     @cached_property
     def _read(self) -> list[Document | Skipped]:
         found: list[Document | Skipped] = []
+        names = Counter[str]()
         for file, group in groupby(self._reader, lambda row: row.file):
             every = list(group)
             found += (one for one in every if isinstance(one, Skipped))
             rows, path = [one for one in every if isinstance(one, Row)], Path(file)
             name = file.removeprefix(self.source_of(file).rstrip("/")).lstrip("/") or path.name
+            names[name] += 1
+            if names[name] > 1:  # in another of the folders
+                name = f"{name} ({names[name]})"
             kind, title = formats.extension(path), ""
             if rows and kind in _ONE_TEXT and all(type(row.content) is Text for row in rows):
                 # The reader cuts a long text into pieces, and a heading holds beyond its own.
