@@ -253,6 +253,12 @@ def test_files_of_one_name_in_two_folders_are_two_documents(tmp_path):
     assert [one.name for one in documents] == ["index.md", "index.md (2)"]
 
 
+def test_a_document_with_no_question_is_named(chat, tmp_path):
+    folder = write(tmp_path / "all", HANDBOOK | {"7.txt": "Yes."})
+    result = keeptune.facts.teach(chat, folder, tmp_path / "run", **QUICK)
+    assert any("no question on 1 document" in one and "7.txt" in one for one in result.warnings)
+
+
 @pytest.mark.parametrize(
     ("said", "answer", "right"),
     [

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from keeptune import processes, progress
-from keeptune.errors import InputError
+from keeptune.errors import InputError, listed
 from keeptune.inputs.reader import Reader, ReadOptions, Sources
 from keeptune.jobs.facts.teach import quiz
 from keeptune.jobs.facts.teach.documents import Documents
@@ -36,6 +36,7 @@ _FASTER = 1.5  # than the usual learning rate: a fact is met only a few dozen ti
 _ANCHOR = {"trim": 0.0, "directions": 0, "strength": 2.0}  # trimming cannot see what the exercises taught
 _READINGS = 4  # of each passage
 _LONGEST_PASSAGE = 512  # tokens
+_UNASKED_SHOWN = 5
 _WELL, _GUESSING = 0.8, 0.5
 
 
@@ -185,7 +186,14 @@ def _exam(plan: Plan, inputs: Inputs, lesson: Lesson, quizzes: dict[str, Reader]
     files = {name: quiz.from_file(one, plan.language.encoder, plan.warnings) for name, one in quizzes.items()}
     statements = sum(len(passage.statements) for one in documents for passage in one.passages)
     progress.note(f"{count(len(documents), 'document')}, with {count(statements, 'statement')}.")
-    return quiz.Exam(*quiz.from_documents(documents, lesson.words), files, statements)
+    own, controls = quiz.from_documents(documents, lesson.words)
+    asked = {item.source for item in own}
+    if unasked := [one.name for one in documents if one.name not in asked]:
+        plan.warnings.add(
+            f"The report has no question on {count(len(unasked), 'document')}, which the run still teaches: "
+            f"{listed(unasked, _UNASKED_SHOWN)}. To measure that, give questions as --eval-learn."
+        )
+    return quiz.Exam(own, controls, files, statements)
 
 
 def _with_knowledge(result: Result, knowledge: Knowledge, plan: Plan) -> Result:
