@@ -212,6 +212,10 @@ def test_no_text_stores_none_and_the_job_file_repeats_the_run(base, chat, handbo
     [
         ({"eval_learn": [{"text": "Quill costs 41."}]}, "line 1: this is no quiz"),
         ({"documents": [{"text": "--- ..."}]}, "no words to teach"),
+        (
+            {"eval_learn": [{"question": "How much?", "answer": "."}]},
+            "line 1: its answer is only punctuation",
+        ),
         ({"documents": None}, "DOCUMENTS is missing"),
         ({"config": {"budget": "2%"}}, "no use for budget"),
         ({"config": {"methods": {"recall": {"questons": 3}}}}, "Did you mean questions"),

@@ -107,7 +107,12 @@ def from_file(reader: Reader, encoder: Encoder, warnings: progress.Warnings) -> 
             )
         return Item(source, turns[0]["content"], (turns[1]["content"],), _REPLY_TOKENS)
 
-    return [item(row) for _, row in read_rows(reader, warnings)]
+    def fault(row: Row) -> str | None:
+        """Nearly any reply has a full stop or a dash."""
+        marks = any(not answer.strip(".,?!-–— ") for answer in item(row).answers)
+        return "its answer is only punctuation; fill it in or remove the row" if marks else None
+
+    return [item(row) for _, row in read_rows(reader, warnings, fault)]
 
 
 @dataclass(frozen=True)
