@@ -171,6 +171,29 @@ def test_the_anchor_does_not_replay_what_was_revised(taught, tmp_path, monkeypat
     assert replayed and all("Vex" in text for text in replayed)
 
 
+@pytest.mark.parametrize(
+    ("command", "first"), [("tune", HANDBOOK), ("teach", HANDBOOK), ("teach", {"q.md": HANDBOOK["quill.md"]})]
+)
+def test_what_was_revised_does_not_come_back_a_stage_later(chat, tmp_path, monkeypatch, command, first):
+    keeptune.facts.teach(chat, write(tmp_path / "first", first), tmp_path / "1", **QUICK)
+    keeptune.facts.teach(tmp_path / "1", [{"text": "# Quill\nQuill costs 96."}], tmp_path / "2", **QUICK)
+
+    def stop(plan, *rest, **options):
+        raise LookupError(plan)
+
+    monkeypatch.setattr("keeptune.jobs.tune.run.train_model", stop)
+    monkeypatch.setattr("keeptune.jobs.facts.teach.run.train_model", stop)
+    run = keeptune.tune if command == "tune" else keeptune.facts.teach
+    with pytest.raises(LookupError) as stopped:
+        run(tmp_path / "2", [{"text": "Kump is blue."}], tmp_path / "3", steps=1, probe_tokens=200)
+    plan = stopped.value.args[0]
+    rows = [row for rows in plan.language.earlier_rows for row in rows]
+    rows += [part for probe in plan.probes for item in probe.items for part in item.parts]
+    held = " ".join(plan.language.encoder.decode(row.ids) for row in rows)
+    assert "Quill costs 96" in held and "Quill costs 41" not in held
+    assert ("Zorb costs 73" in held) == ("zorb.md" in first)
+
+
 def test_every_row_of_a_long_file_is_trained_on_and_the_default_protects(base, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [fact["document"] for fact in tiny.facts(40)])
     result = keeptune.facts.teach(base, rows, tmp_path / "run", **QUICK)

@@ -13,6 +13,7 @@ from keeptune.inputs.statements import Passage, Statement, passages_of
 from keeptune.jobs.facts.teach.words import FUNCTION_WORDS, WORD, Words
 from keeptune.jobs.tune.plan import Plan
 from keeptune.reporting.formats import count
+from keeptune.runs.history import StoredStage, StoredTokens
 from keeptune.seeds import keyed_seed
 
 T = TypeVar("T")
@@ -80,19 +81,37 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
         return Lesson(passages, words), plan
     last_methods = plan.base.run.manifest().settings["method"] if plan.base.run else []
     earlier: list[Passage] = []  # what the model was last told of each thing
+    said: set[tuple[str, str]] = set()  # and all that it was ever told
     for record in reversed(history.stages):
         methods = record.figures.methods if record.figures else last_methods * (record is history.stages[-1])
         if METHOD in methods:
             rows = [*record.rows, *(part for item in record.probe for part in item.parts)]
             texts, later = dict.fromkeys(_text(row.ids, encoder) for row in rows), Versions(earlier, words)
-            earlier += [one for text in texts for one in _passages(text) if not later.replace(one)]
+            told = [one for text in texts for one in _passages(text)]
+            earlier += [one for one in told if not later.replace(one)]
+            said.update(_key(one) for passage in told for one in passage.statements)
     versions = Versions(passages, words)
     standing = [one for one in earlier if not versions.replace(one)]
     taught = frozenset(_key(one) for passage in earlier for one in passage.statements)
     lesson = Lesson(passages + standing, words, taught)
 
+    outdated = said - {_key(one) for one, _ in lesson.statements}
+
+    def passages_in(row: Tokens | StoredTokens) -> list[Passage]:
+        return _passages(_text(row.ids, encoder)) if all(row.trained[1:]) else []
+
+    def is_outdated(row: Tokens | StoredTokens) -> bool:
+        """These documents or those of a teaching in between have replaced a statement of it."""
+        return any(_key(one) in outdated for passage in passages_in(row) for one in passage.statements)
+
     def is_revised(row: Tokens) -> bool:
-        return all(row.trained[1:]) and any(map(versions.replace, _passages(_text(row.ids, encoder))))
+        return is_outdated(row) or any(map(versions.replace, passages_in(row)))
+
+    def for_later(record: StoredStage) -> StoredStage:
+        """A stage that was left with no rows would be read again from its old files, so it stays whole."""
+        rows = [row for row in record.rows if not is_outdated(row)]
+        probe = [item for item in record.probe if not any(map(is_outdated, item.parts))]
+        return record.model_copy(update={"rows": rows, "probe": probe}) if rows else record
 
     own = {probe.name for probe in history.probes()}
     probes = [
@@ -104,9 +123,9 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
     language = replace(plan.language, earlier_rows=[rows for rows in replayed if rows])
     if taught:
         _describe(lesson, len(standing))
-    return lesson, replace(
-        plan, probes=probes, measurement=replace(plan.measurement, probes=probes), language=language
-    )
+    measurement = replace(plan.measurement, probes=probes)
+    history = replace(history, stages=[*map(for_later, history.stages)])
+    return lesson, replace(plan, probes=probes, measurement=measurement, language=language, history=history)
 
 
 def _describe(lesson: Lesson, others: int) -> None:
