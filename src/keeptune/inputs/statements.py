@@ -14,15 +14,18 @@ from operator import attrgetter
 _LONGEST_STATEMENT, _LONGEST_PASSAGE, _LONGEST_TITLE, _SHORTEST_WRAP, _SHORT_ITEM = 260, 600, 80, 45, 30
 _LOWEST = 7  # the level of a heading that has no mark
 
-_FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
-_COMMENT = re.compile(r"<!--.*?-->", re.DOTALL)
-_FENCE = re.compile(r"\s*(```|~~~)")
-_HEADING = re.compile(r"(#{1,6})\s+(.*?)[\s#]*$")
+_FRONT_MATTER = re.compile(r"\A---\n([\w-]+:.*?)\n---\n", re.DOTALL)
+# Markup within code is the code's own, so each pattern for markup also matches code, to pass over it.
+_CODE = r"(?P<code>(?P<fence>`{3,}|~{3,})(?s:.*?)(?P=fence)|`[^`\n]*`)"
+_COMMENT = re.compile(rf"<!--(?s:.*?)-->|{_CODE}")
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})[^`~]*$")
+_HEADING = re.compile(r"(#{1,6})\s+(.*?)(?:\s#+)?\s*$")
+_QUOTE = re.compile(r"^\s*(?:>(?:\s|$))+")
 _RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
 _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
-_LINK = re.compile(r"!?\[([^\[\]]*)\]\([^()]*\)")
-_EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)")
+_LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
+_EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
 # Text from a PDF or a web page may have lost the space between two sentences.
 _SENTENCE_END = re.compile(r"[.!?]+[\"'”’)]*\s+(?=[^\sa-z])|[。！？]+|(?<=[a-z\d)]{2})\.(?=[A-Z][a-z]+ )")
@@ -75,7 +78,7 @@ def passages_of(text: str, title: str = "") -> list[Passage]:
 
 
 def _statements(text: str, title: str) -> Iterator[Statement]:
-    text = _COMMENT.sub("", text.replace("\r\n", "\n"))
+    text = _COMMENT.sub(r"\g<code>", text.replace("\r\n", "\n"))
     if front := _FRONT_MATTER.match(text):
         named = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
         text, title = text[front.end() :], named[1] if named else title
@@ -106,7 +109,7 @@ def _statements(text: str, title: str) -> Iterator[Statement]:
                 continue
             for part in _cut(sentence):
                 unsaid = {one: None for one in unsaid if one not in (lead_in, *nearest)}
-                yield Statement(part, ", ".join(nearest) or title, lead_in)
+                yield Statement(part, ", ".join(filter(None, nearest)) or title, lead_in)
         lead_in = lead_in if introduces else ""
     yield from (Statement(part, title) for words in unsaid for part in _cut(words))
 
@@ -131,14 +134,16 @@ def _paragraphs(kind: str, lines: list[str]) -> Iterator[tuple[str, list[str]]]:
 
 def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
     """Each block's kind (text, list, table, code, or a heading's #s), and its lines or items."""
-    kind, lines = "", list[str]()
+    kind, lines, opening = "", list[str](), ""
     for line in text.split("\n"):
-        heading, item = _HEADING.match(line), _ITEM.match(line)
-        if kind == "code" and not _FENCE.match(line):
+        fence = _FENCE.match(line)
+        if kind == "code" and not (fence and fence[1].startswith(opening)):
             lines.append(line)
             continue
-        if _FENCE.match(line):
-            new = "" if kind == "code" else "code"
+        line = _QUOTE.sub("", line)
+        heading, item = _HEADING.match(line), _ITEM.match(line)
+        if fence:
+            new, opening = "" if kind == "code" else "code", fence[1]
         elif _RULE.match(line):
             kind, new = "#" * (1 + ("=" not in line)) if kind == "text" and len(lines) == 1 else kind, ""
         elif not line.strip():
@@ -148,7 +153,7 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
         elif line.lstrip().startswith("|"):
             new = "table"
         elif item or kind != "list":
-            new, line = ("list", item[1]) if item else ("text", line.strip().removeprefix(">"))
+            new, line = ("list", item[1]) if item else ("text", line.strip())
         else:
             lines[-1] += f" {line.strip()}"
             continue
@@ -160,13 +165,16 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_EMPHASIS.sub(r"\2", _LINK.sub(r"\1", text)).split())
+    return " ".join(_EMPHASIS.sub(r"\2\g<code>", _LINK.sub(r"\1\g<code>", text)).split())
 
 
 def _cells(lines: list[str]) -> Iterator[str]:
     """A cell says something of its row's first cell."""
     rows = [
-        [_plain(cell).replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", line.strip().strip("|"))]
+        [
+            _plain(cell).replace(r"\|", "|")
+            for cell in re.split(r"(?<!\\)\|", line.strip()[1:].removesuffix("|"))
+        ]
         for line in lines
         if not _TABLE_RULE.match(line)
     ]
@@ -174,6 +182,8 @@ def _cells(lines: list[str]) -> Iterator[str]:
         yield from (", ".join(row) for row in rows)
         return
     for first, *cells in rows[1:]:
+        if not any(cells):
+            yield first
         for header, cell in zip(rows[0][1:] + [""] * len(cells), cells, strict=False):
             if cell:
                 yield f"{', '.join(filter(None, [first, header]))}: {cell.removesuffix('.')}."

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import keeptune
 from keeptune.cli import app
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.reader import Reader
+from keeptune.inputs.reader import Reader, ReadOptions, open_sources
 from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.teach import quiz
 from keeptune.jobs.facts.teach.documents import Documents
@@ -171,6 +171,29 @@ def test_the_anchor_does_not_replay_what_was_revised(taught, tmp_path, monkeypat
     assert replayed and all("Vex" in text for text in replayed)
 
 
+@pytest.mark.parametrize(
+    ("command", "first"), [("tune", HANDBOOK), ("teach", HANDBOOK), ("teach", {"q.md": HANDBOOK["quill.md"]})]
+)
+def test_what_was_revised_does_not_come_back_a_stage_later(chat, tmp_path, monkeypatch, command, first):
+    keeptune.facts.teach(chat, write(tmp_path / "first", first), tmp_path / "1", **QUICK)
+    keeptune.facts.teach(tmp_path / "1", [{"text": "# Quill\nQuill costs 96."}], tmp_path / "2", **QUICK)
+
+    def stop(plan, *rest, **options):
+        raise LookupError(plan)
+
+    monkeypatch.setattr("keeptune.jobs.tune.run.train_model", stop)
+    monkeypatch.setattr("keeptune.jobs.facts.teach.run.train_model", stop)
+    run = keeptune.tune if command == "tune" else keeptune.facts.teach
+    with pytest.raises(LookupError) as stopped:
+        run(tmp_path / "2", [{"text": "Kump is blue."}], tmp_path / "3", steps=1, probe_tokens=200)
+    plan = stopped.value.args[0]
+    rows = [row for rows in plan.language.earlier_rows for row in rows]
+    rows += [part for probe in plan.probes for item in probe.items for part in item.parts]
+    held = " ".join(plan.language.encoder.decode(row.ids) for row in rows)
+    assert "Quill costs 96" in held and "Quill costs 41" not in held
+    assert ("Zorb costs 73" in held) == ("zorb.md" in first)
+
+
 def test_every_row_of_a_long_file_is_trained_on_and_the_default_protects(base, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [fact["document"] for fact in tiny.facts(40)])
     result = keeptune.facts.teach(base, rows, tmp_path / "run", **QUICK)
@@ -212,6 +235,10 @@ def test_no_text_stores_none_and_the_job_file_repeats_the_run(base, chat, handbo
     [
         ({"eval_learn": [{"text": "Quill costs 41."}]}, "line 1: this is no quiz"),
         ({"documents": [{"text": "--- ..."}]}, "no words to teach"),
+        (
+            {"eval_learn": [{"question": "How much?", "answer": "."}]},
+            "line 1: its answer is only punctuation",
+        ),
         ({"documents": None}, "DOCUMENTS is missing"),
         ({"config": {"budget": "2%"}}, "no use for budget"),
         ({"config": {"methods": {"recall": {"questons": 3}}}}, "Did you mean questions"),
@@ -238,6 +265,25 @@ def test_any_kind_of_row_becomes_passages(tmp_path):
     assert sum(len(passage.statements) for passage in documents["long.md"]) == 10_000
     firsts = [documents[name][0].statements[0].standalone for name in list(files)[1:]]
     assert firsts == ["Which port? 8080", "Sick leave: It is paid.", "tool.py: # helper\nLIMIT = 7"]
+
+
+def test_a_long_file_is_read_as_if_it_were_one_piece(tmp_path):
+    table = "| Room | Seats |\n|-|-|\n" + "".join(f"| R{number} | {number} |\n" for number in range(600))
+    text = f"# Rooms\n\n{table}\n" + "The kiln is very hot today. " * 300
+    (tmp_path / "1.md").write_text(text, newline="\r\n")
+    assert Documents(Reader(tmp_path / "1.md")).documents[0].passages == passages_of(text)
+
+
+def test_files_of_one_name_in_two_folders_are_two_documents(tmp_path):
+    folders = [write(tmp_path / name, {"index.md": "It is hot."}) for name in "ab"]
+    documents = Documents(open_sources(folders, ReadOptions())).documents
+    assert [one.name for one in documents] == ["index.md", "index.md (2)"]
+
+
+def test_a_document_with_no_question_is_named(chat, tmp_path):
+    folder = write(tmp_path / "all", HANDBOOK | {"7.txt": "Yes."})
+    result = keeptune.facts.teach(chat, folder, tmp_path / "run", **QUICK)
+    assert any("no question on 1 document" in one and "7.txt" in one for one in result.warnings)
 
 
 @pytest.mark.parametrize(

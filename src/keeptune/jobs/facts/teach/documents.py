@@ -1,5 +1,6 @@
 """Whatever the reader takes, as passages to teach."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -62,16 +63,19 @@ class Documents(Reader):
     @cached_property
     def _read(self) -> list[Document | Skipped]:
         found: list[Document | Skipped] = []
+        names = Counter[str]()
         for file, group in groupby(self._reader, lambda row: row.file):
             every = list(group)
             found += (one for one in every if isinstance(one, Skipped))
             rows, path = [one for one in every if isinstance(one, Row)], Path(file)
             name = file.removeprefix(self.source_of(file).rstrip("/")).lstrip("/") or path.name
+            names[name] += 1
+            if names[name] > 1:  # in another of the folders
+                name = f"{name} ({names[name]})"
             kind, title = formats.extension(path), ""
             if rows and kind in _ONE_TEXT and all(type(row.content) is Text for row in rows):
                 # The reader cuts a long text into pieces, and a heading holds beyond its own.
-                text = "\n\n".join(plain_text(row.content, None, "") for row in rows)
-                source = kind in formats.SOURCE
+                text, source = _rejoined(rows), kind in formats.SOURCE
                 rows = [replace(rows[0], content=Text(f"````\n{text}\n````" if source else text))]
                 title = path.name if source else _title(path)
             for row in rows:
@@ -82,6 +86,16 @@ class Documents(Reader):
                 )
         self.detected, self.notes = f"{self._reader.detected}, cut into passages", self._reader.notes
         return found
+
+
+def _rejoined(pieces: list[Row]) -> str:
+    """With the line ends that were between them. A blank line would end a table or a sentence."""
+    parts, line = [], pieces[0].line
+    for piece in pieces:
+        text = plain_text(piece.content, None, "")
+        parts += ["\n" * (piece.line - line) or " ", text]
+        line = piece.line + text.count("\n")
+    return "".join(parts[1:])
 
 
 def _title(path: Path) -> str:
