@@ -184,6 +184,9 @@ def _cells(lines: list[str]) -> Iterator[str]:
     for first, *cells in rows[1:]:
         if not any(cells):
             yield first
+        if not any(rows[0]):
+            # With no header above them, only their order tells the cells apart.
+            first, cells = first.removesuffix(":"), [", ".join(filter(None, cells))]
         for header, cell in zip(rows[0][1:] + [""] * len(cells), cells, strict=False):
             if cell:
                 yield f"{', '.join(filter(None, [first, header]))}: {cell.removesuffix('.')}."

@@ -340,3 +340,25 @@ def test_a_completions_targets_are_the_base_models_with_a_bonus_for_the_passages
                 logits[token] += 1.3 * math.log1p(token / 300)
         tokens, probabilities = table[-1, :, :5]
         assert torch.allclose(probabilities, logits.softmax(0)[tokens.long()], atol=1e-4)
+
+
+def statements(source):
+    documents = Documents(Reader(source)).documents
+    return [one.standalone for each in documents for passage in each.passages for one in passage.statements]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("<tr><th>Captain<td>Ann<tr><th>Built<td>1974", ["Captain: Ann.", "Built: 1974."]),
+        ("<tbody><tr><td><b>Captain</b><td>Ann<tr><td>Built<td>1974", ["Captain: Ann.", "Built: 1974."]),
+        ("<tr><td>Captain:<td>Ann<td>Bo<tr><td>Built:<td>1974", ["Captain: Ann, Bo.", "Built: 1974."]),
+        ("<tr><th>Captain<td>Ann<th>Built<td>1974", ["Captain: Ann.", "Built: 1974."]),
+        ("<tr><th colspan=2>Tern<tr><th>Built<td>1974", ["Tern", "Built: 1974."]),
+        ("<tr><th>Ship<th>Built<tr><th>Tern<td>1974", ["Tern, Built: 1974."]),
+        ("<tr><td><td>Built<tr><th>Tern<td>1974", ["Tern, Built: 1974."]),
+    ],
+)
+def test_a_tables_headers_may_be_down_its_side(tmp_path, rows, expected):
+    (tmp_path / "1.html").write_text(f"<table>{rows}</table>")
+    assert statements(tmp_path / "1.html") == expected

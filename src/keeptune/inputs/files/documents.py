@@ -147,6 +147,7 @@ def _markdown(html: str, file: str) -> str:
         element.name = "div"
     for table in page.select("table"):
         _flatten_table(table)
+        _mark_side_headers(table, page)
     converter = MarkdownConverter(
         strip=_ONLY_THEIR_TEXT,
         heading_style="atx",
@@ -187,6 +188,32 @@ def _flatten_table(table: Any) -> None:
                     text.replace_with(text.replace("|", r"\|"))
             row.append(cell)
             column += _span(cell, "colspan")
+
+
+def _mark_side_headers(table: Any, page: Any) -> None:
+    """Markdown takes the first row for the header, so a table with headers at its side gets an empty one."""
+    rows = [row.find_all(["td", "th"]) for row in table.select("tr") if table.name == "table"]
+    # A row of one cell is a title.
+    first = next((cells for cells in rows if cells[1:]), None)
+    if not first or first[0].find_parent("thead") or not _is_label(first[0]):
+        return
+    if not any(cell.text.strip() and not _is_label(cell) for cell in first):
+        return
+    for cells in rows:
+        # A form has several labels in a row, each before its value.
+        if len(cells) % 2 == 0 and all(map(_is_label, cells[::2])):
+            for at in range(len(cells) - 2, 0, -2):
+                cells[0].parent.insert_after(pair := page.new_tag("tr"))
+                pair.extend(cells[at : at + 2])
+    table.tr.insert_before(header := page.new_tag("tr"))
+    header.extend([page.new_tag("th") for _ in range(max(len(row("td") + row("th")) for row in table("tr")))])
+
+
+def _is_label(cell: Any) -> bool:
+    """Word has no header cells at the side, so there they are bold or end in a colon."""
+    texts = [text for text in cell.strings if text.strip()]
+    bold = all(text.find_parent(["b", "strong"]) for text in texts)
+    return bool(texts) and (cell.name == "th" or bold or texts[-1].rstrip().endswith(":"))
 
 
 def _span(cell: Any, name: str) -> int:
