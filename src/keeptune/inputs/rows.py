@@ -88,6 +88,7 @@ class Row:
     file: str
     line: int
     group: str | None = None
+    title: str = ""  # from a column of that name which has no role
 
 
 @dataclass(frozen=True)

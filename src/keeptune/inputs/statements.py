@@ -62,10 +62,10 @@ class Passage:
         return f"{self.topic}\n{self.body}".lstrip()
 
 
-def passages_of(text: str, title: str = "") -> list[Passage]:
-    """`title` is the topic until the text gives one."""
+def passages_of(text: str, title: str = "", *, heading: str = "") -> list[Passage]:
+    """`title` is the topic until the text gives one. `heading` stands above all of the text's own."""
     passages: list[Passage] = []
-    for statement in _statements(text, title):
+    for statement in _statements(text, title, heading):
         last = passages[-1] if passages else None
         if (
             not last
@@ -77,12 +77,12 @@ def passages_of(text: str, title: str = "") -> list[Passage]:
     return passages
 
 
-def _statements(text: str, title: str) -> Iterator[Statement]:
+def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
     text = _COMMENT.sub(r"\g<code>", text.replace("\r\n", "\n"))
     if front := _FRONT_MATTER.match(text):
         named = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
         text, title = text[front.end() :], named[1] if named else title
-    headings: dict[int, str] = {}
+    headings = {0: heading}
     lead_in = ""
     unsaid: dict[str, None] = {}  # the headings and lead-ins that no statement has had
     blocks = [part for block in _blocks(text) for part in _paragraphs(*block)]
@@ -101,7 +101,7 @@ def _statements(text: str, title: str) -> Iterator[Statement]:
                 unsaid.pop(lead_in, None)
                 items, lead_in = [f"{lead_in} {', '.join(items)}.".lstrip()], ""
             sentences = [sentence for item in items for sentence in _sentences(item)]
-        nearest = [*headings.values()][-2:]
+        nearest = [*dict.fromkeys(headings.values())][-2:]
         introduces = kind == "text" and words.endswith((":", "?"))
         for at, sentence in enumerate(sentences, 1):
             if introduces if at == len(sentences) else sentence.endswith("?"):
@@ -111,7 +111,7 @@ def _statements(text: str, title: str) -> Iterator[Statement]:
                 unsaid = {one: None for one in unsaid if one not in (lead_in, *nearest)}
                 yield Statement(part, ", ".join(filter(None, nearest)) or title, lead_in)
         lead_in = lead_in if introduces else ""
-    yield from (Statement(part, title) for words in unsaid for part in _cut(words))
+    yield from (Statement(part, heading or title) for words in unsaid for part in _cut(words))
 
 
 def _is_heading(kind: str, words: str, next_kind: str, next_lines: list[str]) -> bool:

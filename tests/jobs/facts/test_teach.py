@@ -362,3 +362,18 @@ def statements(source):
 def test_a_tables_headers_may_be_down_its_side(tmp_path, rows, expected):
     (tmp_path / "1.html").write_text(f"<table>{rows}</table>")
     assert statements(tmp_path / "1.html") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "expected"),
+    [
+        ("a.csv", "Title,text\nTern,It is red.\n,It is old.\n", ["Tern: It is red.", "It is old."]),
+        ("a.csv", "title,question,answer\nTern,Which port?,Split\n", ["Tern: Which port? Split"]),
+        ("a.jsonl", r'{"title": "Tern", "text": "# Hull\nIt is red."}', ["Tern, Hull: It is red."]),
+        ("a.jsonl", r'{"title": "Tern", "text": "# Tern\nIt is red."}', ["Tern: It is red."]),
+        ("a.jsonl", '{"title": {"id": 1}, "text": "It is red."}', ["It is red."]),
+    ],
+)
+def test_a_rows_title_is_its_heading(tmp_path, name, rows, expected):
+    (tmp_path / name).write_text(rows)
+    assert statements(tmp_path / name) == expected

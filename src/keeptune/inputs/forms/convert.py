@@ -199,7 +199,7 @@ class Converter:
                 cells = Cells(values, columns, request.ignored)
                 content = _content(survey.layout, cells, extra_columns)
                 group = cells.optional("group").strip() if request.group else None
-                yield Row(content, file, item.line, group or None)
+                yield Row(content, file, item.line, group or None, _title(cells))
             except RowFault as fault:
                 yield Skipped(file, item.line, str(fault))
             except FileFault as fault:
@@ -234,6 +234,8 @@ class Converter:
             columns["continuation"] = answers[0]
         if self._request.group and self._request.group in present:
             columns["group"] = self._request.group
+        if "title" in present and "title" not in dict(own.columns).values():
+            columns["title"] = "title"
         # `--column text=NAME` alone asks for that text, whatever else the file has.
         screened = keys if self._request.obeys_loss_markers and set(layout.mapped) != {"text"} else ()
         used = dict(own.columns).values()
@@ -250,6 +252,12 @@ def _content(layout: Layout, cells: Cells, extra_columns: list[Any]) -> Content:
         extra = {key: cells.values[key] for key in extra_columns}
         check_extra_columns(extra, None if answered else cells.optional("text"))
     return layout.form.build(cells)
+
+
+def _title(cells: Cells) -> str:
+    """Most commands have no use for it, so a title that is no text is no fault."""
+    title = cells.value("title")
+    return " ".join(str(title).split()) if isinstance(title, str | int) else ""
 
 
 def _head(records: Records) -> list[Record | Skipped]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from keeptune.inputs.encode import plain_text
 from keeptune.inputs.files import formats
 from keeptune.inputs.reader import Reader
-from keeptune.inputs.rows import Content, Conversation, Row, Skipped, Text
+from keeptune.inputs.rows import Conversation, Row, Skipped, Text
 from keeptune.inputs.statements import Passage, passages_of
 
 _ONE_TEXT = formats.TEXT | formats.DOCUMENTS | formats.SOURCE
@@ -79,7 +79,7 @@ class Documents(Reader):
                 rows = [replace(rows[0], content=Text(f"````\n{text}\n````" if source else text))]
                 title = path.name if source else _title(path)
             for row in rows:
-                passages = _passages(row.content, title)
+                passages = _passages(row, title)
                 label = f"{name}, line {row.line}" if rows[1:] else name
                 found.append(
                     Document(label, row, passages) if passages else Skipped(file, row.line, _NO_WORDS)
@@ -104,13 +104,13 @@ def _title(path: Path) -> str:
     return words[:1].upper() + words[1:] if words.replace(" ", "").isalpha() else ""
 
 
-def _passages(content: Content, title: str) -> list[Passage]:
-    if not isinstance(content, Conversation):
-        return passages_of(plain_text(content, None, " "), title)
+def _passages(row: Row, title: str) -> list[Passage]:
+    if not isinstance(content := row.content, Conversation):
+        return passages_of(plain_text(content, None, " "), title, heading=row.title)
     passages = []
     for message in content.messages:
         if message["role"] == "user":
-            title = " ".join(message["content"].split())
+            title = ": ".join(filter(None, [row.title, " ".join(message["content"].split())]))
         elif message["role"] == "assistant" and message.get("train", True):
             passages += passages_of(message["content"], title)
     return passages
