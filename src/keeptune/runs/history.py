@@ -44,6 +44,8 @@ class StoredStage(Record):
     sources: list[StoredSource] = []
     key: str | None = None  # of the full record, in the cache
     rows_kept: bool = False  # the full record has rows
+    replaced: list[int] = []  # the hashes of the tokens of rows that a later teaching revised
+    superseded: bool = False  # all its rows were revised, so it lacks none
     paths: list[str] = []  # where the sources were last seen
     rows: list[StoredTokens] = []  # a sample of those trained on
     probe: list[StoredItem] = []

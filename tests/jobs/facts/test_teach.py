@@ -171,9 +171,8 @@ def test_the_anchor_does_not_replay_what_was_revised(taught, tmp_path, monkeypat
     assert replayed and all("Vex" in text for text in replayed)
 
 
-@pytest.mark.parametrize(
-    ("command", "first"), [("tune", HANDBOOK), ("teach", HANDBOOK), ("teach", {"q.md": HANDBOOK["quill.md"]})]
-)
+@pytest.mark.parametrize("command", ["tune", "teach"])
+@pytest.mark.parametrize("first", [HANDBOOK, {"q.md": HANDBOOK["quill.md"]}])
 def test_what_was_revised_does_not_come_back_a_stage_later(chat, tmp_path, monkeypatch, command, first):
     keeptune.facts.teach(chat, write(tmp_path / "first", first), tmp_path / "1", **QUICK)
     keeptune.facts.teach(tmp_path / "1", [{"text": "# Quill\nQuill costs 96."}], tmp_path / "2", **QUICK)
@@ -192,6 +191,7 @@ def test_what_was_revised_does_not_come_back_a_stage_later(chat, tmp_path, monke
     held = " ".join(plan.language.encoder.decode(row.ids) for row in rows)
     assert "Quill costs 96" in held and "Quill costs 41" not in held
     assert ("Zorb costs 73" in held) == ("zorb.md" in first)
+    assert [stage.superseded for stage in plan.history.stages] == ["zorb.md" not in first, False]
 
 
 def test_every_row_of_a_long_file_is_trained_on_and_the_default_protects(base, tmp_path):

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from keeptune.inputs.corpus import Corpus, hold_out, training_only_documents
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.examples import Examples, Weighted
 from keeptune.inputs.reader import Reader, ReadOptions, Source, open_sources
+from keeptune.inputs.rows import text_digest
 from keeptune.inputs.system_prompt import shared_system
 from keeptune.jobs.tune.drift import baseline_of, drift_from
 from keeptune.jobs.tune.inputs import Inputs
@@ -77,7 +78,8 @@ class History:
                     f"No probe of stage {stage} is stored. To measure what it taught, give --eval-keep."
                 )
         # Without a stage's rows, nothing would keep the original from taking back what that stage taught.
-        last_rows = [*map(_tokens, stages[-1].rows)] if all(record.rows for record in stages) else []
+        complete = all(record.rows or record.superseded for record in stages)
+        last_rows = [*map(_tokens, stages[-1].rows)] if complete else []
         original = original_of(inputs.model, stored.original, last_rows, encoder, warnings)
         taught = [record.figures.probe for record in stages if record.figures]
         return cls(stages, original, stored.baseline or baseline_of(run, len(stages), taught))
@@ -176,6 +178,25 @@ def bring_rows_into(run: RunFolder) -> None:
     save_history(run, stored.model_copy(update={"lessons": stages}), with_rows=True)
 
 
+def without_rows(
+    record: StoredStage, is_outdated: Callable[[StoredTokens], bool] | None = None
+) -> StoredStage:
+    """Less what is outdated, now or from before. The hashes keep that out if its data is read again."""
+    every = [*record.rows, *(part for item in record.probe for part in item.parts)]
+    replaced = {*record.replaced, *(_hash(row) for row in every if is_outdated and is_outdated(row))}
+    if not (replaced and record.rows):
+        return record
+    rows = [row for row in record.rows if _hash(row) not in replaced]
+    probe = [item for item in record.probe if replaced.isdisjoint(map(_hash, item.parts))]
+    return record.model_copy(
+        update={"rows": rows, "probe": probe, "replaced": sorted(replaced), "superseded": not rows}
+    )
+
+
+def _hash(row: StoredTokens) -> int:
+    return text_digest(str(row.ids))
+
+
 def _stored_history(run: RunFolder) -> StoredHistory:
     path = run.path / HISTORY_FILE
     if path.exists():
@@ -269,9 +290,9 @@ def _with_rows(
     stages = []
     for stage, stored in enumerate(lessons, 1):
         record = with_cached_rows(stored)
-        if not record.rows:
+        if not (record.rows or record.superseded):
             try:
-                record = _read_again(record, run, inputs, encoder)
+                record = without_rows(_read_again(record, run, inputs, encoder))
             except _Unavailable as lack:
                 if stored.rows_kept:
                     raise InputError(

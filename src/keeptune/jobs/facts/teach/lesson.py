@@ -11,9 +11,10 @@ from keeptune import progress
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.statements import Passage, Statement, passages_of
 from keeptune.jobs.facts.teach.words import FUNCTION_WORDS, WORD, Words
+from keeptune.jobs.tune.history import without_rows
 from keeptune.jobs.tune.plan import Plan
 from keeptune.reporting.formats import count
-from keeptune.runs.history import StoredStage, StoredTokens
+from keeptune.runs.history import StoredTokens
 from keeptune.seeds import keyed_seed
 
 T = TypeVar("T")
@@ -107,12 +108,6 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
     def is_revised(row: Tokens) -> bool:
         return is_outdated(row) or any(map(versions.replace, passages_in(row)))
 
-    def for_later(record: StoredStage) -> StoredStage:
-        """A stage that was left with no rows would be read again from its old files, so it stays whole."""
-        rows = [row for row in record.rows if not is_outdated(row)]
-        probe = [item for item in record.probe if not any(map(is_outdated, item.parts))]
-        return record.model_copy(update={"rows": rows, "probe": probe}) if rows else record
-
     own = {probe.name for probe in history.probes()}
     probes = [
         probe
@@ -124,7 +119,7 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
     if taught:
         _describe(lesson, len(standing))
     measurement = replace(plan.measurement, probes=probes)
-    history = replace(history, stages=[*map(for_later, history.stages)])
+    history = replace(history, stages=[without_rows(record, is_outdated) for record in history.stages])
     return lesson, replace(plan, probes=probes, measurement=measurement, language=language, history=history)
 
 
