@@ -39,6 +39,7 @@ class StoredStage(Record):
     reading: dict[str, Any]  # the settings that the data was read and split with
     held_out: bool  # its probe was rows of the data
     trained_on: bool = False  # its probe is training text
+    passages: bool = False  # its documents were cut into passages, as `facts teach` does
     private: bool = False  # made with --no-text, so its rows are not kept, and no later run shows them
     figures: StageSummary | None = None  # None if its learning was not measured
     sources: list[StoredSource] = []

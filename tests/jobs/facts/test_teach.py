@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 import keeptune
 from keeptune.cli import app
 from keeptune.inputs.encode import Encoder
+from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, open_sources
 from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.teach import quiz
-from keeptune.jobs.facts.teach.documents import Documents
 from keeptune.jobs.facts.teach.questions import is_borne_out
 from keeptune.jobs.facts.teach.recall import Recall
 from keeptune.jobs.facts.teach.words import Words
@@ -171,11 +171,8 @@ def test_the_anchor_does_not_replay_what_was_revised(taught, tmp_path, monkeypat
     assert replayed and all("Vex" in text for text in replayed)
 
 
-@pytest.mark.parametrize("command", ["tune", "teach"])
-@pytest.mark.parametrize("first", [HANDBOOK, {"q.md": HANDBOOK["quill.md"]}])
-def test_what_was_revised_does_not_come_back_a_stage_later(chat, tmp_path, monkeypatch, command, first):
-    keeptune.facts.teach(chat, write(tmp_path / "first", first), tmp_path / "1", **QUICK)
-    keeptune.facts.teach(tmp_path / "1", [{"text": "# Quill\nQuill costs 96."}], tmp_path / "2", **QUICK)
+def planned(monkeypatch, command, *arguments, **options):
+    """The plan of a run, and the text that it would replay or measure."""
 
     def stop(plan, *rest, **options):
         raise LookupError(plan)
@@ -184,11 +181,30 @@ def test_what_was_revised_does_not_come_back_a_stage_later(chat, tmp_path, monke
     monkeypatch.setattr("keeptune.jobs.facts.teach.run.train_model", stop)
     run = keeptune.tune if command == "tune" else keeptune.facts.teach
     with pytest.raises(LookupError) as stopped:
-        run(tmp_path / "2", [{"text": "Kump is blue."}], tmp_path / "3", steps=1, probe_tokens=200)
+        run(*arguments, steps=1, probe_tokens=200, **options)
     plan = stopped.value.args[0]
     rows = [row for rows in plan.language.earlier_rows for row in rows]
     rows += [part for probe in plan.probes for item in probe.items for part in item.parts]
-    held = " ".join(plan.language.encoder.decode(row.ids) for row in rows)
+    return plan, " ".join(plan.language.encoder.decode(row.ids) for row in rows)
+
+
+def test_a_no_text_teaching_is_revised_by_its_file_names(chat, tmp_path, monkeypatch):
+    first = write(tmp_path / "first", {"quill.txt": "It costs 41.", "zorb.txt": "It costs 73."})
+    keeptune.facts.teach(chat, sorted(first.iterdir()), tmp_path / "1", text=False, **QUICK)
+    old = {"earlier_data": [(first / "quill.txt").rename(tmp_path / "old.txt")]}
+    (first / "quill.txt").write_text("The price is now 96.")
+    keeptune.facts.teach(tmp_path / "1", first / "quill.txt", tmp_path / "2", **QUICK, **old)
+    _, held = planned(monkeypatch, "tune", tmp_path / "2", [{"text": "Kump is blue."}], tmp_path / "3", **old)
+    assert "now 96" in held and "Zorb\nIt costs 73" in held and "costs 41" not in held
+
+
+@pytest.mark.parametrize("command", ["tune", "teach"])
+@pytest.mark.parametrize("first", [HANDBOOK, {"q.md": HANDBOOK["quill.md"]}])
+def test_what_was_revised_does_not_come_back_a_stage_later(chat, tmp_path, monkeypatch, command, first):
+    keeptune.facts.teach(chat, write(tmp_path / "first", first), tmp_path / "1", **QUICK)
+    keeptune.facts.teach(tmp_path / "1", [{"text": "# Quill\nQuill costs 96."}], tmp_path / "2", **QUICK)
+
+    plan, held = planned(monkeypatch, command, tmp_path / "2", [{"text": "Kump is blue."}], tmp_path / "3")
     assert "Quill costs 96" in held and "Quill costs 41" not in held
     assert ("Zorb costs 73" in held) == ("zorb.md" in first)
     assert [stage.superseded for stage in plan.history.stages] == ["zorb.md" not in first, False]

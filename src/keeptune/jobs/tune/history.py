@@ -14,6 +14,7 @@ from keeptune.errors import InputError, listed
 from keeptune.inputs.corpus import Corpus, hold_out, training_only_documents
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.examples import Examples, Weighted
+from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, Source, open_sources
 from keeptune.inputs.rows import text_digest
 from keeptune.inputs.system_prompt import shared_system
@@ -141,6 +142,7 @@ class History:
         found = {
             "reading": own.reading | {"system": examples.corpus.encoder.system},
             "paths": _paths(inputs.data),
+            "passages": isinstance(inputs.data, Documents),
             "sources": [
                 StoredSource(name=short_name(reader.name), digest=reader.digest(), weight=weight)
                 for reader, weight in inputs.data.sources()
@@ -403,6 +405,8 @@ def _open_again(record: StoredStage, found: Sequence[Any]) -> Reader:
         r"(?<![^,])[^,=/]+(?=[=/])", lambda name: places.get(name[0], name[0]), record.reading["encoding"]
     )
     weighted = [(place, source.weight) for source, place in zip(record.sources, found, strict=True)]
-    return open_sources(
+    data = open_sources(
         weighted, ReadOptions(record.reading["columns"], record.reading["group_by"], encoding)
     )
+    names = {one.name: source.name for (one, _), source in zip(data.sources(), record.sources, strict=True)}
+    return Documents(data, names) if record.passages else data

@@ -85,7 +85,7 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
     said: set[tuple[str, str]] = set()  # and all that it was ever told
     for record in reversed(history.stages):
         methods = record.figures.methods if record.figures else last_methods * (record is history.stages[-1])
-        if METHOD in methods:
+        if record.passages or METHOD in methods:
             rows = [*record.rows, *(part for item in record.probe for part in item.parts)]
             texts, later = dict.fromkeys(_text(row.ids, encoder) for row in rows), Versions(earlier, words)
             told = [one for text in texts for one in _passages(text)]
@@ -144,7 +144,7 @@ def _text(ids: list[int], encoder: Encoder) -> str:
 
 
 def _passages(text: str) -> list[Passage]:
-    """The inverse of `Passage.text`. Rows that had left the cache are whole documents, read again."""
+    """The inverse of `Passage.text`."""
     topic, found, body = text.partition("\n")
     return passages_of(body, topic) if found and not topic.startswith("#") else passages_of(text)
 

@@ -11,10 +11,10 @@ from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.facts import fact_of
+from keeptune.inputs.passages import Document
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Cloze, Conversation, Row
 from keeptune.inputs.statements import Passage, Statement
-from keeptune.jobs.facts.teach.documents import Document
 from keeptune.jobs.facts.teach.questions import as_prompt
 from keeptune.jobs.facts.teach.words import FUNCTION_WORDS, NUMBER, WORD, Words, made_up
 from keeptune.measure.answers import Question, after_reasoning, ask

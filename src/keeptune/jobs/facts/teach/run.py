@@ -10,9 +10,9 @@ from typing import Any
 
 from keeptune import processes, progress
 from keeptune.errors import InputError, listed
+from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, Sources
 from keeptune.jobs.facts.teach import quiz
-from keeptune.jobs.facts.teach.documents import Documents
 from keeptune.jobs.facts.teach.lesson import Lesson, lesson_for
 from keeptune.jobs.facts.teach.recall import Recall
 from keeptune.jobs.tune.inputs import Inputs, Request, open_request

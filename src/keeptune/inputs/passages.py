@@ -1,7 +1,7 @@
 """Whatever the reader takes, as passages to teach."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -29,7 +29,9 @@ class Documents(Reader):
 
     whole = True
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, taught_as: Mapping[str, str] | None = None) -> None:
+        """`taught_as` has the first names of files that may since have been renamed."""
+        self._taught_as = taught_as or {}
         self._reader, self.name, self.options = reader, reader.name, reader.options
         self.repeats, self.row_filter = reader.repeats, None
         self.detected, self.notes = "", []
@@ -77,6 +79,7 @@ class Documents(Reader):
                 # The reader cuts a long text into pieces, and a heading holds beyond its own.
                 text, source = _rejoined(rows), kind in formats.SOURCE
                 rows = [replace(rows[0], content=Text(f"````\n{text}\n````" if source else text))]
+                path = Path(self._taught_as.get(file, file))
                 title = path.name if source else _title(path)
             for row in rows:
                 passages = _passages(row, title)
