@@ -255,6 +255,7 @@ def test_no_text_stores_none_and_the_job_file_repeats_the_run(base, chat, handbo
             {"eval_learn": [{"question": "How much?", "answer": "."}]},
             "line 1: its answer is only punctuation",
         ),
+        ({"eval_learn": [{"Q": "How much?", "A": 41}]}, "'Q', 'A'. A quiz needs .* Rename them.$"),
         ({"documents": None}, "DOCUMENTS is missing"),
         ({"config": {"budget": "2%"}}, "no use for budget"),
         ({"config": {"methods": {"recall": {"questons": 3}}}}, "Did you mean questions"),

@@ -115,9 +115,8 @@ class Survey:
                 refuse_unsupported(column, next(iter(cells), None))
         except FileFault as fault:
             raise InputError(f"{self._where}: {fault}.") from None
-        raise InputError(
-            f"{self._where}: cannot tell which columns to use. {found} {_column_advice(columns)}"
-        )
+        advice = self._request.advice or _column_advice(columns)
+        raise InputError(f"{self._where}: cannot tell which columns to use. {found} {advice}")
 
     def _continued(self, layout: Layout) -> Layout | None:
         """Chats that all stop before an answer are prompts, if another column has the answers."""

@@ -208,6 +208,7 @@ class ColumnRequest:
     """`--column` and `--group-by`. `strict` is for training data, which must have every column named."""
 
     obeys_loss_markers = True  # off for rows that are neither trained on nor measured
+    advice = ""  # for unknown columns, in a file where --column is not the cure
 
     def __init__(
         self, columns: Mapping[str, str], group_by: str | None, strict: bool, facts: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 
 from keeptune import processes, progress
 from keeptune.errors import InputError, listed
+from keeptune.inputs.forms.detect import ColumnRequest
 from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, Sources
 from keeptune.jobs.facts.teach import quiz
@@ -129,9 +130,14 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
     settings = settings.model_copy(update={"method": names, "methods": tables})
     inputs = replace(inputs, data=Documents(inputs.data))
     as_facts = ReadOptions(settings.columns, None, settings.encoding, strict=False, facts=True)
+    asked = ColumnRequest(settings.columns, None, strict=False, facts=True)
+    # The documents must have every column that --column names, so it cannot name a quiz's own.
+    asked.advice = "A quiz needs a header row, with the columns named question and answer. Rename them."
     files = open_probe_files(given["eval_learn"], None, settings)
     sources = (source for _, source in probe_entries(given["eval_learn"]))
-    quizzes = {file.name: Reader(source, as_facts) for file, source in zip(files, sources, strict=True)}
+    quizzes = {
+        file.name: Reader(source, as_facts, asked) for file, source in zip(files, sources, strict=True)
+    }
     # As a method's files, they are hashed with the run's inputs, and their paths are not stored.
     hashed = inputs.method_files | {f"quiz {name}": reader for name, reader in quizzes.items()}
     request = open_request(
