@@ -109,7 +109,9 @@ def _title(path: Path) -> str:
 
 def _passages(row: Row, title: str) -> list[Passage]:
     if not isinstance(content := row.content, Conversation):
-        return passages_of(plain_text(content, None, " "), title, heading=row.title)
+        # What looks like a comment in the text of a web page, a PDF or a Word file was there to be read.
+        raw = formats.extension(Path(row.file)) not in formats.DOCUMENTS
+        return passages_of(plain_text(content, None, " "), title, heading=row.title, has_comments=raw)
     passages = []
     for message in content.messages:
         if message["role"] == "user":

@@ -62,8 +62,9 @@ class Passage:
         return f"{self.topic}\n{self.body}".lstrip()
 
 
-def passages_of(text: str, title: str = "", *, heading: str = "") -> list[Passage]:
+def passages_of(text: str, title: str = "", *, heading: str = "", has_comments: bool = True) -> list[Passage]:
     """`title` is the topic until the text gives one. `heading` stands above all of the text's own."""
+    text = _COMMENT.sub(r"\g<code>", text) if has_comments else text
     passages: list[Passage] = []
     for statement in _statements(text, title, heading):
         last = passages[-1] if passages else None
@@ -78,7 +79,7 @@ def passages_of(text: str, title: str = "", *, heading: str = "") -> list[Passag
 
 
 def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
-    text = _COMMENT.sub(r"\g<code>", text.replace("\r\n", "\n"))
+    text = text.replace("\r\n", "\n")
     if front := _FRONT_MATTER.match(text):
         named = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
         text, title = text[front.end() :], named[1] if named else title

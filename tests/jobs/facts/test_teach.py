@@ -394,3 +394,8 @@ def test_a_tables_headers_may_be_down_its_side(tmp_path, rows, expected):
 def test_a_rows_title_is_its_heading(tmp_path, name, rows, expected):
     (tmp_path / name).write_text(rows)
     assert statements(tmp_path / name) == expected
+
+
+def test_a_comment_that_a_page_shows_is_taught(tmp_path):
+    (tmp_path / "1.html").write_text("<p>Write &lt;!-- more --&gt; to cut a post.<!-- hidden --></p>")
+    assert statements(tmp_path / "1.html") == ["Write <!-- more --> to cut a post."]

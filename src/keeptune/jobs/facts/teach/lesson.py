@@ -146,7 +146,9 @@ def _text(ids: list[int], encoder: Encoder) -> str:
 def _passages(text: str) -> list[Passage]:
     """The inverse of `Passage.text`."""
     topic, found, body = text.partition("\n")
-    return passages_of(body, topic) if found and not topic.startswith("#") else passages_of(text)
+    if not found or topic.startswith("#"):
+        topic, body = "", text
+    return passages_of(body, topic, has_comments=False)
 
 
 class Versions:
