@@ -24,6 +24,13 @@ def said(text, title=""):
         ),
         ("It was built in 1974.The hull is green.", ["It was built in 1974.", "The hull is green."]),
         ("会社は古い。本社は東京にある。", ["会社は古い。", "本社は東京にある。"]),
+        ("जहाज़ लाल है। वह पुराना है।", ["जहाज़ लाल है।", "वह पुराना है।"]),
+        ("أين الميناء؟ هو في عدن.", ["هو في عدن."]),
+        ("It is run by\nAnn Lee, who lives in Split.", ["It is run by Ann Lee, who lives in Split."]),
+        ("The old ferry carries\n120 people each day.", ["The old ferry carries 120 people each day."]),
+        ("यह जहाज़ हर दिन सुबह\nनौ बजे चलता है।", ["यह जहाज़ हर दिन सुबह नौ बजे चलता है।"]),
+        ("Sick leave\nIt is paid.", ["Sick leave: It is paid."]),
+        ("How to get paid\nSend the form to Ann Lee.", ["How to get paid: Send the form to Ann Lee."]),
         ("Bring these:\n\n- boots\n- gloves", ["Bring these: boots, gloves."]),
         ("1. Stop the\n   pump.\n2. Call 12.", ["Stop the pump.", "Call 12."]),
         (

@@ -12,6 +12,7 @@ from operator import attrgetter
 
 # In characters.
 _LONGEST_STATEMENT, _LONGEST_PASSAGE, _LONGEST_TITLE, _SHORTEST_WRAP, _SHORT_ITEM = 260, 600, 80, 45, 30
+_WRAPPED_SPACES = 3  # a line with fewer is more likely a heading than part of a sentence
 _LOWEST = 7  # the level of a heading that has no mark
 
 _FRONT_MATTER = re.compile(r"\A---\n([\w-]+:.*?)\n---\n", re.DOTALL)
@@ -28,7 +29,11 @@ _LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
 _EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
 # Text from a PDF or a web page may have lost the space between two sentences.
-_SENTENCE_END = re.compile(r"[.!?]+[\"'”’)]*\s+(?=[^\sa-z])|[。！？]+|(?<=[a-z\d)]{2})\.(?=[A-Z][a-z]+ )")
+_SENTENCE_END = re.compile(
+    r"[.!?]+[\"'”’)]*\s+(?=[^\sa-z])|[。！？]+|[।॥؟۔]+[\"”»)]*|(?<=[a-z\d)]{2})\.(?=[A-Z][a-z]+ )"
+)
+_STOP = re.compile(r"[.!?:。！？।॥؟۔][\"'”’»)]*$")
+_UNFINISHED = re.compile(r" (?:an?|the|of|by|to|at|from|with|and|or)$")
 _CUTS = [re.compile(rf".{{60,}}{cut}", re.DOTALL) for cut in (r"[;；]", r"[,，、]\s?(?!\d)", r"\s")]
 
 
@@ -42,7 +47,7 @@ class Statement:
     def standalone(self) -> str:
         if self.topic.casefold().removeprefix("the ") in self.text.casefold():
             return self.text
-        return f"{self.topic}{':' * (self.topic[-1] not in '?:.')} {self.text}"
+        return f"{self.topic}{':' * (self.topic[-1] not in '?؟:.')} {self.text}"
 
 
 @dataclass(frozen=True)
@@ -103,9 +108,9 @@ def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
                 items, lead_in = [f"{lead_in} {', '.join(items)}.".lstrip()], ""
             sentences = [sentence for item in items for sentence in _sentences(item)]
         nearest = [*dict.fromkeys(headings.values())][-2:]
-        introduces = kind == "text" and words.endswith((":", "?"))
+        introduces = kind == "text" and words.endswith((":", "?", "؟"))
         for at, sentence in enumerate(sentences, 1):
-            if introduces if at == len(sentences) else sentence.endswith("?"):
+            if introduces if at == len(sentences) else sentence.endswith(("?", "؟")):
                 lead_in, unsaid[sentence] = sentence, None
                 continue
             for part in _cut(sentence):
@@ -118,16 +123,23 @@ def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
 def _is_heading(kind: str, words: str, next_kind: str, next_lines: list[str]) -> bool:
     """In plain text and PDFs, that is a short line that is no sentence, before text that is."""
     short = kind == "text" and len(words) <= _LONGEST_TITLE and words[-1:].isalnum() and ": " not in words
-    heads = next_kind in ("list", "table") or (next_kind == "text" and re.search(r"[.:?。]", next_lines[-1]))
+    heads = next_kind in ("list", "table") or (
+        next_kind == "text" and re.search(r"[.:?。।؟۔]", next_lines[-1])
+    )
     return bool(short and heads and re.search(r"[^\W\d]", words))
 
 
 def _paragraphs(kind: str, lines: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Wrapped lines are of about one length, so a shorter one ends its paragraph."""
-    start, full = 0, max(_SHORTEST_WRAP, 0.6 * max(map(len, lines)))
+    start, width = 0, max(map(len, lines))
+    full = max(_SHORTEST_WRAP, 0.6 * width)
     for end, (line, following) in enumerate(pairwise(lines if kind == "text" else []), 1):
         title = line.endswith(".") and len(following) < full and following[-1:].isalnum()
-        if (len(line) < full or title) and not following[:1].islower():
+        # A narrow column has only short lines. There, a sentence goes on if its next word had no room.
+        filled = len(f"{line} {following.split()[0]}") > width and line.count(" ") >= _WRAPPED_SPACES
+        prose = _STOP.search(lines[-1]) and not _STOP.search(line) and ": " not in line
+        goes_on = following[:1].islower() or _UNFINISHED.search(line) or (filled and prose)
+        if (len(line) < full or title) and not goes_on:
             yield kind, lines[start:end]
             start = end
     yield kind, lines[start:]

@@ -98,7 +98,7 @@ class Questions:
 
         draws = random.Random(keyed_seed(stage.seed, "keys"))
         self._written: dict[Statement, list[str]] = {
-            one: [text for text in (one.lead_in, one.topic) if text.endswith("?")]
+            one: [text for text in (one.lead_in, one.topic) if text.endswith(("?", "؟"))]
             for one, _ in lesson.statements
         }
         wanted = [
