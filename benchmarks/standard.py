@@ -3,7 +3,8 @@
     python benchmarks/standard.py DATA_FOLDER [--only TEXT]
 
 Plain training also runs at half its rate, and half of that, until it is past its best and learns less
-than the default. What it forgets where it learns just as much is read off between the last two rates.
+than the default, or forgets nothing. What it forgets where it learns just as much is read off between the
+last two rates.
 """
 
 import math
@@ -65,15 +66,18 @@ def next_rate(results: Results, **case) -> float | None:
     tried, default = ladder(results, **case), results.having(**case, method="anchor")
     if not (tried and default):
         return None
-    rate, learned, _ = tried[-1]
-    return None if len(tried) > 1 and learned < min(figures(default[0])[0], tried[-2][1]) else rate / 2
+    rate, learned, forgot = tried[-1]
+    past = len(tried) > 1 and learned < min(figures(default[0])[0], tried[-2][1])
+    return None if past or forgot <= 0 else rate / 2
 
 
 def at_equal_learning(results: Results, **case) -> list[str]:
     learned, forgot = figures(results.having(**case, method="anchor")[0])
     tried = ladder(results, **case)
     enough = [place for place, (_, gain, _) in enumerate(tried) if gain >= learned]
-    if enough:
+    if enough and enough[-1] == len(tried) - 1:
+        plain = tried[-1]
+    elif enough:
         high, low = tried[enough[-1] : enough[-1] + 2]
         along = (high[1] - learned) / (high[1] - low[1])
         # Forgetting goes with a power of the rate.
@@ -82,7 +86,7 @@ def at_equal_learning(results: Results, **case) -> list[str]:
     else:
         plain = max(tried, key=lambda one: one[1])
     cells = f"{plain[0]:.1e}", f"{plain[1]:.3f}, {learned:.3f}", f"{plain[2]:.3f}, {forgot:.3f}"
-    return [Path(case["model"]).name, case["domain"], *cells, f"{forgot / plain[2]:.0%}"]
+    return [Path(case["model"]).name, case["domain"], *cells, f"{forgot / plain[2]:.0%}" * (plain[2] > 0)]
 
 
 def main() -> None:
