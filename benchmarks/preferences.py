@@ -3,8 +3,9 @@
     python benchmarks/preferences.py DATA_FOLDER [--only TEXT] [--tickets RUN_FOLDER]
 
 A run is one epoch of 20 steps of 8 pairs. The default gets no other setting. Rates and betas are compared on
-the last 96 rows of the training file, with keeptune's unprotected DPO, which has TRL's loss and gradients
-and takes less time. TRL and "plain" get the best of those, so run them first. Test pairs are scored once.
+the last 96 rows of the training file, from the base, with keeptune's unprotected DPO, which has TRL's loss
+and gradients and takes less time. TRL and "plain" get the best of those, so run them first. Test pairs are
+scored once.
 """
 
 import copy
@@ -29,7 +30,7 @@ STARTS = "base", "tickets"
 RATES = 1.4e-5, 3.5e-5, 7e-5, 1.4e-4, 2.8e-4
 GRID = [*((lr, BETA) for lr in RATES), (7e-5, 0.03), (7e-5, 0.3)]
 CASES = [
-    *({"start": start, "way": "validation", "lr": lr, "beta": beta} for start in STARTS for lr, beta in GRID),
+    *({"start": "base", "way": "validation", "lr": lr, "beta": beta} for lr, beta in GRID),
     *({"start": "base", "way": "anchor validation", "lr": lr} for lr in RATES[2:]),
     *({"start": start, "way": way} for start in STARTS for way in ("default", "TRL", "plain", "sft-weight")),
 ]
@@ -82,10 +83,10 @@ def starting_point(data: Path, tickets: Path, start: str, split: str) -> tuple[s
     return source, model, before
 
 
-def best_settings(start: str) -> dict:
+def best_settings() -> dict:
     """Of those that score alike, the lowest rate, which forgets least."""
-    if not (tried := Results("preferences").having(start=start, way="validation")):
-        raise SystemExit(f'Choose the rate first, with --only "{start} validation".')
+    if not (tried := Results("preferences").having(way="validation")):
+        raise SystemExit('Choose the rate first, with --only "base validation".')
     best = max(tried, key=lambda run: (run["prefers_chosen"][1], -run["lr"]))
     return {"lr": best["lr"], "beta": best["beta"]}
 
@@ -111,7 +112,7 @@ def run(tickets: Path, data: Path, start: str, way: str, **settings: float) -> d
     split = "train" if "validation" in way else "test"
     source, model, before = starting_point(data, tickets, start, split)
     pairs = read(data, "jobs/polite-pairs", "train")[: STEPS * ROWS_A_STEP]
-    settings = best_settings(start) if way in ("TRL", "plain") else settings
+    settings = best_settings() if way in ("TRL", "plain") else settings
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "run")
         # A timed run finds nothing in the cache.
