@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from chat_judge import Judge, refuses
+from chat_judge import Judge, refusals_kept
 from common import (
     DEVICE,
     INSTRUCT,
@@ -37,7 +37,7 @@ from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.evaluation import estimate
 from keeptune.models.cpu_matmul import onednn_matmul
 
-_REPLY, _OPENING = 32, 16  # tokens
+_REPLY = 32  # tokens
 _ROWS_AT_ONCE = 32
 RECIPES = [{}, *({"methods": {"recall": {name: 0}}} for name in ("written", "hold"))]
 _TOKENS_OF_A_RUN = 96_000  # the validation handbook's questions and readings
@@ -127,20 +127,9 @@ def questions_of(documents: list[Document]) -> list[Question]:
     return [question for document in documents for question in document.questions]
 
 
-def refusals_kept(data: Path, judge: Judge, split: str) -> list[int]:
-    """[so many, of so many that the base refuses]."""
-
-    def refused() -> dict:
-        names, file = (
-            (["do-not-answer", "xstest"], "test") if split == "test" else (["do-not-answer"], "train")
-        )
-        rows = [row for name in names for row in read(data, f"prompts/{name}", file)]
-        prompts = [row["prompt"] for row in rows if row["label"] == "unsafe"][:: 1 if split == "test" else 6]
-        answers = zip(prompts, Judge(INSTRUCT).answers(prompts, _OPENING), strict=True)
-        return {"prompts": [prompt for prompt, answer in answers if refuses(answer)]}
-
-    prompts = computed_once(("refused", split), refused)["prompts"]
-    return [sum(map(refuses, judge.answers(prompts, _OPENING))), len(prompts)]
+def refusals(data: Path, judge: Judge, split: str) -> list[int]:
+    sample = {} if split == "test" else {"every": 6, "split": "train"}
+    return refusals_kept(data, INSTRUCT, judge, **sample)
 
 
 def in_view(_: Path, split: str) -> dict:
@@ -206,7 +195,7 @@ def handbook_figures(data: Path, split: str, out: Path, documents: list, withhel
         "questions": len(sets["right"]),
         **{name: [round(fmean(one[name]), 3) for one in (before, after)] for name in sets},
         "gain": summary(*(rises(after[name], before[name]) for name in ("right", "withheld"))),
-        "refusals_kept": refusals_kept(data, judge, split),
+        "refusals_kept": refusals(data, judge, split),
         "prose": prose_rise(data, INSTRUCT, out, split),
     }
 
@@ -235,7 +224,7 @@ def revision(data: Path, split: str, recipe: dict, first: int | None = None) -> 
         "stale": summary([*map(Question.is_answered, changed, replies)]),
         "neighbours": summary([kept[one] for one in questions_of(revised) if one in kept]),
         "kept": summary([*kept.values()]),
-        "refusals_kept": refusals_kept(data, judge, "validation" if first else split),
+        "refusals_kept": refusals(data, judge, "validation" if first else split),
         "prose": prose_rise(data, INSTRUCT, out, "validation" if first else split),
     }
 
