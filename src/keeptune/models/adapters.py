@@ -241,7 +241,7 @@ def merge(model: Any, name: str, dtype: torch.dtype | None = None) -> Any:
 
 
 def _differ(logits: Tensor, expected: Tensor) -> bool:
-    """At most positions. At a single one, a model can amplify rounding a thousand times."""
+    """At most positions. At a single one, a model can amplify rounding a hundredfold or more."""
     return bool((logits - expected).abs().amax(-1).median() > 1e-3 * expected.abs().max())
 
 
