@@ -88,8 +88,10 @@ def test_clearing_spares_what_is_in_use_or_kept_or_not_ours(home, cli):
     assert held.exists() and kept("key") == "rows" and (home / "notes.txt").exists()
     assert not list(home.glob("tokens-*"))
     assert (reading.tokens(8), list(reading.skipped())) == expected and len(expected[1]) == 1
+    corpus()
+    assert list(home.glob("tokens-*"))
     assert str(home) in cli("cache", "--forget-rows")[1].replace("\n", "")
-    assert kept("key") is None
+    assert kept("key") is None and not list(home.glob("tokens-*"))
 
 
 def test_a_mapped_array_has_its_space_before_it_is_written_to(home, monkeypatch):

@@ -214,7 +214,7 @@ def _advice_on_pairs(learning: str, task: TaskScore, probe: ProbeResult, trainin
             f"`keeptune tune` with {weight} holds them up."
         )
     if learning == "learned" and not task.significant:
-        return "Few pairs changed sides. For more, raise --epochs or --lr, or measure more with --eval-learn."
+        return "The gain in pairs ranked right could be chance. Give more as --eval-learn, or raise --epochs."
     return ""
 
 

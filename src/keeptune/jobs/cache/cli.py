@@ -14,7 +14,7 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Delete what can be computed again.")] = False,
     forget_rows: Annotated[
         bool,
-        Option("--forget-rows", help="Delete the rows kept for later stages, which then need the data."),
+        Option("--forget-rows", help="Delete that, and the rows kept for later stages."),
     ] = False,
     json: flags.Json = False,
 ) -> None:

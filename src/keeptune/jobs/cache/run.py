@@ -17,11 +17,11 @@ class CacheUse(Record):
 def cache(*, clear: bool = False, forget_rows: bool = False) -> CacheUse:
     """What the cache holds, after deleting whatever is asked for.
 
-    `clear` deletes what can be computed again and is not in use. `forget_rows` deletes the rows and paths
-    that were kept for later stages, which then need the data files.
+    `clear` deletes what can be computed again and is not in use. `forget_rows` deletes that too, since it
+    can give rows away, and the rows and paths that were kept for later stages, which then need the data.
     """
     limit = size_limit()
-    if clear:
+    if clear or forget_rows:
         shrink(0)
     for file in kept_files() if forget_rows else ():
         file.unlink(missing_ok=True)
