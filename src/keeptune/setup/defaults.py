@@ -182,13 +182,15 @@ def dpo_learning_rate(source: ModelSource, lora: int, steps: int, methods: Seque
     return float(f"{share * learning_rate(source, lora):.1e}")
 
 
-def short_run_lr(lr: float, steps: int) -> float:
+def short_run_lr(lr: float, steps: int, lora: int) -> float:
     """A higher learning rate for a short run on labels or JSON, which would learn only their form."""
-    return raised_lr(lr, min(2, max(1, _SHORT_RUN / steps)))
+    more = min(1, max(0, _SHORT_RUN / steps - 1))
+    # An adapter's update is a product that starts at zero, so its first steps move the model little.
+    return float(f"{lr * (1 + 2 * more):.1e}") if lora else raised_lr(lr, 1 + more)
 
 
 def raised_lr(lr: float, factor: float) -> float:
-    return float(f"{min(1e-3, lr * factor):.1e}")
+    return max(lr, float(f"{min(1e-3, lr * factor):.1e}"))
 
 
 def footprint(

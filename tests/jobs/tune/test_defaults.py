@@ -15,6 +15,7 @@ from keeptune.jobs.tune.learning_rate import checked_lr
 from keeptune.methods.observers import is_flat
 from keeptune.models.objectives import Prediction
 from keeptune.runs.folder import RunFolder
+from keeptune.setup.defaults import raised_lr, short_run_lr
 from keeptune.train.gradients import Gradients
 from keeptune.train.method import Stage
 
@@ -77,6 +78,12 @@ def test_a_short_run_on_labels_has_a_higher_learning_rate(tmp_path, monkeypatch,
     assert keeptune.tune(chat, rows, tmp_path / "a", steps=steps, **PLAIN).training.lr == pytest.approx(
         factor * 1e-5
     )
+
+
+@pytest.mark.parametrize(("steps", "lr"), [(40, 3e-3), (64, 1.5e-3), (80, 1e-3)])
+def test_only_an_adapters_short_run_may_pass_the_highest_learning_rate(steps, lr):
+    assert (short_run_lr(1e-3, steps, lora=16), short_run_lr(1e-3, steps, lora=0)) == (lr, 1e-3)
+    assert raised_lr(lr, 1) == lr
 
 
 def test_a_short_run_on_free_text_has_the_usual_learning_rate(tmp_path, monkeypatch, chat):

@@ -148,7 +148,7 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
     # A base model that overshoots would be wrecked by a higher learning rate. A chat model overshoots on
     # its first step because that one teaches the answers' whole form, and it then needs the higher one too.
     if (lr == plan.lr or plan.language.encoder.template) and not plan.beta:
-        lr = short_run_lr(lr, plan.steps) if _has_exact_answers(plan) else lr
+        lr = short_run_lr(lr, plan.steps, plan.lora) if _has_exact_answers(plan) else lr
         lr = raised_lr(lr, max((method.lr_factor for method in plan.methods), default=1.0))
     folder.store_settings(lr=lr)
     return lr
