@@ -35,7 +35,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import keeptune
 from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.evaluation import estimate
-from keeptune.models.cpu_matmul import onednn_matmul
 
 _REPLY = 32  # tokens
 _ROWS_AT_ONCE = 32
@@ -260,8 +259,7 @@ def lama_run(data: Path, split: str, recipe: dict, update: bool = False) -> dict
 
 def run(data: Path, part: str, **case: object) -> dict:
     parts = {"in view": in_view, "handbook": handbook_run, "lead": lead_run, "revision": revision}
-    with onednn_matmul():
-        return (parts | {"lama": lama_run, "update": partial(lama_run, update=True)})[part](data, **case)
+    return (parts | {"lama": lama_run, "update": partial(lama_run, update=True)})[part](data, **case)
 
 
 def main() -> None:

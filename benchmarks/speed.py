@@ -4,6 +4,7 @@
 
 Each run is one epoch of 256 rows in fp32, in a process of its own, whose peak memory is reported. The first
 turn tries each of TRL's settings, and the later ones its fastest. Each kind of CPU has its own results.
+Where all rows are about equally long, so are TRL's steps, and it is timed on a quarter of them.
 """
 
 import multiprocessing
@@ -38,6 +39,7 @@ TRL = {
     "trl padding-free": {"padding_free": True, "max_length": None},
     "trl packing": {"packing": True, "per_device_train_batch_size": 1},
 }
+EVEN = "long text", "system prompt"
 OURS = "plain", "anchor", "anchor, cached"  # the last finds what the one before it has left in the cache
 
 
@@ -66,10 +68,11 @@ def chosen_rows(data: Path, job: str) -> tuple[list[dict], list]:
 def timed_run(data: Path, job: str, trainer: str, folder: Path) -> dict:
     os.environ["KEEPTUNE_CACHE"] = str(folder / "cache")
     (model, _, batch_size), (rows, tokens) = JOBS[job], chosen_rows(data, job)
+    tokens = tokens[: ROWS // 4] if trainer in TRL and job in EVEN else tokens
     total = sum(map(len, tokens))
     if trainer in TRL:
         # A packed row is a whole step. Rows never fill one exactly, so it gets a little more room.
-        room = max(LENGTH, round(1.02 * total * batch_size / ROWS))
+        room = max(LENGTH, round(1.02 * total * batch_size / len(tokens)))
         settings = {
             "per_device_train_batch_size": batch_size,
             "max_length": room,
