@@ -13,7 +13,7 @@ from keeptune import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.methods.anchor import Anchor, AnchorSettings
-from keeptune.methods.anchor.damping import damp, damped_step, fit_damping
+from keeptune.methods.anchor.damping import damp, damped_step, fit_damping, relaxed
 from keeptune.methods.anchor.replay import SelfReplay
 from keeptune.methods.anchor.trimming import least_learned_batches, trim
 from keeptune.methods.updates import starting_weights
@@ -195,6 +195,11 @@ def test_damping_levels_the_strongest_input_directions(family):
     assert expected[0] < 0.8
     assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected, atol=0.02)
     assert "lm_head" in damping
+
+    for power in 0, 0.5:
+        before = (gradient @ directions.T).norm(dim=0)
+        damp(model, relaxed(damping, power))
+        assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected**power, atol=0.02)
 
 
 @pytest.mark.parametrize(("given", "strength", "used"), [(0.9, 1, 0.5), (0.8, 1, 0.8), (0.9, 0, 0.9)])

@@ -37,7 +37,7 @@ from keeptune.inputs.similarity import Exchange, exchange
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.task_score import choose_metric
 from keeptune.methods.anchor.answers import COST, BaseAnswers
-from keeptune.methods.anchor.damping import PASSES, damp, damped_layers, damped_step, fit_damping
+from keeptune.methods.anchor.damping import PASSES, damp, damped_layers, damped_step, fit_damping, relaxed
 from keeptune.methods.anchor.earlier import EarlierAnswers
 from keeptune.methods.anchor.replay import UsesOldText
 from keeptune.methods.anchor.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
@@ -116,7 +116,7 @@ class Anchor(UsesOldText):
         self._trims = bool(self.settings.strength and self.settings.trim) and not paired
         self._start = starting_weights(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
-        self._damped = model
+        self._damped, self._applied = model, self._damping
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
         tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
@@ -203,7 +203,9 @@ class Anchor(UsesOldText):
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
             self._damping = self._fitted_damping(model)
-        damp(model, self._damping)
+        # Damping resists as much as the KL does, so a budget with room to spare eases both.
+        self._applied = relaxed(self._damping, min(1.0, self.pressure))
+        damp(model, self._applied)
         self._damped = model  # a later method in the stack may have wrapped the one that was prepared
 
     def _fitted_damping(self, model: nn.Module) -> dict[str, Tensor]:
@@ -226,7 +228,7 @@ class Anchor(UsesOldText):
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:
         self._stepping = ExitStack()
-        self._stepping.enter_context(damped_step(self._damped, self._damping))
+        self._stepping.enter_context(damped_step(self._damped, self._applied))
         for group in optimizer.param_groups if self.settings.strength else ():
             if (betas := group.get("betas")) and betas[0] == _ADAMS_MOMENTUM:
                 group["betas"] = self.settings.momentum, *betas[1:]

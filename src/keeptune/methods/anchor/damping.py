@@ -152,6 +152,16 @@ def _own_parts(objective: Objective, model: nn.Module, batch: Batch) -> list[tup
     return own + [(parts[-1], False)] * lacking * is_sharded(model)
 
 
+def relaxed(damping: dict[str, Tensor], power: float) -> dict[str, Tensor]:
+    """What is left of each direction is raised to `power`: 1 changes nothing, and 0 damps nothing."""
+
+    def columns(directions: Tensor) -> Tensor:
+        removed = directions.square().sum(-2, keepdim=True).clamp(1e-12, 1)  # [1, k]
+        return directions * ((1 - (1 - removed) ** power) / removed).sqrt()
+
+    return damping if power == 1 else {name: columns(directions) for name, directions in damping.items()}
+
+
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
     for name, directions in damping.items():
         weight, transposed = _weight(model, name)
