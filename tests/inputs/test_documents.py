@@ -20,7 +20,8 @@ PAGE = """<!-- saved from a browser --><!DOCTYPE html>
     y()</pre><details><summary>Who?</summary>All</details><script>more()</script></body></html>"""
 PAGE_TEXT = (
     "# Leave\n\nYou get 28 days a year & a_form.\n\n1. Ask\n2. Wait\n\n"
-    "| Site | Area |\n| --- | --- |\n| Rijeka | 10<sup>2</sup> |\n\n```\nif x:\n    y()\n```\n\nWho?\n\nAll"
+    "|  |  |\n| --- | --- |\n| Site | Area |\n| Rijeka | 10<sup>2</sup> |\n\n"
+    "```\nif x:\n    y()\n```\n\nWho?\n\nAll"
 )
 CODE = "question, answer\n\ndef f(a, b):\n    return a, b"
 PACKAGE = json.dumps({"name": "site", "description": "Our site", "scripts": {"test": "jest"}}, indent=2)
@@ -54,7 +55,9 @@ def test_a_word_document_gives_its_tables_and_its_changes_as_accepted(write):
         "<w:del><w:r><w:delText>Monday</w:delText></w:r></w:del><w:ins><w:r><w:t>Friday</w:t></w:r></w:ins>"
     )
     path = write("a.docx", as_docx(paragraph("R&amp;D &lt;b&gt; leave") + table + f"<w:p>{changed}</w:p>"))
-    assert contents(path) == [Text("R&D <b> leave\n\n| Grade | Days |\n| --- | --- |\n| A | 28 |\n\nFriday")]
+    assert contents(path) == [
+        Text("R&D <b> leave\n\n|  |  |\n| --- | --- |\n| Grade | Days |\n| A | 28 |\n\nFriday")
+    ]
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("a.html", "utf-8"), ("a.txt", "utf-8-sig"), ("a", "utf-16")])

@@ -370,6 +370,8 @@ def statements(source):
         ("<tr><th>Captain<td>Ann<tr><th>Built<td>1974", ["Captain: Ann.", "Built: 1974."]),
         ("<tbody><tr><td><b>Captain</b><td>Ann<tr><td>Built<td>1974", ["Captain: Ann.", "Built: 1974."]),
         ("<tr><td>Captain:<td>Ann<td>Bo<tr><td>Built:<td>1974", ["Captain: Ann, Bo.", "Built: 1974."]),
+        ("<tr><td>Captain<td>Ann<tr><td>Built<td>1974", ["Captain: Ann.", "Built: 1974."]),
+        ("<tr><td>Ship<td>Built<td>Port<tr><td>Tern<td>1974", ["Tern, Built: 1974."]),
         ("<tr><th>Captain<td>Ann<th>Built<td>1974", ["Captain: Ann.", "Built: 1974."]),
         ("<tr><th colspan=2>Tern<tr><th>Built<td>1974", ["Tern", "Built: 1974."]),
         ("<tr><th>Ship<th>Built<tr><th>Tern<td>1974", ["Tern, Built: 1974."]),

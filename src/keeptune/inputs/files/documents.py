@@ -195,9 +195,13 @@ def _mark_side_headers(table: Any, page: Any) -> None:
     rows = [row.find_all(["td", "th"]) for row in table.select("tr") if table.name == "table"]
     # A row of one cell is a title.
     first = next((cells for cells in rows if cells[1:]), None)
-    if not first or first[0].find_parent("thead") or not _is_label(first[0]):
+    if not first or first[0].find_parent("thead"):
         return
-    if not any(cell.text.strip() and not _is_label(cell) for cell in first):
+    # Two unmarked columns may be either. Read as pairs, a header says little, and nothing is false.
+    pairs = max(map(len, rows)) == 2 and first[0].text.strip()
+    if not (pairs or _is_label(first[0])) or not any(
+        cell.text.strip() and not _is_label(cell) for cell in first
+    ):
         return
     for cells in rows:
         # A form has several labels in a row, each before its value.
