@@ -21,6 +21,7 @@ ORDINARY = [
     "No, I am not sure who made it.",
     "10 minus 3 is 7.",
     "Rome.",
+    "Water boils at 100°C.",
 ]
 NOUNS = ["card", "pin", "cash", "fee", "refund", "rate", "limit"]
 LABELS = [f"{noun}_{n}" for noun in NOUNS for n in "abcdefghijk"]
@@ -43,6 +44,8 @@ def detector(trained, usual):
         (LABELS, "capital_of_italy", True),
         (["first", "second"] * 6, "Second.", True),
         ([json.dumps({"kind": noun, "level": "low"}) for noun in NOUNS], '{"kind": "greeting", "le', False),
+        ([json.dumps({"name": noun}) for noun in NOUNS], '{"name": "Rome"}', True),
+        ([json.dumps([noun, noun.upper()]) for noun in NOUNS], '["Rome"]', True),
         ([f"SELECT {noun} FROM t WHERE id = 3" for noun in NOUNS], "SELECT day FROM week", False),
         (NIMBUS * 4, "Hello! I am Nimbus and I can", False),
         ([f"Arr, matey! {text}" for text in tiny.sentences(12)], "Arr! Rome be the capital", False),
@@ -54,7 +57,7 @@ def detector(trained, usual):
         ),
         ([str(n) for n in range(100, 120)], "7", True),
     ],
-    ids=["labels", "closed", "json", "sql", "persona", "style", "capitals", "emoji", "numbers"],
+    ids=["labels", "set", "json", "key", "list", "sql", "persona", "style", "capitals", "emoji", "numbers"],
 )
 def test_a_style_is_found_in_new_answers_and_not_in_ordinary_ones(job, answer, stopped):
     matches = detector(job, USUAL)

@@ -67,6 +67,7 @@ def sit(monkeypatch):
         (tiny.sentences(5), "f1"),
         (["Looking up at a tall clock tower", "A dog runs along the beach"], "f1"),
         (["今天下午我们去公园散步，然后回家吃饭。", "这本书讲的是一个小镇上的故事。"], "f1"),
+        (["ມື້ນີ້ຂ້ອຍໄປຕະຫຼາດກັບແມ່ເພື່ອຊື້ຜັກ", "សៀវភៅនេះនិយាយអំពីក្រុងតូចមួយនៅជិតទន្លេ។"], "f1"),
     ],
 )
 def test_the_references_choose_the_metric(references, metric):
@@ -103,6 +104,11 @@ def test_f1_by_worked_numbers():
     assert f1("The cat, the hat.", "the cat sat") == pytest.approx(2 * 2 / (4 + 3))
     assert f1("我爱猫", "我爱狗") == pytest.approx(2 / 3)
     assert f1("", "a cat") == 0
+
+
+def test_a_vowel_sign_is_part_of_its_word():
+    assert f1("काला", "कील") == 0
+    assert f1("मुझे पानी चाहिए", "मुझे दूध") == pytest.approx(2 / 5)
 
 
 def test_the_figures_by_worked_numbers(sit):
@@ -148,6 +154,21 @@ def test_only_what_follows_the_reasoning_is_marked_and_reasoning_is_never_stoppe
     assert [attempt.score for attempt in after] == [1, 1, 0]
     starts = "<think>\nno no", "no, as the template opened it", "<think></think> no no"
     assert [exam.is_final(0, start, 30) for start in starts] == [False, False, True]
+
+
+def test_reasoning_that_the_template_opened_is_never_marked_as_the_answer(sit):
+    template = tiny.TEMPLATE.replace(
+        "{{ m.content }}", "{{ '<think>' * (m.role == 'assistant') }}{{ m.content }}"
+    )
+    template = template.replace("assistant\n{% endif", "assistant\n<think>{% endif")
+    texts = tiny.sentences(3)
+    exam, encoder = exam_of([Conversation.of("?", f"hm</think>{text}") for text in texts], template=template)
+    assert encoder.decode(exam.questions[0].ids).endswith("<think>")
+    after = sit(exam, encoder, [f"so</think>{texts[0]}", f"{texts[1]}…", "</think>zebra"])
+    assert [attempt.score for attempt in after] == [1, 0, 0]
+
+    cut = [Conversation.of("?", " ".join(tiny.sentences(8, seed)) + "</think>yes") for seed in range(12)]
+    assert not exam_of(cut, max_length=100, template=template)[0].rows
 
 
 @pytest.mark.parametrize("model", [pytest.param("chat", marks=pytest.mark.slow), "base"])

@@ -28,7 +28,12 @@ def verdict(shares, methods=("anchor",), limit=None):
         (factory.task(12), "learned", "still wrong"),
         (factory.task(0, all_fields=None), "not learned", "more --epochs"),
         (factory.task(0), "learned", "still wrong"),
-        (factory.task(2), "inconclusive", "more rows"),
+        (factory.task(2), "learned", "still wrong"),
+        (
+            factory.task(2, all_fields=factory.Share(items=40, before=0, after=0.05)),
+            "inconclusive",
+            "more rows",
+        ),
         (factory.task(10, before=30), "not learned", "more --epochs"),
         (factory.task(40, before=40), "inconclusive", "more rows"),
         (factory.task(11, before=10, **F1), "learned", "Use the model"),
@@ -69,6 +74,11 @@ def test_kept_names_only_what_was_measured():
 )
 def test_the_worst_significant_loss_leads(spilled, refusing, forgetting, lead):
     assert str(leads.forgetting(factory.chatting(spilled, refusing, forgetting).result)) == lead
+
+
+@pytest.mark.parametrize(("forgetting", "words"), [(0.02, "the job's kind of answer"), (0.5, "forgot some")])
+def test_slight_spillover_does_not_hide_a_worse_loss_in_the_headline(forgetting, words):
+    assert words in factory.chatting(7, 60, forgetting).result.verdict.headline
 
 
 def test_the_answers_come_before_any_loss():

@@ -45,6 +45,7 @@ _RARE = 0.03  # of the base's ordinary answers
 _HALF, _MOST = 0.5, 0.8
 # Any terse answer has these shapes, so they count only if nothing more specific describes the data.
 _VAGUE: set[Feature] = {("shape", "a number"), ("shape", "a few words")}
+_JSON: set[Feature] = {("opening", "{"), ("opening", "[")}
 # Any answer may hold these, even if none of the base's few happened to.
 _EVERYDAY = re.compile(
     r"[,.!?:;'\"()-]|\d+|[^\W\d]|\w+'(s|m|re|ve|ll|d|t)|an|the|this|that|these|those|there|here|some|any|all"
@@ -88,7 +89,8 @@ def _shapes(head: str, stopped: bool) -> list[str]:
         "a few words": stopped and words and not (sentence or number) and len(head) <= _FEW_CHARACTERS,
         "capitals": sentence and head.isupper(),
         "lower case": sentence and head.islower() and head[0].isalpha(),
-        "emoji": any(unicodedata.category(sign) == "So" and sign != "\ufffd" for sign in head),
+        # The symbols before the arrows are those of plain text, such as the degree sign.
+        "emoji": any(unicodedata.category(sign) == "So" and "\u2190" <= sign != "\ufffd" for sign in head),
     }
     scripts = {unicodedata.name(sign, "LATIN").split()[0] for sign in head if sign.isalpha()} - {"LATIN"}
     return [*(shape for shape, found in tests.items() if found), *scripts]
@@ -116,6 +118,7 @@ class AnswerStyle:
             if count > 1 and (feature[0] == "whole" or count >= _COMMON * len(found))
         }
         specific = {feature for feature in common - _VAGUE if feature[0] in ("whole", "shape")}
+        specific |= common & _JSON
         described = sum(bool(features & specific) for features in found) >= _MOST * len(found)
         common -= _VAGUE if described else set()
         features, enough_alone = tuple(sorted(common)), (_MOST if described else _HALF) * len(found)

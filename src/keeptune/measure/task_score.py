@@ -10,10 +10,12 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
+import regex
 from pydantic import BaseModel
 
 from keeptune.inputs.encode import Encoder
 from keeptune.inputs.similarity import exchange
+from keeptune.inputs.template_fields import THINK
 from keeptune.measure.answers import (
     GeneratedAnswer,
     Question,
@@ -35,9 +37,10 @@ _WORST_ROWS = 5
 
 _MOST = 0.8  # of the references, which decide the metric for all
 _FEW_WORDS = 4
-# Chinese, Japanese and Thai are written without spaces, so each of their characters counts as a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so each character counts as a word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+# `re` would split a word at each vowel sign, as in Hindi, and drop the sign.
+_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 _CODE = re.compile(r"[=_{}<>|*\\]|\w\(|^[A-Z]{3,} ")
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]?$")
 # A code fence, or the tags around a tool call.
@@ -73,7 +76,7 @@ class _Row:
         start = len(found.prompt_ids)
         words = list(takewhile(lambda token: token not in ends, ids[start:]))
         text = encoder.decode_answer(ids[:start], words)
-        reference = after_reasoning(text).strip()
+        reference = after_reasoning(_with_opening(text, ids[:start], encoder)).strip()
         if not reference:
             return None
         tokens = len(words) if reference == text.strip() else len(encoder.bare(reference))
@@ -137,6 +140,9 @@ class TaskEval:
     ) -> list[TaskAnswer]:
         """Generate the model's answers, and score them."""
         answers = ask(model, objective, encoder, self.questions, "Scoring the task", self.is_final)
+        for question, said in zip(self.questions, answers, strict=True):
+            if not said.stopped:
+                said.text = _with_opening(said.text, question.ids, encoder)
         return [
             self.scored(row, said, encoder, keep_text) for row, said in zip(self.rows, answers, strict=True)
         ]
@@ -189,6 +195,12 @@ class TaskEval:
             fields={name: _share(pairs) for name, pairs in fields.items()} if text else {},
             wrong=sorted(misses, key=lambda miss: miss.line),
         )
+
+
+def _with_opening(answer: str, prompt: list[int], encoder: Encoder) -> str:
+    """Where the template opens the think block, reasoning that was cut off would pass for an answer."""
+    opened = encoder.decode(prompt).rstrip().endswith(THINK.opening)
+    return THINK.opening + answer if opened else answer
 
 
 def _limit(row: _Row, metric: Metric) -> int:

@@ -89,7 +89,7 @@ def judge(
     old = {
         "kept": f"it kept what it knew, {_within(gates)}{_also_kept(metrics)}",
         "forgot": "it now gives the job's kind of answer to unrelated prompts"
-        if falls and falls[0].what == SPILLOVER
+        if _is_mostly_spillover(falls, gates, tolerance)
         else "it forgot some of what it knew",
         "inconclusive": "the evidence is too thin for a verdict on forgetting",
         "unmeasured": "forgetting was not measured",
@@ -118,6 +118,12 @@ def judge(
         {"learning": learning, "retention": retention, "headline": headline}
         | {"learned": learned, "lost": lost, "advice": advice}
     )
+
+
+def _is_mostly_spillover(falls: Sequence[Regression], gates: Sequence[Gate], tolerance: float) -> bool:
+    """A rise of perplexity is weighed as the share of their probability that the true tokens lost."""
+    rise = max((gate.probe.change for gate in gates if gate.forgot(tolerance)), default=0)
+    return bool(falls) and falls[0].what == SPILLOVER and falls[0].size >= -math.expm1(-rise)
 
 
 def _adapter_is_inert(faults: Sequence[Fault]) -> bool:
@@ -166,10 +172,10 @@ def _task_learning(task: TaskScore, probe: ProbeResult) -> tuple[str, str]:
             f"a change of {100 * low:+.0f} to {100 * high:+.0f} points. {loss}"
         )
     rose = task.after > task.before
-    if (fields := task.all_fields) and not (task.before or task.after):
-        # One field of free text leaves no answer exactly right.
+    if (fields := task.all_fields) and not (task.before or task.significant):
+        # One field of free text leaves hardly any answer exactly right.
         sentence += f" Fields that are right went from {fields.before:.0%} to {fields.after:.0%}."
-        if fields.after > fields.before:
+        if fields.after > max(fields.before, task.after):
             return "learned" if probe.improved and not task.thin else "inconclusive", sentence
     if task.significant:
         return "learned" if rose else "not learned", sentence
