@@ -13,7 +13,7 @@ from keeptune import InputError
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.methods.anchor import Anchor, AnchorSettings
-from keeptune.methods.anchor.damping import damp, damped_step, fit_damping, relaxed
+from keeptune.methods.anchor.damping import damp, damp_adapters, damped_step, fit_damping, relaxed
 from keeptune.methods.anchor.replay import SelfReplay
 from keeptune.methods.anchor.trimming import least_learned_batches, trim
 from keeptune.methods.updates import starting_weights
@@ -200,6 +200,22 @@ def test_damping_levels_the_strongest_input_directions(family):
         before = (gradient @ directions.T).norm(dim=0)
         damp(model, relaxed(damping, power))
         assert torch.allclose((gradient @ directions.T).norm(dim=0) / before, expected**power, atol=0.02)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_new_adapter_starts_damped_and_no_output_changes(trained):
+    model, name = trainable(tiny.model("llama"), 16, 0), "base_model.model.model.layers.1.self_attn.q_proj"
+    rows = [document(ids) for ids in tiny.tokenizer()(tiny.sentences(20))["input_ids"]]
+    down, up = (model.get_parameter(f"{name}.lora_{factor}.default.weight").data for factor in "AB")
+    up += 0.1 * trained
+    ids, before = torch.tensor([rows[0].ids]), down.clone()
+    logits, damping = model(ids).logits, fit_damping(model, CausalLM(CPU, 4096), collate(rows), 4, seed=0)
+    strongest = damping[f"{name}.lora_A.default"][:, 0]
+    assert damp_adapters(model, damping)
+    left = 1 if trained else 1 - strongest.square().sum()
+    assert trained or left < 0.8
+    assert torch.allclose(down @ strongest, left * before @ strongest, atol=1e-5)
+    assert torch.equal(model(ids).logits, logits)
 
 
 @pytest.mark.parametrize(("given", "strength", "used"), [(0.9, 1, 0.5), (0.8, 1, 0.8), (0.9, 0, 0.9)])

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from keeptune import progress
 from keeptune.measure.steering import Drift, DriftEval
-from keeptune.methods.updates import LEAST_SHARE, Interpolation, starting_weights
+from keeptune.methods.updates import LEAST_SHARE, Interpolation, line_start
 from keeptune.runs.records import Steering, StepLog, perplexity_change
 from keeptune.train.method import Method, Stage
 
@@ -100,7 +100,7 @@ class BudgetKeeper(Method):
 
     def prepare(self, model: nn.Module, stage: Stage) -> nn.Module:
         assert stage.reference and stage.language
-        self._start = starting_weights(model, stage.reference)
+        self._start = line_start(model, stage.reference)
         for method in self._steered:
             method.budgeted = True
         affordable = _READING_SHARE * stage.steps * stage.language.tokens_per_step / self._drift_eval.cost

@@ -34,6 +34,17 @@ def starting_weights(model: nn.Module, reference: nn.Module) -> dict[str, Tensor
     }
 
 
+def line_start(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
+    """For an `Interpolation`. Where an adapter's B starts at zero, scaling B alone scales its update."""
+    start = starting_weights(model, reference)
+    return {name: weight for name, weight in start.items() if not is_unused_factor(model, name)}
+
+
+def is_unused_factor(model: nn.Module, name: str) -> bool:
+    """Whether the weight is an adapter's A whose B is zero, so that changing it changes no output."""
+    return ".lora_A." in name and not whole(model.get_parameter(name.replace(".lora_A.", ".lora_B."))).any()
+
+
 class Interpolation:
     """Moves the trained weights back along the straight line to `start`, in place."""
 

@@ -37,12 +37,20 @@ from keeptune.inputs.similarity import Exchange, exchange
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.task_score import choose_metric
 from keeptune.methods.anchor.answers import COST, BaseAnswers
-from keeptune.methods.anchor.damping import PASSES, damp, damped_layers, damped_step, fit_damping, relaxed
+from keeptune.methods.anchor.damping import (
+    PASSES,
+    damp,
+    damp_adapters,
+    damped_layers,
+    damped_step,
+    fit_damping,
+    relaxed,
+)
 from keeptune.methods.anchor.earlier import EarlierAnswers
 from keeptune.methods.anchor.replay import UsesOldText
 from keeptune.methods.anchor.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
 from keeptune.methods.anchor.trimming import least_learned_batches, trim
-from keeptune.methods.updates import Interpolation, starting_weights
+from keeptune.methods.updates import Interpolation, line_start
 from keeptune.models.adapters import trained_share
 from keeptune.models.dpo import DPO, chosen_rows
 from keeptune.models.losses import with_soft_targets
@@ -114,7 +122,7 @@ class Anchor(UsesOldText):
         if paired and self.settings.trim not in (0, _USUAL_TRIM):
             raise InputError(f"An update on preference pairs is not trimmed. Remove {self.name}'s trim.")
         self._trims = bool(self.settings.strength and self.settings.trim) and not paired
-        self._start = starting_weights(model, stage.reference)
+        self._start = line_start(model, stage.reference)
         self._damping: dict[str, Tensor] = {}
         self._damped, self._applied = model, self._damping
         self._every = min(self.settings.every, stage.steps) or 1
@@ -203,6 +211,8 @@ class Anchor(UsesOldText):
     def adjust_gradients(self, step: int, model: nn.Module, recompute: Callable[[], object]) -> None:
         if step == 0 and self.settings.strength and self.settings.directions:
             self._damping = self._fitted_damping(model)
+            if damp_adapters(model, self._damping):
+                recompute()
         # Damping resists as much as the KL does, so a budget with room to spare eases both.
         self._applied = relaxed(self._damping, min(1.0, self.pressure))
         damp(model, self._applied)

@@ -28,6 +28,7 @@ from transformers.pytorch_utils import Conv1D
 
 from keeptune import processes, progress
 from keeptune.inputs.batch import Batch
+from keeptune.methods.updates import is_unused_factor
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import CausalLM, Objective
 from keeptune.models.sharding import is_sharded, own_rows, sliced_like, whole
@@ -169,6 +170,20 @@ def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
             directions = damping[name] = directions.to(weight.device)
             with _own_outputs(weight.grad, transposed, directions) as gradient:
                 _subtract(gradient, gradient @ directions, directions)
+
+
+def damp_adapters(model: nn.Module, damping: dict[str, Tensor]) -> bool:
+    """Damp the random A of each new adapter, or every step of its B would move along those directions.
+
+    The inputs of B are then level, so it is taken out of `damping`. Return whether there was any.
+    """
+    new = [name for name in damping if is_unused_factor(model, f"{name}.weight")]
+    for name in new:
+        with _own_outputs(*_weight(model, name), damping[name]) as weight:
+            directions = damping[name].to(weight)
+            _subtract(weight, weight @ directions, directions)
+        damping.pop(name.replace(".lora_A.", ".lora_B."), None)
+    return bool(new)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from keeptune.jobs.facts.teach.lesson import METHOD, NEW_TURNS, Lesson
 from keeptune.jobs.facts.teach.questions import Questions
 from keeptune.jobs.facts.teach.writing import Writer
 from keeptune.methods.anchor.teacher import FORWARD_COST, predictions
-from keeptune.methods.updates import Interpolation, starting_weights
+from keeptune.methods.updates import Interpolation, line_start
 from keeptune.models import tree
 from keeptune.models.losses import with_soft_targets
 from keeptune.models.source import ModelSource
@@ -88,9 +88,7 @@ class Recall(Method):
         if self._completed:
             self._completions = Completions(self._lesson, stage)
         assert stage.reference
-        # An adapter's update is B·A, so scaling B is enough.
-        start = starting_weights(model, stage.reference)
-        self._start = {name: weight for name, weight in start.items() if ".lora_A." not in name}
+        self._start = line_start(model, stage.reference)
         return model
 
     def end_stage(self, model: nn.Module) -> None:
