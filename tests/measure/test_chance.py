@@ -11,7 +11,7 @@ from keeptune.measure.significance import AnswerMetrics
 from keeptune.measure.statistics import holm, paired_accuracy
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.reporting import leads
-from keeptune.runs.records import BEHAVIOURS, Behaviour, TaskResult
+from keeptune.runs.records import BEHAVIOURS, Behaviour, Spillover, TaskResult
 
 
 def share(lost, gained, right=70, rows=80):
@@ -59,6 +59,15 @@ def test_behaviours_that_hardly_moved_do_not_weaken_the_test_of_one_that_did():
     shares, _ = AnswerMetrics(behaviour=Behaviour(passed=passed, prompts={})).corrected({})
     (fall,) = shares.regressions({})
     assert fall.share.p == pytest.approx(2 * binomtest(0, 8).pvalue)
+
+
+def test_behaviours_that_flip_by_chance_do_not_hide_spill_over():
+    spillover = Spillover(
+        before=0, after=6 / 168, p_value=binomtest(0, 6).pvalue, items=168, began=6, ended=0
+    )
+    behaviour = Behaviour(passed={name: share(3, 3) for name in BEHAVIOURS}, prompts={})
+    shares, _ = AnswerMetrics(spillover=spillover, behaviour=behaviour).corrected({})
+    assert [fall.what for fall in shares.regressions({})] == ["spill-over"]
 
 
 def test_noise_in_fifty_files_and_every_behaviour_seldom_fails():

@@ -51,13 +51,11 @@ class Regression:
         return f"{self.what} {moved} from {share.before:.0%} to {share.after:.0%} ({p_text(share.p)})"
 
 
-def _could_be_significant(share: Accuracy | Spillover, behavioural: bool) -> bool:
+def _could_be_significant(share: Accuracy, behavioural: bool) -> bool:
     """A test that cannot be significant adds no false findings, so Holm's method need not count it.
 
     Behaviours have few prompts and cannot be given more, so for them the number of flips is checked too.
     """
-    if isinstance(share, Spillover):
-        return share.began + share.ended >= _FEWEST_FLIPS
     flips = share.flips.right_to_wrong + share.flips.wrong_to_right
     return flips >= _FEWEST_FLIPS if behavioural else share.before > 0
 
@@ -84,14 +82,17 @@ class AnswerMetrics:
         """A copy of this and of `probes`, with every p-value corrected for the number of tests.
 
         Behaviour is corrected apart from knowledge, or many keep files would hide the loss of a behaviour.
+        Spill-over is not corrected: chance flips a behaviour either way, but does not give the job's answer.
         """
         found: dict[int, float] = {}
         for behavioural in True, False:
-            shares = [test.share for test in self._tests(probes) if test.behavioural == behavioural]
-            shares = [share for share in shares if _could_be_significant(share, behavioural)]
+            rates = (test.share for test in self._tests(probes) if test.behavioural == behavioural)
+            shares = [
+                one for one in rates if isinstance(one, Accuracy) and _could_be_significant(one, behavioural)
+            ]
             found |= zip(map(id, shares), holm([share.p_value for share in shares]), strict=True)
 
-        def fixed(share: Accuracy | Spillover | None) -> Any:
+        def fixed(share: Accuracy | None) -> Any:
             return share.model_copy(update={"p_corrected": found.get(id(share))}) if share else share
 
         def each(results: Mapping[str, R]) -> dict[str, R]:
@@ -105,7 +106,7 @@ class AnswerMetrics:
             passed = {name: fixed(share) for name, share in behaviour.passed.items()}
             behaviour = behaviour.model_copy(update={"passed": passed})
         corrected = AnswerMetrics(
-            self.task, fixed(self.spillover), behaviour, fixed(self.reasoning), each(self.lm_eval)
+            self.task, self.spillover, behaviour, fixed(self.reasoning), each(self.lm_eval)
         )
         return corrected, each(probes)
 
