@@ -94,6 +94,8 @@ def run(data: Path, job: str, trainer: str, **_: object) -> dict:
     if cached and not any(folder.glob("cache/anchor-*")):
         run(data, job, "anchor")
     shutil.rmtree(folder / "run" if cached else folder, ignore_errors=True)
+    # As the command line sets them.
+    os.environ.update(dict.fromkeys(["ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"], "32"))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(timed_run, data, job, trainer, folder).result()
 
