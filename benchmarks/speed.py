@@ -4,7 +4,7 @@
 
 Each run is one epoch of 256 rows in fp32, in a process of its own, whose peak memory is reported. The first
 turn tries each of TRL's settings, and the later ones its fastest. Each kind of CPU has its own results.
-Where all rows are about equally long, so are TRL's steps, and it is timed on a quarter of them.
+Where all rows are about equally long, so are the steps of TRL and of plain training, which read a quarter.
 """
 
 import multiprocessing
@@ -68,7 +68,8 @@ def chosen_rows(data: Path, job: str) -> tuple[list[dict], list]:
 def timed_run(data: Path, job: str, trainer: str, folder: Path) -> dict:
     os.environ["KEEPTUNE_CACHE"] = str(folder / "cache")
     (model, _, batch_size), (rows, tokens) = JOBS[job], chosen_rows(data, job)
-    tokens = tokens[: ROWS // 4] if trainer in TRL and job in EVEN else tokens
+    if job in EVEN and not trainer.startswith("anchor"):
+        rows, tokens = rows[: ROWS // 4], tokens[: ROWS // 4]
     total = sum(map(len, tokens))
     if trainer in TRL:
         # A packed row is a whole step. Rows never fill one exactly, so it gets a little more room.
