@@ -199,9 +199,9 @@ def _mark_side_headers(table: Any, page: Any) -> None:
         return
     # Two unmarked columns may be either. Read as pairs, a header says little, and nothing is false.
     pairs = max(map(len, rows)) == 2 and first[0].text.strip()
-    if not (pairs or _is_label(first[0])) or not any(
-        cell.text.strip() and not _is_label(cell) for cell in first
-    ):
+    if not (pairs or _is_label(first[0])):
+        return
+    if not any(cell.text.strip() and not _is_label(cell) for cell in first):
         return
     for cells in rows:
         # A form has several labels in a row, each before its value.
