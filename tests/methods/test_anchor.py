@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import keeptune
 from keeptune import InputError
 from keeptune.inputs.batch import Batch, collate
-from keeptune.inputs.encode import Encoder, document
+from keeptune.inputs.encode import Encoder, Tokens, document
 from keeptune.methods.anchor import Anchor, AnchorSettings
 from keeptune.methods.anchor.damping import damp, damp_adapters, damped_step, fit_damping, relaxed
 from keeptune.methods.anchor.replay import SelfReplay
@@ -70,6 +70,18 @@ def test_replaying_every_third_step_samples_a_third_and_weighs_it_three_times(ba
     first, second = losses(usual, 2)
     assert first > 0
     assert losses(seldom, 6) == pytest.approx([0, 0, 3 * first, 0, 0, 3 * second])
+
+
+@pytest.mark.parametrize(
+    ("shared", "trained", "expected"), [(40, False, 200), (148, False, 100), (148, True, 200)]
+)
+def test_a_long_start_that_all_prompts_share_adds_no_replay(base, shared, trained, expected):
+    """Four rows of 200 tokens. Beyond its first 48, the start is not counted, unless it is learned."""
+    rows = [Tokens([5] * shared + [own] * (200 - shared), [trained] * 199 + [True]) for own in range(6, 10)]
+    given, anchor = stage(base), Anchor(AnchorSettings(min_tokens=8))
+    language = replace(given.language, tokens_per_step=800)
+    anchor.prepare(given.reference, replace(given, batches=lambda _: collate(rows), language=language))
+    assert anchor._tokens == expected
 
 
 def test_steps_after_the_last_replay_sample_nothing_more(base):

@@ -22,6 +22,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
+from os.path import commonprefix
 from typing import ClassVar
 
 import torch
@@ -32,7 +33,7 @@ from torch.optim import Optimizer
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate, joined
-from keeptune.inputs.encode import document
+from keeptune.inputs.encode import Encoder, Tokens, document
 from keeptune.inputs.similarity import Exchange, exchange
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.task_score import choose_metric
@@ -65,6 +66,7 @@ _DRAWS_FOR_DRIFT = 1, 2
 _USUAL_TRIM, _USUAL_PROMPTS, _USUAL_MOMENTUM = 0.015, 6, 0.5
 _ADAMS_MOMENTUM = 0.9
 _ROWS_SURVEYED = 2000
+_USUAL_START = 48  # tokens that rows share anyway, such as a chat template's
 _FEW_ANSWERS = 0.1  # of the rows; with fewer, the data counts as documents
 # Nats per answer. The training loss must be this low before answers to new rows are reliably right.
 _SURE = 0.02
@@ -92,15 +94,24 @@ class AnchorSettings(MethodSettings):
     data: str | None = None  # the user's old text, in place of samples
 
 
-def _survey(stage: Stage) -> tuple[list[Exchange], float, float]:
-    """Of the new data's first rows: the prompts and answers, their share, and a row's mean trained tokens."""
-    assert stage.language
+def _first_rows(stage: Stage) -> list[Tokens]:
     steps = range(min(stage.steps, stage.steps_per_epoch or stage.steps))
     batches = map(stage.batches, steps)
     taught = map(chosen_rows, batches) if isinstance(stage.objective, DPO) else batches
-    rows = list(islice((row for batch in taught for row in batch.examples()), _ROWS_SURVEYED))
-    found, count = [one for row in rows if (one := exchange(row, stage.language.encoder))], max(1, len(rows))
+    return list(islice((row for batch in taught for row in batch.examples()), _ROWS_SURVEYED))
+
+
+def _survey(rows: list[Tokens], encoder: Encoder) -> tuple[list[Exchange], float, float]:
+    """The prompts and answers, their share of the rows, and a row's mean trained tokens."""
+    found, count = [one for row in rows if (one := exchange(row, encoder))], max(1, len(rows))
     return found, len(found) / count, sum(sum(row.trained) for row in rows) / count
+
+
+def _own_share(rows: list[Tokens]) -> float:
+    """Of the rows' tokens. A long start that all have, such as a system prompt, teaches nothing."""
+    prompts = [row.ids[: [*row.trained, True].index(True)] for row in rows]
+    beyond = max(0, len(commonprefix(prompts)) - _USUAL_START) if rows[1:] else 0
+    return 1 - beyond * len(rows) / max(1, sum(map(len, rows)))
 
 
 class Anchor(UsesOldText):
@@ -127,10 +138,12 @@ class Anchor(UsesOldText):
         self._damped, self._applied = model, self._damping
         self._every = min(self.settings.every, stage.steps) or 1
         self._replays = stage.steps // self._every
-        tokens = max(self.settings.min_tokens, round(self.settings.share * language.tokens_per_step))
+        rows = _first_rows(stage)
+        self._job, self._answered, self._answer_tokens = _survey(rows, language.encoder)
+        taught = _own_share(rows) * language.tokens_per_step
+        tokens = max(self.settings.min_tokens, round(self.settings.share * taught))
         self._earlier = EarlierAnswers(stage, self._replays, tokens)
         self._stage = stage = self._earlier.rest()
-        self._job, self._answered, self._answer_tokens = _survey(stage)
         self._peak_lr = 0.0
         self._answers, self._text_weight, self._prompts = None, 1.0, 0
         if language.encoder.template and not language.encoder.labels:
