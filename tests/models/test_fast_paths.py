@@ -3,7 +3,6 @@
 import math
 import random
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import tiny
@@ -17,7 +16,7 @@ from keeptune.inputs.batch import collate, joined
 from keeptune.inputs.encode import Tokens, document
 from keeptune.models import cpu_matmul, losses, tree
 from keeptune.models.adapters import trainable
-from keeptune.models.generate import draw_tokens, generate
+from keeptune.models.generate import Recording, draw_tokens, generate
 from keeptune.models.losses import soft_losses, top_tokens, with_soft_targets
 from keeptune.models.objectives import CausalLM, summed_loss
 from keeptune.models.placement import choose_placement
@@ -313,14 +312,57 @@ def test_only_a_large_model_gets_onednn_products_and_only_in_a_job(setting, monk
     assert setting.fp32_precision == "none"
 
 
-def test_short_rows_beside_onednn_products_leave_the_fused_attention():
-    model, batch = tiny.model(), rows()
-    weights, fast = list(model.parameters()), SLOW.fitted(model)
-    expected = torch.autograd.grad(summed_loss(SLOW, model, batch), weights)
-    with mock.patch.object(tree, "through_onednn", lambda: True), torch.profiler.profile() as profile:
-        got = torch.autograd.grad(summed_loss(fast, model, batch), weights)
-    assert any(event.name.endswith("attention_math") for event in profile.events())
-    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize(("length", "within"), [(20, "none"), (300, "bf16")])
+def test_short_attention_is_left_to_mkl_forwards_and_backwards(setting, monkeypatch, length, within):
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(_, values):
+            seen.append(setting.fp32_precision)
+            return values + 1
+
+        backward = forward
+
+    monkeypatch.setattr(cpu_matmul, "scaled_dot_product_attention", Noting.apply)
+    setting.fp32_precision = "bf16"
+    query = Noting.apply(torch.ones(1, 1, length, 2, requires_grad=True))
+    Noting.apply(cpu_matmul.attention(query)).sum().backward()
+    assert seen == ["bf16", within, "bf16", "bf16", within, "bf16"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("prompts", [[[5, 6, 7], [8, 9, 10]], [[5, 6, 7, 8, 9], [5, 6], [11, 12, 13]]])
+def test_decoding_beside_onednn_products_gives_the_fused_attentions_predictions(monkeypatch, family, prompts):
+    model = tiny.model(family)
+    objective, expected, got = SLOW.fitted(model), Recording(1), Recording(1)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight *= 4  # or attention would be about even, whatever its scores
+    written = generate(model, objective, prompts, 6, recording=expected)
+    monkeypatch.setattr(cpu_matmul, "decoding", cpu_matmul._Decoding)
+    assert generate(model, objective, prompts, 6, recording=got) == written
+    for row, tables in expected.tables.items():
+        torch.testing.assert_close(torch.cat(got.tables[row])[:, 1], torch.cat(tables)[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("queries", "options", "fused"),
+    [
+        (1, {"enable_gqa": True, "scale": 0.7}, False),
+        (1, {"enable_gqa": True, "attn_mask": (torch.arange(18) % 4 > 0).view(2, 1, 1, 9)}, False),
+        (1, {"enable_gqa": True, "attn_mask": torch.linspace(0, 9, 108).view(2, 6, 1, 9)}, True),
+        (9, {"enable_gqa": True, "is_causal": True}, True),
+    ],
+)
+def test_a_new_tokens_attention_equals_torchs(setting, queries, options, fused):
+    query, (key, value) = torch.randn(2, 6, queries, 8), torch.randn(2, 2, 3, 9, 8)
+    expected = functional.scaled_dot_product_attention(query, key, value, **options)
+    setting.fp32_precision = "bf16"
+    with torch.profiler.profile() as profile, cpu_matmul.decoding():
+        got = functional.scaled_dot_product_attention(query, key, value, **options)
+    assert any("attention" in event.name for event in profile.events()) == fused
+    torch.testing.assert_close(got, expected)
 
 
 def test_a_whole_pass_with_onednn_products_gives_the_slow_gradients(setting):

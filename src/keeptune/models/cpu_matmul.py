@@ -3,20 +3,27 @@
 Torch multiplies with MKL, which leaves half of such a CPU unused. Torch hands the products to oneDNN
 instead once they are *allowed* to round to bf16. Only matrix units (AMX) do round, so
 without them the products stay fp32.
+
+oneDNN is slow to begin a product, and fused attention makes hundreds of tiny ones, so that takes other ways.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 _UNSET, _THROUGH_ONEDNN = "none", "bf16"
 _SIDE = 256  # torch keeps small products for MKL
 # oneDNN compiles a kernel for each new shape, which made a tiny model's step ten times as long.
 _FEWEST_WEIGHTS = 30_000_000
+_FEW_QUERIES = 256  # with more, fused attention is faster through oneDNN
+_QUERIES_OF_A_TOKEN = 16  # transformers lays the heads that share their keys out as queries
 _JOB: ContextVar[ExitStack] = ContextVar("job")
 
 
@@ -52,6 +59,52 @@ def onednn_matmul() -> Iterator[None]:
 
 def through_onednn() -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision == _THROUGH_ONEDNN  # type: ignore[attr-defined]
+
+
+def attention(query: Tensor, *arguments: Tensor, **options: Any) -> Tensor:
+    """Torch's own, which on a short block is left to MKL, forwards and backwards."""
+    if not through_onednn() or query.shape[2] > _FEW_QUERIES:
+        return scaled_dot_product_attention(query, *arguments, **options)
+
+    def use(precision: str) -> None:
+        torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
+
+    use(_UNSET)
+    try:
+        output = scaled_dot_product_attention(query, *arguments, **options)
+    finally:
+        use(_THROUGH_ONEDNN)
+    if output.grad_fn:
+        output.grad_fn.register_prehook(lambda _: use(_UNSET))
+        output.grad_fn.register_hook(lambda *_: use(_THROUGH_ONEDNN))
+    return output
+
+
+def decoding() -> AbstractContextManager[object]:
+    """Meanwhile a new token's attention is two products for all rows and heads."""
+    return _Decoding() if through_onednn() else nullcontext()
+
+
+class _Decoding(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return (_token_attention if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
+
+
+def _token_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
+) -> Tensor:
+    """Each [rows, heads, positions, width]. Any other call goes to torch as it is."""
+    by_row = attn_mask is None or (attn_mask.dtype == torch.bool and attn_mask.shape[1:-1] == (1, 1))
+    causal = options.get("is_causal") or options.get("dropout_p")
+    if causal or not by_row or query.ndim != 4 or query.shape[2] > _QUERIES_OF_A_TOKEN:
+        return scaled_dot_product_attention(query, key, value, attn_mask, **options)
+    grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+    scores = (grouped @ key.mT).float() * (options.get("scale") or query.shape[3] ** -0.5)
+    if attn_mask is not None:
+        scores.masked_fill_(~attn_mask, torch.finfo(scores.dtype).min)
+    return (scores.softmax(-1).to(value.dtype) @ value).view(*query.shape[:3], -1)
 
 
 @cache

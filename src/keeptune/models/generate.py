@@ -15,7 +15,7 @@ from transformers import DynamicCache, DynamicLayer, GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from keeptune import processes
-from keeptune.models import k_adapter, tree
+from keeptune.models import cpu_matmul, k_adapter, tree
 from keeptune.models.losses import top_tokens
 from keeptune.models.modes import evaluating, inner_model
 from keeptune.models.objectives import CausalLM, Objective
@@ -138,15 +138,17 @@ def _decode(
     while rows:
         for module in shifted:
             module.rope_deltas = None  # Qwen's vision models keep an offset for each row of their last batch
-        ids = model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            generation_config=GenerationConfig(max_new_tokens=most_tokens, pad_token_id=0, use_cache=True),
-            logits_processor=[choose],
-            stopping_criteria=[pause],
-            synced_gpus=sharded,
-            **({} if cache is None else {_CACHE: cache}),
-        )
+        config = GenerationConfig(max_new_tokens=most_tokens, pad_token_id=0, use_cache=True)
+        with cpu_matmul.decoding():
+            ids = model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                generation_config=config,
+                logits_processor=[choose],
+                stopping_criteria=[pause],
+                synced_gpus=sharded,
+                **({} if cache is None else {_CACHE: cache}),
+            )
         running = [place for place, row in enumerate(rows) if row not in ended]
         rows, ids = [rows[place] for place in running], ids[running]
         mask = functional.pad(mask[running], (0, ids.shape[1] - mask.shape[1]), value=1)

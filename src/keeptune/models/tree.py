@@ -11,7 +11,6 @@ Nothing in the model or in transformers is replaced.
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 from os.path import commonprefix
@@ -19,11 +18,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from keeptune.inputs.batch import sent
-from keeptune.models.cpu_matmul import through_onednn
+from keeptune.models.cpu_matmul import attention
 from keeptune.models.placement import Placement
 
 Rows = Sequence[list[int]]
@@ -33,7 +31,6 @@ _LEAST_SHARED = 0.1
 # Below these many tokens, another call of attention costs more than it saves.
 _SMALL_BLOCK_ON_CPU, _SMALL_BLOCK, _SHORT_ROW = 48, 1024, 256
 _WINDOWS = "sliding_window", "attention_chunk_size", "window_size", "max_position_embeddings"
-_SHORT_BLOCKS = range(12, 161)
 
 
 @dataclass(frozen=True)
@@ -46,13 +43,13 @@ class Block:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> list[Tensor]:
         """Each [1, heads, tokens, width]."""
         if not self.causal:
-            return [scaled_dot_product_attention(query, key, value, self.mask, **options)]
+            return [attention(query, key, value, self.mask, **options)]
         if not len(self.mask):
-            return [scaled_dot_product_attention(query, key, value, is_causal=True, **options)]
+            return [attention(query, key, value, is_causal=True, **options)]
         first = query[:, :, : self.causal], key[:, :, : self.causal], value[:, :, : self.causal]
         return [
-            scaled_dot_product_attention(*first, is_causal=True, **options),
-            scaled_dot_product_attention(query[:, :, self.causal :], key, value, self.mask, **options),
+            attention(*first, is_causal=True, **options),
+            attention(query[:, :, self.causal :], key, value, self.mask, **options),
         ]
 
 
@@ -96,12 +93,8 @@ def _by_block(
     sizes, outputs = [block.mask.shape[1] for block in attn_mask.blocks], []
     # On blocks this short, a CPU is more than twice as fast in fp32 as in bf16.
     parts = ((one.float() if one.is_cpu else one).split(sizes, 2) for one in (query, key, value))
-    for block, size, *own in zip(attn_mask.blocks, sizes, *parts, strict=True):
-        with ExitStack() as settings:
-            settings.enter_context(torch.autocast("cpu", enabled=False))
-            if size in _SHORT_BLOCKS and through_onednn():
-                # The fused kernel makes hundreds of tiny products, and oneDNN is slow to begin each.
-                settings.enter_context(sdpa_kernel(SDPBackend.MATH))
+    with torch.autocast("cpu", enabled=False):
+        for block, *own in zip(attn_mask.blocks, *parts, strict=True):
             outputs += block.attend(*own, **options)
     return torch.cat(outputs, 2).to(value.dtype)
 
