@@ -3,7 +3,7 @@
 Work is counted in tokens that the model reads and predicts from, and one timed pass turns those into seconds.
 """
 
-import time
+import timeit
 from statistics import fmean
 from typing import Any
 
@@ -27,10 +27,11 @@ _PATIENT_SECONDS = 900
 def announce(plan: Plan, stage: Stage, base: Any, lr: float) -> None:
     objective, measurement = stage.objective, plan.measurement
     assert isinstance(objective, TokenObjective)
-    sample, started = objective.split(stage.batches(0))[0], time.monotonic()
+    sample = objective.split(stage.batches(0))[0]
     with evaluating(base):
-        objective.predict(base, sample).losses.cpu()
-    seconds = (time.monotonic() - started) / _tokens(sample, objective, base) / processes.count()
+        # A first pass also compiles kernels and claims memory.
+        passes = timeit.repeat(lambda: objective.predict(base, sample).losses.cpu(), number=1, repeat=2)
+    seconds = min(passes) / _tokens(sample, objective, base) / processes.count()
 
     batches = map(stage.batches, range(min(plan.steps, _STEPS_SURVEYED)))
     tokens = fmean(sum(_tokens(part, objective, base) for part in objective.split(one)) for one in batches)
