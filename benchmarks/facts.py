@@ -19,7 +19,7 @@ from keeptune.jobs.facts.evaluation import peak
 from keeptune.jobs.facts.records import FactArm, FactsResult, Reading
 
 FOLDER = scratch("facts")
-SCORER = FOLDER / "scorer"
+BACKBONES = SMOL, "openai-community/gpt2"
 CHART = Path(__file__).parent.parent / "docs" / "lama-ckl.svg"
 RATES = [3e-4, 1e-3]
 PAPERS = "plain", "train-attention", "oracle", "k-adapter", "mix-review", "recadam", "rho-1"
@@ -47,28 +47,36 @@ def sets(data: Path, update: bool = False) -> Path:
     return out
 
 
-def scorer(data: Path) -> dict:
+def scorer_folder(model: str, whole_words: bool) -> Path:
+    return scratch("scorer", model, whole_words)
+
+
+def scorer(data: Path, model: str) -> dict:
     """Every fourth invariant relation is kept from it. FewRel's are unseen too, and from another corpus."""
     facts = [json.loads(line) for line in (sets(data) / "scorer.jsonl").read_text().splitlines()]
     relations = {fact["relation"] for fact in facts}
     held = sorted({fact["relation"] for fact in facts if not fact["time_variant"]})[::4]
-    shutil.rmtree(SCORER, ignore_errors=True)  # a resumed run would be timed only in part
-    started = time.monotonic()
-    trained = keeptune.facts.meta_train(SMOL, [one for one in facts if one["relation"] not in held], SCORER)
+    folders = {"auroc": scorer_folder(model, True), "by_token": scorer_folder(model, False)}
+    for folder in folders.values():
+        shutil.rmtree(folder, ignore_errors=True)  # a resumed run would be timed only in part
+    started, rows = time.process_time(), [one for one in facts if one["relation"] not in held]
+    trained = keeptune.facts.meta_train(model, rows, folders["auroc"])
     figures = trained.model_dump(include={"steps", "best_step", "untouched", "even", "weighted"})
-    figures["seconds"] = round(time.monotonic() - started)
+    figures["cpu_seconds"] = round(time.process_time() - started)
+    # The setting plays no part in training, so one run gives both scorers.
+    shutil.copytree(*folders.values())
+    by_token = trained.model_copy(update={"whole_words": False})
+    (folders["by_token"] / "result.json").write_text(by_token.model_dump_json())
     unseen = {
         "t-rex": [row for row in read(data, "lama", "trex_pool") if row["relation"] in held],
         "fewrel": [row for row in read(data, "lama", "fewrel_val") if row["relation"] not in relations],
     }
     for name, rows in unseen.items():
-        shown = keeptune.facts.show(SCORER, rows[:: len(rows) // 200], limit=len(rows))
-        figures[name] = {
-            "relations": len({row["relation"] for row in rows}),
-            "documents": len(shown.texts),
-            "auroc": shown.auroc,
-            "capitals_auroc": shown.capitals_auroc,
-        }
+        figures[name] = {"relations": len({row["relation"] for row in rows})}
+        for kind, folder in folders.items():
+            shown = keeptune.facts.show(folder, rows[:: len(rows) // 200], limit=len(rows))
+            both = {"scorer": round(shown.auroc, 4), "capitals": round(shown.capitals_auroc, 4)}
+            figures[name] |= {"documents": len(shown.texts), kind: both}
     return figures
 
 
@@ -89,16 +97,17 @@ def periods(data: Path) -> Path:
 
 
 def run(data: Path, part: str, **case: object) -> dict:
-    return scorer(data) if part == "scorer" else taught(data, part, **case) | {"precision": PRECISION}
+    return scorer(data, **case) if part == "scorer" else taught(data, part, **case) | {"precision": PRECISION}
 
 
 def taught(
     data: Path, part: str, method: str, settings: dict | None = None, epochs: int | None = None
 ) -> dict:
+    """The scorer weighs each token apart, as in the paper, except in the part "whole words"."""
     out = scratch("facts", part, method, settings, epochs)
     options = {
         "method": method,
-        "scorer": SCORER if "train-attention" in method else None,
+        "scorer": scorer_folder(SMOL, part == "whole words") if "train-attention" in method else None,
         "config": {"precision": PRECISION, "methods": settings or {}},
     }
     if part == "periods":
@@ -162,9 +171,10 @@ def draw(runs: list[dict]) -> None:
 
 def main() -> None:
     arguments, results = parser(__doc__).parse_args(), Results("facts")
-    results.complete([{"part": "scorer"}], arguments, run)
+    results.complete([{"part": "scorer", "model": model} for model in BACKBONES], arguments, run)
     parts = {
         "lama": [{"method": method} for method in PAPERS],
+        "whole words": [{"method": "train-attention"}],
         "search": STACKS,
         "update": UPDATES,
         "periods": [{"method": method} for method in IN_PERIODS],

@@ -17,6 +17,7 @@ Spans = Sequence[tuple[int, int]]
 
 # O'Brien, $1,250.50 and 9:30 are one word each. Unlike `re`, `regex` takes a combining mark for a letter.
 _WORD = regex.compile(r"\p{Sc}?\w+(?:[-'’]\w\w+|(?<=\d)[-.,:/]\d\w*)*%?")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]")  # a run of these is a whole clause
 
 
 def pieces(ids: list[int], encoder: Encoder) -> list[str]:
@@ -55,6 +56,17 @@ def carried(values: Tensor, source: Spans, target: Spans) -> Tensor:
         counts[start:end] += 1
     by_character = totals / counts
     return torch.tensor([by_character[start:end].nanmean() for start, end in target])
+
+
+def highest_in_phrase(values: Tensor, spans: Spans, text: str) -> Tensor:
+    """[tokens]: each token of a word, or of a run of capitalised words, gets the highest of their values."""
+    starts, ends = torch.tensor(spans).view(-1, 2).T
+    raised = values.clone()
+    for start, end in _runs(text):
+        inside = (starts < end) & (ends > start)
+        if inside.any() and not _UNSPACED.search(text, start, end):
+            raised[inside] = raised[inside].clamp(min=values[inside].max())
+    return raised
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,10 @@
 hᵢ is the last hidden state at the token itself. The scorer has only its backbone's first layers: the later
 ones describe the next token, and tell answers from other words less well. It is stored as transformers' model
 for token classification with one label, whole, so it needs neither its backbone nor keeptune to load.
+
+A scorer learns the kinds of answer that its questions had, and sees no token ahead. So it often marks only
+one token of a longer answer, which is of use only whole. With `whole_words`, a word or a name then has its
+highest weight throughout.
 """
 
 import hashlib
@@ -41,6 +45,7 @@ class ScorerResult(Record):
     untouched: float
     even: float
     weighted: float
+    whole_words: bool = False
     warnings: list[str] = []
 
 
@@ -60,14 +65,15 @@ class Scorer:
             raise InputError(
                 f"{self.name} is not a scorer. Give the --out folder of `keeptune facts meta-train`."
             )
-        self._length = self._folder.read(ScorerResult).max_length
+        result = self._folder.read(ScorerResult)
+        self._length, self.whole_words = result.max_length, result.whole_words
         self._location = str(self._folder.model)
         require_intact(self._folder.model)
         self._model: Any = None
 
     @cached_property
     def digest(self) -> str:
-        content = hashlib.sha256(str(self._length).encode())
+        content = hashlib.sha256(f"{self._length}{' whole words' * self.whole_words}".encode())
         for path in files.weight_files(self._location, "model"):
             with path.open("rb") as file:
                 content.update(hashlib.file_digest(file, "sha256").digest())
@@ -90,6 +96,7 @@ class Scorer:
         """A weight for each of the scorer's own tokens, and their characters."""
         import torch
 
+        from keeptune.inputs.spans import highest_in_phrase
         from keeptune.models.modes import evaluating
 
         if self._model is None:
@@ -109,4 +116,5 @@ class Scorer:
         if len(weights) > 1:
             weights[0] = fmean(weights[1:])  # nothing predicts a first token, so its weight was never trained
         kept = [place for place, (start, end) in enumerate(encoded["offset_mapping"]) if start < end]
-        return torch.tensor(weights)[kept], [tuple(encoded["offset_mapping"][place]) for place in kept]
+        own, spans = torch.tensor(weights)[kept], [tuple(encoded["offset_mapping"][place]) for place in kept]
+        return highest_in_phrase(own, spans, text) if self.whole_words else own, spans

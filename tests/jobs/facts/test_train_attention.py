@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import accumulate, pairwise
 
 import pytest
 import tiny
@@ -11,7 +12,7 @@ import keeptune
 from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, document
 from keeptune.inputs.facts import Fact
-from keeptune.inputs.spans import carried, located
+from keeptune.inputs.spans import carried, highest_in_phrase, located
 from keeptune.jobs.facts.meta_objective import MetaObjective, even_weights, new_scorer
 from keeptune.jobs.facts.training import Oracle
 from keeptune.methods.rehearsal import OLD_ROW
@@ -128,9 +129,17 @@ def test_a_scorer_learns_to_find_answers_and_loads_in_plain_transformers(scorer,
     model = AutoModelForTokenClassification.from_pretrained(scorer / "model")
     plain = model(**AutoTokenizer.from_pretrained(scorer / "model")(text, return_tensors="pt")).logits
     trained = plain[0, 1:, 0].sigmoid()  # the first token is never a target
-    assert [token["weight"] for token in tokens] == pytest.approx(
-        [trained.mean().item(), *trained.tolist()], abs=1e-5
-    )
+    own, spans = torch.cat([trained.mean()[None], trained]), [(one["start"], one["end"]) for one in tokens]
+    expected = highest_in_phrase(own.detach(), spans, text)
+    assert not torch.equal(expected, own)
+    assert [token["weight"] for token in tokens] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_a_word_or_a_name_has_its_highest_weight_throughout():
+    pieces = ["near", " Lake", " Van", "ern", ",", " Oslo", " is", " hea", "vy", " 東京", "は首都"]
+    spans = list(pairwise(accumulate(map(len, pieces), initial=0)))
+    weights = torch.tensor([1.0, 2, 9, 3, 0, 4, 1, 2, 5, 8, 1])
+    assert highest_in_phrase(weights, spans, "".join(pieces)).tolist() == [1, 9, 9, 9, 0, 4, 1, 5, 5, 8, 1]
 
 
 def test_only_the_first_usable_documents_are_shown(scorer, monkeypatch):

@@ -45,6 +45,7 @@ _PUBLISHED = {
     "layers": "all",
     "max_length": 512,
     "prompt": "schematic",
+    "whole_words": False,
 }
 
 
@@ -57,6 +58,7 @@ class MetaSettings(FactSettings):
     layers: PositiveInt | Literal["all"] | None = None  # the backbone's first ones; by default a third
     inner_fall: float = Field(0.1, gt=0)  # the nats that an unweighted inner step takes off a document's loss
     prompt: Literal["descriptive", "schematic"] = "descriptive"
+    whole_words: bool = True  # in use, a word or a name has the highest weight among its tokens
     validation_documents: int = Field(48, ge=1)
     patience: int = Field(2, ge=1)
     checkpoint_every: int | None = Field(None, ge=1)
@@ -209,5 +211,6 @@ def _train(
         untouched=untouched,
         even=even,
         weighted=stop.best_loss,
+        whole_words=settings.whole_words,
         warnings=warnings,
     )

@@ -4,12 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import torch
+
 from keeptune import progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import plain_text
 from keeptune.inputs.facts import fact_of
 from keeptune.inputs.reader import Source
 from keeptune.inputs.rows import Skipped
+from keeptune.inputs.spans import highest_in_phrase
 from keeptune.jobs.facts.evaluation import auroc
 from keeptune.jobs.facts.inputs import FactSettings
 from keeptune.jobs.facts.records import Shading, TokenWeight
@@ -64,10 +67,7 @@ def show(
                 absent.append(Skipped(row.file, row.line, reason))
         weighted = [[token.weight for token in tokens] for tokens in documents]
         warn_of_rows(absent, "have no part in the AUROC", reader.name, warnings)
-        capitals = [
-            [float(text[token.start : token.end].lstrip()[:1].isupper()) for token in tokens]
-            for text, tokens in zip(texts, documents, strict=True)
-        ]
+        capitals = [_capitals(*one, opened.whole_words) for one in zip(texts, documents, strict=True)]
         shading = Shading(
             scorer=opened.name,
             documents=documents,
@@ -81,6 +81,13 @@ def show(
         if page:
             write_page(page, render_shading(shading))
         return shading
+
+
+def _capitals(text: str, tokens: Sequence[TokenWeight], whole_words: bool) -> list[float]:
+    """The rival that needs no training. It gets the same help as the scorer."""
+    spans = [(token.start, token.end) for token in tokens]
+    marks = torch.tensor([float(text[start:end].lstrip()[:1].isupper()) for start, end in spans])
+    return (highest_in_phrase(marks, spans, text) if whole_words else marks).tolist()
 
 
 def _mean_auroc(
