@@ -60,9 +60,9 @@ def scorer(data: Path, model: str) -> dict:
     for folder in folders.values():
         shutil.rmtree(folder, ignore_errors=True)  # a resumed run would be timed only in part
     started, rows = time.process_time(), [one for one in facts if one["relation"] not in held]
-    trained = keeptune.facts.meta_train(model, rows, folders["auroc"])
+    trained = keeptune.facts.meta_train(model, rows, folders["auroc"], config={"precision": PRECISION})
     figures = trained.model_dump(include={"steps", "best_step", "untouched", "even", "weighted"})
-    figures["cpu_seconds"] = round(time.process_time() - started)
+    figures |= {"cpu_seconds": round(time.process_time() - started), "precision": PRECISION}
     # The setting plays no part in training, so one run gives both scorers.
     shutil.copytree(*folders.values())
     by_token = trained.model_copy(update={"whole_words": False})
