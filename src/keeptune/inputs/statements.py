@@ -83,6 +83,14 @@ def passages_of(text: str, title: str = "", *, heading: str = "", has_comments: 
     return passages
 
 
+def has_untaught_markup(text: str) -> bool:
+    """The address of a link, or front matter other than a title. Either may hold a fact."""
+    front = _FRONT_MATTER.match(text.replace("\r\n", "\n"))
+    if front and re.search(r"^(?!title:)[\w-]+:", front[1], re.MULTILINE):
+        return True
+    return any("://" in link[0] and "://" not in link[1] for link in _LINK.finditer(text) if not link["code"])
+
+
 def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
     text = text.replace("\r\n", "\n")
     if front := _FRONT_MATTER.match(text):

@@ -401,3 +401,18 @@ def test_a_rows_title_is_its_heading(tmp_path, name, rows, expected):
 def test_a_comment_that_a_page_shows_is_taught(tmp_path):
     (tmp_path / "1.html").write_text("<p>Write &lt;!-- more --&gt; to cut a post.<!-- hidden --></p>")
     assert statements(tmp_path / "1.html") == ["Write <!-- more --> to cut a post."]
+
+
+@pytest.mark.parametrize(
+    ("text", "noted"),
+    [
+        ("Book at [the portal](https://example.com/leave).", True),
+        ("---\ntitle: Leave\nowner: Payroll\n---\nYou get 27 days.", True),
+        ("---\ntitle: Leave\n---\nSee [pay](pay.md), or [https://example.com](https://example.com).", False),
+        ("Write a link as `[text](https://example.com)`.", False),
+    ],
+)
+def test_markup_that_may_hold_a_fact_is_not_left_out_in_silence(tmp_path, text, noted):
+    documents = Documents(Reader(write(tmp_path / "folder", HANDBOOK | {"leave.md": text})))
+    assert len(documents.documents) == 4
+    assert ["leave.md" in note and "zorb" not in note for note in documents.notes] == [True] * noted
