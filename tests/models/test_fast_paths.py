@@ -325,9 +325,10 @@ def test_short_attention_is_left_to_mkl_forwards_and_backwards(setting, monkeypa
         backward = forward
 
     monkeypatch.setattr(cpu_matmul, "scaled_dot_product_attention", Noting.apply)
-    setting.fp32_precision = "bf16"
-    query = Noting.apply(torch.ones(1, 1, length, 2, requires_grad=True))
-    Noting.apply(cpu_matmul.attention(query)).sum().backward()
+    monkeypatch.setattr(cpu_matmul, "_in_full_precision", lambda: True)
+    with cpu_matmul.onednn_matmul():
+        query = Noting.apply(torch.ones(1, 1, length, 2, requires_grad=True))
+        Noting.apply(cpu_matmul.attention(query)).sum().backward()
     assert seen == ["bf16", within, "bf16", "bf16", within, "bf16"]
 
 
@@ -355,14 +356,22 @@ def test_decoding_beside_onednn_products_gives_the_fused_attentions_predictions(
         (9, {"enable_gqa": True, "is_causal": True}, True),
     ],
 )
-def test_a_new_tokens_attention_equals_torchs(setting, queries, options, fused):
+def test_a_new_tokens_attention_equals_torchs(queries, options, fused):
     query, (key, value) = torch.randn(2, 6, queries, 8), torch.randn(2, 2, 3, 9, 8)
     expected = functional.scaled_dot_product_attention(query, key, value, **options)
-    setting.fp32_precision = "bf16"
-    with torch.profiler.profile() as profile, cpu_matmul.decoding():
+    with torch.profiler.profile() as profile, cpu_matmul._Decoding():
         got = functional.scaled_dot_product_attention(query, key, value, **options)
     assert any("attention" in event.name for event in profile.events()) == fused
     torch.testing.assert_close(got, expected)
+
+
+def test_a_new_tokens_attention_keeps_large_scores_apart_in_bf16():
+    query, key, value = torch.randn(3, 2, 3, 9, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    given = query[:, :, :1], key + 20, value
+    expected = functional.scaled_dot_product_attention(*(one.double() for one in given))
+    with torch.autocast("cpu"), cpu_matmul._Decoding():
+        for more in (), (None, 0.0):
+            assert (functional.scaled_dot_product_attention(*given, *more) - expected).abs().max() < 0.02
 
 
 def test_a_whole_pass_with_onednn_products_gives_the_slow_gradients(setting):

@@ -25,6 +25,7 @@ _FEWEST_WEIGHTS = 30_000_000
 _FEW_QUERIES = 256  # with more, fused attention is faster through oneDNN
 _QUERIES_OF_A_TOKEN = 16  # transformers lays the heads that share their keys out as queries
 _JOB: ContextVar[ExitStack] = ContextVar("job")
+_OURS = ContextVar("ours", default=False)  # the setting is keeptune's, and not the user's
 
 
 @contextmanager
@@ -50,46 +51,45 @@ def onednn_matmul() -> Iterator[None]:
         return
     products.fp32_precision = _THROUGH_ONEDNN
     try:
-        if not _in_full_precision():
-            products.fp32_precision = _UNSET
+        _OURS.set(_in_full_precision())
+        _use_onednn(True)
         yield
     finally:
-        products.fp32_precision = _UNSET
+        _OURS.set(False)
+        _use_onednn(False)
 
 
-def through_onednn() -> bool:
-    return torch.backends.mkldnn.matmul.fp32_precision == _THROUGH_ONEDNN  # type: ignore[attr-defined]
+def _use_onednn(wanted: bool) -> None:
+    precision = _THROUGH_ONEDNN if wanted and _OURS.get() else _UNSET
+    torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
 
 
 def attention(query: Tensor, *arguments: Tensor, **options: Any) -> Tensor:
     """Torch's own, which on a short block is left to MKL, forwards and backwards."""
-    if not through_onednn() or query.shape[2] > _FEW_QUERIES:
+    if not _OURS.get() or query.shape[2] > _FEW_QUERIES:
         return scaled_dot_product_attention(query, *arguments, **options)
-
-    def use(precision: str) -> None:
-        torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
-
-    use(_UNSET)
+    _use_onednn(False)
     try:
         output = scaled_dot_product_attention(query, *arguments, **options)
     finally:
-        use(_THROUGH_ONEDNN)
+        _use_onednn(True)
     if output.grad_fn:
-        output.grad_fn.register_prehook(lambda _: use(_UNSET))
-        output.grad_fn.register_hook(lambda *_: use(_THROUGH_ONEDNN))
+        output.grad_fn.register_prehook(lambda _: _use_onednn(False))
+        output.grad_fn.register_hook(lambda *_: _use_onednn(True))
     return output
 
 
 def decoding() -> AbstractContextManager[object]:
     """Meanwhile a new token's attention is two products for all rows and heads."""
-    return _Decoding() if through_onednn() else nullcontext()
+    return _Decoding() if _OURS.get() else nullcontext()
 
 
 class _Decoding(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        return (_token_attention if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
+        usual = func is scaled_dot_product_attention and len(args) <= 4
+        return (_token_attention if usual else func)(*args, **kwargs or {})
 
 
 def _token_attention(
@@ -101,7 +101,9 @@ def _token_attention(
     if causal or not by_row or query.ndim != 4 or query.shape[2] > _QUERIES_OF_A_TOKEN:
         return scaled_dot_product_attention(query, key, value, attn_mask, **options)
     grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
-    scores = (grouped @ key.mT).float() * (options.get("scale") or query.shape[3] ** -0.5)
+    # Some families' scores are large and close together, and bf16 would round their differences away.
+    with torch.autocast("cpu", enabled=False):
+        scores = grouped.float() @ key.float().mT * (options.get("scale") or query.shape[3] ** -0.5)
     if attn_mask is not None:
         scores.masked_fill_(~attn_mask, torch.finfo(scores.dtype).min)
     return (scores.softmax(-1).to(value.dtype) @ value).view(*query.shape[:3], -1)

@@ -1,6 +1,6 @@
 """Saying what a run will do, and how long the rest of its command will take.
 
-Work is counted in tokens that the model reads and predicts from, and one timed pass turns those into seconds.
+Work is counted in tokens that the model reads and predicts from, and a timed pass turns those into seconds.
 """
 
 import timeit
