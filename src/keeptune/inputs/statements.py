@@ -26,6 +26,7 @@ _RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
 _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
 _LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
+_ADDRESS = re.compile(r"\]\([a-z]+:/*([^\s)]*[^\s)/])")  # of a link that leads outside the documents
 _EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
 # Text from a PDF or a web page may have lost the space between two sentences.
@@ -88,7 +89,8 @@ def has_untaught_markup(text: str) -> bool:
     front = _FRONT_MATTER.match(text.replace("\r\n", "\n"))
     if front and re.search(r"^(?!title:)[\w-]+:", front[1], re.MULTILINE):
         return True
-    return any("://" in link[0] and "://" not in link[1] for link in _LINK.finditer(text) if not link["code"])
+    links = (link for link in _LINK.finditer(_COMMENT.sub(r"\g<code>", text)) if link[0].startswith("["))
+    return any((address := _ADDRESS.search(link[0])) and address[1] not in link[1] for link in links)
 
 
 def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:

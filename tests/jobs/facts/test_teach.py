@@ -409,6 +409,8 @@ def test_a_comment_that_a_page_shows_is_taught(tmp_path):
         ("Book at [the portal](https://example.com/leave).", True),
         ("---\ntitle: Leave\nowner: Payroll\n---\nYou get 27 days.", True),
         ("---\ntitle: Leave\n---\nSee [pay](pay.md), or [https://example.com](https://example.com).", False),
+        ("Write to [Payroll](mailto:pay@example.com).", True),
+        ("![Logo](https://example.com/a.png) Hello. <!-- [old](https://example.com) -->", False),
         ("Write a link as `[text](https://example.com)`.", False),
     ],
 )
