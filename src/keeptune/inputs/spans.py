@@ -1,5 +1,6 @@
 """Where tokens lie in their text: moving values between tokenizers, and finding a row's words and names."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,7 +18,8 @@ Spans = Sequence[tuple[int, int]]
 
 # O'Brien, $1,250.50 and 9:30 are one word each. Unlike `re`, `regex` takes a combining mark for a letter.
 _WORD = regex.compile(r"\p{Sc}?\w+(?:[-'’]\w\w+|(?<=\d)[-.,:/]\d\w*)*%?")
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]")  # a run of these is a whole clause
+# In these scripts, a run of letters is a whole clause.
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 
 
 def pieces(ids: list[int], encoder: Encoder) -> list[str]:
@@ -60,12 +62,11 @@ def carried(values: Tensor, source: Spans, target: Spans) -> Tensor:
 
 def highest_in_phrase(values: Tensor, spans: Spans, text: str) -> Tensor:
     """[tokens]: each token of a word, or of a run of capitalised words, gets the highest of their values."""
-    starts, ends = torch.tensor(spans).view(-1, 2).T
-    raised = values.clone()
+    starts, ends, raised = [start for start, _ in spans], [end for _, end in spans], values.clone()
     for start, end in _runs(text):
-        inside = (starts < end) & (ends > start)
-        if inside.any() and not _UNSPACED.search(text, start, end):
-            raised[inside] = raised[inside].clamp(min=values[inside].max())
+        first, last = bisect_right(ends, start), bisect_left(starts, end)
+        if first < last and not _UNSPACED.search(text, start, end):
+            raised[first:last].clamp_(min=values[first:last].max())
     return raised
 
 

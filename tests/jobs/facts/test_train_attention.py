@@ -185,6 +185,21 @@ def test_meta_training_takes_questions_resumes_and_names_rows_without_their_answ
     assert tiny.same_weights(tmp_path / "whole", tmp_path / "parts")
 
 
+@pytest.mark.parametrize("preset", [None, "published"])
+def test_a_stored_run_that_lacks_whole_words_resumes_and_reopens_without(tmp_path, base, monkeypatch, preset):
+    def train():
+        options = {"steps": 2, "batch_size": 2, "max_length": 32, "checkpoint_every": 1, "preset": preset}
+        return keeptune.facts.meta_train(base, tiny.facts(6), tmp_path / "scorer", **options)
+
+    stop_at_checkpoint(monkeypatch, train)
+    (file,) = (tmp_path / "scorer").glob("*.json")
+    manifest = json.loads(file.read_text())
+    assert manifest["settings"].pop("whole_words") == (preset is None)
+    manifest["requested"].pop("whole_words", None)
+    file.write_text(json.dumps(manifest))
+    assert [train().whole_words, train().whole_words] == [False, False]
+
+
 def test_a_scorer_is_trained_in_bf16_and_on_the_alias_that_its_document_has(tmp_path, base):
     options, rows = {"steps": 1, "batch_size": 2, "config": {"precision": "bf16"}}, tiny.facts(5)
     aliased = [row | {"object": "Absent", "aliases": [row["object"]]} for row in rows]

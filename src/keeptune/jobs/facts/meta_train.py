@@ -107,7 +107,11 @@ def meta_train(
             )
         parts = _split(file.facts, file.name, settings)
         digests = {"facts": file.digest, "backbone": backbone.source.digest}
-        with learner.open_run(folder, "facts meta-train", digests, [facts, settings.backbone]) as paths:
+        # A stored run that lacks this setting weighs each token apart, and still does so when it resumes.
+        lacks = folder.started and "whole_words" not in folder.manifest().settings
+        free = ["whole_words"] * lacks
+        settings = settings.model_copy(update=dict.fromkeys(free, False))
+        with learner.open_run(folder, "facts meta-train", digests, [facts, settings.backbone], free) as paths:
             if not folder.finished:
                 result = _train(learner, backbone, file.facts, *parts, settings, folder, warnings)
                 folder.store(paths.out_of(result))
