@@ -271,6 +271,7 @@ def main() -> None:
             for part in ("handbook", "revision")
         ),
         *({"part": part} | test for part in ("lama", "update")),
+        {"part": "lama", "split": "validation", "recipe": {}},
         *({"part": "in view", "split": split} for split in ("validation", "test")),
         *({"part": "handbook", "split": "validation", "recipe": recipe} for recipe in RECIPES),
         *({"part": "lead", "lead": lead, "lr": lr} for lr in (1e-3, 3e-3) for lead in LEADS),

@@ -64,7 +64,7 @@ def _use_onednn(wanted: bool) -> None:
     torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
 
 
-def attention(query: Tensor, *arguments: Tensor, **options: Any) -> Tensor:
+def attention(query: Tensor, *arguments: Any, **options: Any) -> Tensor:
     """Torch's own, which on a short block is left to MKL, forwards and backwards."""
     if not _OURS.get() or query.shape[2] > _FEW_QUERIES:
         return scaled_dot_product_attention(query, *arguments, **options)

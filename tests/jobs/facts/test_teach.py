@@ -418,3 +418,12 @@ def test_markup_that_may_hold_a_fact_is_not_left_out_in_silence(tmp_path, text, 
     documents = Documents(Reader(write(tmp_path / "folder", HANDBOOK | {"leave.md": text})))
     assert len(documents.documents) == 4
     assert ["leave.md" in note and "zorb" not in note for note in documents.notes] == [True] * noted
+
+
+@pytest.mark.parametrize(("model", "expected"), [("base", (6e-4, 16, 96)), ("chat", (1.5e-3, 4, 2))])
+def test_a_base_model_is_held_more_firmly_than_a_chat_model(tmp_path, request, handbook, model, expected):
+    result = keeptune.facts.teach(
+        request.getfixturevalue(model), handbook, tmp_path, steps=1, probe_tokens=0, config=SMALL
+    )
+    methods = json.loads((tmp_path / "run.json").read_text())["settings"]["methods"]
+    assert (result.training.lr, methods["recall"]["strength"], methods["anchor"]["strength"]) == expected

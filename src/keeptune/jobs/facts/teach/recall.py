@@ -66,7 +66,7 @@ class Recall(Method):
         """Return the steps. Their size follows from the lesson alone, so more of them are more practice."""
         asked, completed = self.settings.questions, self.settings.completions
         asked = (24 if chats else 12) if asked is None else asked
-        completed = (0 if chats else 160) if completed is None else completed
+        completed = (0 if chats else 100) if completed is None else completed
         if not (asked or completed):
             raise InputError(
                 "With no questions and no completions, recall has nothing to practise. Give some."

@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from keeptune import processes, progress
 from keeptune.errors import InputError, listed
+from keeptune.inputs.encode import Encoder
 from keeptune.inputs.forms.detect import ColumnRequest
 from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, Sources
@@ -33,12 +34,26 @@ from keeptune.setup.sources import ProbeSources, PromptSource, open_probe_files,
 
 _COMMAND = "facts teach"
 _RANK = 64
-_FASTER = 1.5  # than the usual learning rate: a fact is met only a few dozen times
-_ANCHOR = {"trim": 0.0, "directions": 0, "strength": 2.0}  # trimming cannot see what the exercises taught
+_ANCHOR = {"trim": 0.0, "directions": 0}  # trimming cannot see what the exercises taught
 _READINGS = 4  # of each passage
 _LONGEST_PASSAGE = 512  # tokens
 _UNASKED_SHOWN = 5
 _WELL, _GUESSING = 0.8, 0.5
+
+
+class _Recipe(NamedTuple):
+    lr: float  # times the usual
+    recall: float  # strengths, where reading the documents has 1
+    anchor: float
+
+
+# A base model's exercises are running text, and pull on all prose. So it is held far more firmly, which is
+# stable only at a lower learning rate.
+_FOR_CHAT, _FOR_BASE = _Recipe(1.5, 4.0, 2.0), _Recipe(0.6, 16.0, 96.0)
+
+
+def _recipe(inputs: Inputs) -> _Recipe:
+    return _FOR_CHAT if Encoder(inputs.model.tokenizer).template else _FOR_BASE
 
 
 def teach(
@@ -117,14 +132,17 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
         config["method"] = [name for name in config["method"] if name != Recall.name] or ["plain"]
     inputs, settings, methods = open_job({**given, "config": config, "eval_learn": None}, folder)
     _require_suitable(inputs, settings, folder)
+    recipe = _recipe(inputs)
     methods = [
-        configured(type(one), _ANCHOR | settings.methods.get(one.name, {}), config)
+        configured(
+            type(one), _ANCHOR | {"strength": recipe.anchor} | settings.methods.get(one.name, {}), config
+        )
         if one.name == "anchor"
         else one
         for one in methods
         if one.name != "plain"
     ]
-    recall = configured(Recall, own, config)
+    recall = configured(Recall, {"strength": recipe.recall} | own, config)
     names = [recall.name, *(one.name for one in methods)]
     tables = settings.methods | ({recall.name: own} if own else {})
     settings = settings.model_copy(update={"method": names, "methods": tables})
@@ -176,9 +194,8 @@ def _plan(request: Request) -> tuple[Plan, Lesson]:
     plan = replace(plan, settings=settings.model_copy(update={"steps": steps}), steps=steps, lr_settled=True)
     if not stored:
         size = asked.batch_size or math.ceil(_READINGS * len(plan.examples) / steps)
-        plan = replace(
-            plan, batch_size=min(size, len(plan.examples)), lr=asked.lr or float(f"{_FASTER * plan.lr:.1e}")
-        )
+        lr = asked.lr or float(f"{_recipe(inputs).lr * plan.lr:.1e}")
+        plan = replace(plan, batch_size=min(size, len(plan.examples)), lr=lr)
     return plan, lesson
 
 
