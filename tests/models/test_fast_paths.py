@@ -312,6 +312,15 @@ def test_only_a_large_model_gets_onednn_products_and_only_in_a_job(setting, monk
     assert setting.fp32_precision == "none"
 
 
+def test_short_rows_beside_onednn_products_give_the_slow_gradients(setting):
+    model, batch = tiny.model(), rows()
+    weights, fast = list(model.parameters()), SLOW.fitted(model)
+    expected = torch.autograd.grad(summed_loss(SLOW, model, batch), weights)
+    with cpu_matmul.onednn_matmul():
+        got = torch.autograd.grad(summed_loss(fast, model, batch), weights)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize(("length", "within"), [(20, "none"), (300, "bf16")])
 def test_short_attention_is_left_to_mkl_forwards_and_backwards(setting, monkeypatch, length, within):
     seen = []
