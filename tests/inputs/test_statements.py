@@ -16,8 +16,15 @@ def said(text, title=""):
     [
         ("# Kiln\nIt is hot. The kiln is old.", ["Kiln: It is hot.", "The kiln is old."]),
         ("# A1\n## B2\n### C3\nOne.\n## D4\nTwo.", ["B2, C3: One.", "A1, D4: Two."]),
-        ("Kiln\n====\nIt is **very** [hot](http://a.b).", ["Kiln: It is very hot."]),
-        ('---\ntitle: "Kiln"\ndraft: true\n---\nIt is hot.<!-- or not -->', ["Kiln: It is hot."]),
+        ("Kiln\n====\nIt is **very** [hot](http://a.b).", ["Kiln: It is very hot (http://a.b)."]),
+        ("Write to [Payroll](mailto:pay@a.b).", ["Write to Payroll (pay@a.b)."]),
+        ("See [pay](pay.md), or [a.b/c](https://a.b/c/).", ["See pay, or a.b/c."]),
+        ("![A wren](https://a.b/c.png) is our emblem.", ["A wren is our emblem."]),
+        (
+            "---\nowner: 'Payroll'\ntags:\n  - leave\n  - pay\nempty:\nnote: >\n  Ask\n\n  first.\n---\n# Rest",
+            ["Rest", "Rest: owner: Payroll.", "Rest: tags: leave, pay.", "Rest: note: Ask first."],
+        ),
+        ('---\ntitle: "Kiln"\n---\nIt is hot.<!-- or not -->', ["Kiln: It is hot."]),
         (
             "Dr. Ox pays $3.50, e.g. for v2.1. Then it ends.",
             ["Dr. Ox pays $3.50, e.g. for v2.1.", "Then it ends."],

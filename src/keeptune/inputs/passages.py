@@ -7,16 +7,14 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
-from keeptune.errors import listed
 from keeptune.inputs.encode import plain_text
 from keeptune.inputs.files import formats
 from keeptune.inputs.reader import Reader
 from keeptune.inputs.rows import Conversation, Row, Skipped, Text
-from keeptune.inputs.statements import Passage, has_untaught_markup, passages_of
+from keeptune.inputs.statements import Passage, passages_of
 
 _ONE_TEXT = formats.TEXT | formats.DOCUMENTS | formats.SOURCE
 _NO_WORDS = "it has no words to teach"
-_SHOWN = 3  # files
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Documents(Reader):
     @cached_property
     def _read(self) -> list[Document | Skipped]:
         found: list[Document | Skipped] = []
-        names, marked_up = Counter[str](), []
+        names = Counter[str]()
         for file, group in groupby(self._reader, lambda row: row.file):
             every = list(group)
             found += (one for one in every if isinstance(one, Skipped))
@@ -83,8 +81,6 @@ class Documents(Reader):
                 rows = [replace(rows[0], content=Text(f"````\n{text}\n````" if source else text))]
                 path = Path(self._taught_as.get(file, file))
                 title = path.name if source else _title(path)
-            if any(has_untaught_markup(plain_text(row.content, None, "\n")) for row in rows):
-                marked_up.append(name)
             for row in rows:
                 passages = _passages(row, title)
                 label = f"{name}, line {row.line}" if rows[1:] else name
@@ -92,11 +88,6 @@ class Documents(Reader):
                     Document(label, row, passages) if passages else Skipped(file, row.line, _NO_WORDS)
                 )
         self.detected, self.notes = f"{self._reader.detected}, cut into passages", [*self._reader.notes]
-        if marked_up:
-            self.notes.append(
-                f"The addresses of links, and front matter, are not taught: see {listed(marked_up, _SHOWN)}. "
-                "Write any that the model should know in a sentence."
-            )
         return found
 
 

@@ -16,6 +16,7 @@ _WRAPPED_SPACES = 3  # a line with fewer is more likely a heading than part of a
 _LOWEST = 7  # the level of a heading that has no mark
 
 _FRONT_MATTER = re.compile(r"\A---\n([\w-]+:.*?)\n---\n", re.DOTALL)
+_FIELD = re.compile(r"^(\w[^:\n]*):(.*(?:\n(?:[ \t-].*)?)*)", re.MULTILINE)
 # Markup within code is the code's own, so each pattern for markup also matches code, to pass over it.
 _CODE = r"(?P<code>(?P<fence>`{3,}|~{3,})(?s:.*?)(?P=fence)|`[^`\n]*`)"
 _COMMENT = re.compile(rf"<!--(?s:.*?)-->|{_CODE}")
@@ -26,7 +27,7 @@ _RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
 _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
 _LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
-_ADDRESS = re.compile(r"\]\([a-z]+:/*([^\s)]*[^\s)/])")  # of a link that leads outside the documents
+_OUTSIDE = re.compile(r"\[.*\]\((?:mailto:|tel:|(?=[a-z]+://))([^\s)]*[^\s)/])")  # a link, and its address
 _EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
 # Text from a PDF or a web page may have lost the space between two sentences.
@@ -84,20 +85,10 @@ def passages_of(text: str, title: str = "", *, heading: str = "", has_comments: 
     return passages
 
 
-def has_untaught_markup(text: str) -> bool:
-    """The address of a link, or front matter other than a title. Either may hold a fact."""
-    front = _FRONT_MATTER.match(text.replace("\r\n", "\n"))
-    if front and re.search(r"^(?!title:)[\w-]+:", front[1], re.MULTILINE):
-        return True
-    links = (link for link in _LINK.finditer(_COMMENT.sub(r"\g<code>", text)) if link[0].startswith("["))
-    return any((address := _ADDRESS.search(link[0])) and address[1] not in link[1] for link in links)
-
-
 def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
     text = text.replace("\r\n", "\n")
-    if front := _FRONT_MATTER.match(text):
-        named = re.search(r"^title:\s*[\"']?(.*?)[\"']?\s*$", front[1], re.MULTILINE)
-        text, title = text[front.end() :], named[1] if named else title
+    fields, text = _front_matter(text)
+    title = fields.pop("title", title)
     headings = {0: heading}
     lead_in = ""
     unsaid: dict[str, None] = {}  # the headings and lead-ins that no statement has had
@@ -128,6 +119,21 @@ def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
                 yield Statement(part, ", ".join(filter(None, nearest)) or title, lead_in)
         lead_in = lead_in if introduces else ""
     yield from (Statement(part, heading or title) for words in unsaid for part in _cut(words))
+    topic = heading or headings.get(1) or title
+    said = (f"{name}: {value.removesuffix('.')}." for name, value in fields.items())
+    yield from (Statement(part, topic) for one in said for part in _cut(one))
+
+
+def _front_matter(text: str) -> tuple[dict[str, str], str]:
+    """Its fields that have a value, each on one line, and the text after it."""
+    if not (front := _FRONT_MATTER.match(text)):
+        return {}, text
+    fields = {}
+    for name, value in _FIELD.findall(front[1]):
+        items = (" ".join(one.split()).strip("\"'") for one in re.split(r"\n\s*- ", value.lstrip(" >|")))
+        if words := ", ".join(filter(None, items)):
+            fields[name] = words
+    return fields, text[front.end() :]
 
 
 def _is_heading(kind: str, words: str, next_kind: str, next_lines: list[str]) -> bool:
@@ -188,7 +194,13 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_EMPHASIS.sub(r"\2\g<code>", _LINK.sub(r"\1\g<code>", text)).split())
+    return " ".join(_EMPHASIS.sub(r"\2\g<code>", _LINK.sub(_unlinked, text)).split())
+
+
+def _unlinked(link: re.Match[str]) -> str:
+    """An address outside the documents may be the very fact that someone asks for."""
+    words, outside = link["code"] or link[1], _OUTSIDE.match(link[0])
+    return f"{words} ({outside[1]})" if outside and outside[1].rpartition("//")[2] not in words else words
 
 
 def _cells(lines: list[str]) -> Iterator[str]:

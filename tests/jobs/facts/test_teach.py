@@ -403,23 +403,6 @@ def test_a_comment_that_a_page_shows_is_taught(tmp_path):
     assert statements(tmp_path / "1.html") == ["Write <!-- more --> to cut a post."]
 
 
-@pytest.mark.parametrize(
-    ("text", "noted"),
-    [
-        ("Book at [the portal](https://example.com/leave).", True),
-        ("---\ntitle: Leave\nowner: Payroll\n---\nYou get 27 days.", True),
-        ("---\ntitle: Leave\n---\nSee [pay](pay.md), or [https://example.com](https://example.com).", False),
-        ("Write to [Payroll](mailto:pay@example.com).", True),
-        ("![Logo](https://example.com/a.png) Hello. <!-- [old](https://example.com) -->", False),
-        ("Write a link as `[text](https://example.com)`.", False),
-    ],
-)
-def test_markup_that_may_hold_a_fact_is_not_left_out_in_silence(tmp_path, text, noted):
-    documents = Documents(Reader(write(tmp_path / "folder", HANDBOOK | {"leave.md": text})))
-    assert len(documents.documents) == 4
-    assert ["leave.md" in note and "zorb" not in note for note in documents.notes] == [True] * noted
-
-
 @pytest.mark.parametrize(("model", "expected"), [("base", (6e-4, 16, 96)), ("chat", (1.5e-3, 4, 2))])
 def test_a_base_model_is_held_more_firmly_than_a_chat_model(tmp_path, request, handbook, model, expected):
     result = keeptune.facts.teach(
