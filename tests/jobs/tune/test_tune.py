@@ -187,6 +187,12 @@ def test_tied_embeddings_with_added_tokens_survive_the_export(tmp_path, base, op
     assert result.export.reload_difference < 1e-4
 
 
+@pytest.mark.parametrize(("lr", "warned"), [(3e-3, False), (3.0, True)])
+def test_a_wrecked_model_is_noticed_with_measuring_off(tmp_path, base, new_file, lr, warned):
+    result = keeptune.tune(base, new_file, tmp_path, method="plain", **QUICK | {"lr": lr, "probe_tokens": 0})
+    assert any("probably broken" in one for one in result.warnings) == warned
+
+
 def test_a_diverging_run_fails_clearly_and_frees_its_folder(tmp_path, base, new_file):
     with pytest.raises(RunError, match=r"not finite.*--lr"):
         keeptune.tune(base, new_file, tmp_path, **QUICK | {"lr": 1e30})

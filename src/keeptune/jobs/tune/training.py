@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -36,6 +37,7 @@ from keeptune.train.loop import Decay, Optimisation, train
 from keeptune.train.method import Method, Stage, Teacher, prepare_stage
 
 _STEPS_SCORED_AT_ONCE = 16
+_DIVERGED = 3.0  # nats; rows differ by less
 
 
 @dataclass
@@ -203,8 +205,19 @@ def run_stage(
     log = train(
         model, stage, methods, _optimisation(plan, lr), folder.checkpoint, plan.settings.checkpoint_every
     )
+    if _has_diverged(log):
+        plan.warnings.add(
+            "The training loss ended far above where it began, so the model is probably broken. "
+            f"Run again with an --lr below {lr:g}."
+        )
     steering = next((method.outcome for method in methods if isinstance(method, BudgetKeeper)), None)
     return Trained(model, objective, log, curve, steering, lr)
+
+
+def _has_diverged(log: list[StepLog]) -> bool:
+    """The loop stops at a loss that is not finite, but one may also settle at that of guessing."""
+    losses = [step.loss for step in log if step.tokens]
+    return bool(losses) and fmean(losses[3 * len(losses) // 4 :]) > losses[0] + _DIVERGED
 
 
 def _trainable_tokens(plan: Plan, base: Any) -> list[int]:
