@@ -88,7 +88,7 @@ def test_a_chat_model_answers_in_chat_and_the_report_says_what_it_knows(taught):
     assert "2 of 3 questions on your quiz" in result.verdict.learned
     own = result.knowledge.documents.asked
     assert [one.source for one in own] == ["quill.md", "vex.txt", "vex.txt", "zorb.md"]
-    assert (own[0].question, own[0].answer) == ('Fill in the gap: "Quill costs ____."', "41")
+    assert (own[0].question, own[0].answer) == ("What goes in the gap? Quill costs ....", "41")
     assert not any(
         name in one.question for one in result.knowledge.control.asked for name in ("Quill", "Zorb")
     )

@@ -24,7 +24,8 @@ from keeptune.models.objectives import TokenObjective
 from keeptune.runs.records import Asked, Knowledge, Quiz
 from keeptune.setup.rows import read_rows
 
-_GAP, _FORM = "____", 'Fill in the gap: "{}"'
+# A small model copies a row of underscores, even where it knows the answer.
+_GAP, _FORM = "...", "What goes in the gap? {}"
 _USUAL_QUESTIONS, _MOST_QUESTIONS, _CONTROLS = 256, 2048, 64
 _REPLY_TOKENS, _SPARE_TOKENS, _CONTINUATION_TOKENS = 64, 8, 4
 _SHORT_ANSWER, _MOST_WORDS = 3, 0.75  # a longer answer needs this share of its words
