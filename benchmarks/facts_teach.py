@@ -38,16 +38,21 @@ from keeptune.jobs.facts.evaluation import estimate
 
 _REPLY = 32  # tokens
 _ROWS_AT_ONCE = 32
-RECIPES = [{}, *({"methods": {"recall": {name: 0}}} for name in ("written", "hold"))]
-_TOKENS_OF_A_RUN = 96_000  # the validation handbook's questions and readings
+RECIPES = [{}, {"methods": {"recall": {"written": 0}}}]
+_COMPARED = 10  # documents of the validation handbook
+_TOKENS_OF_A_RUN = 48_000  # of the questions on those, and the readings
+
+
+def timed(started: float) -> dict:
+    return {"seconds": round(time.monotonic() - started), "threads": torch.get_num_threads()}
 
 
 def taught(model: str | Path, documents: object, out: Path, recipe: dict, measured: bool = False) -> dict:
     """A `recipe` is the command's config."""
     shutil.rmtree(out, ignore_errors=True)  # a resumed run would be timed only in part
-    started, config = time.process_time(), {"precision": PRECISION} | recipe
+    started, config = time.monotonic(), {"precision": PRECISION} | recipe
     result = keeptune.facts.teach(model, documents, out, probe_tokens=None if measured else 0, config=config)
-    figures = {"cpu_seconds": round(time.process_time() - started), "steps": result.training.steps}
+    figures = timed(started) | {"steps": result.training.steps}
     if known := result.knowledge:
         shares = {"gaps": known.documents.right, "made_up": known.control.right, "invents": known.invents}
         figures["report"] = {
@@ -170,6 +175,7 @@ LEADS = {"reading": lambda text, _: {"text": text}, "masked": masked, "restated"
 def lead_run(data: Path, lead: str, lr: float) -> dict:
     """Another way to teach the validation handbook: by `tune`, on as many tokens as the command's default."""
     documents, withheld = handbook("validation")
+    documents = documents[:_COMPARED]
     draws, tokenizer, rows, tokens = random.Random(0), AutoTokenizer.from_pretrained(INSTRUCT), [], 0
     while tokens < _TOKENS_OF_A_RUN:
         new = [LEADS[lead](one.text, draws) for one in documents]
@@ -180,8 +186,9 @@ def lead_run(data: Path, lead: str, lr: float) -> dict:
     out, steps = scratch("lead", lead, lr), 120
     config = {"precision": PRECISION, "methods": {"anchor": {"trim": 0}}}
     options = {"steps": steps, "batch_size": len(rows) // steps, "lora": 64, "lr": lr, "probe_tokens": 0}
+    started = time.monotonic()
     keeptune.tune(INSTRUCT, rows, out, config=config, **options)
-    return handbook_figures(data, "validation", out, documents, withheld)
+    return timed(started) | handbook_figures(data, "validation", out, documents, withheld)
 
 
 def handbook_figures(data: Path, split: str, out: Path, documents: list, withheld: list) -> dict:
@@ -265,16 +272,11 @@ def run(data: Path, part: str, **case: object) -> dict:
 def main() -> None:
     test = {"split": "test", "recipe": {}}
     cases = [
-        *(
-            {"part": part} | test | {"first": first}
-            for first in (12, None)
-            for part in ("handbook", "revision")
-        ),
-        *({"part": part} | test for part in ("lama", "update")),
+        *({"part": part} | test for part in ("handbook", "revision", "lama", "update")),
         {"part": "lama", "split": "validation", "recipe": {}},
         *({"part": "in view", "split": split} for split in ("validation", "test")),
-        *({"part": "handbook", "split": "validation", "recipe": recipe} for recipe in RECIPES),
-        *({"part": "lead", "lead": lead, "lr": lr} for lr in (1e-3, 3e-3) for lead in LEADS),
+        *({"part": "handbook", "split": "validation", "recipe": one, "first": _COMPARED} for one in RECIPES),
+        *({"part": "lead", "lead": lead, "lr": lr} for lr in (1.5e-3, 5e-4) for lead in LEADS),
     ]
     Results("facts_teach").complete(cases, parser(__doc__).parse_args(), run)
 

@@ -7,7 +7,7 @@ whose answer is the document's own statement (`questions.py`), and a base model 
 with a name (`completions.py`). Decoys are the same rows about other names, and questions on other things.
 There the model is held to the starting one, or every question would call up the documents' answers.
 
-The update is shortened at the end. Forgetting grows about with its square, and what was learned has a margin.
+`keep` shortens the update at the end. Forgetting grows about with its square, and learning more slowly.
 """
 
 import math
@@ -34,20 +34,22 @@ from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _USUAL_STEPS, _FEWEST_STEPS = 120, 40
-_FEWEST_TOKENS, _MOST_TOKENS = 256, 4096  # of exercises in a step
+_FEWEST_TOKENS, _MOST_TOKENS = 256, 1280  # of exercises in a step
 _QUESTION_TOKENS, _COMPLETION_TOKENS = 38, 14  # roughly, with their decoys
 _QUESTION_DECOY = 3  # its weight, in questions
 _STEPS_A_BLOCK = 8  # whose targets are computed together
 
 
 class RecallSettings(MethodSettings):
-    strength: float = Field(4.0, gt=0)
-    questions: int | None = Field(None, ge=0)  # on each statement, over the run
-    completions: int | None = Field(None, ge=0)  # for each passage; by default none for a chat model
+    """The defaults are a chat model's."""
+
+    strength: float = Field(16.0, gt=0)  # where reading the documents has 1
+    questions: int = Field(24, ge=0)  # on each statement, over the run
+    completions: int = Field(0, ge=0)  # for each passage
     written: int = Field(6, ge=0)  # the questions that a model writes on each statement
     writer: str | None = None  # if not the starting model
     hold: float = Field(1.0, ge=0)  # the decoys' weight
-    keep: float = Field(0.85, gt=0, le=1)  # the share of the update that is left at the end
+    keep: float = Field(1.0, gt=0, le=1)  # the share of the update that is left at the end
 
 
 class Recall(Method):
@@ -62,11 +64,9 @@ class Recall(Method):
     def fingerprints(self) -> dict[str, str]:
         return {"writer": writer.digest} if (writer := self._writer()) else {}
 
-    def plan(self, lesson: Lesson, chats: bool, steps: int | None) -> int:
+    def plan(self, lesson: Lesson, steps: int | None) -> int:
         """Return the steps. Their size follows from the lesson alone, so more of them are more practice."""
         asked, completed = self.settings.questions, self.settings.completions
-        asked = (24 if chats else 12) if asked is None else asked
-        completed = (0 if chats else 100) if completed is None else completed
         if not (asked or completed):
             raise InputError(
                 "With no questions and no completions, recall has nothing to practise. Give some."

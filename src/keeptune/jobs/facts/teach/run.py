@@ -34,7 +34,6 @@ from keeptune.setup.sources import ProbeSources, PromptSource, open_probe_files,
 
 _COMMAND = "facts teach"
 _RANK = 64
-_ANCHOR = {"trim": 0.0, "directions": 0}  # trimming cannot see what the exercises taught
 _READINGS = 4  # of each passage
 _LONGEST_PASSAGE = 512  # tokens
 _UNASKED_SHOWN = 5
@@ -43,17 +42,17 @@ _WELL, _GUESSING = 0.8, 0.5
 
 class _Recipe(NamedTuple):
     lr: float  # times the usual
-    recall: float  # strengths, where reading the documents has 1
-    anchor: float
+    recall: dict[str, float]  # where it differs from the method's own defaults
+    anchor: float  # its strength
 
 
-# A base model's exercises are running text, and pull on all prose. So it is held far more firmly, which is
-# stable only at a lower learning rate.
-_FOR_CHAT, _FOR_BASE = _Recipe(1.5, 4.0, 2.0), _Recipe(0.6, 16.0, 96.0)
+# A base model's exercises are running text, and pull on all prose, so it is held more firmly.
+_FOR_CHAT = _Recipe(1.5, {}, 16.0)
+_FOR_BASE = _Recipe(1.5, {"questions": 4, "written": 0, "completions": 80, "hold": 4, "keep": 0.7}, 48.0)
 
 
-def _recipe(inputs: Inputs) -> _Recipe:
-    return _FOR_CHAT if Encoder(inputs.model.tokenizer).template else _FOR_BASE
+def _recipe(encoder: Encoder) -> _Recipe:
+    return _FOR_CHAT if encoder.template else _FOR_BASE
 
 
 def teach(
@@ -132,17 +131,15 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
         config["method"] = [name for name in config["method"] if name != Recall.name] or ["plain"]
     inputs, settings, methods = open_job({**given, "config": config, "eval_learn": None}, folder)
     _require_suitable(inputs, settings, folder)
-    recipe = _recipe(inputs)
+    recipe = _recipe(Encoder(inputs.model.tokenizer))
+    # Trimming cannot see what the exercises taught.
+    anchor = {"strength": recipe.anchor, "trim": 0.0} | settings.methods.get("anchor", {})
     methods = [
-        configured(
-            type(one), _ANCHOR | {"strength": recipe.anchor} | settings.methods.get(one.name, {}), config
-        )
-        if one.name == "anchor"
-        else one
+        configured(type(one), anchor, config) if one.name == "anchor" else one
         for one in methods
         if one.name != "plain"
     ]
-    recall = configured(Recall, {"strength": recipe.recall} | own, config)
+    recall = configured(Recall, recipe.recall | own, config)
     names = [recall.name, *(one.name for one in methods)]
     tables = settings.methods | ({recall.name: own} if own else {})
     settings = settings.model_copy(update={"method": names, "methods": tables})
@@ -190,11 +187,11 @@ def _plan(request: Request) -> tuple[Plan, Lesson]:
     settings = with_shared_system(asked.model_copy(update=chosen), inputs, stored)
     plan = make_plan(inputs, settings, request.methods, stored)
     lesson, plan = lesson_for(plan, [one for document in documents.documents for one in document.passages])
-    steps = recall.plan(lesson, bool(plan.language.encoder.template), stored.get("steps") or asked.steps)
+    steps = recall.plan(lesson, stored.get("steps") or asked.steps)
     plan = replace(plan, settings=settings.model_copy(update={"steps": steps}), steps=steps, lr_settled=True)
     if not stored:
         size = asked.batch_size or math.ceil(_READINGS * len(plan.examples) / steps)
-        lr = asked.lr or float(f"{_recipe(inputs).lr * plan.lr:.1e}")
+        lr = asked.lr or float(f"{_recipe(plan.language.encoder).lr * plan.lr:.1e}")
         plan = replace(plan, batch_size=min(size, len(plan.examples)), lr=lr)
     return plan, lesson
 
