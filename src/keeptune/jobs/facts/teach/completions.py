@@ -6,10 +6,11 @@ little use of its context, so the passage's words also get a bonus, the larger t
 
     target logits = mean of the logits with and without the passage + bonus(token) for its unused words
 
-The name's own words keep their probability, or the model would unlearn that a Volvo V70 is made by Volvo.
+The bonus takes probability only from the commonest tokens, such as "the". If it took from other answers too,
+the model would learn to doubt what it knows of every name.
+
 The words after the name say nothing of the passage, so only the name can predict those targets. A decoy is
-the same row with another name, or what the starting model writes of that name, and its targets are the
-starting model's own.
+the same row with another name, and its targets are the starting model's own.
 """
 
 import random
@@ -36,8 +37,9 @@ _SAMPLES_A_PASSAGE, _MOST_SAMPLES, _SAMPLE_TOKENS = 8, 1024, 7
 _RAREST, _FAMOUS = 3, 0.15  # the most and the least that a name's length counts
 _WORDS_AFTER = 5
 _BONUS = 2.4  # for each nat of a word's rarity
-# Shares of the rows: those with sampled words, with words before the name, and with each kind of decoy.
-_SAMPLED, _LED_IN, _RENAMED, _KNOWN = 0.5, 0.3, 0.5, 0.25
+_COMMON = 1000  # tokens; a tokenizer numbers them from the commonest
+# Shares of the rows: those with sampled words, with words before the name, and with a decoy.
+_SAMPLED, _LED_IN, _DECOYS = 0.5, 0.3, 0.5
 _REAL_NAMES = 0.7  # of the decoys' names; the rest are made up
 _LINKS = "is", "is", "was", "is in", "is the"
 
@@ -45,7 +47,6 @@ _LINKS = "is", "is", "was", "is in", "is the"
 @dataclass(frozen=True)
 class Completion:
     passage: int
-    name: str
     row: Tokens
 
 
@@ -68,12 +69,8 @@ class Completions:
         listed = (line.partition(",")[0] for line in writer.lines("similar names", lists, _SAMPLE_TOKENS))
         alike = (name for line in listed for name in self._words.names(f"of {line}")[:1])
         self._others = [name for name in alike if name not in self._counts]
-        starts = [self._lead_in(self._snippet(draws.choice(places), draws), draws) for _ in self._others]
-        starts = [start + name for start, name in zip(starts, self._others, strict=True)]
-        texts = [f"In short, {one}" for one in (*names, *starts)]
-        lines = writer.lines("what follows a name", texts, _SAMPLE_TOKENS)
-        self._sampled = [[*filter(str.islower, line.split())] for line in lines[:count] if line[:1].islower()]
-        self._known = [self._row(*one, 1) for one in zip(starts, lines[count:], strict=True)]
+        lines = writer.lines("what follows a name", [f"In short, {name}" for name in names], _SAMPLE_TOKENS)
+        self._sampled = [[*filter(str.islower, line.split())] for line in lines if line[:1].islower()]
 
     def _names_of(self, passage: Passage) -> list[str]:
         """Its heading is one too. With neither, its first words stand in."""
@@ -102,10 +99,6 @@ class Completions:
         plain = [span.text.lower() for span in spans if span.text.isalpha() and not span.is_name]
         return plain[draws.randrange(len(plain) or 1) :]
 
-    def _lead_in(self, snippet: list[str], draws: random.Random) -> str:
-        nouns = [word for word in snippet if word not in FUNCTION_WORDS][: draws.randint(1, 2)]
-        return f"The {' '.join(nouns)} of " if nouns and draws.random() < _LED_IN else ""
-
     def drawn(self, step: int, each: int, draws: random.Random) -> tuple[list[Completion], list[Tokens]]:
         """A step's rows, and their decoys."""
         own, decoys = [], []
@@ -113,16 +106,17 @@ class Completions:
             name, other = self._name(passage, draws), draws.randrange(len(self._passages))
             snippet = self._snippet(draws.choice([passage, other]), draws)
             bridge = draws.choice(self._sampled) if self._sampled and draws.random() < _SAMPLED else snippet
-            before, after = self._lead_in(snippet, draws), " ".join(bridge[:_WORDS_AFTER])
-            after = draws.choice([*_LINKS, after]) if before else after
+            before, after = "", " ".join(bridge[:_WORDS_AFTER])
+            nouns = [word for word in snippet if word not in FUNCTION_WORDS]
+            if draws.random() < _LED_IN and nouns:
+                before = f"The {' '.join(nouns[: draws.randint(1, 2)])} of "
+                after = draws.choice([*_LINKS, after])
             name_end = len(self._encoder.texts([before + name])[0])
-            own.append(Completion(passage, name, self._row(before + name, after, name_end)))
-            if draws.random() < _RENAMED:
+            own.append(Completion(passage, self._row(before + name, after, name_end)))
+            if draws.random() < _DECOYS:
                 real = self._others and draws.random() < _REAL_NAMES
                 decoy = draws.choice(self._others) if real else made_up(name, draws)
                 decoys.append(self._row(before + decoy, after, 1))
-            if self._known and draws.random() < _KNOWN:
-                decoys.append(draws.choice(self._known))
         return own, decoys
 
     def _row(self, start: str, rest: str, first_target: int) -> Tokens:
@@ -139,23 +133,22 @@ class Completions:
         for places in (order[first : first + size] for first in range(0, len(order), size)):
             part = [completions[at] for at in places]
             logits = self._logits([*map(self._with_passage, part), *(one.row for one in part)])
-            table = top_tokens(self._shifted(part, *logits.float().unflatten(0, (2, -1)))).cpu()
+            table = top_tokens(self._with_bonus(part, logits.float().unflatten(0, (2, -1)).mean(0))).cpu()
             tables |= dict(zip(places, table.split([sum(one.row.trained) for one in part]), strict=True))
         return [tables[at] for at in range(len(completions))]
 
-    def _shifted(self, part: list[Completion], informed: Tensor, plain: Tensor) -> Tensor:
-        """The target logits, from those with and without the passage. All are [positions, vocabulary]."""
-        bonuses, named = torch.zeros(plain.shape), torch.zeros(plain.shape, dtype=torch.bool)
+    def _with_bonus(self, part: list[Completion], logits: Tensor) -> Tensor:
+        """[positions, vocabulary]."""
+        bonuses = torch.full(logits.shape, RULED_OUT)
+        bonuses[:, :_COMMON] = 0
         said = ((one, one.row.ids[:end]) for one in part for end, on in enumerate(one.row.trained) if on)
         for position, (one, ids) in enumerate(said):
-            own = [token for word in WORD.findall(one.name) for token in self._words.tokens(word)[:1]]
-            unused = {token: bonus for token, bonus in self._bonuses(one.passage).items() if token not in ids}
+            unused = self._unused(one.passage, ids)
             bonuses[position, list(unused)] = torch.tensor([*unused.values()])
-            named[position, own] = True
-        bonuses, named = sent(bonuses, plain.device), sent(named, plain.device)
-        shifted = ((informed + plain) / 2 + bonuses).masked_fill(named, RULED_OUT).log_softmax(-1)
-        plain = plain.log_softmax(-1)
-        return plain.where(named, shifted + plain.masked_fill(named, RULED_OUT).logsumexp(-1, keepdim=True))
+        bonuses, own = sent(bonuses, logits.device), logits.log_softmax(-1)
+        others = bonuses == RULED_OUT
+        shared = own.masked_fill(others, RULED_OUT).logsumexp(-1, keepdim=True)
+        return own.where(others, (own + bonuses).log_softmax(-1) + shared)
 
     def _with_passage(self, completion: Completion) -> Tokens:
         encoder, row, skip = self._encoder, completion.row, len(self._encoder.prefix)
@@ -174,6 +167,12 @@ class Completions:
                 )
                 found |= dict(zip(part.on_host.row_ids.tolist(), by_row, strict=True))
         return torch.cat([found[at] for at in range(len(rows))])
+
+    def _unused(self, passage: int, ids: list[int]) -> dict[int, float]:
+        # A text's first word has no space before it, and so other tokens.
+        first = WORD.findall(self._encoder.decode(ids[len(self._encoder.prefix) :][:4]))[:1]
+        used = {*ids, *(token for word in first for token in self._words.tokens(word)[:1])}
+        return {token: bonus for token, bonus in self._bonuses(passage).items() if token not in used}
 
     def _bonuses_of(self, passage: int) -> dict[int, float]:
         words = self._words
