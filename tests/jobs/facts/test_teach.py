@@ -403,7 +403,7 @@ def test_a_comment_that_a_page_shows_is_taught(tmp_path):
     assert statements(tmp_path / "1.html") == ["Write <!-- more --> to cut a post."]
 
 
-@pytest.mark.parametrize(("model", "expected"), [("base", (6e-4, 16, 96)), ("chat", (1.5e-3, 4, 2))])
+@pytest.mark.parametrize(("model", "expected"), [("base", (6e-4, 16, 96)), ("chat", (1.5e-3, 16, 16))])
 def test_a_base_model_is_held_more_firmly_than_a_chat_model(tmp_path, request, handbook, model, expected):
     result = keeptune.facts.teach(
         request.getfixturevalue(model), handbook, tmp_path, steps=1, probe_tokens=0, config=SMALL

@@ -6,9 +6,6 @@ little use of its context, so the passage's words also get a bonus, the larger t
 
     target logits = mean of the logits with and without the passage + bonus(token) for its unused words
 
-The bonus takes probability only from the commonest tokens, such as "the". If it took from other answers too,
-the model would learn to doubt what it knows of every name.
-
 The words after the name say nothing of the passage, so only the name can predict those targets. A decoy is
 the same row with another name, and its targets are the starting model's own.
 """
@@ -27,7 +24,7 @@ from keeptune.inputs.statements import Passage
 from keeptune.jobs.facts.teach.lesson import Lesson, Rota
 from keeptune.jobs.facts.teach.words import FUNCTION_WORDS, WORD, made_up
 from keeptune.jobs.facts.teach.writing import Writer
-from keeptune.models.losses import RULED_OUT, top_tokens
+from keeptune.models.losses import top_tokens
 from keeptune.models.modes import evaluating
 from keeptune.models.objectives import TokenObjective
 from keeptune.seeds import keyed_seed
@@ -36,8 +33,7 @@ from keeptune.train.method import Stage
 _SAMPLES_A_PASSAGE, _MOST_SAMPLES, _SAMPLE_TOKENS = 8, 1024, 7
 _RAREST, _FAMOUS = 3, 0.15  # the most and the least that a name's length counts
 _WORDS_AFTER = 5
-_BONUS = 2.4  # for each nat of a word's rarity
-_COMMON = 1000  # tokens; a tokenizer numbers them from the commonest
+_BONUS = 1.3  # for each nat of a word's rarity
 # Shares of the rows: those with sampled words, with words before the name, and with a decoy.
 _SAMPLED, _LED_IN, _DECOYS = 0.5, 0.3, 0.5
 _REAL_NAMES = 0.7  # of the decoys' names; the rest are made up
@@ -133,22 +129,21 @@ class Completions:
         for places in (order[first : first + size] for first in range(0, len(order), size)):
             part = [completions[at] for at in places]
             logits = self._logits([*map(self._with_passage, part), *(one.row for one in part)])
-            table = top_tokens(self._with_bonus(part, logits.float().unflatten(0, (2, -1)).mean(0))).cpu()
+            logits = logits.unflatten(0, (2, -1)).mean(0)  # [positions, vocabulary]
+            said = ((one, one.row.ids[:end]) for one in part for end, on in enumerate(one.row.trained) if on)
+            bonuses = [
+                (position, token, bonus)
+                for position, (one, ids) in enumerate(said)
+                for token, bonus in self._unused(one.passage, ids)
+            ]
+            if bonuses:
+                positions, tokens, values = (
+                    sent(torch.tensor(one), logits.device) for one in zip(*bonuses, strict=True)
+                )
+                logits[positions, tokens] += values
+            table = top_tokens(logits).cpu()
             tables |= dict(zip(places, table.split([sum(one.row.trained) for one in part]), strict=True))
         return [tables[at] for at in range(len(completions))]
-
-    def _with_bonus(self, part: list[Completion], logits: Tensor) -> Tensor:
-        """[positions, vocabulary]."""
-        bonuses = torch.full(logits.shape, RULED_OUT)
-        bonuses[:, :_COMMON] = 0
-        said = ((one, one.row.ids[:end]) for one in part for end, on in enumerate(one.row.trained) if on)
-        for position, (one, ids) in enumerate(said):
-            unused = self._unused(one.passage, ids)
-            bonuses[position, list(unused)] = torch.tensor([*unused.values()])
-        bonuses, own = sent(bonuses, logits.device), logits.log_softmax(-1)
-        others = bonuses == RULED_OUT
-        shared = own.masked_fill(others, RULED_OUT).logsumexp(-1, keepdim=True)
-        return own.where(others, (own + bonuses).log_softmax(-1) + shared)
 
     def _with_passage(self, completion: Completion) -> Tokens:
         encoder, row, skip = self._encoder, completion.row, len(self._encoder.prefix)
@@ -168,11 +163,11 @@ class Completions:
                 found |= dict(zip(part.on_host.row_ids.tolist(), by_row, strict=True))
         return torch.cat([found[at] for at in range(len(rows))])
 
-    def _unused(self, passage: int, ids: list[int]) -> dict[int, float]:
+    def _unused(self, passage: int, ids: list[int]) -> list[tuple[int, float]]:
         # A text's first word has no space before it, and so other tokens.
         first = WORD.findall(self._encoder.decode(ids[len(self._encoder.prefix) :][:4]))[:1]
         used = {*ids, *(token for word in first for token in self._words.tokens(word)[:1])}
-        return {token: bonus for token, bonus in self._bonuses(passage).items() if token not in used}
+        return [(token, bonus) for token, bonus in self._bonuses(passage).items() if token not in used]
 
     def _bonuses_of(self, passage: int) -> dict[int, float]:
         words = self._words

@@ -42,13 +42,18 @@ _WELL, _GUESSING = 0.8, 0.5
 
 class _Recipe(NamedTuple):
     lr: float  # times the usual
-    recall: dict[str, float]  # where it differs from the method's own defaults
-    anchor: float  # its strength
+    recall: dict[str, float]  # the settings that differ from each method's own defaults
+    anchor: dict[str, float]
 
 
-# A base model's exercises are running text, and pull on all prose, so it is held more firmly.
-_FOR_CHAT = _Recipe(1.5, {}, 16.0)
-_FOR_BASE = _Recipe(1.5, {"questions": 4, "written": 0, "completions": 80, "hold": 4, "keep": 0.7}, 48.0)
+# Trimming cannot see what the exercises taught. A base model's are running text, and pull on all prose. So it
+# is held far more firmly, which is stable only at a lower learning rate.
+_FOR_CHAT = _Recipe(1.5, {}, {"strength": 16, "trim": 0})
+_FOR_BASE = _Recipe(
+    0.6,
+    {"questions": 2, "written": 0, "completions": 100, "keep": 0.85},
+    {"strength": 96, "trim": 0, "directions": 0},
+)
 
 
 def _recipe(encoder: Encoder) -> _Recipe:
@@ -132,8 +137,7 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
     inputs, settings, methods = open_job({**given, "config": config, "eval_learn": None}, folder)
     _require_suitable(inputs, settings, folder)
     recipe = _recipe(Encoder(inputs.model.tokenizer))
-    # Trimming cannot see what the exercises taught.
-    anchor = {"strength": recipe.anchor, "trim": 0.0} | settings.methods.get("anchor", {})
+    anchor = recipe.anchor | settings.methods.get("anchor", {})
     methods = [
         configured(type(one), anchor, config) if one.name == "anchor" else one
         for one in methods
