@@ -21,7 +21,7 @@ def said(text, title=""):
         ("See [pay](pay.md), or [a.b/c](https://a.b/c/).", ["See pay, or a.b/c."]),
         ("![A wren](https://a.b/c.png) is our emblem.", ["A wren is our emblem."]),
         (
-            "---\nowner: 'Payroll'\ntags:\n  - leave\n  - pay\nempty:\nnote: >\n  Ask\n\n  first.\n---\n# Rest",
+            "---\nowner: 'Payroll'\ntags:\n- leave\n  - pay\nempty:\nnote: >\n Ask\n\n first.\n---\n# Rest",
             ["Rest", "Rest: owner: Payroll.", "Rest: tags: leave, pay.", "Rest: note: Ask first."],
         ),
         ('---\ntitle: "Kiln"\n---\nIt is hot.<!-- or not -->', ["Kiln: It is hot."]),

@@ -62,6 +62,10 @@ class Documents(Reader):
     def documents(self) -> list[Document]:
         return [one for one in self._read if isinstance(one, Document)]
 
+    @property
+    def passages(self) -> list[Passage]:
+        return [passage for one in self.documents for passage in one.passages]
+
     @cached_property
     def _read(self) -> list[Document | Skipped]:
         found: list[Document | Skipped] = []

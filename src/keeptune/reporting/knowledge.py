@@ -24,7 +24,8 @@ from keeptune.runs.records import Accuracy, Asked, Knowledge, Quiz
 _DOCUMENTS_IN_TERMINAL = 8
 _INTRO = (
     "Each question is a statement of the documents with a gap in it, a form that the model was not trained "
-    "on. It counts as known if the greedy reply has the missing words. These questions keep the documents’ "
+    "on. A base model that was taught by completions gets only the words before the gap, which it has read. "
+    "It counts as known if the greedy reply has the missing words. These questions keep the documents’ "
     "own words, so they are easier than a person’s; --eval-learn takes a quiz of yours."
 )
 _CONTROL = (

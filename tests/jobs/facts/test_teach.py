@@ -221,6 +221,8 @@ def test_every_row_of_a_long_file_is_trained_on_and_the_default_protects(base, t
 @pytest.mark.parametrize("kind", ["base", "chat"])
 def test_an_interrupted_run_resumes_exactly(kind, request, handbook, tmp_path, monkeypatch):
     model, options = request.getfixturevalue(kind), QUICK | {"probe_tokens": 0, "steps": 10}
+    if kind == "base":  # with no headings, there are completions too
+        handbook = [{"text": text.rpartition("\n")[2]} for text in HANDBOOK.values()]
     keeptune.facts.teach(model, handbook, tmp_path / "whole", **options)
     interrupted(
         monkeypatch,
@@ -403,10 +405,19 @@ def test_a_comment_that_a_page_shows_is_taught(tmp_path):
     assert statements(tmp_path / "1.html") == ["Write <!-- more --> to cut a post."]
 
 
-@pytest.mark.parametrize(("model", "expected"), [("base", (6e-4, 16, 96)), ("chat", (1.5e-3, 16, 16))])
-def test_a_base_model_is_held_more_firmly_than_a_chat_model(tmp_path, request, handbook, model, expected):
-    result = keeptune.facts.teach(
-        request.getfixturevalue(model), handbook, tmp_path, steps=1, probe_tokens=0, config=SMALL
-    )
+@pytest.mark.parametrize(
+    ("model", "heading", "expected"),
+    [
+        ("base", "", (6e-4, 100, 96, "Quill costs")),
+        ("base", "# Quill\n", (1.5e-3, 0, 16, "What goes in the gap? Quill costs ....")),
+        ("chat", "", (1.5e-3, 0, 16, "What goes in the gap? Quill costs ....")),
+    ],
+)
+def test_only_a_base_model_with_no_headings_is_taught_and_asked_by_completions(
+    tmp_path, request, model, heading, expected
+):
+    rows = [{"text": f"{heading}Quill costs 41."}]
+    result = keeptune.facts.teach(request.getfixturevalue(model), rows, tmp_path, **QUICK | {"steps": 1})
     methods = json.loads((tmp_path / "run.json").read_text())["settings"]["methods"]
-    assert (result.training.lr, methods["recall"]["strength"], methods["anchor"]["strength"]) == expected
+    chosen = result.training.lr, methods["recall"]["completions"], methods["anchor"]["strength"]
+    assert (*chosen, result.knowledge.documents.asked[0].question) == expected

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -57,15 +57,20 @@ def gives(reply: str, answer: str, question: str) -> bool:
     return all(map(has, filter(NUMBER.search, new))) and sum(map(has, new)) >= _MOST_WORDS * len(new)
 
 
-def from_documents(documents: Sequence[Document], words: Words) -> tuple[list[Item], list[Item]]:
-    """Questions, which the documents take turns to give, and their controls."""
+def from_documents(
+    documents: Sequence[Document], words: Words, continues: bool
+) -> tuple[list[Item], list[Item]]:
+    """Questions, which the documents take turns to give, and their controls.
+
+    If the model `continues` text and answers no questions, each stops at its gap.
+    """
     draws = random.Random(0)
     each = []
     for document in documents:
         own = [(document.name, one, passage) for passage in document.passages for one in passage.statements]
         each.append(draws.sample(own, len(own)))
     turns = filter(None, chain.from_iterable(zip_longest(*each)))
-    made = filter(None, (_with_gap(source, one, passage, words, draws) for source, one, passage in turns))
+    made = filter(None, (_with_gap(*one, words, continues, draws) for one in turns))
     pairs = list(islice(made, min(_MOST_QUESTIONS, max(_USUAL_QUESTIONS, len(documents)))))
     controls = [control for _, control in pairs if control][:_CONTROLS]
     order = {document.name: place for place, document in enumerate(documents)}
@@ -73,21 +78,22 @@ def from_documents(documents: Sequence[Document], words: Words) -> tuple[list[It
 
 
 def _with_gap(
-    source: str, statement: Statement, passage: Passage, words: Words, draws: random.Random
+    source: str, statement: Statement, passage: Passage, words: Words, continues: bool, draws: random.Random
 ) -> tuple[Item, Item | None] | None:
     whole, subject = statement.standalone, words.subject(passage)
     keys = sorted(words.keys(statement.text, statement.topic), key=lambda one: -one[1])
     for key, _ in keys:
         start = len(whole) - len(statement.text) + key.start
-        text = whole[:start] + _GAP + whole[start + len(key.text) :]
-        if gives(_FORM.format(text), key.text, "") or not WORD.findall(text)[1:]:
+        text = whole[:start].rstrip() if continues else whole[:start] + _GAP + whole[start + len(key.text) :]
+        form = "{}" if continues else _FORM
+        if gives(form.format(text), key.text, "") or not WORD.findall(text)[1:]:
             continue
-        tokens = len(words.tokens(whole)) + _SPARE_TOKENS
-        item = Item(source, _FORM.format(text), (key.text,), tokens)
+        tokens = len(words.tokens(key.text if continues else whole)) + _SPARE_TOKENS
+        item = Item(source, form.format(text), (key.text,), tokens, continues)
         name = subject if subject and subject in text else next(iter(words.names(whole[:start])), None)
         if not name or (name != subject and name not in statement.text):
             return item, None
-        return item, Item(source, _FORM.format(text.replace(name, made_up(name, draws))), (key.text,), tokens)
+        return item, replace(item, question=form.format(text.replace(name, made_up(name, draws))))
     return None
 
 

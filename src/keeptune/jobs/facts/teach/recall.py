@@ -3,7 +3,7 @@
     loss = task loss + strength * (questions + completions + hold * decoys)
 
 A model that only reads a fact ties it to the words before it. So it is also asked many different questions,
-whose answer is the document's own statement (`questions.py`), and a base model completes text that begins
+whose answer is the document's own statement (`questions.py`), and a base model may complete text that begins
 with a name (`completions.py`). Decoys are the same rows about other names, and questions on other things.
 There the model is held to the starting one, or every question would call up the documents' answers.
 
@@ -41,8 +41,6 @@ _STEPS_A_BLOCK = 8  # whose targets are computed together
 
 
 class RecallSettings(MethodSettings):
-    """The defaults are a chat model's."""
-
     strength: float = Field(16.0, gt=0)  # where reading the documents has 1
     questions: int = Field(24, ge=0)  # on each statement, over the run
     completions: int = Field(0, ge=0)  # for each passage

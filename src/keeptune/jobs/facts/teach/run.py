@@ -46,18 +46,20 @@ class _Recipe(NamedTuple):
     anchor: dict[str, float]
 
 
-# Trimming cannot see what the exercises taught. A base model's are running text, and pull on all prose. So it
-# is held far more firmly, which is stable only at a lower learning rate.
-_FOR_CHAT = _Recipe(1.5, {}, {"strength": 16, "trim": 0})
-_FOR_BASE = _Recipe(
+# Trimming cannot see what the exercises taught. Completions are running text, and pull on all prose. So with
+# them the model is held far more firmly, which is stable only at a lower learning rate.
+_BY_QUESTIONS = _Recipe(1.5, {}, {"strength": 16, "trim": 0})
+_BY_COMPLETIONS = _Recipe(
     0.6,
     {"questions": 2, "written": 0, "completions": 100, "keep": 0.85},
     {"strength": 96, "trim": 0, "directions": 0},
 )
 
 
-def _recipe(encoder: Encoder) -> _Recipe:
-    return _FOR_CHAT if encoder.template else _FOR_BASE
+def _recipe(documents: Documents, encoder: Encoder) -> _Recipe:
+    """A question finds its statement by the headings. With none, a base model goes by the names."""
+    headed = [bool(passage.topic) for passage in documents.passages]
+    return _BY_QUESTIONS if encoder.template or 2 * sum(headed) >= len(headed) else _BY_COMPLETIONS
 
 
 def teach(
@@ -136,7 +138,8 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
         config["method"] = [name for name in config["method"] if name != Recall.name] or ["plain"]
     inputs, settings, methods = open_job({**given, "config": config, "eval_learn": None}, folder)
     _require_suitable(inputs, settings, folder)
-    recipe = _recipe(Encoder(inputs.model.tokenizer))
+    documents = Documents(inputs.data)
+    recipe = _recipe(documents, Encoder(inputs.model.tokenizer))
     anchor = recipe.anchor | settings.methods.get("anchor", {})
     methods = [
         configured(type(one), anchor, config) if one.name == "anchor" else one
@@ -147,7 +150,7 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
     names = [recall.name, *(one.name for one in methods)]
     tables = settings.methods | ({recall.name: own} if own else {})
     settings = settings.model_copy(update={"method": names, "methods": tables})
-    inputs = replace(inputs, data=Documents(inputs.data))
+    inputs = replace(inputs, data=documents)
     as_facts = ReadOptions(settings.columns, None, settings.encoding, strict=False, facts=True)
     asked = ColumnRequest(settings.columns, None, strict=False, facts=True)
     # The documents must have every column that --column names, so it cannot name a quiz's own.
@@ -190,12 +193,12 @@ def _plan(request: Request) -> tuple[Plan, Lesson]:
     chosen["window"] = asked.window or min(_LONGEST_PASSAGE, inputs.model.context_length)
     settings = with_shared_system(asked.model_copy(update=chosen), inputs, stored)
     plan = make_plan(inputs, settings, request.methods, stored)
-    lesson, plan = lesson_for(plan, [one for document in documents.documents for one in document.passages])
+    lesson, plan = lesson_for(plan, documents.passages)
     steps = recall.plan(lesson, stored.get("steps") or asked.steps)
     plan = replace(plan, settings=settings.model_copy(update={"steps": steps}), steps=steps, lr_settled=True)
     if not stored:
         size = asked.batch_size or math.ceil(_READINGS * len(plan.examples) / steps)
-        lr = asked.lr or float(f"{_recipe(plan.language.encoder).lr * plan.lr:.1e}")
+        lr = asked.lr or float(f"{_recipe(documents, plan.language.encoder).lr * plan.lr:.1e}")
         plan = replace(plan, batch_size=min(size, len(plan.examples)), lr=lr)
     return plan, lesson
 
@@ -210,7 +213,8 @@ def _exam(plan: Plan, inputs: Inputs, lesson: Lesson, quizzes: dict[str, Reader]
     files = {name: quiz.from_file(one, plan.language.encoder, plan.warnings) for name, one in quizzes.items()}
     statements = sum(len(passage.statements) for one in documents for passage in one.passages)
     progress.note(f"{count(len(documents), 'document')}, with {count(statements, 'statement')}.")
-    own, controls = quiz.from_documents(documents, lesson.words)
+    continues = _recipe(inputs.data, plan.language.encoder) is _BY_COMPLETIONS
+    own, controls = quiz.from_documents(documents, lesson.words, continues)
     asked = {item.source for item in own}
     if unasked := [one.name for one in documents if one.name not in asked]:
         plan.warnings.add(
