@@ -37,7 +37,7 @@ _USUAL_STEPS, _FEWEST_STEPS = 120, 40
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 1280  # of exercises in a step
 _QUESTION_TOKENS, _COMPLETION_TOKENS = 38, 14  # roughly, with their decoys
 _QUESTION_DECOY = 3  # its weight, in questions
-_STEPS_A_BLOCK = 8  # whose targets are computed together
+_STEPS_A_BLOCK = 40  # whose targets are computed together, so that a passage is read once for many rows
 
 
 class RecallSettings(MethodSettings):
