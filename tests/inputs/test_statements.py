@@ -20,10 +20,13 @@ def said(text, title=""):
         ("Write to [Payroll](mailto:pay@a.b).", ["Write to Payroll (pay@a.b)."]),
         ("See [pay](pay.md), or [a.b/c](https://a.b/c/).", ["See pay, or a.b/c."]),
         ("![A wren](https://a.b/c.png) is our emblem.", ["A wren is our emblem."]),
+        ("See [it](<https://a.b/_c/__d__.py>) for _all_.", ["See it (https://a.b/_c/__d__.py) for all."]),
         (
-            "---\nowner: 'Payroll'\ntags:\n- leave\n  - pay\nempty:\nnote: >\n Ask\n\n first.\n---\n# Rest",
-            ["Rest", "Rest: owner: Payroll.", "Rest: tags: leave, pay.", "Rest: note: Ask first."],
+            "---\nowner: Payroll # since May\ntags:\n- leave\n# old\n- pay\nx: []\n--- \n# Rest\n# End",
+            ["Rest", "Rest: End", "Rest: Owner: Payroll.", "Rest: Tags: leave, pay."],
         ),
+        ("---\ntitle: >-\n  Rest\ndesk: {room: 4, floor: 2}\n---", ["Rest: Desk: room 4, floor 2."]),
+        ("---\nNote: read on.\nIt is paid.\n\n---\nBye.", ["Note: read on.", "It is paid.", "Bye."]),
         ('---\ntitle: "Kiln"\n---\nIt is hot.<!-- or not -->', ["Kiln: It is hot."]),
         (
             "Dr. Ox pays $3.50, e.g. for v2.1. Then it ends.",

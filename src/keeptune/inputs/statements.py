@@ -6,17 +6,20 @@ so nothing false is taught.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from operator import attrgetter
+from typing import Any
+
+import yaml
 
 # In characters.
 _LONGEST_STATEMENT, _LONGEST_PASSAGE, _LONGEST_TITLE, _SHORTEST_WRAP, _SHORT_ITEM = 260, 600, 80, 45, 30
 _WRAPPED_SPACES = 3  # a line with fewer is more likely a heading than part of a sentence
 _LOWEST = 7  # the level of a heading that has no mark
 
-_FRONT_MATTER = re.compile(r"\A---\n([\w-]+:.*?)\n---\n", re.DOTALL)
-_FIELD = re.compile(r"^(\w[^:\n]*):(.*(?:\n(?:[ \t-].*)?)*)", re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\A--- *\n([\w-]+:.*?)\n--- *(?:\n|\Z)", re.DOTALL)
 # Markup within code is the code's own, so each pattern for markup also matches code, to pass over it.
 _CODE = r"(?P<code>(?P<fence>`{3,}|~{3,})(?s:.*?)(?P=fence)|`[^`\n]*`)"
 _COMMENT = re.compile(rf"<!--(?s:.*?)-->|{_CODE}")
@@ -27,7 +30,8 @@ _RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
 _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
 _LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
-_OUTSIDE = re.compile(r"\[.*\]\((?:mailto:|tel:|(?=[a-z]+://))([^\s)]*[^\s)/])")  # a link, and its address
+_OUTSIDE = re.compile(r"(?i)\[.*\]\(<?(?:mailto:|tel:|(?=[a-z]+://))([^\s)>]*[^\s)>/])")  # and its address
+ADDRESS = re.compile(r"\w+://\S*[^\s_*]")
 _EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
 # Text from a PDF or a web page may have lost the space between two sentences.
@@ -88,11 +92,12 @@ def passages_of(text: str, title: str = "", *, heading: str = "", has_comments: 
 def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
     text = text.replace("\r\n", "\n")
     fields, text = _front_matter(text)
-    title = fields.pop("title", title)
     headings = {0: heading}
     lead_in = ""
     unsaid: dict[str, None] = {}  # the headings and lead-ins that no statement has had
     blocks = [part for block in _blocks(text) for part in _paragraphs(*block)]
+    first_heading = (_plain(lines[0]) for kind, lines in blocks if kind == "#" and fields)
+    title = fields.pop("title", title or next(first_heading, ""))
     for place, ((kind, lines), following) in enumerate(pairwise([*blocks, ("", [""])])):
         words = _plain(" ".join(lines))
         if kind.startswith("#") or (not lead_in and _is_heading(kind, words, *following)):
@@ -119,21 +124,27 @@ def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
                 yield Statement(part, ", ".join(filter(None, nearest)) or title, lead_in)
         lead_in = lead_in if introduces else ""
     yield from (Statement(part, heading or title) for words in unsaid for part in _cut(words))
-    topic = heading or headings.get(1) or title
-    said = (f"{name}: {value.removesuffix('.')}." for name, value in fields.items())
-    yield from (Statement(part, topic) for one in said for part in _cut(one))
+    # With a capital and a stop, each is found again as a sentence of its passage.
+    said = (f"{name[:1].upper()}{name[1:]}: {value.removesuffix('.')}." for name, value in fields.items())
+    yield from (Statement(part, heading or title) for one in said for part in _cut(one))
 
 
 def _front_matter(text: str) -> tuple[dict[str, str], str]:
-    """Its fields that have a value, each on one line, and the text after it."""
-    if not (front := _FRONT_MATTER.match(text)):
-        return {}, text
-    fields = {}
-    for name, value in _FIELD.findall(front[1]):
-        items = (" ".join(one.split()).strip("\"'") for one in re.split(r"\n\s*- ", value.lstrip(" >|")))
-        if words := ", ".join(filter(None, items)):
-            fields[name] = words
-    return fields, text[front.end() :]
+    """Its fields that have a value, and the text after it. What is not YAML stays part of the text."""
+    front = _FRONT_MATTER.match(text)
+    with suppress(yaml.YAMLError, RecursionError):
+        if front and isinstance(fields := yaml.load(front[1], yaml.BaseLoader), dict):
+            values = {name: _in_words(value) for name, value in fields.items()}
+            return {name: value for name, value in values.items() if value}, text[front.end() :]
+    return {}, text
+
+
+def _in_words(value: str | list[Any] | dict[str, Any]) -> str:
+    if isinstance(value, str):
+        return " ".join(value.split())
+    if isinstance(value, dict):
+        value = [f"{name} {_in_words(one)}" for name, one in value.items()]
+    return ", ".join(filter(None, map(_in_words, value)))
 
 
 def _is_heading(kind: str, words: str, next_kind: str, next_lines: list[str]) -> bool:
@@ -194,7 +205,9 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(_EMPHASIS.sub(r"\2\g<code>", _LINK.sub(_unlinked, text)).split())
+    # An underscore in an address is no emphasis, so it is hidden meanwhile.
+    text = ADDRESS.sub(lambda address: address[0].replace("_", "\0"), _LINK.sub(_unlinked, text))
+    return " ".join(_EMPHASIS.sub(r"\2\g<code>", text).replace("\0", "_").split())
 
 
 def _unlinked(link: re.Match[str]) -> str:

@@ -16,6 +16,7 @@ from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, open_sources
 from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.teach import quiz
+from keeptune.jobs.facts.teach.lesson import Versions
 from keeptune.jobs.facts.teach.questions import is_borne_out
 from keeptune.jobs.facts.teach.recall import Recall
 from keeptune.jobs.facts.teach.words import Words
@@ -421,3 +422,23 @@ def test_only_a_base_model_with_no_headings_is_taught_and_asked_by_completions(
     methods = json.loads((tmp_path / "run.json").read_text())["settings"]["methods"]
     chosen = result.training.lr, methods["recall"]["completions"], methods["anchor"]["strength"]
     assert (*chosen, result.knowledge.documents.asked[0].question) == expected
+
+
+def test_a_revision_is_taught_as_the_first_teaching_was(base, handbook, tmp_path, monkeypatch):
+    keeptune.facts.teach(base, handbook, tmp_path / "1", **QUICK | {"steps": 1, "probe_tokens": 0})
+    plan, _ = planned(monkeypatch, "teach", tmp_path / "1", [{"text": "Kump is blue."}], tmp_path / "2")
+    assert (plan.methods[0].settings.completions, plan.lr) == (0, 1.5e-3)
+
+
+def test_a_field_that_two_documents_share_does_not_make_one_replace_the_other(words):
+    leave, parking = (
+        passages_of(f"---\ntitle: {title}\nstatus: Approved\n---\n{text}")[0]
+        for title, text in (("Leave", "You get 27 days."), ("Parking", "The garage opens at 7."))
+    )
+    assert not Versions([parking], words).replace(leave)
+    assert passages_of(leave.body, "Leave") == [leave]
+
+
+def test_no_question_asks_for_a_part_of_an_address(words):
+    keys = words.keys("You get 27 days (https://a.b/d/1Bx9/edit).", "")
+    assert [key.text for key, _ in keys] == ["get", "27", "days"]

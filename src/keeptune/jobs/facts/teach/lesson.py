@@ -1,6 +1,7 @@
 """What a run teaches: the documents' passages, and those of earlier teachings that still stand."""
 
 import random
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ METHOD = "recall"
 NEW_TURNS = 4  # that a new statement gets, for each of one that is only reviewed
 _ALIKE = 0.5  # of two statements' words, for one to be a version of the other
 _CANDIDATES = 50  # for each of a statement's three rarest words
+_FIELD = re.compile(r"[\w-]+( \w+)?: ")
 
 
 @dataclass(frozen=True)
@@ -174,8 +176,10 @@ class Versions:
                 for other, about in found[:_CANDIDATES]
             )
 
-        restated = [is_restated(_content(one.text)) for one in earlier.statements]
-        return earlier.topic in self._topics or 2 * sum(restated) >= len(restated)
+        # Documents on different things share fields such as "Status: Approved."
+        telling = (one.text for one in earlier.statements if not (earlier.topic and _FIELD.match(one.text)))
+        restated = [is_restated(_content(text)) for text in telling]
+        return earlier.topic in self._topics or 2 * sum(restated) >= max(1, len(restated))
 
 
 def _stems(text: str) -> set[str]:

@@ -88,6 +88,8 @@ def _with_gap(
         form = "{}" if continues else _FORM
         if gives(form.format(text), key.text, "") or not WORD.findall(text)[1:]:
             continue
+        if continues and not words.names(text):
+            continue  # "She won" could go on in any way
         tokens = len(words.tokens(key.text if continues else whole)) + _SPARE_TOKENS
         item = Item(source, form.format(text), (key.text,), tokens, continues)
         name = subject if subject and subject in text else next(iter(words.names(whole[:start])), None)

@@ -24,7 +24,7 @@ from keeptune.jobs.tune.results import export_model, finished_result, measure_ru
 from keeptune.jobs.tune.run import open_job, started, with_shared_system
 from keeptune.jobs.tune.training import train_model
 from keeptune.measure.significance import p_text
-from keeptune.models.source import ModelLike
+from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.formats import count
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Knowledge, Result
@@ -56,10 +56,19 @@ _BY_COMPLETIONS = _Recipe(
 )
 
 
-def _recipe(documents: Documents, encoder: Encoder) -> _Recipe:
-    """A question finds its statement by the headings. With none, a base model goes by the names."""
-    headed = [bool(passage.topic) for passage in documents.passages]
-    return _BY_QUESTIONS if encoder.template or 2 * sum(headed) >= len(headed) else _BY_COMPLETIONS
+def _recipe(model: ModelSource, documents: Documents, given: Mapping[str, Any]) -> _Recipe:
+    """A question finds its statement by the headings. With none, a base model goes by the names.
+
+    A revision goes on as the earlier teaching began, since that one's passages are practised too.
+    """
+    earlier = model.run.manifest().settings.get("methods", {}).get(Recall.name, {}) if model.run else {}
+    topics = [passage.topic for passage in documents.passages]
+    completes = {**earlier, **given}.get("completions", 2 * topics.count("") > len(topics))
+    return _BY_COMPLETIONS if completes and not Encoder(model.tokenizer).template else _BY_QUESTIONS
+
+
+def _completes(plan: Plan) -> bool:
+    return bool(plan.methods[0].settings.completions and not plan.language.encoder.template)
 
 
 def teach(
@@ -139,14 +148,15 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
     inputs, settings, methods = open_job({**given, "config": config, "eval_learn": None}, folder)
     _require_suitable(inputs, settings, folder)
     documents = Documents(inputs.data)
-    recipe = _recipe(documents, Encoder(inputs.model.tokenizer))
+    recipe = _recipe(inputs.model, documents, own)
     anchor = recipe.anchor | settings.methods.get("anchor", {})
     methods = [
         configured(type(one), anchor, config) if one.name == "anchor" else one
         for one in methods
         if one.name != "plain"
     ]
-    recall = configured(Recall, recipe.recall | own, config)
+    usual = {name: one for name, one in recipe.recall.items() if name != "written" or "writer" not in own}
+    recall = configured(Recall, usual | own, config)
     names = [recall.name, *(one.name for one in methods)]
     tables = settings.methods | ({recall.name: own} if own else {})
     settings = settings.model_copy(update={"method": names, "methods": tables})
@@ -198,7 +208,8 @@ def _plan(request: Request) -> tuple[Plan, Lesson]:
     plan = replace(plan, settings=settings.model_copy(update={"steps": steps}), steps=steps, lr_settled=True)
     if not stored:
         size = asked.batch_size or math.ceil(_READINGS * len(plan.examples) / steps)
-        lr = asked.lr or float(f"{_recipe(documents, plan.language.encoder).lr * plan.lr:.1e}")
+        recipe = _BY_COMPLETIONS if _completes(plan) else _BY_QUESTIONS
+        lr = asked.lr or float(f"{recipe.lr * plan.lr:.1e}")
         plan = replace(plan, batch_size=min(size, len(plan.examples)), lr=lr)
     return plan, lesson
 
@@ -213,8 +224,7 @@ def _exam(plan: Plan, inputs: Inputs, lesson: Lesson, quizzes: dict[str, Reader]
     files = {name: quiz.from_file(one, plan.language.encoder, plan.warnings) for name, one in quizzes.items()}
     statements = sum(len(passage.statements) for one in documents for passage in one.passages)
     progress.note(f"{count(len(documents), 'document')}, with {count(statements, 'statement')}.")
-    continues = _recipe(inputs.data, plan.language.encoder) is _BY_COMPLETIONS
-    own, controls = quiz.from_documents(documents, lesson.words, continues)
+    own, controls = quiz.from_documents(documents, lesson.words, _completes(plan))
     asked = {item.source for item in own}
     if unasked := [one.name for one in documents if one.name not in asked]:
         plan.warnings.add(

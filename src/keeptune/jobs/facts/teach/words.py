@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from keeptune.inputs.encode import Encoder
-from keeptune.inputs.statements import Passage
+from keeptune.inputs.statements import ADDRESS, Passage
 
 # O'Brien, $1,250.50, 9:30 and --dry-run are one word each. In scripts without spaces, two characters are one.
 WORD = regex.compile(
@@ -96,7 +96,9 @@ class Words:
     def keys(self, text: str, topic: str) -> list[tuple[Span, float]]:
         """What a question could ask for, and how likely that is. Numbers and names are likeliest."""
         spans = [span for span in self.spans(text) if span.text.lower() not in FUNCTION_WORDS]
-        new = [span for span in spans if span.text.lower() not in topic.lower()] or spans
+        words = ADDRESS.sub(lambda address: " " * len(address[0]), text)  # nobody asks for a part of one
+        new = [one for one in spans if one.text.lower() not in topic.lower() and words[one.start] != " "]
+        new = new or spans
 
         def odds(span: Span) -> float:
             late = (span.end / len(text)) ** 2  # what is new in a sentence mostly comes last
