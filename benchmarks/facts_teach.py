@@ -49,10 +49,12 @@ def timed(started: float) -> dict:
 
 def taught(model: str | Path, documents: object, out: Path, recipe: dict, measured: bool = False) -> dict:
     """A `recipe` is the command's config."""
-    shutil.rmtree(out, ignore_errors=True)  # a resumed run would be timed only in part
+    if (out / "result.json").exists():
+        shutil.rmtree(out)
+    resumed = out.exists()  # it would be timed only in part
     started, config = time.monotonic(), {"precision": PRECISION} | recipe
     result = keeptune.facts.teach(model, documents, out, probe_tokens=None if measured else 0, config=config)
-    figures = timed(started) | {"steps": result.training.steps}
+    figures = ({} if resumed else timed(started)) | {"steps": result.training.steps}
     if known := result.knowledge:
         shares = {"gaps": known.documents.right, "made_up": known.control.right, "invents": known.invents}
         figures["report"] = {
