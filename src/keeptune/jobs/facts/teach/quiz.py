@@ -70,8 +70,8 @@ def from_documents(
         own = [(document.name, one, passage) for passage in document.passages for one in passage.statements]
         each.append(draws.sample(own, len(own)))
     turns = filter(None, chain.from_iterable(zip_longest(*each)))
-    made = filter(None, (_with_gap(*one, words, continues, draws) for one in turns))
-    pairs = list(islice(made, min(_MOST_QUESTIONS, max(_USUAL_QUESTIONS, len(documents)))))
+    made = (_with_gap(source, one, passage, words, continues, draws) for source, one, passage in turns)
+    pairs = list(islice(filter(None, made), min(_MOST_QUESTIONS, max(_USUAL_QUESTIONS, len(documents)))))
     controls = [control for _, control in pairs if control][:_CONTROLS]
     order = {document.name: place for place, document in enumerate(documents)}
     return sorted((item for item, _ in pairs), key=lambda item: order[item.source]), controls
