@@ -31,7 +31,7 @@ _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
 _LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
 _OUTSIDE = re.compile(r"(?i)\[.*\]\(<?(?:mailto:|tel:|(?=[a-z]+://))([^\s)>]*[^\s)>/])")  # and its address
-ADDRESS = re.compile(r"\w+://\S*[^\s_*]")
+ADDRESS = re.compile(r"[A-Za-z]{2,8}://\S*[^\s_*]")
 _EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
 # Text from a PDF or a web page may have lost the space between two sentences.

@@ -222,6 +222,7 @@ def test_every_row_of_a_long_file_is_trained_on_and_the_default_protects(base, t
 @pytest.mark.parametrize("kind", ["base", "chat"])
 def test_an_interrupted_run_resumes_exactly(kind, request, handbook, tmp_path, monkeypatch):
     model, options = request.getfixturevalue(kind), QUICK | {"probe_tokens": 0, "steps": 10}
+    monkeypatch.setattr("keeptune.jobs.facts.teach.recall._STEPS_A_BLOCK", 4)
     if kind == "base":  # with no headings, there are completions too
         handbook = [{"text": text.rpartition("\n")[2]} for text in HANDBOOK.values()]
     keeptune.facts.teach(model, handbook, tmp_path / "whole", **options)
