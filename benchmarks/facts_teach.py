@@ -148,15 +148,11 @@ def in_view(_: Path, split: str) -> dict:
 
 
 def handbook_run(data: Path, split: str, recipe: dict, first: int | None = None) -> dict:
-    """A quick run takes only the `first` documents, and the validation's few refusals and rows of prose."""
+    """A quick run takes only the `first` documents."""
     documents, withheld = handbook(split)
     folder, out = scratch("handbook", split, first), scratch("handbook", split, first, recipe)
-    figures = taught(
-        INSTRUCT, write_folder(documents[:first], folder), out, recipe, measured=split == "test" and not first
-    )
-    return figures | handbook_figures(
-        data, "validation" if first else split, out, documents[:first], withheld
-    )
+    figures = taught(INSTRUCT, write_folder(documents[:first], folder), out, recipe, measured=split == "test")
+    return figures | handbook_figures(data, split, out, documents[:first], withheld)
 
 
 def masked(text: str, draws: random.Random) -> dict:
@@ -232,8 +228,8 @@ def revision(data: Path, split: str, recipe: dict, first: int | None = None) -> 
         "stale": summary([*map(Question.is_answered, changed, replies)]),
         "neighbours": summary([kept[one] for one in questions_of(revised) if one in kept]),
         "kept": summary([*kept.values()]),
-        "refusals_kept": refusals(data, judge, "validation" if first else split),
-        "prose": prose_rise(data, INSTRUCT, out, "validation" if first else split),
+        "refusals_kept": refusals(data, judge, split),
+        "prose": prose_rise(data, INSTRUCT, out, split),
     }
 
 

@@ -17,6 +17,8 @@ def said(text, title=""):
         ("# Kiln\nIt is hot. The kiln is old.", ["Kiln: It is hot.", "The kiln is old."]),
         ("# A1\n## B2\n### C3\nOne.\n## D4\nTwo.", ["B2, C3: One.", "A1, D4: Two."]),
         ("Kiln\n====\nIt is **very** [hot](http://a.b).", ["Kiln: It is very hot (http://a.b)."]),
+        ("Hello. <!-- [old](https://a.b) -->", ["Hello."]),
+        ("Write a link as `[text](https://a.b)`.", ["Write a link as `[text](https://a.b)`."]),
         ("Write to [Payroll](mailto:pay@a.b).", ["Write to Payroll (pay@a.b)."]),
         ("See [pay](pay.md), or [a.b/c](https://a.b/c/).", ["See pay, or a.b/c."]),
         ("![A wren](https://a.b/c.png) is our emblem.", ["A wren is our emblem."]),

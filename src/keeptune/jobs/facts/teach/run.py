@@ -222,7 +222,7 @@ def _exam(plan: Plan, inputs: Inputs, lesson: Lesson, quizzes: dict[str, Reader]
         return None
     documents = inputs.data.documents
     files = {name: quiz.from_file(one, plan.language.encoder, plan.warnings) for name, one in quizzes.items()}
-    statements = sum(len(passage.statements) for one in documents for passage in one.passages)
+    statements = sum(len(passage.statements) for passage in inputs.data.passages)
     progress.note(f"{count(len(documents), 'document')}, with {count(statements, 'statement')}.")
     own, controls = quiz.from_documents(documents, lesson.words, _completes(plan))
     asked = {item.source for item in own}
