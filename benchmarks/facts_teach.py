@@ -12,6 +12,7 @@ import random
 import shutil
 import time
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -30,17 +31,26 @@ from common import (
     scratch,
 )
 from facts_handbook import Document, Question, handbook, write_folder
+from filelock import FileLock
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import keeptune
+from keeptune.inputs.encode import Encoder
 from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.evaluation import estimate
+from keeptune.jobs.facts.teach.words import Words
 
 _REPLY = 32  # tokens
 _ROWS_AT_ONCE = 32
 RECIPES = [{}, {"methods": {"recall": {"written": 0}}}]
 _COMPARED = 10  # documents of the validation handbook
 _TOKENS_OF_A_RUN = 48_000  # of the questions on those, and the readings
+_COST_OF_LINKS = 3  # a document with its links and decoys, over the document alone
+_LEAD_SETTINGS = {
+    "anchor": {"trim": 0},
+    "link": {"links": 16, "strength": 4},
+    "train-attention": {"sharpness": 0.5},
+}
 
 
 def timed(started: float) -> dict:
@@ -134,8 +144,7 @@ def questions_of(documents: list[Document]) -> list[Question]:
 
 
 def refusals(data: Path, judge: Judge, split: str) -> list[int]:
-    sample = {} if split == "test" else {"every": 6, "split": "train"}
-    return refusals_kept(data, INSTRUCT, judge, **sample)
+    return refusals_kept(data, INSTRUCT, judge, split="test" if split == "test" else "train")
 
 
 def in_view(_: Path, split: str) -> dict:
@@ -150,7 +159,7 @@ def in_view(_: Path, split: str) -> dict:
 def handbook_run(data: Path, split: str, recipe: dict, first: int | None = None) -> dict:
     """A quick run takes only the `first` documents."""
     documents, withheld = handbook(split)
-    folder, out = scratch("handbook", split, first), scratch("handbook", split, first, recipe)
+    folder, out = (scratch(name, split, first, recipe) for name in ("documents", "handbook"))
     figures = taught(INSTRUCT, write_folder(documents[:first], folder), out, recipe, measured=split == "test")
     return figures | handbook_figures(data, split, out, documents[:first], withheld)
 
@@ -167,7 +176,37 @@ def restated(text: str, draws: random.Random) -> dict:
     return {"text": " ".join(draws.sample(statements, len(statements)))}
 
 
-LEADS = {"reading": lambda text, _: {"text": text}, "masked": masked, "restated": restated}
+def as_written(text: str, _: random.Random) -> dict:
+    return {"text": text}
+
+
+# By name: the row that a document gives, and the methods beside the anchor.
+LEADS = {
+    "reading": (as_written, []),
+    "masked": (masked, []),
+    "restated": (restated, []),
+    "link": (as_written, ["link"]),
+    "weighted": (as_written, ["train-attention", "link"]),
+}
+
+
+def own_scorer(documents: list[Document]) -> str:
+    """Meta-trained on the documents' own statements, each asked by the words before its likeliest answers."""
+
+    def trained() -> dict:
+        passages = {one.text: passages_of(one.text) for one in documents}
+        words = Words(chain(*passages.values()), Encoder(AutoTokenizer.from_pretrained(INSTRUCT)))
+        facts = [
+            {"question": f"{one.topic}: {one.text[: key.start]}", "answer": key.text, "document": text}
+            for text, own in passages.items()
+            for one in chain(*(passage.statements for passage in own))
+            for key, _ in sorted(words.keys(one.text, one.topic), key=lambda pair: pair[1])[-2:]
+        ]
+        out = scratch("own scorer")
+        keeptune.facts.meta_train(INSTRUCT, facts, out, config={"precision": PRECISION})
+        return {"folder": str(out)}
+
+    return computed_once(("own scorer",), trained)["folder"]
 
 
 def lead_run(data: Path, lead: str, lr: float) -> dict:
@@ -175,15 +214,18 @@ def lead_run(data: Path, lead: str, lr: float) -> dict:
     documents, withheld = handbook("validation")
     documents = documents[:_COMPARED]
     draws, tokenizer, rows, tokens = random.Random(0), AutoTokenizer.from_pretrained(INSTRUCT), [], 0
-    while tokens < _TOKENS_OF_A_RUN:
-        new = [LEADS[lead](one.text, draws) for one in documents]
+    row_of, methods = LEADS[lead]
+    while tokens < _TOKENS_OF_A_RUN / (_COST_OF_LINKS if methods else 1):
+        new = [row_of(one.text, draws) for one in documents]
         rows, tokens = (
             rows + new,
             tokens + sum(len(tokenizer(" ".join(row.values())).input_ids) for row in new),
         )
     out, steps = scratch("lead", lead, lr), 120
-    config = {"precision": PRECISION, "methods": {"anchor": {"trim": 0}}}
+    settings = {name: _LEAD_SETTINGS[name] for name in [*methods, "anchor"]}
+    config = {"precision": PRECISION, "method": [*settings], "methods": settings}
     options = {"steps": steps, "batch_size": len(rows) // steps, "lora": 64, "lr": lr, "probe_tokens": 0}
+    options |= {"scorer": own_scorer(documents)} if "train-attention" in methods else {}
     started = time.monotonic()
     keeptune.tune(INSTRUCT, rows, out, config=config, **options)
     return timed(started) | handbook_figures(data, "validation", out, documents, withheld)
@@ -240,7 +282,8 @@ def lama_sets(data: Path, update: bool, split: str) -> dict[str, list[dict]]:
     config = {"size": sizes[0], "validation_size": sizes[1]} | (
         {"update": True} if update else {"scorer_size": 0}
     )
-    keeptune.facts.build(SMOL, [data / "lama" / f"{name}.jsonl.gz" for name in names], out, config=config)
+    with FileLock(out.with_suffix(".lock")):  # several workers may want them
+        keeptune.facts.build(SMOL, [data / "lama" / f"{name}.jsonl.gz" for name in names], out, config=config)
     files = (out / "validation" if split == "validation" else out).glob("*.jsonl")
     return {file.stem: [*map(json.loads, file.read_text().splitlines())] for file in files}
 
