@@ -35,8 +35,8 @@ GPU_RUN := PYTHONPATH=src:.whl/site HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 timeout 
 TEST_SECONDS ?= 140
 BENCHMARK_SECONDS ?= 310
 RESULTS ?= build/gpu
-WHEELS ?= annotated-types datasets dill et-xmlfile ijson multiprocess openpyxl pydantic pydantic-core tomli-w \
-	trl typing-inspection webencodings
+WHEELS ?= annotated-types datasets dill et-xmlfile ijson multiprocess openpyxl peft pydantic pydantic-core \
+	tomli-w trl typing-inspection webencodings
 WHEELS_FOR ?= 3.12
 
 gpu:
