@@ -20,6 +20,8 @@ def said(text, title=""):
         ("Hello. <!-- [old](https://a.b) -->", ["Hello."]),
         ("Write a link as `[text](https://a.b)`.", ["Write a link as `[text](https://a.b)`."]),
         ("Write to [Payroll](mailto:pay@a.b).", ["Write to Payroll (pay@a.b)."]),
+        ("See [it](https://a.b/Kiln_(oven) 'Kiln') now.", ["See it (https://a.b/Kiln_(oven)) now."]),
+        ("# [Kiln](https://a.b/c)\nIt is hot.", ["Kiln: It is hot.", "Kiln (https://a.b/c)"]),
         ("See [pay](pay.md), or [a.b/c](https://a.b/c/).", ["See pay, or a.b/c."]),
         ("![A wren](https://a.b/c.png) is our emblem.", ["A wren is our emblem."]),
         ("See [it](<https://a.b/_c/__d__.py>) for _all_.", ["See it (https://a.b/_c/__d__.py) for all."]),

@@ -29,8 +29,8 @@ _QUOTE = re.compile(r"^\s*(?:>(?:\s|$))+")
 _RULE = re.compile(r"\s*([-=*_~])\1{2,}\s*$")
 _ITEM = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])\s+(.*)")
 _TABLE_RULE = re.compile(r"[\s:|-]*-[\s:|-]*$")
-_LINK = re.compile(rf"!?\[([^\[\]]*)\]\([^()]*\)|{_CODE}")
-_OUTSIDE = re.compile(r"(?i)\[.*\]\(<?(?:mailto:|tel:|(?=[a-z]+://))([^\s)>]*[^\s)>/])")  # and its address
+_LINK = re.compile(rf"!?\[([^\[\]]*)\]\(((?:[^()]++|\([^()]*+\))*+)\)|{_CODE}")
+_OUTSIDE = re.compile(r"(?i)<?(?:mailto:|tel:|(?=[a-z]+://))([^\s>]*[^\s>/])")  # and its address
 ADDRESS = re.compile(r"[A-Za-z]{2,8}://\S*[^\s_*]")
 _EMPHASIS = re.compile(r"(?<!\w)(\*{1,3}|_{1,2})(?=\S)([^*]{1,200}?)(?<=\S)\1(?!\w)|" + _CODE)
 _ABBREVIATION = re.compile(r"(?:\b[A-Z]|\b(?:Mrs?|Ms|Dr|Prof|St|Sr|Jr|No|Inc|Ltd|Co|vs|approx|e\.g|i\.e))\.$")
@@ -96,13 +96,14 @@ def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
     lead_in = ""
     unsaid: dict[str, None] = {}  # the headings and lead-ins that no statement has had
     blocks = [part for block in _blocks(text) for part in _paragraphs(*block)]
-    first_heading = (_plain(lines[0]) for kind, lines in blocks if kind == "#" and fields)
+    first_heading = (_topic(lines) for kind, lines in blocks if kind == "#" and fields)
     title = fields.pop("title", title or next(first_heading, ""))
     for place, ((kind, lines), following) in enumerate(pairwise([*blocks, ("", [""])])):
         words = _plain(" ".join(lines))
         if kind.startswith("#") or (not lead_in and _is_heading(kind, words, *following)):
             level = len(kind) if kind != "text" else _LOWEST if place else 1
-            headings = {at: one for at, one in headings.items() if at < level} | {level: words}
+            # An address is no part of a topic. A heading with one is left unsaid, and so said at the end.
+            headings = {at: one for at, one in headings.items() if at < level} | {level: _topic(lines)}
             lead_in, unsaid[words] = "", None
             continue
         if kind in ("table", "code"):
@@ -210,9 +211,13 @@ def _plain(text: str) -> str:
     return " ".join(_EMPHASIS.sub(r"\2\g<code>", text).replace("\0", "_").split())
 
 
+def _topic(lines: list[str]) -> str:
+    return _plain(_LINK.sub(r"\1\g<code>", " ".join(lines)))
+
+
 def _unlinked(link: re.Match[str]) -> str:
     """An address outside the documents may be the very fact that someone asks for."""
-    words, outside = link["code"] or link[1], _OUTSIDE.match(link[0])
+    words, outside = link["code"] or link[1], link[0].startswith("[") and _OUTSIDE.match(link[2])
     return f"{words} ({outside[1]})" if outside and outside[1].rpartition("//")[2] not in words else words
 
 

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 from itertools import cycle, islice
 
 import pytest
@@ -187,6 +188,19 @@ def planned(monkeypatch, command, *arguments, **options):
     rows = [row for rows in plan.language.earlier_rows for row in rows]
     rows += [part for probe in plan.probes for item in probe.items for part in item.parts]
     return plan, " ".join(plan.language.encoder.decode(row.ids) for row in rows)
+
+
+def test_the_estimate_of_time_counts_the_quiz(chat, handbook, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("timeit.repeat", lambda *_, **__: [1.0])
+    monkeypatch.setattr("keeptune.progress.duration", str)
+    monkeypatch.setattr("keeptune.jobs.tune.training.run_stage", lambda *_: 1 / 0)
+
+    def estimate(rows):
+        with pytest.raises(ZeroDivisionError):
+            keeptune.facts.teach(chat, handbook, tmp_path / str(len(rows)), eval_learn={"a": rows}, **QUICK)
+        return float(re.search(r"Estimated time: ([\d.]+)", capsys.readouterr().err)[1])
+
+    assert estimate(QUIZ) > estimate(QUIZ[:1])
 
 
 def test_a_no_text_teaching_is_revised_by_its_file_names(chat, tmp_path, monkeypatch):

@@ -43,7 +43,7 @@ def announce(plan: Plan, stage: Stage, base: Any, lr: float) -> None:
     models = 1 if measurement.knows_base(plan.base, base, objective) else 2
     curve = Curve(plan.probes, objective, plan.steps, plan.probe_tokens)
     earlier = sum(task.cost for task in plan.earlier_tasks.values())
-    measuring = seconds * (models * measurement.cost + curve.cost + earlier)
+    measuring = seconds * (models * measurement.cost + curve.cost + earlier + 2 * plan.quiz_cost)
 
     stack = " + ".join(method.name for method in stage.methods if not isinstance(method, Plateau))
     size = count(plan.batch_size, "pair" if plan.beta else "row")

@@ -78,6 +78,7 @@ class Plan:
     split: Rule
     pairs: bool  # preference pairs are read whole, and not as their chosen answers
     beta: float | None  # where the data is such pairs, and so is trained on by DPO
+    quiz_cost: int = 0  # in scored tokens, of what the command asks each model besides
 
     @property
     def precision(self) -> str:

@@ -23,6 +23,7 @@ from keeptune.jobs.tune.plan import Plan, make_plan
 from keeptune.jobs.tune.results import export_model, finished_result, measure_run, write_results
 from keeptune.jobs.tune.run import open_job, started, with_shared_system
 from keeptune.jobs.tune.training import train_model
+from keeptune.measure.answers import answering_cost
 from keeptune.measure.significance import p_text
 from keeptune.models.source import ModelLike, ModelSource
 from keeptune.reporting.formats import count
@@ -118,6 +119,9 @@ def teach(
 
         plan, lesson = _plan(request)
         exam = _exam(plan, request.inputs, lesson, quizzes)
+        if exam:
+            questions = exam.questions(plan.language.encoder, plan.language.context_length)
+            plan = replace(plan, quiz_cost=answering_cost(questions))
         with started(request, plan) as logbook:
             if not folder.finished:  # another command may have finished it meanwhile
                 write_job(folder, given, request.settings, plan.resolved())
