@@ -12,6 +12,7 @@ import random
 import shutil
 import time
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from unittest import mock
@@ -29,16 +30,16 @@ from keeptune.progress import Warnings
 from keeptune.runs.atomic import write_text
 
 LIMITS = {"rows": 150, "test_rows": 200, "max_length": 64}
-MAIN = "merged", "ctr", "ctr-strict", "b-cl", "hat", "naive", "separate", "joint"
+MAIN = "ctr", "ctr-strict", "b-cl", "hat", "naive", "separate", "joint"
 OTHERS = "l2", "ewc", "replay", "der++", "a-gem", "owm", "ucl", "cat"
 TESTS = {
     "asc": (*MAIN, "chained"),
     "dsc-small": MAIN + OTHERS,
     "20newsgroups": MAIN,
-    "mixed": ("ctr", "merged"),
+    "mixed": ("ctr",),
 }
 # The order changes nothing for separate adapters, so their three runs differ by seed.
-THRICE = {"merged": "orders", "ctr": "orders", "chained": "orders", "separate": "seeds"}
+THRICE = {"ctr": "orders", "chained": "orders", "separate": "seeds"}
 DEV_TASKS = {"asc": 8, "dsc-small": 3}  # and twice as many in "dev-long"
 _NARROW = [(64, 3e-4), (64, 1e-3), (64, 3e-3)]
 _ADAPTERS = {  # widths and rates
@@ -72,9 +73,8 @@ DEV = [
 DIAGNOSES = [ctr_with(0.05, routing="transfer"), ctr_with(1, routing="transfer") | {"capsule_size": 24}]
 # HAT's first order is in the part "test".
 ORDERS = [
-    ("mixed", "ctr", 0),
-    ("20newsgroups", "ctr", 0),
-    *((protocol, "ctr", order) for order in range(3) for protocol in ("asc", "dsc-small")),
+    *product(("mixed", "20newsgroups"), ("ctr", "merged"), [0]),
+    *product(("asc", "dsc-small"), ("ctr", "merged"), range(3)),
     *((protocol, "hat", order) for order in (1, 2) for protocol in ("asc", "dsc-small")),
 ]
 # One order cannot tell these apart, so each gets two more.

@@ -11,7 +11,7 @@ from keeptune.inputs.batch import collate
 from keeptune.inputs.encode import Encoder, Tokens
 from keeptune.inputs.rows import Labelled
 from keeptune.jobs.tasks.methods import penalties, rehearsal
-from keeptune.jobs.tasks.methods.base import left_out_error
+from keeptune.jobs.tasks.methods.base import TaskMethod, left_out_error
 
 
 def shared(trainer):
@@ -22,7 +22,7 @@ def drift(trained, task, spec, own=None):
     """How far the second task moves the first one's logits."""
     trainer, rows = trained(spec, own=own), task(0).test
     before = trainer.logits("t0", rows)
-    with patch("keeptune.jobs.tasks.trainer.head_helps"):  # with a wrong head, the shared weights must turn
+    with patch.object(TaskMethod, "start_head"):  # with a wrong head, the shared weights must turn
         trainer.learn([task(1)])
     return float((trainer.logits("t0", rows) - before).abs().mean())
 

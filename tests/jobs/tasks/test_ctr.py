@@ -62,7 +62,7 @@ def test_nothing_passes_a_shut_gate_and_old_answers_stay(trained, task):
     # The first task's labels alternate. Those that change every second row have nothing to do with them.
     rows = [replace(row, label="ab"[place // 2 % 2]) for place, row in enumerate(task(1).train)]
     unlike, trainer = replace(task(1), train=rows), trained("ctr", epochs=4)
-    alone, before = trained("separate", tasks=0, epochs=4), trainer.logits("t0", rows)
+    alone, before = trained("ctr", tasks=0, epochs=4), trainer.logits("t0", rows)
     alone.learn([unlike])
     assert trainer.learn([unlike]).draws_on == {"t0": 0}
     assert torch.equal(trainer.logits("t1", rows), alone.logits("t1", rows))

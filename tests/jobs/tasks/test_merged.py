@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from keeptune.jobs.tasks.methods.base import sample
+from keeptune.jobs.tasks.methods.base import TaskMethod, read_out, sample
+from keeptune.jobs.tasks.methods.merged import Merged
 
 
 def served(trainer):
@@ -15,6 +16,7 @@ def served(trainer):
 def with_errors(monkeypatch, *errors):
     """For each task after the first: the earlier tasks' errors, then that of the untrained features."""
     monkeypatch.setattr("keeptune.jobs.tasks.methods.merged.left_out_error", Mock(side_effect=errors))
+    monkeypatch.setattr(Merged, "start_head", TaskMethod.start_head)  # as in the methods it is compared with
 
 
 def test_open_gates_train_as_a_chain_and_serve_its_mean_by_rows(trained, task, monkeypatch):
@@ -62,3 +64,24 @@ def test_the_sample_for_the_gates_has_every_label_of_alternating_rows(trained, t
     stage = Mock(rows=trained("naive")._encode(task(0).train, 0))
     stage.objective.split = lambda batch: batch.targets.tolist()
     assert sorted(sample(stage, 8)) == [0] * 4 + [1] * 4
+
+
+def test_a_read_out_is_ridge_regression_with_even_odds_at_the_mean():
+    # Centred, the rows are -2 and 2. The penalty is their mean square, 4, so the slope is 2 / (8 + 4).
+    weights, biases = read_out(torch.tensor([[1.0], [5.0]]), torch.tensor([0, 1]), 2)
+    assert weights[:, 0].tolist() == pytest.approx([-2 / 6, 2 / 6])
+    assert biases.tolist() == pytest.approx([1, -1])
+
+
+@pytest.mark.parametrize("method", ["merged", "ctr"])
+def test_a_short_run_gives_a_rare_label_too(trained, task, method):
+    rows = task(0, 64).train
+    rare = [row for row in rows if row.label != rows[0].label][:3]
+    uneven = replace(task(0), train=[row for row in rows if row.label == rows[0].label] + rare)
+
+    def answers(name):
+        trainer = trained(name, tasks=0, epochs=1, lr=1e-3)
+        trainer.learn([uneven])
+        return set(trainer.logits("t0", uneven.train).argmax(1).tolist())
+
+    assert len(answers("chained")) == 1 < len(answers(method))

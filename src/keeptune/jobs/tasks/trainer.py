@@ -17,7 +17,7 @@ from keeptune.inputs.examples import shuffled
 from keeptune.inputs.rows import Labelled
 from keeptune.jobs.tasks.data import Task, score_of
 from keeptune.jobs.tasks.methods import method_label
-from keeptune.jobs.tasks.methods.base import TaskMethod, TaskStage, head_helps
+from keeptune.jobs.tasks.methods.base import TaskMethod, TaskStage
 from keeptune.jobs.tasks.methods.rehearsal import Lamol, as_tokens, generate_rows
 from keeptune.jobs.tasks.network import TaskModel, TaskObjective, concatenate, encode
 from keeptune.jobs.tasks.records import Design, Mode, Score, TaskRecord, TasksResult
@@ -128,9 +128,7 @@ class TaskTrainer:
             )
             method.load_state(self.memory)
             _, stage = prepare_stage(model, stage, [method])
-            if model.heads[-1].weight.any() and not head_helps(model, stage):
-                for weight in model.heads[-1].parameters():
-                    weight.data.zero_()
+            method.start_head()
         # One norm for all would let the masks' gradients, which vary a thousandfold, scale the others.
         clip = 0.0 if model.design.masks else 1.0
         log = train(model, stage, [method], Optimisation(self.lr, _WARMUP, settings.weight_decay, clip))

@@ -57,6 +57,20 @@ class TaskMethod(Method):
     def begin(self) -> None:
         """`self.model` has the new task's parts, and `self.stage` its rows."""
 
+    def start_head(self) -> None:
+        """A warm head must beat a blank one: a label of the same name may mean anything in a new task."""
+        head = self.model.heads[-1]
+        if not head.weight.any():
+            return
+        parts = sample(self.stage, _ROWS_FOR_A_HEAD)
+        with evaluating(self.model):
+            logits = torch.cat([self.stage.objective.logits(self.model, part) for part in parts])
+        # Halved, since a head that is mostly right is also overconfident.
+        loss = functional.cross_entropy(logits / 2, torch.cat([part.targets for part in parts]))
+        if float(loss) >= math.log(logits.shape[1]):
+            for weight in head.parameters():
+                weight.data.zero_()
+
     def draws_on(self) -> list[float]:
         """After the stage: for each earlier task, how much the new one uses it."""
         return []
@@ -90,21 +104,24 @@ def sample(stage: TaskStage, most: int) -> list[Batch]:
     return stage.objective.split(stage.rows.select(chosen))
 
 
-def head_helps(model: TaskModel, stage: TaskStage) -> bool:
-    """Whether the newest head beats a blank one. A label of the same name may mean anything in a new task."""
-    parts = sample(stage, _ROWS_FOR_A_HEAD)
-    with evaluating(model):
-        logits = torch.cat([stage.objective.logits(model, part) for part in parts])
-    # Halved, since a head that is mostly right is also overconfident.
-    loss = functional.cross_entropy(logits / 2, torch.cat([part.targets for part in parts]))
-    return float(loss) < math.log(logits.shape[1])
-
-
 def left_out_error(features: Tensor, targets: Tensor) -> float:
     """The mean squared error of ridge regression on each row, had it been fitted without that row."""
-    centred = (features - features.mean(0)).cpu().double()
-    kernel = centred @ centred.T
-    kernel = kernel / kernel.diagonal().mean().clamp(min=1e-12) + 1  # the constant is the intercept
-    inverse = torch.linalg.inv(kernel + torch.eye(len(kernel)))
+    _, inverse = _ridge(features)
     residuals = inverse @ functional.one_hot(targets.cpu()).double() / inverse.diagonal()[:, None]
     return float(residuals.square().mean())
+
+
+def read_out(features: Tensor, targets: Tensor, labels: int) -> tuple[Tensor, Tensor]:
+    """That regression as a head: weights [labels, width], and biases that give the mean row even odds."""
+    rows, inverse = _ridge(features)
+    # Near even odds, a logit moves `labels` times as far as its probability.
+    weights = labels * (inverse @ functional.one_hot(targets.cpu(), labels).double()).T @ rows
+    return weights, -weights @ features.mean(0).cpu().double()
+
+
+def _ridge(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The centred rows over their mean squared length, and the inverse of the regularised kernel."""
+    centred = (features - features.mean(0)).cpu().double()
+    rows = centred / centred.square().sum(1).mean().clamp(min=1e-12)
+    kernel = rows @ centred.T + 1  # the constant is the intercept
+    return rows, torch.linalg.inv(kernel + torch.eye(len(kernel)))
