@@ -22,6 +22,8 @@ def said(text, title=""):
         ("Write to [Payroll](mailto:pay@a.b).", ["Write to Payroll (pay@a.b)."]),
         ("See [it](https://a.b/Kiln_(oven) 'Kiln') now.", ["See it (https://a.b/Kiln_(oven)) now."]),
         ("# [Kiln](https://a.b/c)\nIt is hot.", ["Kiln: It is hot.", "Kiln (https://a.b/c)"]),
+        ("# Kiln [![CI](https://a.b/x.svg)](ci.md)\nIt is hot.", ["Kiln CI: It is hot."]),
+        ("See [it]( https://a.b/c ).", ["See it (https://a.b/c)."]),
         ("See [pay](pay.md), or [a.b/c](https://a.b/c/).", ["See pay, or a.b/c."]),
         ("![A wren](https://a.b/c.png) is our emblem.", ["A wren is our emblem."]),
         ("See [it](<https://a.b/_c/__d__.py>) for _all_.", ["See it (https://a.b/_c/__d__.py) for all."]),

@@ -206,18 +206,24 @@ def _blocks(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _plain(text: str) -> str:
+    text = _LINK.sub(_unlinked, _without_images(text))
     # An underscore in an address is no emphasis, so it is hidden meanwhile.
-    text = ADDRESS.sub(lambda address: address[0].replace("_", "\0"), _LINK.sub(_unlinked, text))
+    text = ADDRESS.sub(lambda address: address[0].replace("_", "\0"), text)
     return " ".join(_EMPHASIS.sub(r"\2\g<code>", text).replace("\0", "_").split())
 
 
 def _topic(lines: list[str]) -> str:
-    return _plain(_LINK.sub(r"\1\g<code>", " ".join(lines)))
+    return _plain(_LINK.sub(r"\1\g<code>", _without_images(" ".join(lines))))
+
+
+def _without_images(text: str) -> str:
+    """Each leaves its description. They go first, since a badge is an image within a link."""
+    return _LINK.sub(lambda link: link[1] if link[0].startswith("!") else link[0], text)
 
 
 def _unlinked(link: re.Match[str]) -> str:
     """An address outside the documents may be the very fact that someone asks for."""
-    words, outside = link["code"] or link[1], link[0].startswith("[") and _OUTSIDE.match(link[2])
+    words, outside = link["code"] or link[1], _OUTSIDE.match((link[2] or "").strip())
     return f"{words} ({outside[1]})" if outside and outside[1].rpartition("//")[2] not in words else words
 
 

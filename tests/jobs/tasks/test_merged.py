@@ -1,5 +1,5 @@
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -85,3 +85,26 @@ def test_a_short_run_gives_a_rare_label_too(trained, task, method):
         return set(trainer.logits("t0", uneven.train).argmax(1).tolist())
 
     assert len(answers("chained")) == 1 < len(answers(method))
+
+
+def test_a_sample_can_keep_rows_of_a_label_that_is_too_rare_for_it():
+    targets = torch.tensor([0] * 50 + [1] * 3 + [2])
+    stage = Mock(rows=Mock(targets=targets, select=lambda rows: targets[rows].tolist()))
+    stage.objective.split = list
+    assert sample(stage, 4) == [0] * 4
+    assert sample(stage, 4, of_each=2) == [0] * 4 + [1, 1, 2]
+
+
+def test_a_read_out_does_not_fit_rounding_errors():
+    weights, _ = read_out(torch.tensor([[10.0], [10.000001]]), torch.tensor([0, 1]), 2)
+    assert weights.abs().max() < 0.1
+
+
+def test_a_head_with_one_known_label_and_one_new_is_read_out(trained, task):
+    trainer, known = trained("merged", epochs=4), task(0).train[0].label
+    rows = [row if row.label == known else replace(row, label="new") for row in task(0).train]
+    with patch("keeptune.jobs.tasks.methods.merged.read_out", wraps=read_out) as fitted:
+        trainer.learn([replace(task(0), name="same")])
+        assert not fitted.called
+        trainer.learn([replace(task(0), name="other", train=rows)])
+        assert fitted.called

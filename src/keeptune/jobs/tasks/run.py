@@ -36,7 +36,7 @@ from keeptune.setup.settings import FREE_TO_CHANGE, Config, build
 _RUN_SETTINGS = {"method", "methods", "orders", "seeds", "lr", "language_model"}
 # Stored even at their defaults, so that runs made under another release's are not taken for this one's.
 _ALWAYS_STORED = {"epochs", "batch_size", "weight_decay", "warm_heads"}
-_TRAINING_VERSION = 3  # in the key of a finished run; see `Sequence.training`
+_TRAINING_VERSION = 4  # in the key of a finished run; see `Sequence.training`
 
 
 class RunSettings(TaskSettings):

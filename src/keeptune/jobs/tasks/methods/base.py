@@ -18,6 +18,7 @@ from keeptune.jobs.tasks.records import Mode
 from keeptune.models.modes import evaluating
 from keeptune.train.method import Method, Stage
 
+_ROUNDING = 1e-6  # of the features' squared length: rows that differ by less are the same
 _ROWS_FOR_A_HEAD = 64
 
 
@@ -97,11 +98,14 @@ class Joint(TaskMethod):
         self.model.heads.requires_grad_(True)
 
 
-def sample(stage: TaskStage, most: int) -> list[Batch]:
-    """Rows of the new task, with its labels in proportion, as micro-batches."""
-    order, count = stage.rows.targets.argsort(stable=True).tolist(), min(most, len(stage.rows))
+def sample(stage: TaskStage, most: int, of_each: int = 0) -> list[Batch]:
+    """Rows of the new task, as micro-batches. Its labels are in proportion, but have at least `of_each`."""
+    targets = stage.rows.targets
+    order, count = targets.argsort(stable=True).tolist(), min(most, len(targets))
     chosen = [order[place * len(order) // count] for place in range(count)]
-    return stage.objective.split(stage.rows.select(chosen))
+    for label in (targets[chosen].bincount(minlength=int(targets.max()) + 1) < of_each).nonzero():
+        chosen += (targets == label).nonzero()[:of_each, 0].tolist()
+    return stage.objective.split(stage.rows.select([*dict.fromkeys(chosen)]))
 
 
 def left_out_error(features: Tensor, targets: Tensor) -> float:
@@ -122,6 +126,7 @@ def read_out(features: Tensor, targets: Tensor, labels: int) -> tuple[Tensor, Te
 def _ridge(features: Tensor) -> tuple[Tensor, Tensor]:
     """The centred rows over their mean squared length, and the inverse of the regularised kernel."""
     centred = (features - features.mean(0)).cpu().double()
-    rows = centred / centred.square().sum(1).mean().clamp(min=1e-12)
+    rounding = _ROUNDING * float(features.square().sum(1).mean())
+    rows = centred / centred.square().sum(1).mean().clamp(min=rounding or 1)
     kernel = rows @ centred.T + 1  # the constant is the intercept
     return rows, torch.linalg.inv(kernel + torch.eye(len(kernel)))

@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from keeptune.inputs.batch import Batch
 from keeptune.jobs.tasks.methods.base import TaskMethod, left_out_error, read_out, sample
 from keeptune.jobs.tasks.network import tokens_of
 from keeptune.jobs.tasks.records import Mode
@@ -13,6 +14,7 @@ from keeptune.models.modes import evaluating
 from keeptune.train.method import MethodSettings
 
 _MOST_ROWS = 128  # each earlier task reads them once
+_ROWS_A_LABEL = 4  # the fewest that a head's read-out is fitted on
 # Times the untrained features' error. After a task on reviews, others had up to 1.2, and newsgroups from 1.9.
 _UNFIT = 1.5
 
@@ -57,7 +59,7 @@ class Merged(TaskMethod):
        one of the untrained features. Label names play no part.
     2. Training starts where the latest such task's ended. If there is none, it starts from the task whose
        features suit best, unless the untrained ones are far better: a fresh start costs more than a poor one.
-    3. A head that would be blank starts as such a read-out (compare Kumar et al., arXiv 2202.10054). From a
+    3. A head with a new label starts as such a read-out (compare Kumar et al., arXiv 2202.10054). From a
        blank one, a short run on uneven labels may learn only to give the commonest.
     4. The weights that are served are a mean of where this task's training ended and where theirs did:
 
@@ -80,28 +82,28 @@ class Merged(TaskMethod):
         self.memory[f"rows/{self.stage.task}"] = torch.tensor(len(self.stage.rows))
         self._load(self.memory.setdefault("untrained", self._weights()))
         self._similar: list[int] = []
-        self._parts = sample(self.stage, _MOST_ROWS)
-        self._targets = torch.cat([part.targets for part in self._parts])
         if not self.stage.task:
             return
+        parts = sample(self.stage, _MOST_ROWS)
         with evaluating(self.model):
-            *earlier, untrained = map(self._features, range(self.stage.task + 1))
-            self._similar, start = self._route(earlier, untrained, self._targets)
+            *earlier, untrained = (self._features(parts, task) for task in range(self.stage.task + 1))
+            self._similar, start = self._route(earlier, untrained, _targets(parts))
         if start is not None:
             self._load(self.memory[f"ended/{start}"])
 
     def start_head(self) -> None:
         super().start_head()
         head = self.model.heads[-1]
-        if not head.weight.any():
+        if not head.weight.any(1).all():
+            parts = sample(self.stage, _MOST_ROWS, _ROWS_A_LABEL)
             with evaluating(self.model):
-                fitted = read_out(self._features(self.stage.task), self._targets, len(head.bias))
+                fitted = read_out(self._features(parts, self.stage.task), _targets(parts), len(head.bias))
                 for weight, values in zip(head.parameters(), fitted, strict=True):
                     weight.copy_(values)
 
-    def _features(self, task: int) -> Tensor:
+    def _features(self, parts: list[Batch], task: int) -> Tensor:
         with self.stage.objective.placement.autocast():
-            return torch.cat([self.model.features(tokens_of(part), task) for part in self._parts]).float()
+            return torch.cat([self.model.features(tokens_of(part), task) for part in parts]).float()
 
     def end_stage(self, model: nn.Module) -> None:
         own = self.memory[f"ended/{self.stage.task}"] = self._weights()
@@ -131,3 +133,7 @@ class Merged(TaskMethod):
         weights = list(self.model.body.shared().values())
         for weight, values in zip(weights, vector.split([one.numel() for one in weights]), strict=True):
             weight.copy_(values.view_as(weight))
+
+
+def _targets(parts: list[Batch]) -> Tensor:
+    return torch.cat([part.targets for part in parts])
