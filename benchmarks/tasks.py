@@ -114,19 +114,23 @@ def dev_folder(data: Path, protocol: str, count: int) -> Path:
 
 
 def in_order(data: Path, protocol: str, name: str, order: int, config: dict) -> dict:
-    """As `tasks run`, but a task is scored only when just learned and at the end, which is much quicker."""
+    """One order of `tasks run`. Only under `ctr` can an old task change, so the others are scored less often."""
     given = [subsample(one, LIMITS["rows"], LIMITS["test_rows"]) for one in tasks_of(data, protocol, False)]
     tasks, settings, started = in_orders(given, order + 1)[-1], TaskSettings(**config), time.process_time()
     (method, mode), (encoder, tokenizer) = make_method(name, {}, None), load_encoder(DEFAULT_MODEL)
     model = new_model(encoder, method, mode, settings)
-    trainer, learned, draws_on = TaskTrainer(model, tokenizer, method, LIMITS["max_length"], settings), [], []
-    for task in tasks:
+    trainer, draws_on = TaskTrainer(model, tokenizer, method, LIMITS["max_length"], settings), []
+    curves: list[list[float]] = [[] for _ in tasks]  # by task, from the stage that learns it
+    for stage, task in enumerate(tasks):
         draws_on.append([round(share, 2) for share in trainer.learn([task]).draws_on.values()])
-        learned.append(trainer.score(task).macro_f1)
-    final = [trainer.score(task) for task in tasks]
+        for at in range(0 if name == "ctr" else stage, stage + 1):
+            curves[at].append(trainer.score(tasks[at]).macro_f1)
+    final, learned = [trainer.score(task) for task in tasks], [curve[0] for curve in curves]
+    lost = (max(curve[:-1] or curve) - one.macro_f1 for curve, one in zip(curves[:-1], final, strict=False))
     return {
         "final": round(100 * fmean(one.macro_f1 for one in final), 2),
         "learned": round(100 * fmean(learned), 2),
+        "forgetting": round(100 * fmean(lost), 2),
         "accuracy": round(100 * fmean(one.accuracy for one in final), 2),
         "tasks_changed": sum(one.macro_f1 != then for one, then in zip(final, learned, strict=True)),
         "final_by_task": {

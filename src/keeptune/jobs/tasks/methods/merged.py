@@ -106,10 +106,14 @@ class Merged(TaskMethod):
             return torch.cat([self.model.features(tokens_of(part), task) for part in parts]).float()
 
     def end_stage(self, model: nn.Module) -> None:
-        own = self.memory[f"ended/{self.stage.task}"] = self._weights()
-        rows = {task: int(self.memory[f"rows/{task}"]) for task in [*self._similar, self.stage.task]}
+        self.memory[f"ended/{self.stage.task}"] = self._weights()
+        self._load(self._served(self.stage.task, self._similar))
+
+    def _served(self, task: int, others: list[int]) -> Tensor:
+        own = self.memory[f"ended/{task}"]
+        rows = {one: int(self.memory[f"rows/{one}"]) for one in [*others, task]}
         scale = self.settings.pull / sum(rows.values())
-        self._load(own + sum(scale * rows[task] * (self.memory[f"ended/{task}"] - own) for task in rows))
+        return own + sum(scale * rows[one] * (self.memory[f"ended/{one}"] - own) for one in rows)
 
     def draws_on(self) -> list[float]:
         return [float(task in self._similar) for task in range(self.stage.task)]
@@ -129,8 +133,9 @@ class Merged(TaskMethod):
         return nn.utils.parameters_to_vector(self.model.body.shared().values()).detach().cpu()
 
     @torch.no_grad()
-    def _load(self, vector: Tensor) -> None:
-        weights = list(self.model.body.shared().values())
+    def _load(self, vector: Tensor, earlier: int | None = None) -> None:
+        """Into the new task's adapter, or into that of an `earlier` one."""
+        weights = list(self.model.body.shared().values() if earlier is None else self.model.copies[earlier])
         for weight, values in zip(weights, vector.split([one.numel() for one in weights]), strict=True):
             weight.copy_(values.view_as(weight))
 
