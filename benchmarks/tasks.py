@@ -114,7 +114,7 @@ def dev_folder(data: Path, protocol: str, count: int) -> Path:
 
 
 def in_order(data: Path, protocol: str, name: str, order: int, config: dict) -> dict:
-    """One order of `tasks run`. Only under `ctr` can an old task change, so the others are scored less often."""
+    """One order of `tasks run`. Only `ctr` changes old tasks, so the others are scored less often."""
     given = [subsample(one, LIMITS["rows"], LIMITS["test_rows"]) for one in tasks_of(data, protocol, False)]
     tasks, settings, started = in_orders(given, order + 1)[-1], TaskSettings(**config), time.process_time()
     (method, mode), (encoder, tokenizer) = make_method(name, {}, None), load_encoder(DEFAULT_MODEL)

@@ -171,20 +171,24 @@ def test_a_run_fills_the_matrix_and_grows_without_repeating(tmp_path, bert, drop
     assert json.loads((tmp_path / "out" / "run.json").read_text())["requested"]["weight_decay"] == 0.01
 
 
-def test_the_releases_comparison_opens_and_no_run_of_it_is_repeated(tmp_path, monkeypatch):
+def test_the_releases_comparison_opens_and_only_a_changed_method_is_repeated(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(tiny.FORMAT_1, tmp_path / "format-1"))
     written = json.loads(Path("tasks-run/run/result.json").read_text())
     assert keeptune.report("tasks-run/run").model_dump(mode="json", exclude_unset=True) == written
     for trainer in TaskTrainer, LamolTrainer:
         monkeypatch.delattr(trainer, "learn")
-    methods, config = [one["method"] for one in written["runs"]], {"language_model": "base", "width": 8}
+    methods = [one["method"] for one in written["runs"] if one["method"] != "merged"]
+    config = {"language_model": "base", "width": 8}
     options = {"model": "tasks/encoder", "epochs": 1, "max_length": 24, "config": config}
     again = keeptune.tasks.run("tasks-run/data", "tasks-run/run", method=methods, **options)
     assert again.model_dump(mode="json", include={"runs", "sizes"}) == {
-        key: written[key] for key in ("runs", "sizes")
+        "runs": sorted(written["runs"], key=lambda run: run["method"] != "merged"),
+        "sizes": written["sizes"],
     }
     monkeypatch.undo()
     monkeypatch.chdir(tmp_path / "format-1")
+    changed = keeptune.tasks.run("tasks-run/data", "tasks-run/run", method="merged", **options)
+    assert [one.training for one in changed.runs if one.method == "merged"] == [4]
     for table in {"ctr": {"routing": "measured"}}, {}:
         options["config"] = {"width": 8, "methods": table}
         changed = keeptune.tasks.run("tasks-run/data", "tasks-run/run", method="ctr", **options)

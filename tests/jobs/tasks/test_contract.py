@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cache, partial
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -11,7 +12,8 @@ from transformers import AutoConfig
 
 import keeptune
 from keeptune.jobs.tasks.methods import TASK_METHODS
-from keeptune.jobs.tasks.methods.base import Naive
+from keeptune.jobs.tasks.methods.base import Naive, TaskMethod
+from keeptune.jobs.tasks.methods.merged import Merged
 from keeptune.jobs.tasks.methods.penalties import L2
 from keeptune.jobs.tasks.methods.rehearsal import Lamol
 from keeptune.jobs.tasks.records import TasksFolder
@@ -76,7 +78,8 @@ class Contract:
         self._usual, self._through_storage = cache(self._run), cache(self._through_storage)
 
     def zero_strength(self, spec):
-        zero = self._run(spec, ZERO_STRENGTH[spec])
+        with patch.object(Merged, "start_head", TaskMethod.start_head):  # a read-out has no strength
+            zero = self._run(spec, ZERO_STRENGTH[spec])
         plain = self._usual(PLAIN.get(spec, "naive@adapter"))
         assert torch.allclose(zero.answers, plain.answers, atol=1e-4)
 

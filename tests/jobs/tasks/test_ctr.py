@@ -1,8 +1,10 @@
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from keeptune.jobs.tasks.methods.ctr import CTR
 
@@ -50,6 +52,12 @@ def test_a_gate_opens_only_to_a_task_that_helps(theirs, answers, labels, opens):
     assert routed == (([0], 0) if opens else ([], None))
 
 
+def test_a_gate_does_not_open_both_ways_to_the_opposite_question():
+    own = method([head(0), head(0, -1)], ["ab", "ab"])
+    assert own._route([features(3, 1)] * 2, features(1), TARGETS)[0] == [0, 1]
+    assert own._both_ways == [0]
+
+
 def test_training_starts_from_the_open_capsule_that_has_seen_most_rows():
     own = method([head(0)] * 4, ["ab"] * 4, rows=[30, 10, 20, 99])
     own.memory["inherited/1"] = torch.tensor(30)
@@ -66,5 +74,15 @@ def test_nothing_passes_a_shut_gate_and_old_answers_stay(trained, task):
     alone.learn([unlike])
     assert trainer.learn([unlike]).draws_on == {"t0": 0}
     assert torch.equal(trainer.logits("t1", rows), alone.logits("t1", rows))
-    assert trainer.learn([task(2)]).draws_on["t0"] == 1
     assert torch.equal(trainer.logits("t0", rows), before)
+
+
+@pytest.mark.parametrize(("suffix", "share"), [("", 0.5 * 32 / 48), ("!", 0)])
+def test_only_a_later_task_with_the_same_question_is_averaged_into_an_old_one(trained, task, suffix, share):
+    trainer = trained("ctr", epochs=4, own={"margin": 0})
+    rows = [replace(row, label=row.label + suffix) for row in task(0, 32).train]
+    with patch("keeptune.jobs.tasks.methods.ctr._NEARLY", 100):  # a read-out makes hardly any error here
+        assert trainer.learn([replace(task(1), train=rows)]).draws_on == {"t0": 1}
+    old, new = trainer.memory["ended/0"], trainer.memory["ended/1"]
+    assert not torch.allclose(old, new, atol=1e-3)
+    assert torch.allclose(parameters_to_vector(trainer.model.copies[0]), old.lerp(new, share), atol=1e-6)

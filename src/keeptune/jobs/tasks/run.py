@@ -36,7 +36,6 @@ from keeptune.setup.settings import FREE_TO_CHANGE, Config, build
 _RUN_SETTINGS = {"method", "methods", "orders", "seeds", "lr", "language_model"}
 # Stored even at their defaults, so that runs made under another release's are not taken for this one's.
 _ALWAYS_STORED = {"epochs", "batch_size", "weight_decay", "warm_heads"}
-_TRAINING_VERSION = 4  # in the key of a finished run; see `Sequence.training`
 
 
 class RunSettings(TaskSettings):
@@ -106,9 +105,10 @@ def run(
                     network = new_model(copy.deepcopy(encoder), chosen, mode, own)
                     trainer = TaskTrainer(network, tokenizer, chosen, length, own)
                 about = {"method": label, "encoder": mode, "order": order, "seed": seed}
+                about["training"] = chosen.version
                 return _train_in_turn(trainer, orderings[order], isinstance(chosen, Joint), about)
 
-            identity = [label, chosen.settings, own.lr, seed, order, _TRAINING_VERSION]
+            identity = [label, chosen.settings, own.lr, seed, order, chosen.version]
             key = _digest([identity, own_lm.digest if own_lm else False])
             return run_once(folder.sequences / f"{key}.json", Sequence, train)
 
@@ -190,7 +190,6 @@ def _train_in_turn(
     return Sequence(
         **about,
         lr=trainer.lr,
-        training=_TRAINING_VERSION,
         tasks=names,
         accuracy=accuracy,
         macro_f1=macro_f1,

@@ -38,6 +38,7 @@ class TaskMethod(Method):
     )  # what it can train, the default first
     warm_head: ClassVar[bool] = True  # a label's weights may start from an earlier task's of the same name
     lr_scale: ClassVar[float] = 1.0  # of the default learning rate
+    version: ClassVar[int] = 3  # in the key of a finished run; see `Sequence.training`
     reliance = ""  # what `draws_on` measures
     memory: dict[str, Tensor]
 

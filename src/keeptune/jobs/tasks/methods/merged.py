@@ -71,6 +71,7 @@ class Merged(TaskMethod):
     """
 
     name = "merged"
+    version = 4
     Settings: ClassVar[Any] = MergedSettings
     encoders: ClassVar[tuple[Mode, ...]] = ("adapter",)
     reliance = "1 where an earlier task's features suit a task, and its weights are merged into that task's."

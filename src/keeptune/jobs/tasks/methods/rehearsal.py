@@ -133,6 +133,7 @@ class Lamol(Method):
     name = "lamol"
     Settings = LamolSettings
     encoders = ("full",)
+    version = TaskMethod.version
 
     def weigh_targets(self, step: int, model: nn.Module, batch: Batch) -> Tensor:
         """A batch comes with weights on its answers."""
