@@ -69,10 +69,6 @@ def _recipe(model: ModelSource, documents: Documents, given: Mapping[str, Any]) 
     return _BY_COMPLETIONS if completes and not Encoder(model.tokenizer).template else _BY_QUESTIONS
 
 
-def _completes(plan: Plan) -> bool:
-    return bool(plan.methods[0].settings.completions and not plan.language.encoder.template)
-
-
 def teach(
     model: ModelLike | None = None,
     documents: Sources | None = None,
@@ -114,12 +110,12 @@ def teach(
         given = with_job(arguments)
         folder = RunFolder(given["out"])
         folder.require_ours_or_empty()
-        request, quizzes = _open(given, folder)
+        request, recipe, quizzes = _open(given, folder)
         if folder.finished:
             return finished_result(request)
 
-        plan, lesson = _plan(request)
-        exam = _exam(plan, request.inputs, lesson, quizzes)
+        plan, lesson = _plan(request, recipe)
+        exam = _exam(plan, request.inputs, lesson, recipe, quizzes)
         if exam:
             questions = exam.questions(plan.language.encoder, plan.language.context_length)
             plan = replace(plan, quiz_cost=answering_cost(questions))
@@ -141,7 +137,7 @@ def teach(
             return folder.result()
 
 
-def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[str, Reader]]:
+def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, _Recipe, dict[str, Reader]]:
     """`tune` opens all but what is this command's own: the method `recall`, and the quizzes."""
     config = ConfigFile(given["config"], given["config"].name)
     tables = dict(config.pop("methods", {}))
@@ -181,7 +177,7 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, dict[st
         _COMMAND, folder, replace(inputs, method_files=hashed), settings, [recall, *methods]
     )
     request.methods[0].trust_remote_code = settings.trust_remote_code  # type: ignore[attr-defined]
-    return replace(request, inputs=inputs), quizzes
+    return replace(request, inputs=inputs), recipe, quizzes
 
 
 def _require_suitable(inputs: Inputs, settings: TuneSettings, folder: RunFolder) -> None:
@@ -198,7 +194,7 @@ def _require_suitable(inputs: Inputs, settings: TuneSettings, folder: RunFolder)
             raise InputError(f"`keeptune facts teach` has no use for {name}. Remove it from the config.")
 
 
-def _plan(request: Request) -> tuple[Plan, Lesson]:
+def _plan(request: Request, recipe: _Recipe) -> tuple[Plan, Lesson]:
     inputs, asked, stored = request.inputs, request.settings, request.stored
     documents, recall = inputs.data, request.methods[0]
     assert isinstance(documents, Documents) and isinstance(recall, Recall)
@@ -213,13 +209,14 @@ def _plan(request: Request) -> tuple[Plan, Lesson]:
     plan = replace(plan, settings=settings.model_copy(update={"steps": steps}), steps=steps, lr_settled=True)
     if not stored:
         size = asked.batch_size or math.ceil(_READINGS * len(plan.examples) / steps)
-        recipe = _BY_COMPLETIONS if _completes(plan) else _BY_QUESTIONS
         lr = asked.lr or float(f"{recipe.lr * plan.lr:.1e}")
         plan = replace(plan, batch_size=min(size, len(plan.examples)), lr=lr)
     return plan, lesson
 
 
-def _exam(plan: Plan, inputs: Inputs, lesson: Lesson, quizzes: dict[str, Reader]) -> quiz.Exam | None:
+def _exam(
+    plan: Plan, inputs: Inputs, lesson: Lesson, recipe: _Recipe, quizzes: dict[str, Reader]
+) -> quiz.Exam | None:
     assert isinstance(inputs.data, Documents)
     if not plan.probe_tokens:
         if quizzes:
@@ -229,7 +226,7 @@ def _exam(plan: Plan, inputs: Inputs, lesson: Lesson, quizzes: dict[str, Reader]
     files = {name: quiz.from_file(one, plan.language.encoder, plan.warnings) for name, one in quizzes.items()}
     statements = sum(len(passage.statements) for passage in inputs.data.passages)
     progress.note(f"{count(len(documents), 'document')}, with {count(statements, 'statement')}.")
-    own, controls = quiz.from_documents(documents, lesson.words, _completes(plan))
+    own, controls = quiz.from_documents(documents, lesson.words, recipe is _BY_COMPLETIONS)
     asked = {item.source for item in own}
     if unasked := [one.name for one in documents if one.name not in asked]:
         plan.warnings.add(
