@@ -33,6 +33,9 @@ SMOL, INSTRUCT, GPT2 = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilbert/distilgpt2",
 )
+os.environ["USE_HUB_KERNELS"] = (
+    "no"  # plain transformers and TRL run the same kernels as keeptune, offline too
+)
 DOMAINS = "music", "math", "smiles"
 LENGTH = 128
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

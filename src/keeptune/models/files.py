@@ -29,12 +29,14 @@ def find(location: str, name: str) -> Path | None:
 
 def pretrained(location: str, weights: bool = False) -> dict[str, Any]:
     """The arguments with which `from_pretrained` reads the same files as `find`."""
+    # On a GPU, transformers would otherwise download code from the hub and run it, and fail when offline.
+    own: dict[str, Any] = {"use_kernels": False} if weights else {}
     if Path(location).is_dir():
-        return {"pretrained_model_name_or_path": location}
+        return {"pretrained_model_name_or_path": location, **own}
     model = hub.snapshot(location)
     offline = {"local_files_only": True} if model.failure else {}
     # A model's class first looks for an adapter, with options of its own, and would wait for the hub.
-    own = {"adapter_kwargs": offline} if weights and offline else {}
+    own |= {"adapter_kwargs": offline} if weights and offline else {}
     return {"pretrained_model_name_or_path": model.repository, "revision": model.commit, **offline, **own}
 
 
