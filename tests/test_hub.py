@@ -76,6 +76,14 @@ def test_a_job_keeps_its_commit_when_the_branch_moves(hub, versions):
     assert same(keeptune.load("org/model")[0], versions[0])
 
 
+def test_no_model_is_set_to_fetch_kernels(hub, versions, base, tmp_path, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    encoder = load_encoder(str(tiny.encoder(tmp_path)))[0]
+    assert not any(
+        one.use_kernels for one in (keeptune.load("org/model")[0], keeptune.load(base)[0], encoder)
+    )
+
+
 def test_an_encoder_takes_a_revision(hub, tmp_path):
     hub.add("org/encoder", tiny.encoder(tmp_path / "bert"), "v1")
     hub.add("org/encoder", tiny.encoder(tmp_path / "distilbert", "distilbert"))
