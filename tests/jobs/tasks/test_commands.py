@@ -195,10 +195,11 @@ def test_the_releases_comparison_opens_and_only_a_changed_method_is_repeated(tmp
         assert [one.free for one in changed.runs if one.method == "ctr"] == [None]
 
 
-def test_the_method_is_merged_unless_a_table_of_settings_names_another(tmp_path, bert):
+def test_the_method_is_ctr_unless_a_table_of_settings_names_another(tmp_path, bert):
     options = {"model": bert, "epochs": 1, "max_length": 24}
-    assert keeptune.tasks.add(tmp_path / "a", "t", tiny.task(0), **options).method == "merged"
-    result = keeptune.tasks.add(tmp_path / "c", "t", tiny.task(0), method="ctr", **options)
+    config = {"methods": {"merged": {"pull": 0.3}}}
+    assert keeptune.tasks.add(tmp_path / "a", "t", tiny.task(0), config=config, **options).method == "merged"
+    result = keeptune.tasks.add(tmp_path / "c", "t", tiny.task(0), **options)
     assert (result.method, result.settings["routing"], result.design.masks) == ("ctr", "measured", False)
     config = {"methods": {"ctr": {"masks": False}}}
     result = keeptune.tasks.add(tmp_path / "b", "t", tiny.task(0), config=config, **options)

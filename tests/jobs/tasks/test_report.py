@@ -128,6 +128,15 @@ def test_it_says_whether_old_tasks_can_have_changed(design, fixed):
         assert ("not measured" in text) != fixed
 
 
+@pytest.mark.parametrize(("gate", "labels", "fixed"), [(1, "ab", False), (0, "ab", True), (1, "xy", True)])
+def test_it_names_the_old_tasks_that_measured_gates_can_have_changed(gate, labels, fixed):
+    tasks = [task("books", labels=[*"ab"]), task("toys", labels=[*labels], draws_on={"books": gate})]
+    result = model(tasks, design={"separate": True}).model_copy(update={"settings": {"routing": "measured"}})
+    for text in both(result):
+        assert ("cannot have changed" in text) == fixed
+        assert ("books can have changed" in text) != fixed
+
+
 def test_what_each_task_draws_on():
     html = page(model())
     rows = [["1 books", "", ""], ["2 music", "0.25", ""], ["3 toys", "0.10", "0.90"]]

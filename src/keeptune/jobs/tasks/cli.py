@@ -23,7 +23,7 @@ def add(
     file: Annotated[str, Argument(metavar="FILE", help="Texts, or pairs of texts, with their labels.")],
     model: _Model = None,
     method: Annotated[
-        str | None, flags.training("NAME", "merged (the default), ctr and others. The first task fixes it.")
+        str | None, flags.training("NAME", "ctr (the default), merged and others. The first task fixes it.")
     ] = None,
     eval: Annotated[
         str | None, flags.held_out("--eval", "Rows to score on; else a tenth is held out.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keeptune.errors import listed
-from keeptune.jobs.tasks.records import Design, SequencesResult, Standing, TaskRecord, TasksResult
+from keeptune.jobs.tasks.records import SequencesResult, Standing, TaskRecord, TasksResult
 from keeptune.reporting.formats import ROUNDING, count, points, those_that_apply
 from keeptune.runs.records import Estimate
 
@@ -159,22 +159,34 @@ def trained_on(task: TaskRecord, text: bool = True) -> str:
     return f"It was trained on {rows}, with {count(len(task.labels), 'label')}{names}."
 
 
-def keeps_old_tasks(design: Design) -> bool:
+def _averaged(result: TasksResult) -> list[str]:
+    """The old tasks whose gate to a later one can be open both ways."""
+    if result.settings.get("routing") != "measured":
+        return []
+    return [
+        old.name
+        for old in result.tasks
+        if any(new.draws_on.get(old.name) and new.labels == old.labels for new in result.tasks)
+    ]
+
+
+def keeps_old_tasks(result: TasksResult) -> bool:
     """Masks alone do not protect a router, the layer norms, or what one task borrows from another."""
+    design = result.design
     masked = design.masks and design.routing == "none" and not design.norms and not design.attends
-    return design.separate or design.strict or masked
+    return (design.separate or design.strict or masked) and not _averaged(result)
 
 
 def old_tasks(result: TasksResult) -> str:
     if len(result.tasks) == 1:
         return ""
     since = "Each score is from when its task was added."
-    if keeps_old_tasks(result.design):
-        return f"{since} Old tasks cannot have changed since: {result.method} changes nothing that they use."
-    return (
-        f"{since} Old tasks can have changed since, because {result.method} trains weights that they use. "
-        "That was not measured, as their rows are not kept."
-    )
+    if keeps_old_tasks(result):
+        return f"{since} Old tasks cannot have changed since: {result.method} changed nothing that they use."
+    cause = f"Old tasks can have changed since, because {result.method} trains weights that they use."
+    if averaged := _averaged(result):
+        cause = f"{listed(averaged)} can have changed since, by averaging with like tasks that came later."
+    return f"{since} {cause} That was not measured, as their rows are not kept."
 
 
 def free(task: TaskRecord) -> str:

@@ -70,7 +70,7 @@ def _model(result: TasksResult, text: bool) -> Report:
     design, capacity, names = result.design, findings.capacity(result), [task.name for task in result.tasks]
     shares = [[task.draws_on.get(name) for name in names] for task in result.tasks]
     draws = _draws_on(names, shares, result.reliance, titled=False)
-    safe = findings.keeps_old_tasks(design)
+    safe = findings.keeps_old_tasks(result)
     old = Notice("", findings.old_tasks(result), tone="flat" if safe else "unsure", label="Old tasks")
     content = [
         on_page(old),

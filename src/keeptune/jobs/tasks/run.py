@@ -17,7 +17,7 @@ from pydantic import Field
 from keeptune import processes, progress
 from keeptune.errors import InputError
 from keeptune.jobs.tasks.data import Task, check_task, in_orders, open_tasks, read_labelled, subsample
-from keeptune.jobs.tasks.methods import DEFAULT_METHOD, make_method, method_label
+from keeptune.jobs.tasks.methods import make_method, method_label
 from keeptune.jobs.tasks.methods.base import Joint
 from keeptune.jobs.tasks.methods.rehearsal import Lamol
 from keeptune.jobs.tasks.network import load_encoder, row_length
@@ -41,7 +41,7 @@ _ALWAYS_STORED = {"epochs", "batch_size", "weight_decay", "warm_heads"}
 class RunSettings(TaskSettings):
     model: str = DEFAULT_MODEL
     language_model: str = "distilbert/distilgpt2"  # LAMOL's
-    method: list[str] = Field([DEFAULT_METHOD, "ctr", "chained", "separate", "naive"], min_length=1)
+    method: list[str] = Field(["merged", "ctr", "chained", "separate", "naive"], min_length=1)
     tasks: list[str] = []
     orders: int = Field(1, ge=1)
     seeds: int = Field(1, ge=1)

@@ -18,7 +18,7 @@ from keeptune.setup.settings import Config, configured
 _CTR_AND_KIN = Merged, CTR, StrictCTR, BCL, HAT, CAT
 _BASELINES = Chained, Separate, Naive, Joint, L2, EWC, Replay, DER, AGEM, OWM, UCL, Lamol
 TASK_METHODS: dict[str, Any] = {method.name: method for method in (*_CTR_AND_KIN, *_BASELINES)}
-DEFAULT_METHOD = Merged.name
+DEFAULT_METHOD = CTR.name
 
 
 def make_method(spec: str, tables: dict[str, dict[str, Any]], config: Config) -> tuple[Any, Mode]:
