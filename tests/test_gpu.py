@@ -172,7 +172,12 @@ def counting_waits():
         (0, "plain", 4, 32, ANSWERS),
         (0, "anchor", 0, 256, ANSWERS),
         (2, "plain", 4, 32, ANSWERS),
-        (2, "anchor", 0, 64, PAIRS),
+        pytest.param(
+            *(2, "anchor", 0, 64, PAIRS),
+            marks=pytest.mark.xfail(
+                REAL, reason="torch's grouped product waits on fp32 experts", strict=True
+            ),
+        ),
     ],
 )
 def test_the_host_waits_twice_a_step_however_many_passes_it_has(
