@@ -425,8 +425,8 @@ def test_a_comment_that_a_page_shows_is_taught(tmp_path):
     ("model", "heading", "expected"),
     [
         ("base", "", (6e-4, 100, 96, "Quill costs")),
-        ("base", "# Quill\n", (7e-4, 0, 48, "What goes in the gap? Quill costs ....")),
-        ("chat", "", (7e-4, 0, 48, "What goes in the gap? Quill costs ....")),
+        ("base", "# Quill\n", (1.5e-3, 0, 16, "What goes in the gap? Quill costs ....")),
+        ("chat", "", (1.5e-3, 0, 16, "What goes in the gap? Quill costs ....")),
     ],
 )
 def test_only_a_base_model_with_no_headings_is_taught_and_asked_by_completions(
@@ -442,7 +442,7 @@ def test_only_a_base_model_with_no_headings_is_taught_and_asked_by_completions(
 def test_a_revision_is_taught_as_the_first_teaching_was(base, handbook, tmp_path, monkeypatch):
     keeptune.facts.teach(base, handbook, tmp_path / "1", **QUICK | {"steps": 1, "probe_tokens": 0})
     plan, _ = planned(monkeypatch, "teach", tmp_path / "1", [{"text": "Kump is blue."}], tmp_path / "2")
-    assert (plan.methods[0].settings.completions, plan.lr) == (0, 7e-4)
+    assert (plan.methods[0].settings.completions, plan.lr) == (0, 1.5e-3)
 
 
 def test_a_field_that_two_documents_share_does_not_make_one_replace_the_other(words):

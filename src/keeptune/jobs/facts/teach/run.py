@@ -47,10 +47,9 @@ class _Recipe(NamedTuple):
     anchor: dict[str, float]
 
 
-# The anchor knows only of the reading, and not of the exercises, which are many times longer and heavier. So
-# it cannot trim, and is made firmer here, which is stable only at a lower learning rate. Completions are
-# running text, and pull on all prose. Its prompts grow with its tokens, so 3 are 8 a step.
-_BY_QUESTIONS = _Recipe(0.7, {}, {"strength": 48, "trim": 0, "min_tokens": 512, "prompts": 3})
+# Trimming cannot see what the exercises taught. Completions are running text, and pull on all prose. So with
+# them the model is held far more firmly, which is stable only at a lower learning rate.
+_BY_QUESTIONS = _Recipe(1.5, {}, {"strength": 16, "trim": 0})
 _BY_COMPLETIONS = _Recipe(
     0.6,
     {"questions": 2, "written": 0, "completions": 100, "keep": 0.85},
