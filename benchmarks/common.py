@@ -28,13 +28,13 @@ from transformers import AutoTokenizer
 import keeptune
 from keeptune.runs.atomic import write_text
 
+# Plain transformers and TRL run the same kernels as keeptune, offline too.
+os.environ["USE_HUB_KERNELS"] = "no"
+
 SMOL, INSTRUCT, GPT2 = (
     "HuggingFaceTB/SmolLM2-135M",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilbert/distilgpt2",
-)
-os.environ["USE_HUB_KERNELS"] = (
-    "no"  # plain transformers and TRL run the same kernels as keeptune, offline too
 )
 DOMAINS = "music", "math", "smiles"
 LENGTH = 128

@@ -25,6 +25,7 @@ from keeptune.jobs.tasks import plugin
 from keeptune.jobs.tasks.data import Task, in_orders, open_tasks, read_labelled, subsample
 from keeptune.jobs.tasks.methods import make_method
 from keeptune.jobs.tasks.network import load_encoder
+from keeptune.jobs.tasks.run import figures as sequence_figures
 from keeptune.jobs.tasks.trainer import DEFAULT_MODEL, TaskSettings, TaskTrainer, new_model
 from keeptune.progress import Warnings
 from keeptune.runs.atomic import write_text
@@ -120,19 +121,17 @@ def in_order(data: Path, protocol: str, name: str, order: int, config: dict) -> 
     (method, mode), (encoder, tokenizer) = make_method(name, {}, None), load_encoder(DEFAULT_MODEL)
     model = new_model(encoder, method, mode, settings)
     trainer, draws_on = TaskTrainer(model, tokenizer, method, LIMITS["max_length"], settings), []
-    curves: list[list[float]] = [[] for _ in tasks]  # by task, from the stage that learns it
+    matrix: list[list[float | None]] = [[None] * len(tasks) for _ in tasks]
     for stage, task in enumerate(tasks):
         draws_on.append([round(share, 2) for share in trainer.learn([task]).draws_on.values()])
-        for at in range(0 if name == "ctr" else stage, stage + 1):
-            curves[at].append(trainer.score(tasks[at]).macro_f1)
-    final, learned = [trainer.score(task) for task in tasks], [curve[0] for curve in curves]
-    lost = (max(curve[:-1] or curve) - one.macro_f1 for curve, one in zip(curves[:-1], final, strict=False))
+        first = 0 if name == "ctr" or task is tasks[-1] else stage
+        final = [trainer.score(one) for one in tasks[first : stage + 1]]
+        matrix[stage][first : stage + 1] = [one.macro_f1 for one in final]
+    found = sequence_figures(matrix)
     return {
-        "final": round(100 * fmean(one.macro_f1 for one in final), 2),
-        "learned": round(100 * fmean(learned), 2),
-        "forgetting": round(100 * fmean(lost), 2),
+        **{key: round(100 * found[key], 2) for key in ("final", "learned", "forgetting")},
         "accuracy": round(100 * fmean(one.accuracy for one in final), 2),
-        "tasks_changed": sum(one.macro_f1 != then for one, then in zip(final, learned, strict=True)),
+        "tasks_changed": sum(one.macro_f1 != matrix[at][at] for at, one in enumerate(final)),
         "final_by_task": {
             one.name: round(100 * own.macro_f1, 1) for one, own in zip(tasks, final, strict=True)
         },
