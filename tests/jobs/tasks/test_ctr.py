@@ -75,6 +75,7 @@ def test_nothing_passes_a_shut_gate_and_old_answers_stay(trained, task):
     assert trainer.learn([unlike]).draws_on == {"t0": 0}
     assert torch.equal(trainer.logits("t1", rows), alone.logits("t1", rows))
     assert torch.equal(trainer.logits("t0", rows), before)
+    assert trainer.learn([task(2)]).draws_on["t0"] == 1
 
 
 @pytest.mark.parametrize(("suffix", "share"), [("", 0.5 * 32 / 48), ("!", 0)])
