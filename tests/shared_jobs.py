@@ -191,6 +191,9 @@ def watched(job, *arguments):
             tokens["trained"] += len(inputs[0])
 
     def look(optimizer, *_):
+        # At its usual epsilon, Adam turns the rounding of a gradient near zero into a good part of a step.
+        for group in optimizer.param_groups:
+            group["eps"] = 1e-6
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         moments = [state["exp_avg"] for state in optimizer.state.values() if "exp_avg" in state]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
