@@ -457,3 +457,16 @@ def test_a_field_that_two_documents_share_does_not_make_one_replace_the_other(wo
 def test_no_question_asks_for_a_part_of_an_address(words):
     keys = words.keys("You get 27 days (https://a.b/d/1Bx9/edit).", "")
     assert [key.text for key, _ in keys] == ["get", "27", "days"]
+
+
+@pytest.mark.parametrize("setting", [{"regression": 0}, {"late": 1}])
+def test_the_regression_and_the_late_anchor_each_keep_more(chat, handbook, tmp_path, setting):
+    ids, losses = torch.tensor([tiny.tokenizer()(" ".join(tiny.sentences(4))).input_ids[:48]]), []
+    start = keeptune.load(chat)[0](ids).logits.log_softmax(-1)
+    for own in {}, setting:
+        methods = SMALL["methods"] | {"recall": {"written": 0} | own}
+        out = tmp_path / str(len(own))
+        keeptune.facts.teach(chat, handbook, out, steps=12, probe_tokens=0, config={"methods": methods})
+        ended = keeptune.load(out)[0](ids).logits.log_softmax(-1)
+        losses.append((start.exp() * (start - ended)).sum())
+    assert losses[0] < losses[1]

@@ -15,7 +15,7 @@ layer, each expert has its own.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -63,7 +63,7 @@ def damped_layers(model: Any) -> dict[str, _Layer]:
             layers.setdefault(name, (module, "weight"))
     found = {}
     for name, (source, own) in layers.items():
-        weight, transposed = _weight(model, name)
+        weight, transposed = weight_of(model, name)
         width = weight.shape[-2 if transposed else -1]
         known = own == "weight" or _has_experts(source)
         if known and weight.requires_grad and width >= 2 * _MOST_OF_THE_WIDTH:
@@ -80,7 +80,7 @@ def _is_router(module: nn.Module) -> bool:
     return hasattr(module, "top_k") and getattr(module._parameters.get("weight"), "ndim", 0) == 2
 
 
-def _weight(model: nn.Module, name: str) -> tuple[Tensor, bool]:
+def weight_of(model: nn.Module, name: str) -> tuple[Tensor, bool]:
     """And whether its last two dimensions are [inputs, outputs]."""
     path, _, own = name.rpartition(".")
     parent: Any = model.get_submodule(path)
@@ -106,22 +106,12 @@ def fit_damping(
         most[name] = min(directions, _EXPERT_DIRECTIONS) if layer.experts else directions
         shape = layer.width, min(layer.width, most[name] + _SPARE_DIRECTIONS)
         drawn = torch.randn((layer.experts, *shape) if layer.experts else shape, generator=generator)
-        bases[name] = drawn.to(_weight(model, name)[0].device)
-    parts = _own_parts(objective, model, batch)
+        bases[name] = drawn.to(weight_of(model, name)[0].device)
+    parts = own_parts(objective, model, batch)
     with progress.bar("Finding the directions to protect", PASSES * len(parts)) as advance:
         for _ in range(PASSES):
             products = {name: torch.zeros_like(basis) for name, basis in bases.items()}
-            for part, counts in parts:
-                mask = part.inputs["attention_mask"]
-                with ExitStack() as hooks, evaluating(model):
-                    for name, layer in layers.items() if counts else ():
-                        add = partial(_add_product, products[name], bases[name], mask)
-                        hooks.enter_context(layer.source.register_forward_pre_hook(add, with_kwargs=True))
-                    # No logits are wanted, so the head is given as little as can be.
-                    first_only = torch.zeros_like(part.weights)
-                    first_only[0, 0] = 1
-                    objective.logits(model, part.with_weights(first_only))
-                advance(1)
+            add_products(model, objective, parts, products, bases, advance)
             # A broken model's NaNs are for the loop to report.
             spectra = {
                 name: torch.linalg.svd(processes.summed(product).nan_to_num(), full_matrices=False)
@@ -139,7 +129,30 @@ def fit_damping(
     return {name: directions.cpu() for name, directions in damping.items()}
 
 
-def _own_parts(objective: Objective, model: nn.Module, batch: Batch) -> list[tuple[Batch, bool]]:
+def add_products(
+    model: nn.Module,
+    objective: Objective,
+    parts: list[tuple[Batch, bool]],
+    totals: dict[str, Tensor],
+    bases: dict[str, Tensor],
+    advance: Callable[[int], object],
+) -> None:
+    """Add XᵀX to the total of each layer that reads X [tokens, inputs]; times its basis, if it has one."""
+    layers = damped_layers(model)
+    for part, counts in parts:
+        mask = part.inputs["attention_mask"]
+        with ExitStack() as hooks, evaluating(model):
+            for name, total in totals.items() if counts else ():
+                add = partial(_add_product, total, bases.get(name), mask)
+                hooks.enter_context(layers[name].source.register_forward_pre_hook(add, with_kwargs=True))
+            # No logits are wanted, so the head is given as little as can be.
+            first_only = torch.zeros_like(part.weights)
+            first_only[0, 0] = 1
+            objective.logits(model, part.with_weights(first_only))
+        advance(1)
+
+
+def own_parts(objective: Objective, model: nn.Module, batch: Batch) -> list[tuple[Batch, bool]]:
     """This process's micro-batches, and whether each counts or only keeps a sharded model in step.
 
     A shared prefix is read, and so counted, once in each micro-batch. So the split must depend neither on
@@ -165,10 +178,10 @@ def relaxed(damping: dict[str, Tensor], power: float) -> dict[str, Tensor]:
 
 def damp(model: nn.Module, damping: dict[str, Tensor]) -> None:
     for name, directions in damping.items():
-        weight, transposed = _weight(model, name)
+        weight, transposed = weight_of(model, name)
         if weight.grad is not None:
             directions = damping[name] = directions.to(weight.device)
-            with _own_outputs(weight.grad, transposed, directions) as gradient:
+            with own_outputs(weight.grad, transposed, directions) as gradient:
                 _subtract(gradient, gradient @ directions, directions)
 
 
@@ -179,7 +192,7 @@ def damp_adapters(model: nn.Module, damping: dict[str, Tensor]) -> bool:
     """
     new = [name for name in damping if is_unused_factor(model, f"{name}.weight")]
     for name in new:
-        with _own_outputs(*_weight(model, name), damping[name]) as weight:
+        with own_outputs(*weight_of(model, name), damping[name]) as weight:
             directions = damping[name].to(weight)
             _subtract(weight, weight @ directions, directions)
         damping.pop(name.replace(".lora_A.", ".lora_B."), None)
@@ -191,11 +204,11 @@ def damped_step(model: nn.Module, damping: dict[str, Tensor]) -> Iterator[None]:
     """Damp whatever moves the weights meanwhile. Only their products with D are kept, and no copy."""
     before = {}
     for name, directions in damping.items():
-        with _own_outputs(*_weight(model, name), directions) as weight:
+        with own_outputs(*weight_of(model, name), directions) as weight:
             before[name] = weight.float() @ directions.to(weight.device)  # [outputs, k]
     yield
     for name, directions in damping.items():
-        with _own_outputs(*_weight(model, name), directions) as weight:
+        with own_outputs(*weight_of(model, name), directions) as weight:
             directions = directions.to(weight.device)
             moved = weight.float() @ directions - before[name]
             _subtract(weight, moved.to(weight), directions.to(weight))
@@ -209,7 +222,7 @@ def _subtract(values: Tensor, along: Tensor, directions: Tensor) -> None:
 
 
 @contextmanager
-def _own_outputs(stored: Tensor, transposed: bool, directions: Tensor) -> Iterator[Tensor]:
+def own_outputs(stored: Tensor, transposed: bool, directions: Tensor) -> Iterator[Tensor]:
     """[outputs, inputs] or [experts, outputs, inputs], to change in place."""
     # A sharded tensor is cut along its first dimension. An output needs all its inputs, and an expert its D.
     gathered = directions.ndim == 3 or (transposed and stored.ndim == 2)
@@ -223,7 +236,7 @@ def _own_outputs(stored: Tensor, transposed: bool, directions: Tensor) -> Iterat
 
 
 def _add_product(
-    product: Tensor, basis: Tensor, mask: Tensor, source: nn.Module, given: Any, named: dict[str, Any]
+    product: Tensor, basis: Any, mask: Tensor, source: nn.Module, given: Any, named: dict[str, Any]
 ) -> None:
     arguments = [*given, *named.values()]
     inputs = arguments[0].flatten(0, -2)  # [tokens, inputs]
@@ -234,7 +247,7 @@ def _add_product(
         parts = [*zip(product, basis, _expert_inputs(source, inputs[real], arguments[1][real]), strict=True)]
     with torch.autocast(inputs.device.type, enabled=False):
         for total, vectors, own in parts:
-            total.addmm_(own.float().T, own.float() @ vectors)
+            total.addmm_(own.float().T, own.float() if vectors is None else own.float() @ vectors)
 
 
 def _expert_inputs(experts: Any, hidden: Tensor, chosen: Tensor) -> Iterator[Tensor]:

@@ -7,6 +7,9 @@ whose answer is the document's own statement (`questions.py`), and a base model 
 with a name (`completions.py`). Decoys are the same rows about other names, and questions on other things.
 There the model is held to the starting one, or every question would call up the documents' answers.
 
+After each of the first two thirds of the run, the update loses what the exercises do not need
+(`regression.py`). In the last third, when most is learned, the protection is firmer.
+
 `keep` shortens the update at the end. Forgetting grows about with its square, and learning more slowly.
 """
 
@@ -20,16 +23,20 @@ from torch import Tensor, nn
 
 from keeptune.errors import InputError
 from keeptune.inputs.batch import Batch, collate, joined
-from keeptune.inputs.encode import Tokens
+from keeptune.inputs.encode import Tokens, document
 from keeptune.jobs.facts.teach.completions import Completion, Completions
 from keeptune.jobs.facts.teach.lesson import METHOD, NEW_TURNS, Lesson
 from keeptune.jobs.facts.teach.questions import Questions
+from keeptune.jobs.facts.teach.regression import regress
 from keeptune.jobs.facts.teach.writing import Writer
+from keeptune.methods.anchor import Anchor
 from keeptune.methods.anchor.teacher import FORWARD_COST, predictions
 from keeptune.methods.updates import Interpolation, line_start
 from keeptune.models import tree
 from keeptune.models.losses import with_soft_targets
+from keeptune.models.objectives import TokenObjective
 from keeptune.models.source import ModelSource
+from keeptune.runs.records import StepLog
 from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
@@ -38,6 +45,8 @@ _FEWEST_TOKENS, _MOST_TOKENS = 256, 1280  # of exercises in a step
 _QUESTION_TOKENS, _COMPLETION_TOKENS = 38, 14  # roughly, with their decoys
 _QUESTION_DECOY = 3  # its weight, in questions
 _STEPS_A_BLOCK = 40  # whose targets are computed together, so that a passage is read once for many rows
+_NEW_TOKENS, _OLD_TOKENS = 6000, 8000  # that a regression reads
+_READING_COST = 0.65  # of such a token, in trained tokens
 
 
 class RecallSettings(MethodSettings):
@@ -47,6 +56,8 @@ class RecallSettings(MethodSettings):
     written: int = Field(6, ge=0)  # the questions that a model writes on each statement
     writer: str | None = None  # if not the starting model
     hold: float = Field(1.0, ge=0)  # the decoys' weight
+    regression: float = Field(0.5, ge=0)  # the weight of other text there; 0 turns it off
+    late: float = Field(4.0, ge=1)  # the factor on the anchor's strength in the last third
     keep: float = Field(1.0, gt=0, le=1)  # the share of the update that is left at the end
 
 
@@ -87,7 +98,40 @@ class Recall(Method):
             self._completions = Completions(self._lesson, stage)
         assert stage.reference
         self._start = line_start(model, stage.reference)
+        self._anchor = next(
+            (one for one in stage.methods if isinstance(one, Anchor) and one.settings.strength), None
+        )
+        thirds = {stage.steps // 3, 2 * stage.steps // 3} - {0}
+        self._regressions = thirds if self._anchor and self.settings.regression else set()
         return model
+
+    def choose_batch(self, step: int, batch: Batch) -> Batch:
+        if self._anchor and step >= 2 * self._stage.steps // 3:
+            self._anchor.pressure = self.settings.late
+        return batch
+
+    def observe(self, model: nn.Module, log: StepLog) -> bool:
+        new, old = self._latest_rows(log.step) if log.step in self._regressions else ([], [])
+        if old:
+            weight = self.settings.regression * tree.size(new) / tree.size(old)
+            batches = (collate([*map(document, rows)]) for rows in (new, old))
+            assert isinstance(self._stage.objective, TokenObjective)
+            regress(model, self._stage.objective, self._start, next(batches), next(batches), weight)
+        return False
+
+    def _latest_rows(self, steps: int) -> tuple[list[list[int]], list[list[int]]]:
+        """Exercises, and the rows on which the model is held."""
+        assert self._anchor
+        new: list[list[int]] = []
+        old: list[list[int]] = []
+        for step in reversed(range(steps)):
+            if tree.size(new) < _NEW_TOKENS:
+                asked, wrong, completions, decoys = self._drawn(step)
+                new += [row.ids for row in (*asked, *(one.row for one in completions))]
+                old += [row.ids for row in (*wrong, *decoys) if step % 2]
+            if tree.size(old) < _OLD_TOKENS and (held := self._anchor.extra_rows(step)):
+                old += held.rows()
+        return new, old
 
     def end_stage(self, model: nn.Module) -> None:
         Interpolation(model, self._start).move_to(self.settings.keep)
@@ -96,7 +140,8 @@ class Recall(Method):
         asked, wrong, completions, decoys = self._drawn(0)
         taught = [*wrong, *decoys, *(one.row for one in completions)]
         sizes = (tree.size([row.ids for row in rows]) for rows in (asked + taught, taught))
-        return next(sizes) + 2 * FORWARD_COST * next(sizes)
+        regressions = len(self._regressions) * _READING_COST * (_NEW_TOKENS + _OLD_TOKENS)
+        return next(sizes) + 2 * FORWARD_COST * next(sizes) + regressions / self._stage.steps
 
     def extra_rows(self, step: int) -> Batch:
         block, place = divmod(step, _STEPS_A_BLOCK)

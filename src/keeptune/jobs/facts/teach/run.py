@@ -52,7 +52,7 @@ class _Recipe(NamedTuple):
 _BY_QUESTIONS = _Recipe(1.5, {}, {"strength": 16, "trim": 0})
 _BY_COMPLETIONS = _Recipe(
     0.6,
-    {"questions": 2, "written": 0, "completions": 100, "keep": 0.85},
+    {"questions": 2, "written": 0, "completions": 100, "regression": 0, "late": 1, "keep": 0.85},
     {"strength": 96, "trim": 0, "directions": 0},
 )
 
