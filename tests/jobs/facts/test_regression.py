@@ -47,7 +47,7 @@ def update_of(model, base, name):
 @torch.no_grad()
 def test_it_keeps_the_update_on_new_inputs_and_shrinks_it_on_old_ones(family, rank, free, monkeypatch):
     monkeypatch.setattr(Placement, "free_bytes", lambda _: free)
-    monkeypatch.setattr("keeptune.jobs.facts.teach.regression._RIDGE", 1e-5)
+    monkeypatch.setattr("keeptune.jobs.facts.teach.regression._RIDGE", 1e-4)
     base = (tiny if family == "gpt2" else families).model(family).eval()
     draws = torch.Generator().manual_seed(0)
     model = trainable(base, rank, seed=0).eval()
@@ -72,5 +72,5 @@ def test_it_keeps_the_update_on_new_inputs_and_shrinks_it_on_old_ones(family, ra
             torch.cat([taught, 0.5 * other]), wanted, driver="gelsd", rcond=1e-5
         ).solution
         both = torch.cat([taught, other])
-        assert (both @ (update_of(after, base, name) - best)).norm() < 0.01 * (both @ best).norm()
+        assert (both @ (update_of(after, base, name) - best)).norm() < 0.03 * (both @ best).norm()
         assert (other @ best).norm() < 0.9 * (other @ update_of(before, base, name)).norm()

@@ -50,7 +50,8 @@ _READING_COST = 0.65  # of such a token, in trained tokens
 
 
 class RecallSettings(MethodSettings):
-    strength: float = Field(16.0, gt=0)  # where reading the documents has 1
+    # Where reading the documents has 1. That teaches few answers, and costs much on other prose.
+    strength: float = Field(256.0, gt=0)
     questions: int = Field(24, ge=0)  # on each statement, over the run
     completions: int = Field(0, ge=0)  # for each passage
     written: int = Field(6, ge=0)  # the questions that a model writes on each statement

@@ -49,10 +49,18 @@ class _Recipe(NamedTuple):
 
 # Trimming cannot see what the exercises taught. Completions are running text, and pull on all prose. So with
 # them the model is held far more firmly, which is stable only at a lower learning rate.
-_BY_QUESTIONS = _Recipe(1.5, {}, {"strength": 16, "trim": 0})
+_BY_QUESTIONS = _Recipe(1.5, {}, {"strength": 256, "trim": 0})
 _BY_COMPLETIONS = _Recipe(
     0.6,
-    {"questions": 2, "written": 0, "completions": 100, "regression": 0, "late": 1, "keep": 0.85},
+    {
+        "strength": 16,
+        "questions": 2,
+        "written": 0,
+        "completions": 100,
+        "regression": 0,
+        "late": 1,
+        "keep": 0.85,
+    },
     {"strength": 96, "trim": 0, "directions": 0},
 )
 
