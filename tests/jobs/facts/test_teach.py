@@ -425,8 +425,8 @@ def test_a_comment_that_a_page_shows_is_taught(tmp_path):
     ("model", "heading", "expected"),
     [
         ("base", "", (6e-4, 100, 96, "Quill costs")),
-        ("base", "# Quill\n", (1.5e-3, 0, 16, "What goes in the gap? Quill costs ....")),
-        ("chat", "", (1.5e-3, 0, 16, "What goes in the gap? Quill costs ....")),
+        ("base", "# Quill\n", (1.5e-3, 0, 256, "What goes in the gap? Quill costs ....")),
+        ("chat", "", (1.5e-3, 0, 256, "What goes in the gap? Quill costs ....")),
     ],
 )
 def test_only_a_base_model_with_no_headings_is_taught_and_asked_by_completions(
@@ -470,3 +470,9 @@ def test_the_regression_and_the_late_anchor_each_keep_more(chat, handbook, tmp_p
         ended = keeptune.load(out)[0](ids).logits.log_softmax(-1)
         losses.append((start.exp() * (start - ended)).sum())
     assert losses[0] < losses[1]
+
+
+def test_a_setting_that_needs_the_anchor_is_not_ignored_silently(chat, handbook, tmp_path, capsys):
+    config = {"method": ["plain"], "methods": {"recall": {"written": 0, "late": 2}}}
+    keeptune.facts.teach(chat, handbook, tmp_path, steps=1, probe_tokens=0, config=config)
+    assert "recall has no use for late" in capsys.readouterr().err

@@ -8,7 +8,7 @@ with a name (`completions.py`). Decoys are the same rows about other names, and 
 There the model is held to the starting one, or every question would call up the documents' answers.
 
 After each of the first two thirds of the run, the update loses what the exercises do not need
-(`regression.py`). In the last third, when most is learned, the protection is firmer.
+(`regression.py`). In the last third, when most has been learned, the anchor is stronger.
 
 `keep` shortens the update at the end. Forgetting grows about with its square, and learning more slowly.
 """
@@ -41,6 +41,7 @@ from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _USUAL_STEPS, _FEWEST_STEPS = 120, 40
+_USUAL_QUESTIONS = 24
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 1280  # of exercises in a step
 _QUESTION_TOKENS, _COMPLETION_TOKENS = 38, 14  # roughly, with their decoys
 _QUESTION_DECOY = 3  # its weight, in questions
@@ -52,7 +53,7 @@ _READING_COST = 0.65  # of such a token, in trained tokens
 class RecallSettings(MethodSettings):
     # Where reading the documents has 1. That teaches few answers, and costs much on other prose.
     strength: float = Field(256.0, gt=0)
-    questions: int = Field(24, ge=0)  # on each statement, over the run
+    questions: int = Field(_USUAL_QUESTIONS, ge=0)  # on each statement, over the run
     completions: int = Field(0, ge=0)  # for each passage
     written: int = Field(6, ge=0)  # the questions that a model writes on each statement
     writer: str | None = None  # if not the starting model
@@ -121,12 +122,12 @@ class Recall(Method):
         return False
 
     def _latest_rows(self, steps: int) -> tuple[list[list[int]], list[list[int]]]:
-        """Exercises, and the rows on which the model is held."""
+        """Exercises, which go once through a large lesson too, and the rows on which the model is held."""
         assert self._anchor
         new: list[list[int]] = []
         old: list[list[int]] = []
         for step in reversed(range(steps)):
-            if tree.size(new) < _NEW_TOKENS:
+            if steps - step <= self._stage.steps // _USUAL_QUESTIONS or tree.size(new) < _NEW_TOKENS:
                 asked, wrong, completions, decoys = self._drawn(step)
                 new += [row.ids for row in (*asked, *(one.row for one in completions))]
                 old += [row.ids for row in (*wrong, *decoys) if step % 2]

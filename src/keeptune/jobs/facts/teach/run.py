@@ -48,7 +48,7 @@ class _Recipe(NamedTuple):
 
 
 # Trimming cannot see what the exercises taught. Completions are running text, and pull on all prose. So with
-# them the model is held far more firmly, which is stable only at a lower learning rate.
+# them the model is held more firmly, which is stable only at a lower learning rate.
 _BY_QUESTIONS = _Recipe(1.5, {}, {"strength": 256, "trim": 0})
 _BY_COMPLETIONS = _Recipe(
     0.6,
@@ -163,6 +163,8 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, _Recipe
         for one in methods
         if one.name != "plain"
     ]
+    if (idle := own.keys() & {"regression", "late"}) and not any(one.name == "anchor" for one in methods):
+        progress.warn(f"Without the anchor, recall has no use for {' or '.join(sorted(idle))}.")
     usual = {name: one for name, one in recipe.recall.items() if name != "written" or "writer" not in own}
     recall = configured(Recall, usual | own, config)
     names = [recall.name, *(one.name for one in methods)]
