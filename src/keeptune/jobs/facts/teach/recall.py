@@ -58,7 +58,7 @@ class RecallSettings(MethodSettings):
     written: int = Field(6, ge=0)  # the questions that a model writes on each statement
     writer: str | None = None  # if not the starting model
     hold: float = Field(1.0, ge=0)  # the decoys' weight
-    regression: float = Field(0.5, ge=0)  # the weight of other text there; 0 turns it off
+    regression: float = Field(0.5, ge=0)  # the weight of the held rows in it; 0 turns it off
     late: float = Field(4.0, ge=1)  # the factor on the anchor's strength in the last third
     keep: float = Field(1.0, gt=0, le=1)  # the share of the update that is left at the end
 
@@ -116,9 +116,9 @@ class Recall(Method):
         new, old = self._latest_rows(log.step) if log.step in self._regressions else ([], [])
         if old:
             weight = self.settings.regression * tree.size(new) / tree.size(old)
-            batches = (collate([*map(document, rows)]) for rows in (new, old))
+            taught, held = (collate([*map(document, rows)]) for rows in (new, old))
             assert isinstance(self._stage.objective, TokenObjective)
-            regress(model, self._stage.objective, self._start, next(batches), next(batches), weight)
+            regress(model, self._stage.objective, self._start, taught, held, weight)
         return False
 
     def _latest_rows(self, steps: int) -> tuple[list[list[int]], list[list[int]]]:
@@ -127,7 +127,10 @@ class Recall(Method):
         new: list[list[int]] = []
         old: list[list[int]] = []
         for step in reversed(range(steps)):
-            if steps - step <= self._stage.steps // _USUAL_QUESTIONS or tree.size(new) < _NEW_TOKENS:
+            lacks_new = steps - step <= self._stage.steps // _USUAL_QUESTIONS or tree.size(new) < _NEW_TOKENS
+            if not lacks_new and tree.size(old) >= _OLD_TOKENS:
+                break
+            if lacks_new:
                 asked, wrong, completions, decoys = self._drawn(step)
                 new += [row.ids for row in (*asked, *(one.row for one in completions))]
                 old += [row.ids for row in (*wrong, *decoys) if step % 2]
