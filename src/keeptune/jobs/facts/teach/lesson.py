@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 METHOD = "recall"
 NEW_TURNS = 4  # that a new statement gets, for each of one that is only reviewed
+_NEIGHBOUR_TURNS = 2  # in a passage with a new statement, which would otherwise draw their questions
 _ALIKE = 0.5  # of two statements' words, for one to be a version of the other
 _CANDIDATES = 50  # for each of a statement's three rarest words
 _FIELD = re.compile(r"[\w-]+( \w+)?: ")
@@ -34,7 +35,16 @@ class Lesson:
     taught: frozenset[tuple[str, str]] = frozenset()  # the topics and texts of earlier teachings
 
     def turns(self, *statements: Statement) -> int:
-        return 1 if all(_key(one) in self.taught for one in statements) else NEW_TURNS
+        if any(map(self.is_new, statements)):
+            return NEW_TURNS
+        return _NEIGHBOUR_TURNS if statements[0] in self._in_changed_passages else 1
+
+    def is_new(self, statement: Statement) -> bool:
+        return _key(statement) not in self.taught
+
+    @cached_property
+    def _in_changed_passages(self) -> set[Statement]:
+        return {one for one, passage in self.statements if any(map(self.is_new, passage.statements))}
 
     @cached_property
     def statements(self) -> list[tuple[Statement, Passage]]:
@@ -126,7 +136,7 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
 
 
 def _describe(lesson: Lesson, others: int) -> None:
-    new = sum(lesson.turns(one) > 1 for one, _ in lesson.statements)
+    new = sum(lesson.is_new(one) for one, _ in lesson.statements)
     progress.note(
         f"New or changed: {new:,} of {count(len(lesson.statements), 'statement')}. The rest are reviewed."
     )

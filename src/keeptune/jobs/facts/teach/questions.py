@@ -104,7 +104,7 @@ class Questions:
         wanted = [
             (one, key.text)
             for one in self._written
-            for _ in range(written if lesson.turns(one) > 1 else written // 2)
+            for _ in range(written if lesson.is_new(one) else written // 2)
             if (key := self._key(one, draws))
         ]
         prompts = [f"{_EXAMPLES}Text: {one.standalone}\nAnswer: {key}\nQuestion:" for one, key in wanted]
