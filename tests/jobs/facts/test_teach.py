@@ -17,7 +17,7 @@ from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, open_sources
 from keeptune.inputs.statements import passages_of
 from keeptune.jobs.facts.teach import quiz
-from keeptune.jobs.facts.teach.lesson import Versions
+from keeptune.jobs.facts.teach.lesson import Lesson, Versions
 from keeptune.jobs.facts.teach.questions import is_borne_out
 from keeptune.jobs.facts.teach.recall import Recall
 from keeptune.jobs.facts.teach.words import Words
@@ -124,6 +124,13 @@ def test_a_revised_folder_replaces_what_changed_and_keeps_the_rest(taught, tmp_p
     said = " ".join(capsys.readouterr().err.split())
     assert "New or changed: 1 of 4 statements" in said and "1 passage of earlier teaching" in said
     assert "stage-1" not in result.probes  # it holds the old price
+
+
+def test_a_new_statement_gets_most_practice_and_its_neighbours_more_than_the_rest(words):
+    passages = passages_of("# Quill\n\nIt costs 96. It is red.\n\n# Zorb\n\nIt costs 73.")
+    taught = {("Quill", "It costs 41."), ("Quill", "It is red."), ("Zorb", "It costs 73.")}
+    lesson = Lesson(passages, words, frozenset(taught))
+    assert [lesson.turns(one) for one, _ in lesson.statements] == [4, 2, 1]
 
 
 def test_revised_documents_do_not_overwrite_the_run(taught, chat):
@@ -472,7 +479,10 @@ def test_the_regression_and_the_late_anchor_each_keep_more(chat, handbook, tmp_p
     assert losses[0] < losses[1]
 
 
-def test_a_setting_that_needs_the_anchor_is_not_ignored_silently(chat, handbook, tmp_path, capsys):
-    config = {"method": ["plain"], "methods": {"recall": {"written": 0, "late": 2}}}
+@pytest.mark.parametrize(("method", "tables"), [("plain", {}), ("anchor", {"anchor": {"strength": 0}})])
+def test_a_setting_that_needs_the_anchor_is_not_ignored_silently(
+    chat, handbook, tmp_path, capsys, method, tables
+):
+    config = {"method": [method], "methods": tables | {"recall": {"written": 0, "late": 2}}}
     keeptune.facts.teach(chat, handbook, tmp_path, steps=1, probe_tokens=0, config=config)
     assert "recall has no use for late" in capsys.readouterr().err

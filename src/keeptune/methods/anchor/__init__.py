@@ -38,16 +38,9 @@ from keeptune.inputs.similarity import Exchange, exchange
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.task_score import choose_metric
 from keeptune.methods.anchor.answers import COST, BaseAnswers
-from keeptune.methods.anchor.damping import (
-    PASSES,
-    damp,
-    damp_adapters,
-    damped_layers,
-    damped_step,
-    fit_damping,
-    relaxed,
-)
+from keeptune.methods.anchor.damping import PASSES, damp, damp_adapters, damped_step, fit_damping, relaxed
 from keeptune.methods.anchor.earlier import EarlierAnswers
+from keeptune.methods.anchor.layers import linear_layers
 from keeptune.methods.anchor.replay import UsesOldText
 from keeptune.methods.anchor.teacher import FORWARD_COST, from_teacher, once, predictions, was_computed
 from keeptune.methods.anchor.trimming import least_learned_batches, trim
@@ -246,7 +239,7 @@ class Anchor(UsesOldText):
         # The job's shared prefix affects the split, and is no part of the objective's own key.
         prefix = getattr(self._objective, "prefix_tokens", 0)
         return once(
-            self._stage, ["damping", batch.rows(), request, sums, [*damped_layers(model)], prefix], fit
+            self._stage, ["damping", batch.rows(), request, sums, [*linear_layers(model)], prefix], fit
         )
 
     def before_step(self, step: int, optimizer: Optimizer) -> None:

@@ -37,7 +37,7 @@ class Lesson:
     def turns(self, *statements: Statement) -> int:
         if any(map(self.is_new, statements)):
             return NEW_TURNS
-        return _NEIGHBOUR_TURNS if statements[0] in self._in_changed_passages else 1
+        return 1 if self._in_changed_passages.isdisjoint(statements) else _NEIGHBOUR_TURNS
 
     def is_new(self, statement: Statement) -> bool:
         return _key(statement) not in self.taught

@@ -15,6 +15,7 @@ After each of the first two thirds of the run, the update loses what the exercis
 
 import math
 import random
+from collections.abc import Iterable
 from functools import lru_cache
 
 import torch
@@ -63,6 +64,10 @@ class RecallSettings(MethodSettings):
     keep: float = Field(1.0, gt=0, le=1)  # the share of the update that is left at the end
 
 
+def anchor_among(methods: Iterable[Method]) -> Anchor | None:
+    return next((one for one in methods if isinstance(one, Anchor) and one.settings.strength), None)
+
+
 class Recall(Method):
     name = METHOD
     Settings = RecallSettings
@@ -100,9 +105,7 @@ class Recall(Method):
             self._completions = Completions(self._lesson, stage)
         assert stage.reference
         self._start = line_start(model, stage.reference)
-        self._anchor = next(
-            (one for one in stage.methods if isinstance(one, Anchor) and one.settings.strength), None
-        )
+        self._anchor = anchor_among(stage.methods)
         thirds = {stage.steps // 3, 2 * stage.steps // 3} - {0}
         self._regressions = thirds if self._anchor and self.settings.regression else set()
         return model
@@ -144,9 +147,10 @@ class Recall(Method):
     def overhead(self) -> float:
         asked, wrong, completions, decoys = self._drawn(0)
         taught = [*wrong, *decoys, *(one.row for one in completions)]
-        sizes = (tree.size([row.ids for row in rows]) for rows in (asked + taught, taught))
-        regressions = len(self._regressions) * _READING_COST * (_NEW_TOKENS + _OLD_TOKENS)
-        return next(sizes) + 2 * FORWARD_COST * next(sizes) + regressions / self._stage.steps
+        trained, read = (tree.size([row.ids for row in rows]) for rows in (asked + taught, taught))
+        regressed = max(_NEW_TOKENS, trained * self._stage.steps // _USUAL_QUESTIONS) + _OLD_TOKENS
+        regressions = len(self._regressions) * _READING_COST * regressed
+        return trained + 2 * FORWARD_COST * read + regressions / self._stage.steps
 
     def extra_rows(self, step: int) -> Batch:
         block, place = divmod(step, _STEPS_A_BLOCK)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from keeptune import processes, progress
 from keeptune.inputs.batch import Batch
-from keeptune.methods.anchor.damping import add_products, damped_layers, own_outputs, own_parts, weight_of
+from keeptune.methods.anchor.layers import add_products, linear_layers, own_outputs, own_parts, weight_of
 from keeptune.models.objectives import TokenObjective
 
 _RIDGE = 0.01  # of an input's median energy; where neither text has been seen to go, the update stays
@@ -39,7 +39,7 @@ def regress(
     # B reads only A's outputs, an expert reads too few of the tokens, and the head may be the embedding too.
     widths = {
         name: layer.width
-        for name, layer in damped_layers(model).items()
+        for name, layer in linear_layers(model).items()
         if ".lora_B." not in name and not layer.experts and layer.source is not head
     }
     groups = list(_groups(widths, _OF_FREE_MEMORY * objective.placement.free_bytes()))

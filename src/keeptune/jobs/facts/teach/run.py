@@ -16,7 +16,7 @@ from keeptune.inputs.passages import Documents
 from keeptune.inputs.reader import Reader, ReadOptions, Sources
 from keeptune.jobs.facts.teach import quiz
 from keeptune.jobs.facts.teach.lesson import Lesson, lesson_for
-from keeptune.jobs.facts.teach.recall import Recall
+from keeptune.jobs.facts.teach.recall import Recall, anchor_among
 from keeptune.jobs.tune.inputs import Inputs, Request, open_request
 from keeptune.jobs.tune.job_file import read_job, with_job, write_job
 from keeptune.jobs.tune.plan import Plan, make_plan
@@ -163,7 +163,7 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, _Recipe
         for one in methods
         if one.name != "plain"
     ]
-    if (idle := own.keys() & {"regression", "late"}) and not any(one.name == "anchor" for one in methods):
+    if (idle := own.keys() & {"regression", "late"}) and not anchor_among(methods):
         progress.warn(f"Without the anchor, recall has no use for {' or '.join(sorted(idle))}.")
     usual = {name: one for name, one in recipe.recall.items() if name != "written" or "writer" not in own}
     recall = configured(Recall, usual | own, config)
