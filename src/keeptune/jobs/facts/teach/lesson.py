@@ -85,6 +85,10 @@ class Rota(Generic[T]):
         places = (divmod(place, len(self._entries)) for place in range(step * each, (step + 1) * each))
         return [self._entries[self._order(lap)[place]] for lap, place in places]
 
+    def left_out(self, steps: range, each: int) -> list[T]:
+        drawn = {id(one) for step in steps for one in self.at(step, each)}
+        return [*{id(one): one for one in self._entries if id(one) not in drawn}.values()]
+
 
 def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
     """With the plan that neither replays nor measures what is revised: a wanted change is not forgetting."""

@@ -137,8 +137,17 @@ class Questions:
 
     def drawn(self, step: int, each: int, draws: random.Random) -> tuple[list[Tokens], list[Tokens]]:
         """A step's rows, and their decoys."""
+        return self._rows(self._rota.at(step, each), draws)
+
+    def left_out(self, steps: range, each: int, draws: random.Random) -> list[Tokens]:
+        """A row for each statement that these steps do not ask for."""
+        return self._rows(self._rota.left_out(steps, each), draws)[0]
+
+    def _rows(
+        self, statements: list[tuple[Statement, Passage]], draws: random.Random
+    ) -> tuple[list[Tokens], list[Tokens]]:
         rows, decoys = [], []
-        for statement, passage in self._rota.at(step, each):
+        for statement, passage in statements:
             if self._written[statement] and draws.random() < _WRITTEN:
                 words = draws.choice(self._written[statement]).split()
                 question = " ".join(self._reworded(words, _SWAPPED / 2, draws))

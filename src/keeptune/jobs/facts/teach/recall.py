@@ -42,7 +42,6 @@ from keeptune.seeds import keyed_seed
 from keeptune.train.method import Method, MethodSettings, Stage
 
 _USUAL_STEPS, _FEWEST_STEPS = 120, 40
-_USUAL_QUESTIONS = 24
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 1280  # of exercises in a step
 _QUESTION_TOKENS, _COMPLETION_TOKENS = 38, 14  # roughly, with their decoys
 _QUESTION_DECOY = 3  # its weight, in questions
@@ -54,7 +53,7 @@ _READING_COST = 0.65  # of such a token, in trained tokens
 class RecallSettings(MethodSettings):
     # Where reading the documents has 1. That teaches few answers, and costs much on other prose.
     strength: float = Field(256.0, gt=0)
-    questions: int = Field(_USUAL_QUESTIONS, ge=0)  # on each statement, over the run
+    questions: int = Field(24, ge=0)  # on each statement, over the run
     completions: int = Field(0, ge=0)  # for each passage
     written: int = Field(6, ge=0)  # the questions that a model writes on each statement
     writer: str | None = None  # if not the starting model
@@ -125,20 +124,23 @@ class Recall(Method):
         return False
 
     def _latest_rows(self, steps: int) -> tuple[list[list[int]], list[list[int]]]:
-        """Exercises, which go once through a large lesson too, and the rows on which the model is held."""
+        """Exercises, with a question on every statement, and the rows on which the model is held."""
         assert self._anchor
         new: list[list[int]] = []
         old: list[list[int]] = []
+        first = steps
+        while first and tree.size(new) < _NEW_TOKENS:
+            first -= 1
+            asked, wrong, completions, decoys = self._drawn(first)
+            new += [row.ids for row in (*asked, *(one.row for one in completions))]
+            old += [row.ids for row in (*wrong, *decoys) if first % 2 and self.settings.hold]
+        if self._asked:
+            draws = random.Random(keyed_seed(self._stage.seed, "regression", steps))
+            new += [row.ids for row in self._questions.left_out(range(first, steps), self._asked, draws)]
         for step in reversed(range(steps)):
-            lacks_new = steps - step <= self._stage.steps // _USUAL_QUESTIONS or tree.size(new) < _NEW_TOKENS
-            if not lacks_new and tree.size(old) >= _OLD_TOKENS:
+            if tree.size(old) >= _OLD_TOKENS:
                 break
-            if lacks_new:
-                asked, wrong, completions, decoys = self._drawn(step)
-                new += [row.ids for row in (*asked, *(one.row for one in completions))]
-                old += [row.ids for row in (*wrong, *decoys) if step % 2]
-            if tree.size(old) < _OLD_TOKENS and (held := self._anchor.extra_rows(step)):
-                old += held.rows()
+            old += held.rows() if (held := self._anchor.extra_rows(step)) else []
         return new, old
 
     def end_stage(self, model: nn.Module) -> None:
@@ -148,7 +150,7 @@ class Recall(Method):
         asked, wrong, completions, decoys = self._drawn(0)
         taught = [*wrong, *decoys, *(one.row for one in completions)]
         trained, read = (tree.size([row.ids for row in rows]) for rows in (asked + taught, taught))
-        regressed = max(_NEW_TOKENS, trained * self._stage.steps // _USUAL_QUESTIONS) + _OLD_TOKENS
+        regressed = max(_NEW_TOKENS, _QUESTION_TOKENS * len(self._lesson.statements)) + _OLD_TOKENS
         regressions = len(self._regressions) * _READING_COST * regressed
         return trained + 2 * FORWARD_COST * read + regressions / self._stage.steps
 

@@ -21,6 +21,7 @@ from keeptune.methods.anchor.layers import add_products, linear_layers, own_outp
 from keeptune.models.objectives import TokenObjective
 
 _RIDGE = 0.01  # of an input's median energy; where neither text has been seen to go, the update stays
+_ROUNDING = 1e-5  # of an input's own energy: the sums of a few huge inputs are off by more than that ridge
 _OF_FREE_MEMORY = 0.4
 
 
@@ -42,7 +43,8 @@ def regress(
         for name, layer in linear_layers(model).items()
         if ".lora_B." not in name and not layer.experts and layer.source is not head
     }
-    groups = list(_groups(widths, _OF_FREE_MEMORY * objective.placement.free_bytes()))
+    sizes = {name: 4 * (width**2 + weight_of(model, name)[0].numel()) for name, width in widths.items()}
+    groups = list(_groups(sizes, _OF_FREE_MEMORY * objective.placement.free_bytes()))
     new_parts, old_parts = (own_parts(objective, model, batch) for batch in (new, old))
     with progress.bar(
         "Removing what the documents do not need", len(groups) * len(new_parts + old_parts)
@@ -55,7 +57,9 @@ def regress(
             add_products(model, objective, new_parts, moments, {}, advance)
             for name in group:
                 both = processes.summed(moments.pop(name))
-                both.diagonal().add_(_RIDGE * both.diagonal().median().clamp(min=1e-6))
+                energies = both.diagonal()
+                usual = energies.where(energies > 0, torch.nan).nanmedian().nan_to_num(1.0)
+                energies.mul_(1 + _ROUNDING).add_(_RIDGE * usual)
                 with own_outputs(*weight_of(model, name), both) as trained:
                     trained -= torch.linalg.solve(both, processes.summed(felt.pop(name))).mT
 
@@ -68,11 +72,11 @@ def _update(model: nn.Module, name: str, start: dict[str, Tensor]) -> Tensor:
     return update.mT if transposed else update
 
 
-def _groups(widths: dict[str, int], room: float) -> Iterator[list[str]]:
+def _groups(sizes: dict[str, int], room: float) -> Iterator[list[str]]:
     """As many layers as fit, the last first, since changing a layer changes what the later ones read."""
     group: list[str] = []
-    for name in reversed(widths):
-        if group and sum(8 * widths[one] ** 2 for one in (*group, name)) > room:
+    for name in reversed(sizes):
+        if group and sum(sizes[one] for one in (*group, name)) > room:
             yield group
             group = []
         group.append(name)
