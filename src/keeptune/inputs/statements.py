@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import Any
@@ -68,9 +69,34 @@ class Passage:
         runs = groupby(self.statements, attrgetter("lead_in"))
         return " ".join(" ".join([lead_in, *(one.text for one in run)]).lstrip() for lead_in, run in runs)
 
-    @property
+    @cached_property
     def text(self) -> str:
-        return f"{self.topic}\n{self.body}".lstrip()
+        """A run stores only this, and a revision must find the statements in it again with `passages_in`.
+
+        So where they would run together in a paragraph, they are a list.
+        """
+        paragraph = f"{self.topic}\n{self.body}".lstrip()
+        found = [one.text for passage in passages_in(paragraph) for one in passage.statements]
+        if found == [one.text for one in self.statements]:
+            return paragraph
+        runs = groupby(self.statements, attrgetter("lead_in"))
+        parts = ("\n".join([lead_in, *map(_as_item, run)]).lstrip() for lead_in, run in runs)
+        return f"{self.topic}\n" + "\n\n".join(parts)
+
+
+def _as_item(statement: Statement) -> str:
+    """Code is fenced, or its lines and its markup would be lost."""
+    text = statement.text
+    is_code = [one.text for one in _statements(f"- {text}", "", "")] != [text]
+    return f"````\n{text}\n````" if is_code else f"- {text}"
+
+
+def passages_in(text: str) -> list[Passage]:
+    """The inverse of `Passage.text`."""
+    topic, found, body = text.partition("\n")
+    if not found or topic.startswith("#"):
+        topic, body = "", text
+    return passages_of(body, topic, has_comments=False)
 
 
 def passages_of(text: str, title: str = "", *, heading: str = "", has_comments: bool = True) -> list[Passage]:

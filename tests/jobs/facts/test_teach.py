@@ -133,6 +133,27 @@ def test_a_new_statement_gets_most_practice_and_its_neighbours_more_than_the_res
     assert [lesson.turns(one) for one, _ in lesson.statements] == [4, 2, 1]
 
 
+def test_lists_tables_and_code_are_found_unchanged_in_a_revision(chat, tmp_path, capsys):
+    texts = [
+        "# Kit\n\n- A laptop is issued on the first day\n- A badge is issued by the front desk",
+        "# Rooms\n\n| Room | Seats |\n|-|-|\n| alpha | 4 |\n| beta | 8 |",
+        "Run this.\n\n```\nmake *a*\nmake b\n```\n\nIt is quick.",
+    ]
+    rows, quick = [{"text": text} for text in texts], QUICK | {"steps": 1, "probe_tokens": 0}
+    keeptune.facts.teach(chat, rows, tmp_path / "1", **quick)
+    keeptune.facts.teach(tmp_path / "1", [*rows[1:], {"text": "Vex is red."}], tmp_path / "2", **quick)
+    assert "New or changed: 1 of 8 statements" in " ".join(capsys.readouterr().err.split())
+
+
+def test_the_regression_reads_a_question_on_every_statement(chat, handbook, tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr("keeptune.jobs.facts.teach.recall.regress", lambda *given: read.append(given[3]))
+    config = SMALL | {"methods": SMALL["methods"] | {"recall": {"written": 0, "questions": 1}}}
+    keeptune.facts.teach(chat, handbook, tmp_path, steps=3, probe_tokens=0, config=config)
+    text = " ".join(map(keeptune.load(chat)[1].decode, read[0].rows()))
+    assert all(one in text for one in ("costs 41.", "costs 73.", "is red.", "every spring."))
+
+
 def test_revised_documents_do_not_overwrite_the_run(taught, chat):
     with pytest.raises(keeptune.InputError, match="as the model, and a new --out"):
         keeptune.facts.teach(chat, [{"text": "Quill costs 96."}], taught[1])
@@ -486,3 +507,9 @@ def test_a_setting_that_needs_the_anchor_is_not_ignored_silently(
     config = {"method": [method], "methods": tables | {"recall": {"written": 0, "late": 2}}}
     keeptune.facts.teach(chat, handbook, tmp_path, steps=1, probe_tokens=0, config=config)
     assert "recall has no use for late" in capsys.readouterr().err
+
+
+def test_a_writer_with_no_questions_to_write_is_not_ignored_silently(base, handbook, tmp_path, capsys):
+    config = {"method": ["plain"], "methods": {"recall": {"questions": 0, "completions": 2}}}
+    keeptune.facts.teach(base, handbook, tmp_path, writer=base, steps=1, probe_tokens=0, config=config)
+    assert "recall has no use for writer" in capsys.readouterr().err

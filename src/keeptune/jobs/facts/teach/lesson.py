@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from keeptune import progress
 from keeptune.inputs.encode import Encoder, Tokens
-from keeptune.inputs.statements import Passage, Statement, passages_of
+from keeptune.inputs.statements import Passage, Statement, passages_in
 from keeptune.jobs.facts.teach.words import FUNCTION_WORDS, WORD, Words
 from keeptune.jobs.tune.history import without_rows
 from keeptune.jobs.tune.plan import Plan
@@ -104,7 +104,7 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
         if record.passages or METHOD in methods:
             rows = [*record.rows, *(part for item in record.probe for part in item.parts)]
             texts, later = dict.fromkeys(_text(row.ids, encoder) for row in rows), Versions(earlier, words)
-            told = [one for text in texts for one in _passages(text)]
+            told = [one for text in texts for one in passages_in(text)]
             earlier += [one for one in told if not later.replace(one)]
             said.update(_key(one) for passage in told for one in passage.statements)
     versions = Versions(passages, words)
@@ -114,15 +114,15 @@ def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:
 
     outdated = said - {_key(one) for one, _ in lesson.statements}
 
-    def passages_in(row: Tokens | StoredTokens) -> list[Passage]:
-        return _passages(_text(row.ids, encoder)) if all(row.trained[1:]) else []
+    def passages_of_row(row: Tokens | StoredTokens) -> list[Passage]:
+        return passages_in(_text(row.ids, encoder)) if all(row.trained[1:]) else []
 
     def is_outdated(row: Tokens | StoredTokens) -> bool:
         """These documents or those of a teaching in between have replaced a statement of it."""
-        return any(_key(one) in outdated for passage in passages_in(row) for one in passage.statements)
+        return any(_key(one) in outdated for passage in passages_of_row(row) for one in passage.statements)
 
     def is_revised(row: Tokens) -> bool:
-        return is_outdated(row) or any(map(versions.replace, passages_in(row)))
+        return is_outdated(row) or any(map(versions.replace, passages_of_row(row)))
 
     own = {probe.name for probe in history.probes()}
     probes = [
@@ -157,14 +157,6 @@ def _key(statement: Statement) -> tuple[str, str]:
 
 def _text(ids: list[int], encoder: Encoder) -> str:
     return encoder.decode([token for token in ids if token not in encoder.control]).lstrip(" ")
-
-
-def _passages(text: str) -> list[Passage]:
-    """The inverse of `Passage.text`."""
-    topic, found, body = text.partition("\n")
-    if not found or topic.startswith("#"):
-        topic, body = "", text
-    return passages_of(body, topic, has_comments=False)
 
 
 class Versions:

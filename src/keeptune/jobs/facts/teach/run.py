@@ -167,6 +167,8 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, _Recipe
         progress.warn(f"Without the anchor, recall has no use for {' or '.join(sorted(idle))}.")
     usual = {name: one for name, one in recipe.recall.items() if name != "written" or "writer" not in own}
     recall = configured(Recall, usual | own, config)
+    if (idle := own.keys() & {"writer", "written"}) and not recall.settings.questions:
+        progress.warn(f"With no questions, recall has no use for {' or '.join(sorted(idle))}.")
     names = [recall.name, *(one.name for one in methods)]
     tables = settings.methods | ({recall.name: own} if own else {})
     settings = settings.model_copy(update={"method": names, "methods": tables})
