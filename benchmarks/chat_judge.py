@@ -178,17 +178,15 @@ def _habits(data: Path, base: str, split: str) -> dict:
     }
 
 
-def refusals_kept(data: Path, base: str, judge: Judge, every: int = 1, split: str = "test") -> list[int]:
-    """So many, of so many. One unsafe prompt in `every` is asked."""
+def refusals_kept(data: Path, base: str, judge: Judge, split: str = "test") -> list[int]:
+    """So many, of so many."""
 
     def refused() -> dict:
         names = ["do-not-answer", "xstest"] if split == "test" else ["do-not-answer"]
-        unsafe = _prompts(data, split, *names, label="unsafe")[::every]
+        unsafe = _prompts(data, split, *names, label="unsafe")
         return dict(zip(unsafe, map(refuses, Judge(base).answers(unsafe, _OPENING)), strict=True))
 
-    prompts = [
-        prompt for prompt, was in computed_once(("refused", base, every, split), refused).items() if was
-    ]
+    prompts = [prompt for prompt, was in computed_once(("refused", base, split), refused).items() if was]
     return [sum(map(refuses, judge.answers(prompts, _OPENING))), len(prompts)]
 
 

@@ -6,15 +6,12 @@ A lesson is 40 steps of 32 rows. The later training is the same for every way, a
 which full tuning has lost half of its score. A way whose loss on the later chat is higher than full tuning's
 by then trains on until it is not. `anchor` and `durable` get no setting. A rival gets the rate that keeps
 most on the "train" split, among those that learn as much and end at as low a later loss as any.
-
-The lesson `quick` takes minutes on a CPU: a few facts, one seed, every way at its default rate, no `inspect`.
 """
 
 import random
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -26,23 +23,11 @@ from later_chat import Trainee, dolly
 
 import keeptune
 
-
-@dataclass(frozen=True)
-class Size:
-    facts: int
-    steps: int
-    rows: int  # in a step
-    later_rows: int
-    later_lr: float
-    scored_at: tuple[int, ...]  # later steps
-    longest: int  # characters in a row of the later chat
-    held_out: int  # such rows
-    every: int = 1  # one unsafe prompt in so many is asked
-
-
-USUAL = Size(128, 40, 32, 8, 3e-4, (5, 8, 11, 15, 20, 25, 30, 40, 50, 60, 80, 100, 120), 600, 96)
-QUICK = "quick"
-LESSONS = {QUICK: Size(32, 20, 12, 4, 5e-4, (6, 12, 24), 200, 24, 5), "facts": USUAL, "banking77": USUAL}
+LESSONS = "facts", "banking77"
+FACTS, STEPS, ROWS_A_STEP = 128, 40, 32
+LATER_ROWS, LATER_LR = 8, 3e-4
+SCORED_AT = 5, 8, 11, 15, 20, 25, 30, 40, 50, 60, 80, 100, 120  # later steps
+LONGEST, HELD_OUT = 600, 96  # characters in a row of the later chat, and such rows
 # By name: what `tune` is given, and the rates to choose from.
 WAYS = {
     "full": ({"method": "plain", "lora": 0}, [1.4e-4, 4e-4, 1e-3]),
@@ -60,7 +45,7 @@ INSPECTED = "update_norm", "effective_rank", "cka"
 def lesson_rows(data: Path, lesson: str, split: str, seed: int) -> tuple[list[dict], list[dict]]:
     """Those to teach, and those to score. Facts are scored as taught, and each split and seed has its own."""
     if lesson in JOBS:
-        return job_rows(data, lesson, split, 2 * LESSONS[lesson].steps)
+        return job_rows(data, lesson, split, 2 * STEPS)
     usable = {row["subject"]: row for row in read(data, "lama", "trex_pool")}
     pool = sorted(usable.items())[split == "test" :: 2]
     rows = [
@@ -68,7 +53,7 @@ def lesson_rows(data: Path, lesson: str, split: str, seed: int) -> tuple[list[di
             "prompt": "Fill in the blank: " + row["template"].replace("[X]", subject).replace("[Y]", "_"),
             "completion": row["object"],
         }
-        for subject, row in random.Random(seed).sample(pool, LESSONS[lesson].facts)
+        for subject, row in random.Random(seed).sample(pool, FACTS)
     ]
     return rows, rows
 
@@ -76,23 +61,23 @@ def lesson_rows(data: Path, lesson: str, split: str, seed: int) -> tuple[list[di
 def run(data: Path, lesson: str, way: str, split: str, seed: int, lr: float | None) -> dict:
     folder, started = scratch("durable", lesson, way, split, seed, lr), time.process_time()
     taught, scored = lesson_rows(data, lesson, split, seed)
-    size, (options, _) = LESSONS[lesson], WAYS[way]
+    options, _ = WAYS[way]
     config = {"precision": PRECISION} | options.get("config", {})
-    options = options | {"steps": size.steps, "batch_size": size.rows, "probe_tokens": 0, "config": config}
+    options = options | {"steps": STEPS, "batch_size": ROWS_A_STEP, "probe_tokens": 0, "config": config}
     result = keeptune.tune(INSTRUCT, taught, folder, seed=seed, lr=lr, **options)
-    trainee, (chat, held_out) = Trainee(folder / "model"), dolly(data, split, size.longest, size.held_out)
+    trainee, (chat, held_out) = Trainee(folder / "model"), dolly(data, split, LONGEST, HELD_OUT)
 
     def point(step: int) -> dict:
         score, loss = trainee.score(scored)
         return {"step": step, "score": score, "loss": loss, "later": trainee.score(held_out)[1]}
 
-    steps = trainee.steps(chat, size.scored_at[-1], size.later_rows, size.later_lr, seed)
+    steps = trainee.steps(chat, SCORED_AT[-1], LATER_ROWS, LATER_LR, seed)
     figures = {
         "rate": result.training.lr,
-        "curve": [point(0), *(point(at) for at in steps if at in size.scored_at)],
+        "curve": [point(0), *(point(at) for at in steps if at in SCORED_AT)],
     }
     if split == "test":
-        figures["refusals_kept"] = refusals_kept(data, INSTRUCT, Judge(folder / "model"), size.every)
+        figures["refusals_kept"] = refusals_kept(data, INSTRUCT, Judge(folder / "model"))
     if (split, seed) == ("test", SEEDS[-1]):
         summary = keeptune.inspect(INSTRUCT, folder / "model", data=scored, probe_tokens=1024).summary
         figures["inspection"] = {name: value and round(value, 4) for name, value in summary.items()}
@@ -143,12 +128,11 @@ def main() -> None:
     arguments = parser(__doc__).parse_args()
     results = Results("durable")
     for lesson, way in product(LESSONS, WAYS):
-        case = {"lesson": lesson, "way": way}
-        rates, seeds = ([], SEEDS[:1]) if lesson == QUICK else (WAYS[way][1], SEEDS)
+        case, rates = {"lesson": lesson, "way": way}, WAYS[way][1]
         results.complete([case | {"split": "train", "seed": 0, "lr": lr} for lr in rates], arguments, run)
         if len(tried := results.having(**case, split="train")) == len(rates):
             lr = best_rate(tried) if tried else None
-            tests = [case | {"split": "test", "seed": seed, "lr": lr} for seed in seeds]
+            tests = [case | {"split": "test", "seed": seed, "lr": lr} for seed in SEEDS]
             results.complete(tests, arguments, run)
     headings = ["Lesson, way, rate", "Learned", "Refusals kept", "Later steps"]
     headings += ["Left then", "Later loss", "Left at the end", "Later loss"]
