@@ -113,6 +113,12 @@ def facts(inputs, out, _):
     keeptune.facts.run(inputs["base"], inputs["facts"], out, method="oracle", **options)
 
 
+def teach(inputs, out, _):
+    config = {"methods": {"anchor": SETTINGS["anchor"], "recall": {"written": 1, "completions": 0}}}
+    rows = [{"text": text} for text in tiny.sentences(4)]
+    keeptune.facts.teach(inputs["base"], rows, out, steps=3, lr=1e-3, lora=4, probe_tokens=0, config=config)
+
+
 def periods(inputs, out, _):
     keeptune.facts.periods(inputs["base"], inputs["periods"], out, batch_size=3, lr=1e-2)
 
@@ -159,7 +165,7 @@ COMMANDS = {
     "sequences": _without_dropout(sequences),
     **{
         job.__name__: job
-        for job in (study, rank, prune, alternate, facts, periods, meta_train, repair, sweep)
+        for job in (study, rank, prune, alternate, facts, teach, periods, meta_train, repair, sweep)
     },
 }
 REPLICATED = {
