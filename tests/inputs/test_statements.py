@@ -113,3 +113,7 @@ def test_no_word_is_lost_whatever_the_layout(lines):
     text = "\n".join(line.format(number) for number, line in enumerate(lines))
     kept = " ".join(passage.text for passage in passages_of(text))
     assert set(re.findall(r"[wW]\d+", text)) == set(re.findall(r"[wW]\d+", kept))
+
+
+def test_a_nul_does_not_become_an_underscore():
+    assert passages_of("It costs 41\0 a day.")[0].text == "It costs 41 a day."

@@ -116,7 +116,7 @@ def passages_of(text: str, title: str = "", *, heading: str = "", has_comments: 
 
 
 def _statements(text: str, title: str, heading: str) -> Iterator[Statement]:
-    text = text.replace("\r\n", "\n")
+    text = text.replace("\r\n", "\n").replace("\0", "")  # `_plain` has a use of its own for NUL
     fields, text = _front_matter(text)
     headings = {0: heading}
     lead_in = ""
