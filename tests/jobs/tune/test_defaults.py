@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -9,8 +10,9 @@ import torch
 from stopping import interrupted
 
 import keeptune
-from keeptune.inputs.batch import Batch
-from keeptune.jobs.tune import estimate, training
+from keeptune.inputs.batch import Batch, collate
+from keeptune.inputs.encode import Tokens
+from keeptune.jobs.tune import estimate, learning_rate, training
 from keeptune.jobs.tune.learning_rate import checked_lr
 from keeptune.methods.observers import is_flat
 from keeptune.models.objectives import Prediction
@@ -132,6 +134,33 @@ def test_the_rate_is_halved_while_a_step_overshoots(best, expected):
     batch = Batch({}, torch.tensor([0.1 + best]), torch.ones(1), torch.zeros(1))
     assert checked_lr(model, Stage(2, 0, Distance(), lambda _: batch), 0.8) == expected
     assert model.weight == torch.tensor(0.1) and model.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    ("labels", "text", "expected"), [(False, 5, 0.1), (True, 5, 0.8), (True, 0.4, 0.4), (True, 0.01, 0.1)]
+)
+def test_labels_lower_the_rate_only_as_far_as_their_prompts_do(labels, text, expected):
+    class ByToken(Distance):
+        """The label, token 1, wants a step of 0.1. The start that the rows share, token 2, wants none."""
+
+        def predict(self, model, batch):
+            wanted = torch.tensor([0, 0.1, 0, text, text])[batch.targets]
+            return Prediction(batch.at_targets(model.weight[0] - wanted) ** 2, None)
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    model.weight.data[:] = 0
+    rows = [[2] * 40 + [token] * 30 + [1] for token in (3, 4)]
+    batch = collate([Tokens(ids, [token == 1 for token in ids]) for ids in rows])
+    assert checked_lr(model, Stage(2, 0, ByToken(), lambda _: batch), 0.8, labels) == expected
+
+
+@pytest.mark.parametrize(("answers", "trials"), [(["Yes", "No"] * 10, 2), ([*map(str, range(20))], 1)])
+def test_only_a_job_of_labels_has_a_second_trial(tmp_path, monkeypatch, chat, answers, trials):
+    monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 0.4)
+    monkeypatch.setattr(learning_rate, "_tried", tried := Mock(wraps=learning_rate._tried))
+    rows = [{"prompt": text, "completion": one} for text, one in zip(tiny.invoices(20), answers, strict=True)]
+    assert keeptune.tune(chat, rows, tmp_path, steps=2, **PLAIN).training.lr < 0.4
+    assert tried.call_count == trials
 
 
 def test_a_default_rate_that_wrecks_the_model_is_lowered_and_stored(tmp_path, monkeypatch, base, new_file):

@@ -1,34 +1,62 @@
 """Adjusting the learning rate to the model: a trial of the default, and a higher one for new labels."""
 
 import math
+from os.path import commonprefix
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keeptune import processes, progress
+from keeptune.inputs.batch import Batch
 from keeptune.models.dpo import DPO, chosen_rows
 from keeptune.models.modes import without_dropout
-from keeptune.models.objectives import local_losses, total_loss
+from keeptune.models.objectives import Objective, local_losses, total_loss
 from keeptune.models.sharding import is_sharded, sliced_like
 from keeptune.models.source import head_of
 from keeptune.train.method import Method, Stage
 
 _MOST_HALVINGS = 4
+_PROMPT_TOKENS = 64  # of a row; the memory plan may have no room for the logits of a long prompt
 _LR_TIMES_WIDTH = 4.0
 _BIAS_LR = 0.25  # it starts 3 below the others
 
 
-def checked_lr(model: nn.Module, stage: Stage, lr: float) -> float:
-    """Halve `lr` while that lowers the loss after one step. The weights are left exactly as they were.
-
-    Adam's first step moves every weight by the learning rate, against the sign of its gradient.
-    """
+def checked_lr(model: nn.Module, stage: Stage, lr: float, labels: bool = False) -> float:
+    """`lr`, or less if a trial step overshoots. With `labels`, the answers come from a small set."""
     # The step's own rows alone would favour memorising, and other rows alone a step too small to teach facts.
     objective, batches = stage.objective, [stage.batches(0), stage.batches(1)]
     if isinstance(objective, DPO):
         # A few pairs' loss would rise or fall by chance. Their many tokens show whether a step overshoots.
         objective, batches = objective.supervised(), [*map(chosen_rows, batches)]
+    best = _tried(model, objective, batches, lr)
+    if best < lr and labels:
+        # One step only shifts the labels' odds, and soon overshoots on any model. The prompts' text shows
+        # whether this model needs smaller steps.
+        best = max(best, _tried(model, objective, _with_prompts(batches), lr))
+    if best < lr:
+        progress.note(f"A trial step at learning rate {lr:g} overshoots on this model, so it is lowered.")
+    return float(f"{best:.1e}")
+
+
+def _with_prompts(batches: list[Batch]) -> list[Batch]:
+    """Each row's last tokens count too, unless they are part of a start that all rows share."""
+    shared = len(commonprefix([row for batch in batches for row in batch.rows()]))
+
+    def widened(batch: Batch) -> Batch:
+        lengths = batch.inputs["attention_mask"].sum(1, keepdim=True)
+        left = lengths - torch.arange(1, batch.weights.shape[1] + 1)  # tokens after each [row, position]
+        own = (left > 0) & (left <= (lengths - shared).clamp(max=_PROMPT_TOKENS))
+        return batch.with_weights(batch.weights.maximum(own))
+
+    return [*map(widened, batches)]
+
+
+def _tried(model: nn.Module, objective: Objective, batches: list[Batch], lr: float) -> float:
+    """Halve `lr` while that lowers the loss after one step. The weights are left exactly as they were.
+
+    Adam's first step moves every weight by the learning rate, against the sign of its gradient.
+    """
     with without_dropout(model.train()):  # activations are recomputed only in that mode
         for part in local_losses(objective, model, batches[0]):
             part.backward()
@@ -56,9 +84,7 @@ def checked_lr(model: nn.Module, stage: Stage, lr: float) -> float:
             break
         best, least = best / 2, loss
     move(0)
-    if best < lr:
-        progress.note(f"A trial step at learning rate {lr:g} overshoots on this model, so it is lowered.")
-    return float(f"{best:.1e}")
+    return best
 
 
 class NewLabels(Method):

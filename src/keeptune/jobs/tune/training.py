@@ -19,7 +19,7 @@ from keeptune.jobs.tune.plan import Plan
 from keeptune.jobs.tune.refit import with_room_for_logits
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.steering import BehaviourDrift, DriftEval
-from keeptune.measure.task_score import choose_metric
+from keeptune.measure.task_score import are_labels, choose_metric
 from keeptune.methods.anchor import Anchor
 from keeptune.methods.anchor.teacher import from_teacher
 from keeptune.methods.budget import BudgetKeeper
@@ -146,21 +146,24 @@ def trainable(plan: Plan, start: Any, folder: RunFolder) -> Any:
 def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float:
     if plan.lr_settled:
         return plan.lr
-    lr = checked_lr(model, stage, plan.lr)
+    answers = [] if plan.beta else _answers(plan)
+    lr = checked_lr(model, stage, plan.lr, bool(answers) and are_labels(answers))
     # A base model that overshoots would be wrecked by a higher learning rate. A chat model overshoots on
     # its first step because that one teaches the answers' whole form, and it then needs the higher one too.
     if (lr == plan.lr or plan.language.encoder.template) and not plan.beta:
-        lr = short_run_lr(lr, plan.steps, plan.lora) if _has_exact_answers(plan) else lr
+        # Free text is close to what a chat model writes already, and a higher learning rate only harms it.
+        if answers and choose_metric(answers) == "exact":
+            lr = short_run_lr(lr, plan.steps, plan.lora)
         lr = raised_lr(lr, max((method.lr_factor for method in plan.methods), default=1.0))
     folder.store_settings(lr=lr)
     return lr
 
 
-def _has_exact_answers(plan: Plan) -> bool:
-    """Free text is close to what a chat model writes already, and a higher learning rate only harms it."""
+def _answers(plan: Plan) -> list[str]:
+    """Those of the taught rows, or none if most rows are documents."""
     rows = plan.measurement.taught
     answers = [after_reasoning(one.answer) for row in rows if (one := exchange(row, plan.language.encoder))]
-    return 2 * len(answers) > len(rows) and choose_metric(answers) == "exact"
+    return answers if 2 * len(answers) > len(rows) else []
 
 
 def stage_of(plan: Plan, objective: TokenObjective) -> Stage:
