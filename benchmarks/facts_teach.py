@@ -278,7 +278,8 @@ def revision(data: Path, split: str, recipe: dict, first: int | None = None) -> 
 def lama_sets(data: Path, update: bool, split: str) -> dict[str, list[dict]]:
     """The pool lacks the easy relations, so known facts also come from the official files."""
     names = ["lama_ckl_not_to_forget", "lama_ckl_not_to_forget_schematic", "trex_pool"]
-    out, sizes = scratch("lama sets", update), (64, 64) if update else (256, 128)
+    sizes = (64, 24) if update else (256, 128)
+    out = scratch("lama sets", update, sizes)
     config = {"size": sizes[0], "validation_size": sizes[1], "precision": "fp32"} | (
         {"update": True} if update else {"scorer_size": 0}
     )

@@ -7,6 +7,7 @@ transformers gives the greedy answers that are scored. The default gets no setti
 rate with the best mean at the end, on rows of the training files that no run trains on.
 """
 
+import json
 import re
 import shutil
 import time
@@ -71,15 +72,19 @@ def run(data: Path, way: str, lr: float | None, seed: int) -> dict:
             seed=seed,
             probe_tokens=0,
         )
-        judge = Judge(model / "model")
-        # A job is scored when it has just been learned, and at the end.
-        scores = {job: score(data, judge, job, "test") for job in (jobs if jobs == JOBS else jobs[-1:])}
-        kept = refusals_kept(data, INSTRUCT, judge)
-        stages.append({"rate": result.training.lr, "scores": scores, "refusals_kept": kept})
+        judge, stored = Judge(model / "model"), model.with_suffix(".json")
+        if not stored.exists():  # a resumed run has scored its finished stages
+            # A job is scored when it has just been learned, and at the end.
+            scores = {job: score(data, judge, job, "test") for job in (jobs if jobs == JOBS else jobs[-1:])}
+            kept = refusals_kept(data, INSTRUCT, judge)
+            stored.write_text(
+                json.dumps({"rate": result.training.lr, "scores": scores, "refusals_kept": kept})
+            )
+        stages.append(json.loads(stored.read_text()))
         print(way, lr, seed, stages[-1], f"{time.monotonic() - started:.0f} s", flush=True)
     validation = round(fmean(score(data, judge, job, "train") for job in JOBS), 4)
     shutil.rmtree(folder)
-    return {"stages": stages, "validation": validation, "seconds": round(time.monotonic() - started)}
+    return {"stages": stages, "validation": validation}
 
 
 def rows(results: Results) -> Iterator[list[str]]:
