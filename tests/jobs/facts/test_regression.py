@@ -74,3 +74,23 @@ def test_it_keeps_the_update_on_new_inputs_and_shrinks_it_on_old_ones(family, ra
         both = torch.cat([taught, other])
         assert (both @ (update_of(after, base, name) - best)).norm() < 0.03 * (both @ best).norm()
         assert (other @ best).norm() < 0.9 * (other @ update_of(before, base, name)).norm()
+
+
+@torch.no_grad()
+def test_the_result_does_not_depend_on_how_huge_a_few_inputs_are():
+    """Pretrained models have such inputs, and their sums round badly."""
+
+    def regressed(size):
+        base, name = families.model("llama").eval(), "model.layers.1.mlp.down_proj"
+        model, draws = trainable(base, 0, seed=0).eval(), torch.Generator().manual_seed(0)
+        start, layer = line_start(model, base), model.get_submodule(name)
+        huge = torch.zeros(layer.in_features)
+        huge[:6] = size * torch.rand(6, generator=draws)
+        layer.register_forward_pre_hook(lambda _, given: given[0] + huge)
+        layer.weight[:, 6:] += 0.02 * torch.randn(layer.weight[:, 6:].shape, generator=draws)
+        rows = (torch.randint(10, 200, (8, length), generator=draws).tolist() for length in (24, 20))
+        regress(model, CausalLM(CPU, 64), start, *(collate([*map(document, one)]) for one in rows), 0.25)
+        return update_of(model, base, name)
+
+    large, huge = regressed(100), regressed(1000)
+    assert (huge - large).norm() < 0.02 * large.norm()

@@ -44,7 +44,8 @@ class Lesson:
 
     @cached_property
     def _in_changed_passages(self) -> set[Statement]:
-        return {one for one, passage in self.statements if any(map(self.is_new, passage.statements))}
+        changed = (passage for passage in self.passages if any(map(self.is_new, passage.statements)))
+        return {one for passage in changed for one in passage.statements}
 
     @cached_property
     def statements(self) -> list[tuple[Statement, Passage]]:
@@ -75,19 +76,24 @@ class Rota(Generic[T]):
     """Goes through its entries in a new order each time, so that all are practised alike."""
 
     def __init__(self, entries: Sequence[T], turns: Callable[[T], int], seed: int) -> None:
-        self._entries = [one for one in entries for _ in range(turns(one))]
-        if len(self._entries) == NEW_TURNS * len(entries):
-            self._entries = list(entries)
-        size = len(self._entries)
-        self._order = lru_cache(2)(lambda lap: random.Random(keyed_seed(seed, lap)).sample(range(size), size))
+        indices = [index for index, one in enumerate(entries) for _ in range(turns(one))]
+        if len(indices) == NEW_TURNS * len(entries):
+            indices = [*range(len(entries))]
+        self._entries, self._size = entries, len(indices)
+        self._order = lru_cache(2)(
+            lambda lap: random.Random(keyed_seed(seed, lap)).sample(indices, len(indices))
+        )
 
     def at(self, step: int, each: int) -> list[T]:
-        places = (divmod(place, len(self._entries)) for place in range(step * each, (step + 1) * each))
-        return [self._entries[self._order(lap)[place]] for lap, place in places]
+        return [self._entries[index] for index in self._drawn(range(step, step + 1), each)]
 
     def left_out(self, steps: range, each: int) -> list[T]:
-        drawn = {id(one) for step in steps for one in self.at(step, each)}
-        return [*{id(one): one for one in self._entries if id(one) not in drawn}.values()]
+        drawn = set(self._drawn(steps, each))
+        return [one for index, one in enumerate(self._entries) if index not in drawn]
+
+    def _drawn(self, steps: range, each: int) -> list[int]:
+        places = (divmod(place, self._size) for place in range(steps.start * each, steps.stop * each))
+        return [self._order(lap)[place] for lap, place in places]
 
 
 def lesson_for(plan: Plan, passages: list[Passage]) -> tuple[Lesson, Plan]:

@@ -163,12 +163,14 @@ def _open(given: Mapping[str, Any], folder: RunFolder) -> tuple[Request, _Recipe
         for one in methods
         if one.name != "plain"
     ]
-    if (idle := own.keys() & {"regression", "late"}) and not anchor_among(methods):
-        progress.warn(f"Without the anchor, recall has no use for {' or '.join(sorted(idle))}.")
     usual = {name: one for name, one in recipe.recall.items() if name != "written" or "writer" not in own}
     recall = configured(Recall, usual | own, config)
-    if (idle := own.keys() & {"writer", "written"}) and not recall.settings.questions:
-        progress.warn(f"With no questions, recall has no use for {' or '.join(sorted(idle))}.")
+    for lack, has, unused in (
+        ("Without the anchor", anchor_among(methods), {"regression", "late"}),
+        ("With no questions", recall.settings.questions, {"writer", "written"}),
+    ):
+        if (idle := own.keys() & unused) and not has:
+            progress.warn(f"{lack}, recall has no use for {' or '.join(sorted(idle))}.")
     names = [recall.name, *(one.name for one in methods)]
     tables = settings.methods | ({recall.name: own} if own else {})
     settings = settings.model_copy(update={"method": names, "methods": tables})
