@@ -228,13 +228,8 @@ def _miss(row: _Row, attempt: TaskAnswer, text: bool) -> Miss:
 
 def choose_metric(references: Sequence[str]) -> Metric:
     """Exact match where a prompt has one right answer, and F1 where it could be worded in many ways."""
-    fixed = are_labels(references) or sum(map(_has_one_wording, references)) >= _MOST * len(references)
-    return "exact" if fixed else "f1"
-
-
-def are_labels(references: Sequence[str]) -> bool:
-    """They come from a small set."""
-    return 2 * len(set(map(_folded, references))) <= len(references)
+    closed = 2 * len(set(map(_folded, references))) <= len(references)
+    return "exact" if closed or sum(map(_has_one_wording, references)) >= _MOST * len(references) else "f1"
 
 
 def _has_one_wording(reference: str) -> bool:

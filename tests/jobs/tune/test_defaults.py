@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -141,7 +140,7 @@ def test_the_rate_is_halved_while_a_step_overshoots(best, expected):
 )
 def test_labels_lower_the_rate_only_as_far_as_their_prompts_do(labels, text, expected):
     class ByToken(Distance):
-        """The label, token 1, wants a step of 0.1. The start that the rows share, token 2, wants none."""
+        """The label, token 1, wants a step of 0.1. What the rows share, token 2, wants none."""
 
         def predict(self, model, batch):
             wanted = torch.tensor([0, 0.1, 0, text, text])[batch.targets]
@@ -149,18 +148,18 @@ def test_labels_lower_the_rate_only_as_far_as_their_prompts_do(labels, text, exp
 
     model = torch.nn.Linear(1, 1, bias=False)
     model.weight.data[:] = 0
-    rows = [[2] * 40 + [token] * 30 + [1] for token in (3, 4)]
+    rows = [[2] * 40 + [token] * 30 + [2] * 70 + [1] for token in (3, 4)]
     batch = collate([Tokens(ids, [token == 1 for token in ids]) for ids in rows])
     assert checked_lr(model, Stage(2, 0, ByToken(), lambda _: batch), 0.8, labels) == expected
 
 
-@pytest.mark.parametrize(("answers", "trials"), [(["Yes", "No"] * 10, 2), ([*map(str, range(20))], 1)])
+@pytest.mark.parametrize(("answers", "trials"), [(["Yes", "No"] * 25, 2), ([*map(str, range(25))] * 2, 1)])
 def test_only_a_job_of_labels_has_a_second_trial(tmp_path, monkeypatch, chat, answers, trials):
-    monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 0.4)
-    monkeypatch.setattr(learning_rate, "_tried", tried := Mock(wraps=learning_rate._tried))
-    rows = [{"prompt": text, "completion": one} for text, one in zip(tiny.invoices(20), answers, strict=True)]
-    assert keeptune.tune(chat, rows, tmp_path, steps=2, **PLAIN).training.lr < 0.4
-    assert tried.call_count == trials
+    tried, found = learning_rate._tried, []
+    monkeypatch.setattr(learning_rate, "_tried", lambda *given: found.append(tried(*given)) or 1e-6)
+    rows = [{"prompt": text, "completion": one} for text, one in zip(tiny.invoices(50), answers, strict=True)]
+    keeptune.tune(chat, rows, tmp_path, steps=2, **PLAIN)
+    assert len(found) == trials
 
 
 def test_a_default_rate_that_wrecks_the_model_is_lowered_and_stored(tmp_path, monkeypatch, base, new_file):

@@ -1,6 +1,7 @@
 """Adjusting the learning rate to the model: a trial of the default, and a higher one for new labels."""
 
 import math
+from itertools import chain, pairwise
 from os.path import commonprefix
 
 import torch
@@ -23,7 +24,7 @@ _BIAS_LR = 0.25  # it starts 3 below the others
 
 
 def checked_lr(model: nn.Module, stage: Stage, lr: float, labels: bool = False) -> float:
-    """`lr`, or less if a trial step overshoots. With `labels`, the answers come from a small set."""
+    """`lr`, or less if a trial step overshoots. With `labels`, the answers are a few labels."""
     # The step's own rows alone would favour memorising, and other rows alone a step too small to teach facts.
     objective, batches = stage.objective, [stage.batches(0), stage.batches(1)]
     if isinstance(objective, DPO):
@@ -40,16 +41,27 @@ def checked_lr(model: nn.Module, stage: Stage, lr: float, labels: bool = False) 
 
 
 def _with_prompts(batches: list[Batch]) -> list[Batch]:
-    """Each row's last tokens count too, unless they are part of a start that all rows share."""
-    shared = len(commonprefix([row for batch in batches for row in batch.rows()]))
+    """Each prompt's own text counts too: not a start or an end that another has, such as an instruction."""
+    prompts = [
+        [tuple(row.ids[: [*row.trained, True].index(True)]) for row in batch.examples()] for batch in batches
+    ]
+    distinct = set(chain(*prompts))
+    starts, ends = _shared_starts(distinct), _shared_starts({one[::-1] for one in distinct})
+    widened = [batch.with_weights(batch.weights.clone()) for batch in batches]
+    for batch, own in zip(widened, prompts, strict=True):
+        for row, prompt in enumerate(own):
+            end = len(prompt) - ends[prompt[::-1]]
+            # The weight of a token stands at the position before it.
+            batch.weights[row, max(starts[prompt], end - _PROMPT_TOKENS, 1) - 1 : max(end - 1, 0)] = 1
+    return widened
 
-    def widened(batch: Batch) -> Batch:
-        lengths = batch.inputs["attention_mask"].sum(1, keepdim=True)
-        left = lengths - torch.arange(1, batch.weights.shape[1] + 1)  # tokens after each [row, position]
-        own = (left > 0) & (left <= (lengths - shared).clamp(max=_PROMPT_TOKENS))
-        return batch.with_weights(batch.weights.maximum(own))
 
-    return [*map(widened, batches)]
+def _shared_starts(rows: set[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
+    """For each row, the most of its first tokens that another has."""
+    found = dict.fromkeys(rows, 0)
+    for pair in pairwise(sorted(rows)):
+        found |= {row: max(found[row], len(commonprefix(pair))) for row in pair}
+    return found
 
 
 def _tried(model: nn.Module, objective: Objective, batches: list[Batch], lr: float) -> float:

@@ -19,7 +19,7 @@ from keeptune.jobs.tune.plan import Plan
 from keeptune.jobs.tune.refit import with_room_for_logits
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.steering import BehaviourDrift, DriftEval
-from keeptune.measure.task_score import are_labels, choose_metric
+from keeptune.measure.task_score import choose_metric
 from keeptune.methods.anchor import Anchor
 from keeptune.methods.anchor.teacher import from_teacher
 from keeptune.methods.budget import BudgetKeeper
@@ -37,6 +37,7 @@ from keeptune.train.loop import Decay, Optimisation, train
 from keeptune.train.method import Method, Stage, Teacher, prepare_stage
 
 _STEPS_SCORED_AT_ONCE = 16
+_FEW_LABELS = 20
 _DIVERGED = 3.0  # nats; rows differ by less
 
 
@@ -147,7 +148,8 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
     if plan.lr_settled:
         return plan.lr
     answers = [] if plan.beta else _answers(plan)
-    lr = checked_lr(model, stage, plan.lr, bool(answers) and are_labels(answers))
+    has_labels = 0 < len(set(answers)) <= min(_FEW_LABELS, len(answers) / 2)
+    lr = checked_lr(model, stage, plan.lr, has_labels)
     # A base model that overshoots would be wrecked by a higher learning rate. A chat model overshoots on
     # its first step because that one teaches the answers' whole form, and it then needs the higher one too.
     if (lr == plan.lr or plan.language.encoder.template) and not plan.beta:
