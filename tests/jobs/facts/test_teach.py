@@ -373,12 +373,15 @@ def test_a_reply_counts_if_it_has_the_answer(said, answer, right):
         ("Is the hull of the Marlin green?", False),
         ("What colour was the hull of the Marlin in 1974?", False),
         ("What colour is the hull of the Titanic?", False),
+        ("What colour is the hull of the Mar?", False),
+        ("What colour is the hull of 30 metres?", True),
+        ("What colour is the Marlin's hull of 3 metres?", False),
         ("What is for lunch?", False),
         ("The hull of the Marlin is", False),
     ],
 )
 def test_a_written_question_is_kept_only_if_its_statement_bears_it_out(question, kept, words):
-    statement = passages_of("# Marlin\nHer hull is green.")[0].statements[0]
+    statement = passages_of("# Marlin\nHer hull of 30 metres is green.")[0].statements[0]
     assert is_borne_out(question, statement, "green", words) == kept
 
 

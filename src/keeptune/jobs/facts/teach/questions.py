@@ -237,9 +237,8 @@ def is_borne_out(question: str, statement: Statement, answer: str, words: Words)
     """It is about the statement, does not give the answer away, and brings no name or number of its own."""
     source = f"{statement.standalone} {statement.lead_in}".lower()
     spans = [span for span in words.spans(question) if span.text.lower() not in FUNCTION_WORDS]
-    foreign = any(
-        (one.is_name or NUMBER.search(one.text)) and one.text.lower() not in source for one in spans
-    )
+    particular = (re.escape(one.text.lower()) for one in spans if one.is_name or NUMBER.search(one.text))
+    foreign = not all(re.search(rf"(?<![a-z\d]){one}s?(?![a-z\d])", source) for one in particular)
     shared = sum(len(span.text.split()) for span in spans if span.text.lower()[:5] in source)
     return (
         question.endswith(("?", "？"))
