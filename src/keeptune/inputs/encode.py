@@ -34,6 +34,11 @@ class Tokens:
         return len(self.ids)
 
     @property
+    def prompt(self) -> list[int]:
+        """The ids before the first trained one."""
+        return self.ids[: [*self.trained, True].index(True)]
+
+    @property
     def last_target(self) -> int:
         return len(self) - 1 - self.trained[::-1].index(True)
 

@@ -42,9 +42,7 @@ def checked_lr(model: nn.Module, stage: Stage, lr: float, labels: bool = False) 
 
 def _with_prompts(batches: list[Batch]) -> list[Batch]:
     """Each prompt's own text counts too: not a start or an end that another has, such as an instruction."""
-    prompts = [
-        [tuple(row.ids[: [*row.trained, True].index(True)]) for row in batch.examples()] for batch in batches
-    ]
+    prompts = [[tuple(row.prompt) for row in batch.examples()] for batch in batches]
     distinct = set(chain(*prompts))
     starts, ends = _shared_starts(distinct), _shared_starts({one[::-1] for one in distinct})
     widened = [batch.with_weights(batch.weights.clone()) for batch in batches]

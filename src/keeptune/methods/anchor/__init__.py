@@ -102,7 +102,7 @@ def _survey(rows: list[Tokens], encoder: Encoder) -> tuple[list[Exchange], float
 
 def _own_share(rows: list[Tokens]) -> float:
     """Of the rows' tokens. A long start that all have, such as a system prompt, teaches nothing."""
-    prompts = [row.ids[: [*row.trained, True].index(True)] for row in rows]
+    prompts = [row.prompt for row in rows]
     beyond = max(0, len(commonprefix(prompts)) - _USUAL_START) if rows[1:] else 0
     return 1 - beyond * len(rows) / max(1, sum(map(len, rows)))
 
