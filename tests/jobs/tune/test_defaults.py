@@ -135,6 +135,17 @@ def test_the_rate_is_halved_while_a_step_overshoots(best, expected):
     assert model.weight == torch.tensor(0.1) and model.weight.grad is None
 
 
+def test_the_halving_goes_on_while_a_step_and_its_half_both_wreck_the_model():
+    class Capped(Distance):
+        def predict(self, model, batch):
+            return Prediction(((model.weight[0] - batch.targets) ** 2).clamp(max=0.05), None)
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    model.weight.data[:] = 0
+    batch = Batch({}, torch.tensor([0.1]), torch.ones(1), torch.zeros(1))
+    assert checked_lr(model, Stage(2, 0, Capped(), lambda _: batch), 0.8) == 0.1
+
+
 @pytest.mark.parametrize(
     ("labels", "text", "expected"), [(False, 5, 0.1), (True, 5, 0.8), (True, 0.4, 0.4), (True, 0.01, 0.1)]
 )

@@ -90,7 +90,8 @@ def _tried(model: nn.Module, objective: Objective, batches: list[Batch], lr: flo
 
     best, least = lr, loss_at(lr)
     for _ in range(_MOST_HALVINGS):
-        if (loss := loss_at(best / 2)) >= least and math.isfinite(least):
+        # Two steps that both wreck the model rank by chance, so the larger must also beat no step.
+        if (loss := loss_at(best / 2)) >= least and least <= loss_at(0):
             break
         best, least = best / 2, loss
     move(0)
