@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from scipy.stats import binomtest, bootstrap, ttest_1samp
+from scipy.stats import binomtest, bootstrap, multinomial, ttest_1samp
 from transformers import AutoModelForCausalLM
 
 from keeptune import InputError
@@ -13,7 +13,7 @@ from keeptune.inputs.reader import Reader
 from keeptune.measure.answers import has_reasoning
 from keeptune.measure.probes import builtin_probes, file_probe
 from keeptune.measure.scoring import pair, score
-from keeptune.measure.statistics import bootstrap_interval, mcnemar, mean_estimate, summarise
+from keeptune.measure.statistics import bootstrap_interval, flips_interval, mcnemar, mean_estimate, summarise
 from keeptune.measure.verdict import judge, judge_budget
 from keeptune.models.objectives import CausalLM
 from keeptune.models.placement import choose_placement
@@ -195,3 +195,20 @@ def test_with_no_budget_the_verdict_names_the_measured_bound():
     assert "to within 6.2%" in judge({"old": result(0.048, 0.035, 0.0615)}, None, [], None, None).headline
     assert judge({"old": result(0.048, -0.03, 0.12)}, None, [], None, None).retention == "inconclusive"
     assert judge({"old": result(0.06, 0.05, 0.07)}, None, [], None, None).retention == "forgot"
+
+
+def test_the_interval_of_flips_matches_a_worked_example():
+    # Fagerland, Lydersen and Laake (2014) give these ends for 7 and 1 changes among 21 pairs.
+    found = flips_interval(Flips(right_to_wrong=7, wrong_to_right=1), 21)
+    assert found == pytest.approx((-0.508, -0.013), abs=1e-3)
+
+
+@pytest.mark.parametrize(("lose", "win"), [(0, 0.1), (0.1, 0), (0.05, 0.3), (0, 0.9)])
+def test_the_interval_of_flips_holds_the_true_change_on_few_rows(lose, win):
+    rows, covered = 9, 0
+    for lost in range(rows + 1):
+        for won in range(rows + 1 - lost):
+            low, high = flips_interval(Flips(right_to_wrong=lost, wrong_to_right=won), rows)
+            chance = multinomial.pmf([lost, won, rows - lost - won], rows, [lose, win, 1 - lose - win])
+            covered += chance * (low <= win - lose <= high)
+    assert covered >= 0.94

@@ -4,7 +4,7 @@ import numpy as np
 
 from keeptune.measure.probes import FEWEST_ITEMS, Probe
 from keeptune.measure.scoring import Scores
-from keeptune.measure.statistics import bootstrap_interval, count_flips, mcnemar
+from keeptune.measure.statistics import count_flips, flips_interval, mcnemar
 from keeptune.runs.records import Flips, Margins, Miss, TaskScore
 
 _ROUNDING = 1e-3  # nats; a margin that changed by less has not moved
@@ -29,7 +29,7 @@ def preference_score(probes: list[Probe], before: Scores, after: Scores) -> Task
         before=float(old.mean()),
         after=float(new.mean()),
         probe=probe.name,
-        change_interval=bootstrap_interval(new.astype(float) - old),
+        change_interval=flips_interval(flips, len(pairs)),
         flips=flips,
         p_value=mcnemar(flips),
         thin=len(pairs) < FEWEST_ITEMS,

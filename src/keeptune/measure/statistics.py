@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import bdtr, stdtrit
+from scipy.special import bdtr, ndtri, stdtrit
 
 from keeptune.measure.probes import FEWEST_ITEMS, Probe
 from keeptune.runs.records import Accuracy, Estimate, Flips, ItemScore, ProbeResult, Role, Survival
@@ -113,6 +113,16 @@ def mcnemar(flips: Flips) -> float:
     """The exact two-sided p-value of flips being as likely one way as the other."""
     counts = flips.right_to_wrong, flips.wrong_to_right
     return min(1.0, 2 * float(bdtr(min(counts), sum(counts), 0.5))) if any(counts) else 1.0
+
+
+def flips_interval(flips: Flips, rows: int) -> tuple[float, float]:
+    """The 95% interval of the change in the share of right rows, by Bonett and Price (2012).
+
+    A bootstrap would claim certainty where no row flipped, or all did, however few the rows.
+    """
+    lost, won = ((count + 1) / (rows + 2) for count in (flips.right_to_wrong, flips.wrong_to_right))
+    margin = float(ndtri(0.975) * np.sqrt((won + lost - (won - lost) ** 2) / (rows + 2)))
+    return max(-1.0, won - lost - margin), min(1.0, won - lost + margin)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -25,7 +25,7 @@ from keeptune.measure.answers import (
     is_reasoning,
 )
 from keeptune.measure.probes import FEWEST_ITEMS, Item, Probe
-from keeptune.measure.statistics import bootstrap_interval, count_flips, mcnemar
+from keeptune.measure.statistics import bootstrap_interval, count_flips, flips_interval, mcnemar
 from keeptune.models.objectives import TokenObjective
 from keeptune.runs.records import Metric, Miss, Share, TaskScore
 
@@ -186,7 +186,7 @@ class TaskEval:
             before=float(old.mean()),
             after=float(new.mean()),
             probe=self.probe,
-            change_interval=bootstrap_interval(new - old),
+            change_interval=flips_interval(flips, len(new)) if flips else bootstrap_interval(new - old),
             flips=flips,
             p_value=mcnemar(flips) if flips else None,
             thin=len(self.rows) < FEWEST_ITEMS,

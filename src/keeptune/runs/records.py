@@ -170,7 +170,7 @@ class TaskScore(Record):
     before: float
     after: float
     probe: str
-    change_interval: tuple[float, float]  # 95% paired bootstrap over rows
+    change_interval: tuple[float, float]  # 95%, paired over rows
     flips: Flips | None = None  # this and the exact McNemar test are not for "f1"
     p_value: float | None = None
     thin: bool = False

@@ -25,7 +25,7 @@ class Change(Estimate):
     """
 
     probe: str
-    interval: tuple[float, float]  # 95% paired bootstrap over rows
+    interval: tuple[float, float]  # 95%, paired over rows
     thin: bool = False
     metric: Metric | None = None
 
