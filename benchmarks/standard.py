@@ -4,7 +4,7 @@
 
 Plain training also runs at half its rate, and half of that, until it is past its best and learns less
 than the default, or forgets nothing. What it forgets where it learns just as much is read off between the
-last two rates.
+last two rates. Where it learns most at its highest rate, that is doubled too.
 """
 
 import math
@@ -68,7 +68,9 @@ def next_rate(results: Results, **case) -> float | None:
         return None
     rate, learned, forgot = tried[-1]
     past = len(tried) > 1 and learned < min(figures(default[0])[0], tried[-2][1])
-    return None if past or forgot <= 0 else rate / 2
+    if not past and forgot > 0:
+        return rate / 2
+    return 2 * tried[0][0] if max(tried, key=lambda one: one[1]) == tried[0] else None
 
 
 def at_equal_learning(results: Results, **case) -> list[str]:

@@ -118,6 +118,7 @@ def test_the_figures_by_worked_numbers(sit):
     task = exam.summarise(before, after, text=True)
     assert (task.metric, task.items, task.before, task.after, task.thin) == ("exact", 4, 0.25, 0.5, True)
     assert (task.flips.right_to_wrong, task.flips.wrong_to_right) == (1, 2)
+    assert task.change_interval == pytest.approx((-0.552, 0.885), abs=1e-3)  # 1/6 ± 1.96 √(29/216)
     assert {name: share.after for name, share in task.fields.items()} == {"a": 0.5, "b": 0.75}
     assert (task.all_fields.items, task.all_fields.before, task.all_fields.after) == (8, 0.25, 0.625)
     assert [(miss.line, miss.prompt, miss.stopped) for miss in task.wrong] == [

@@ -174,6 +174,7 @@ def test_margins_that_grow_without_changing_sides_are_counted():
     )
     task = preference_score([probe], before, after)
     assert (task.before, task.after, task.significant) == (0.5, 0.5, False)
+    assert task.change_interval == pytest.approx((-0.198, 0.198), abs=1e-3)  # ± 1.96 √2 / 14
     assert [miss.line for miss in task.wrong] == [1, 2, 3, 4, 5, 6]
     assert (task.margins.widened, task.margins.p_value) == pytest.approx((11 / 12, 2 * 13 / 2**12))
     assert (task.margins.chosen, task.margins.rejected, task.margins.chosen_fell) == (

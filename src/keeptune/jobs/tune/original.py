@@ -43,7 +43,11 @@ def original_of(
     usual = AnchorSettings.model_fields["strength"].default
     if not encoder.template or strength < usual or settings.get("beta"):
         return None
-    if not rows or not all(exchange(row, encoder) for row in rows):
+    answered = [bool(exchange(row, encoder)) for row in rows]
+    if not any(answered):
+        return None
+    if not all(answered):
+        warnings.add(f"{tuned.name} learned documents beside its answers, {INSTEAD}.")
         return None
     if stored:
         return stored
