@@ -35,7 +35,7 @@ def original_of(
     """`stored` and `rows` are those of the run that made `tuned`. None where the line begins anew.
 
     It does so after any stage that may have changed the model beyond its own prompts on purpose, since the
-    original would take that back: one on documents or preferences, and one with a weaker anchor or none.
+    original would take that back: one mostly on documents, on preferences, or with a weaker anchor or none.
     """
     assert tuned.run
     settings = tuned.run.manifest().settings
@@ -43,11 +43,7 @@ def original_of(
     usual = AnchorSettings.model_fields["strength"].default
     if not encoder.template or strength < usual or settings.get("beta"):
         return None
-    answered = [bool(exchange(row, encoder)) for row in rows]
-    if not any(answered):
-        return None
-    if not all(answered):
-        warnings.add(f"{tuned.name} learned documents beside its answers, {INSTEAD}.")
+    if 2 * sum(bool(exchange(row, encoder)) for row in rows) <= len(rows):
         return None
     if stored:
         return stored

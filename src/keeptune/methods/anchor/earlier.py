@@ -37,7 +37,8 @@ class _Row:
 
 
 class EarlierAnswers:
-    """The earlier stages' rows that have an answer. Their documents are replayed with the anchor's text."""
+    """The earlier stages' rows that have an answer. Their documents are replayed with the anchor's text,
+    except a job's where the original teaches that text: it never saw them, and would take them back."""
 
     def __init__(self, stage: Stage, turns: int, tokens: int) -> None:
         assert stage.language
@@ -46,18 +47,21 @@ class EarlierAnswers:
         self.documents: list[list[Tokens]] = []
         self._jobs: list[list[_Row]] = []
         for number, rows in enumerate(language.earlier_rows):
-            answers, documents = [], []
-            for row in random.Random(keyed_seed(stage.seed, "earlier", number)).sample(rows, len(rows)):
-                if not (found := exchange(row, language.encoder)):
-                    documents.append(row)
-                elif not (language.outdated and language.outdated.search(language.encoder.decode(row.ids))):
-                    answers.append((row, found))
-            if documents:
+            shuffled = random.Random(keyed_seed(stage.seed, "earlier", number)).sample(rows, len(rows))
+            current = [
+                (row, exchange(row, language.encoder))
+                for row in shuffled
+                if not (language.outdated and language.outdated.search(language.encoder.decode(row.ids)))
+            ]
+            answers = [found for _, found in current if found]
+            whole = bool(answers and stage.original)
+            if documents := [row for row, found in current if not (found or whole)]:
                 self.documents.append(documents)
             if answers:
-                exact = choose_metric([after_reasoning(found.answer) for _, found in answers]) == "exact"
-                self._jobs.append([_Row(row, _TAUGHT * exact) for row, _ in answers])
-                self.exchanges += [found for _, found in answers]
+                exact = choose_metric([after_reasoning(one.answer) for one in answers]) == "exact"
+                job = [_Row(row, _TAUGHT * bool(exact and found)) for row, found in current if found or whole]
+                self._jobs.append(job)
+                self.exchanges += answers
         self.tokens = min(len(self._jobs), _MOST_SHARES) * tokens  # in a turn
         lengths = [fmean(len(row.tokens) for row in job) for job in self._jobs]
         self._per_turn = max(1, round(self.tokens / fmean(lengths))) if lengths else 0
