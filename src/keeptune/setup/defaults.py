@@ -28,6 +28,7 @@ BETA = 0.1
 _DPO_STEPS = 20  # a longer run gets a lower learning rate
 _UNPROTECTED_DPO = 0.5  # of the learning rate
 _SHORT_RUN = 80  # steps
+_SMALL_BATCH = 8  # rows
 _USUAL_ROWS = 0.9  # the share that is not counted as long
 
 
@@ -187,6 +188,11 @@ def short_run_lr(lr: float, steps: int, lora: int) -> float:
     more = min(1, max(0, _SHORT_RUN / steps - 1))
     # An adapter's update is a product that starts at zero, so its first steps move the model little.
     return float(f"{lr * (1 + 2 * more):.1e}") if lora else raised_lr(lr, 1 + more)
+
+
+def large_batch_factor(steps: int, rows: int) -> float:
+    """A gradient's noise falls with the square root of its rows, so such a run can take longer steps."""
+    return min(2, math.sqrt(rows / _SMALL_BATCH)) * min(1, _SHORT_RUN / steps)
 
 
 def raised_lr(lr: float, factor: float) -> float:

@@ -81,6 +81,25 @@ def test_a_short_run_on_labels_has_a_higher_learning_rate(tmp_path, monkeypatch,
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "factor"),
+    [
+        (18, {}, 3),  # twice for its few steps, and the root of 18 / 8 for all its rows in each
+        (64, {}, 4),
+        (64, {"batch_size": 32, "steps": 100}, 1.6),
+        (64, {"method": "durable"}, 6),
+        (64, {"lora": 4}, 3),
+    ],
+)
+def test_a_short_run_on_labels_has_a_higher_learning_rate_still_in_large_batches(
+    tmp_path, monkeypatch, chat, rows, options, factor
+):
+    monkeypatch.setattr("keeptune.setup.defaults.learning_rate", lambda *_: 1e-5)
+    taught = [{"prompt": text, "completion": "Q"} for text in tiny.invoices(rows)]
+    result = keeptune.tune(chat, taught, tmp_path, **PLAIN | {"steps": 3, "batch_size": 64} | options)
+    assert result.training.lr == pytest.approx(factor * 1e-5)
+
+
 @pytest.mark.parametrize(("steps", "lr"), [(40, 3e-3), (64, 1.5e-3), (80, 1e-3)])
 def test_only_an_adapters_short_run_may_pass_the_highest_learning_rate(steps, lr):
     assert (short_run_lr(1e-3, steps, lora=16), short_run_lr(1e-3, steps, lora=0)) == (lr, 1e-3)

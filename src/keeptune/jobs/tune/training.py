@@ -30,7 +30,7 @@ from keeptune.models.modes import offload, recompute_activations
 from keeptune.models.objectives import CausalLM, TokenObjective
 from keeptune.runs.folder import RunFolder
 from keeptune.runs.records import Steering, StepLog
-from keeptune.setup.defaults import raised_lr, short_run_lr
+from keeptune.setup.defaults import large_batch_factor, raised_lr, short_run_lr
 from keeptune.setup.measurement import Curve
 from keeptune.setup.rows import objective_for
 from keeptune.train.loop import Decay, Optimisation, train
@@ -153,10 +153,13 @@ def settled_lr(plan: Plan, model: Any, stage: Stage, folder: RunFolder) -> float
     # A base model that overshoots would be wrecked by a higher learning rate. A chat model overshoots on
     # its first step because that one teaches the answers' whole form, and it then needs the higher one too.
     if (lr == plan.lr or plan.language.encoder.template) and not plan.beta:
+        factors = [1.0, *(method.lr_factor for method in plan.methods)]
         # Free text is close to what a chat model writes already, and a higher learning rate only harms it.
         if answers and choose_metric(answers) == "exact":
             lr = short_run_lr(lr, plan.steps, plan.lora)
-        lr = raised_lr(lr, max((method.lr_factor for method in plan.methods), default=1.0))
+            if not plan.lora:
+                factors.append(large_batch_factor(plan.steps, min(plan.batch_size, len(plan.examples))))
+        lr = raised_lr(lr, max(factors))
     folder.store_settings(lr=lr)
     return lr
 
