@@ -11,6 +11,7 @@ from keeptune.inputs.rows import Conversation
 from keeptune.methods.anchor.earlier import EarlierAnswers
 from keeptune.models.losses import TOP_TOKENS
 from keeptune.train.gradients import extra_row_losses
+from keeptune.train.method import Teacher
 
 ENCODER = Encoder(tiny.tokenizer(tiny.TEMPLATE, adds_bos=True))
 
@@ -63,3 +64,13 @@ def test_jobs_take_turns_through_all_their_rows_and_leave_documents_to_the_text_
     assert sorted(drawn[::2]) == sorted(row.ids for row in first)
     assert sorted(drawn[1::2]) == sorted(row.ids for row in second)
     assert earlier.rest().language.earlier_rows == [[text]]
+
+
+@pytest.mark.parametrize(("documents", "left", "shares"), [(0, 0, 1), (3, 0, 2), (4, 4, 1)])
+def test_only_documents_that_the_original_never_saw_are_replayed_with_the_answers(
+    held, documents, left, shares
+):
+    texts = [document(ENCODER.bare(text)) for text in tiny.sentences(documents)]
+    _, stage, _ = held([[*rows_answering("ABCD"), *texts]], tokens=10)
+    earlier = EarlierAnswers(replace(stage, original=Teacher(stage.reference, "digest")), stage.steps, 10)
+    assert (sum(map(len, earlier.documents)), earlier.tokens) == (left, 10 * shares)

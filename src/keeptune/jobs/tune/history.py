@@ -80,8 +80,7 @@ class History:
                 )
         # Without a stage's rows, nothing would keep the original from taking back what that stage taught.
         complete = all(record.rows or record.superseded for record in stages)
-        # The questions that were written about a stage's passages do not make it a job.
-        last_rows = [*map(_tokens, stages[-1].rows)] if complete and not stages[-1].passages else []
+        last_rows = [*map(_tokens, stages[-1].rows)] if complete else []
         original = original_of(inputs.model, stored.original, last_rows, encoder, warnings)
         taught = [record.figures.probe for record in stages if record.figures]
         return cls(stages, original, stored.baseline or baseline_of(run, len(stages), taught))

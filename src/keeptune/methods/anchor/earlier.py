@@ -46,6 +46,7 @@ class EarlierAnswers:
         self.exchanges: list[Exchange] = []
         self.documents: list[list[Tokens]] = []
         self._jobs: list[list[_Row]] = []
+        shares = 0
         for number, rows in enumerate(language.earlier_rows):
             shuffled = random.Random(keyed_seed(stage.seed, "earlier", number)).sample(rows, len(rows))
             current = [
@@ -54,7 +55,8 @@ class EarlierAnswers:
                 if not (language.outdated and language.outdated.search(language.encoder.decode(row.ids)))
             ]
             answers = [found for _, found in current if found]
-            whole = bool(answers and stage.original)
+            # A stage that is half documents or more begins a new line, so the original has seen its own.
+            whole = bool(stage.original) and 2 * len(answers) > len(current)
             if documents := [row for row, found in current if not (found or whole)]:
                 self.documents.append(documents)
             if answers:
@@ -62,7 +64,8 @@ class EarlierAnswers:
                 job = [_Row(row, _TAUGHT * bool(exact and found)) for row, found in current if found or whole]
                 self._jobs.append(job)
                 self.exchanges += answers
-        self.tokens = min(len(self._jobs), _MOST_SHARES) * tokens  # in a turn
+                shares += 1 + (len(job) > len(answers))  # or its documents would crowd out the answers
+        self.tokens = min(shares, _MOST_SHARES) * tokens  # in a turn
         lengths = [fmean(len(row.tokens) for row in job) for job in self._jobs]
         self._per_turn = max(1, round(self.tokens / fmean(lengths))) if lengths else 0
         self._block = lru_cache(maxsize=1)(self._with_targets)
