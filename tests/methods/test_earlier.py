@@ -1,5 +1,6 @@
 """The anchor's targets on the rows of earlier stages, against plain transformers."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -74,3 +75,14 @@ def test_only_documents_that_the_original_never_saw_are_replayed_with_the_answer
     _, stage, _ = held([[*rows_answering("ABCD"), *texts]], tokens=10)
     earlier = EarlierAnswers(replace(stage, original=Teacher(stage.reference, "digest")), stage.steps, 10)
     assert (sum(map(len, earlier.documents)), earlier.tokens) == (left, 10 * shares)
+
+
+@pytest.mark.parametrize("outdated", ["QQ", "QQ|ZZ"])
+def test_a_jobs_documents_stay_away_from_the_original_when_its_answers_are_outdated(held, outdated):
+    texts = [document(ENCODER.bare(text)) for text in tiny.sentences(3)]
+    _, stage, _ = held([[*rows_answering(["QQ", "QQ", "ZZ", "ZZ"]), *texts]], tokens=10)
+    language = replace(stage.language, outdated=re.compile(outdated))
+    stage = replace(stage, language=language, original=Teacher(stage.reference, "digest"))
+    earlier = EarlierAnswers(stage, stage.steps, 1000)
+    assert not earlier.documents
+    assert all(text in earlier.first() for text in texts)

@@ -49,17 +49,18 @@ class EarlierAnswers:
         shares = 0
         for number, rows in enumerate(language.earlier_rows):
             shuffled = random.Random(keyed_seed(stage.seed, "earlier", number)).sample(rows, len(rows))
+            every = [(row, exchange(row, language.encoder)) for row in shuffled]
             current = [
-                (row, exchange(row, language.encoder))
-                for row in shuffled
+                (row, found)
+                for row, found in every
                 if not (language.outdated and language.outdated.search(language.encoder.decode(row.ids)))
             ]
             answers = [found for _, found in current if found]
             # A stage that is half documents or more begins a new line, so the original has seen its own.
-            whole = bool(stage.original) and 2 * len(answers) > len(current)
+            whole = bool(stage.original) and 2 * sum(bool(found) for _, found in every) > len(every)
             if documents := [row for row, found in current if not (found or whole)]:
                 self.documents.append(documents)
-            if answers:
+            if answers or (whole and current):
                 exact = choose_metric([after_reasoning(one.answer) for one in answers]) == "exact"
                 job = [_Row(row, _TAUGHT * bool(exact and found)) for row, found in current if found or whole]
                 self._jobs.append(job)
