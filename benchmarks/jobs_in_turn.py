@@ -28,7 +28,7 @@ STEPS, ROWS_A_STEP = 50, 36
 CASES = [
     {"way": "default", "lr": None, "seed": 0},
     *({"way": "joint", "lr": lr, "seed": 0} for lr in (2.8e-4, 1.4e-4, 5.6e-4)),
-    *({"way": "plain", "lr": lr, "seed": 0} for lr in (1.4e-4, 7e-5, 2.8e-4)),
+    *({"way": "plain", "lr": lr, "seed": 0} for lr in (1.4e-4, 7e-5, 3.5e-5)),
     {"way": "default", "lr": None, "seed": 1},
 ]
 _LONGEST_ANSWER = 48  # tokens
