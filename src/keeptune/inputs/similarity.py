@@ -23,6 +23,11 @@ class Exchange:
     answer: str  # without its end token
 
 
+def mostly_answers(exchanges: Sequence[Exchange | None]) -> bool:
+    """Whether over half of the rows have an answer, given each one's `exchange`."""
+    return 2 * sum(map(bool, exchanges)) > len(exchanges)
+
+
 def exchange(tokens: Tokens, encoder: Encoder) -> Exchange | None:
     """None for a document, and for a classifier's row."""
     if encoder.labels or not any(tokens.trained):

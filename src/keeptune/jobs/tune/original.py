@@ -9,7 +9,7 @@ import torch
 from keeptune import hub, progress
 from keeptune.errors import InputError
 from keeptune.inputs.encode import Encoder, Tokens
-from keeptune.inputs.similarity import exchange
+from keeptune.inputs.similarity import exchange, mostly_answers
 from keeptune.methods.anchor import AnchorSettings
 from keeptune.models import files
 from keeptune.models.modes import offload
@@ -43,7 +43,7 @@ def original_of(
     usual = AnchorSettings.model_fields["strength"].default
     if not encoder.template or strength < usual or settings.get("beta"):
         return None
-    if 2 * sum(bool(exchange(row, encoder)) for row in rows) <= len(rows):
+    if not mostly_answers([exchange(row, encoder) for row in rows]):
         return None
     if stored:
         return stored

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from keeptune.inputs.batch import Batch, collate
 from keeptune.inputs.encode import Tokens
-from keeptune.inputs.similarity import Exchange, exchange
+from keeptune.inputs.similarity import Exchange, exchange, mostly_answers
 from keeptune.measure.answers import after_reasoning
 from keeptune.measure.task_score import choose_metric
 from keeptune.methods.anchor.teacher import from_teacher, predictions
@@ -57,12 +57,12 @@ class EarlierAnswers:
             ]
             answers = [found for _, found in current if found]
             # A stage that is half documents or more begins a new line, so the original has seen its own.
-            whole = bool(stage.original) and 2 * sum(bool(found) for _, found in every) > len(every)
+            whole = bool(stage.original) and mostly_answers([found for _, found in every])
             if documents := [row for row, found in current if not (found or whole)]:
                 self.documents.append(documents)
-            if answers or (whole and current):
-                exact = choose_metric([after_reasoning(one.answer) for one in answers]) == "exact"
-                job = [_Row(row, _TAUGHT * bool(exact and found)) for row, found in current if found or whole]
+            exact = choose_metric([after_reasoning(one.answer) for one in answers]) == "exact"
+            job = [_Row(row, _TAUGHT * bool(exact and found)) for row, found in current if found or whole]
+            if job:
                 self._jobs.append(job)
                 self.exchanges += answers
                 shares += 1 + (len(job) > len(answers))  # or its documents would crowd out the answers
